@@ -1,0 +1,36 @@
+"""Exact speculative decoding on ONNX Runtime."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from specdec.errors import BundleError, ContextOverflow, InvalidRequest, Overloaded, ProviderError, SpecdecError
+from specdec.results import Chunk, Result, Stats, TokenLogprobs
+
+if TYPE_CHECKING:
+    from specdec.engine import Engine
+    from specdec.streams import AsyncStream, Stream
+
+__all__ = [
+    "AsyncStream",
+    "BundleError",
+    "Chunk",
+    "ContextOverflow",
+    "Engine",
+    "InvalidRequest",
+    "Overloaded",
+    "ProviderError",
+    "Result",
+    "SpecdecError",
+    "Stats",
+    "Stream",
+    "TokenLogprobs",
+]
+
+# These bring in NumPy and ONNX Runtime, which `specdec --help` should not wait for.
+_LAZY = {"Engine": "specdec.engine", "Stream": "specdec.streams", "AsyncStream": "specdec.streams"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'specdec' has no attribute {name!r}")

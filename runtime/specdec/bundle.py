@@ -1,0 +1,240 @@
+"""The manifest of a bundle: all that export and runtime share. docs/bundle.md describes the format."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import types
+import typing
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+from specdec.errors import BundleError
+
+FORMAT = 1
+MANIFEST = "specdec.json"
+MAX_MANIFEST_BYTES = 4 << 20
+
+MAX_STEP = 256
+"""The widest pass. Caches and position tables reach this far past the context, for padding."""
+
+ProviderName = Literal["cpu", "cuda", "tensorrt", "webgpu"]
+Precision = Literal["fp32", "fp16", "bf16", "int8", "int4"]
+GraphKind = Literal["fused", "standard", "stock"]
+_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+
+
+@dataclass(frozen=True)
+class File:
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    """Each layer has a key and a value of [slots, heads, capacity, head_size]."""
+
+    layers: int
+    heads: int
+    head_size: int
+    dtype: Literal["float32", "float16", "bfloat16"]
+
+    @property
+    def bytes_per_token(self) -> int:
+        return 2 * self.layers * self.heads * self.head_size * _ITEM_BYTES[self.dtype]
+
+
+@dataclass(frozen=True)
+class Check:
+    """How a graph's logits compared with transformers' at export."""
+
+    status: Literal["passed", "lossy", "not run"]
+    max_difference: float | None = None
+    kl: float | None = None
+    top_agreement: float | None = None
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One graph of a model, made for one provider."""
+
+    provider: ProviderName
+    precision: Precision
+    kind: GraphKind
+    graph: str
+    """The .onnx file. It has a folder to itself and its weights."""
+    cache: CacheShape
+    check: Check
+
+
+@dataclass(frozen=True)
+class ModelEntry:
+    source: str
+    revision: str | None
+    architecture: str
+    vocab_size: int
+    context_length: int
+    tokenizer: str
+    """A folder in the layout of `save_pretrained`. A draft that shares the target's names the same one."""
+    variants: tuple[Variant, ...]
+    reference: str | None = None
+    """An .npz of transformers' scores on a short text, for `specdec doctor`."""
+
+
+@dataclass(frozen=True)
+class SamplingDefaults:
+    """What the target's generation_config.json says. None where it is silent."""
+
+    do_sample: bool = False
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    target: ModelEntry
+    draft: ModelEntry | None
+    end_tokens: tuple[int, ...]
+    sampling: SamplingDefaults
+    files: dict[str, File] = field(default_factory=dict)
+    format: int = FORMAT
+
+    @property
+    def models(self) -> tuple[ModelEntry, ...]:
+        return (self.target, self.draft) if self.draft else (self.target,)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A folder whose manifest is sound, and whose files are all there at their full size."""
+
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str]) -> "Bundle":
+        folder = Path(folder)
+        try:
+            if not (folder / MANIFEST).is_file():
+                problem = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
+                raise BundleError(
+                    f"{str(folder)!r} {problem}. Give a folder made by specdec-export or `specdec pack`."
+                )
+            with (folder / MANIFEST).open("rb") as file:
+                bundle = cls(folder.resolve(), parse_manifest(file.read(MAX_MANIFEST_BYTES + 1)))
+            bundle._check_files()
+        except (OSError, ValueError, RuntimeError) as error:  # unreadable, a NUL in a name, a loop of links
+            raise BundleError(f"Cannot read {str(folder)!r}: {error}. Check the path and its rights.") from error
+        return bundle
+
+    def path(self, name: str) -> Path:
+        """Where a name from the manifest lies. Never outside the bundle, not even through a link."""
+        path = (self.folder / name).resolve()
+        if not path.is_relative_to(self.folder):
+            raise BundleError(f"{name!r} leads out of the bundle. Copy the bundle with real files, not links.")
+        return path
+
+    def files_of(self, variant: Variant) -> dict[str, File]:
+        """A variant's graph and weights."""
+        folder = PurePosixPath(variant.graph).parent
+        return {n: f for n, f in self.manifest.files.items() if PurePosixPath(n).is_relative_to(folder)}
+
+    def altered_files(self) -> list[str]:
+        """The files whose hash is not the manifest's. Reads the whole bundle."""
+        return [name for name, file in self.manifest.files.items() if describe(self.path(name)) != file]
+
+    def _check_files(self) -> None:
+        for name, file in self.manifest.files.items():
+            path = self.path(name)
+            if not path.is_file():
+                raise BundleError(f"{name!r} is missing from the bundle. Copy or export the bundle again.")
+            if (size := path.stat().st_size) != file.size:
+                raise BundleError(
+                    f"{name!r} has {size} bytes, not {file.size}: it was cut or altered. "
+                    "Copy or export the bundle again."
+                )
+        for model in self.manifest.models:  # the tokenizer reads what it finds, listed or not
+            for path in self.path(model.tokenizer).rglob("*"):
+                self.path(path.relative_to(self.folder).as_posix())
+
+
+def describe(path: Path) -> File:
+    with path.open("rb") as file:
+        return File(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
+    """Seal a folder: list every file in it, and write the manifest."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / MANIFEST)
+    files = {path.relative_to(folder).as_posix(): describe(path) for path in paths}
+    sealed = dataclasses.replace(manifest, files=files)
+    (folder / MANIFEST).write_text(json.dumps(dataclasses.asdict(sealed), indent=2) + "\n", encoding="utf-8")
+    return sealed
+
+
+def parse_manifest(data: bytes) -> Manifest:
+    if len(data) > MAX_MANIFEST_BYTES:
+        raise _damaged(f"it is over {MAX_MANIFEST_BYTES >> 20} MB")
+    try:
+        tree = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise _damaged(f"it is not JSON ({error})") from error
+    version = tree.get("format") if isinstance(tree, dict) else None
+    if type(version) is not int or version < 1:
+        raise _damaged("it has no format version")
+    if version > FORMAT:
+        raise BundleError(f"The bundle has format {version}; this release reads up to {FORMAT}. Upgrade specdec.")
+    manifest: Manifest = _convert(tree, Manifest, "manifest")
+    for name in manifest.files:
+        _check_name(name)
+    for model in manifest.models:
+        _check_model(model, manifest.files)
+    return manifest
+
+
+def _check_model(model: ModelEntry, files: dict[str, File]) -> None:
+    _check_name(model.tokenizer)
+    if not model.variants:
+        raise _damaged(f"{model.source!r} has no graph")
+    named = [variant.graph for variant in model.variants] + [f"{model.tokenizer}/tokenizer.json"]
+    for name in named + ([model.reference] if model.reference else []):
+        if name not in files:
+            raise _damaged(f"{name!r} is not among its files")
+    sizes = [model.vocab_size, model.context_length]
+    for variant in model.variants:
+        sizes += [variant.cache.layers, variant.cache.heads, variant.cache.head_size]
+    if not all(0 < size < 1 << 31 for size in sizes):
+        raise _damaged(f"a size of {model.source!r} is out of range")
+
+
+def _check_name(name: str) -> None:
+    if {"", ".", ".."} & set(name.split("/")) or set(name) & set("\\:") or not name.isprintable():
+        raise _damaged(f"{name!r} is not a plain path inside the bundle")
+
+
+def _convert(value: Any, kind: Any, where: str) -> Any:
+    """Turn parsed JSON into the annotated type `kind`. Unknown keys are passed over."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):  # always `X | None`
+        return None if value is None else _convert(value, arguments[0], where)
+    if origin is Literal and value in arguments:
+        return value
+    if origin is tuple and isinstance(value, list):
+        return tuple(_convert(item, arguments[0], f"{where}[{i}]") for i, item in enumerate(value))
+    if origin is dict and isinstance(value, dict):
+        return {key: _convert(item, arguments[1], f"{where}[{key!r}]") for key, item in value.items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        fields = [f for f in dataclasses.fields(kind) if f.name in value or f.default is dataclasses.MISSING]
+        return kind(**{f.name: _convert(value.get(f.name), f.type, f"{where}.{f.name}") for f in fields})
+    if type(value) is kind or (kind is float and type(value) is int):
+        return value
+    raise _damaged(f"{where} is missing or has a wrong value")
+
+
+def _damaged(reason: str) -> BundleError:
+    return BundleError(f"{MANIFEST} is damaged: {reason}. Copy or export the bundle again.")

@@ -1,0 +1,25 @@
+"""Every error that specdec raises. A message names the cause and the cure."""
+
+
+class SpecdecError(Exception):
+    """The base of all errors below."""
+
+
+class InvalidRequest(SpecdecError):
+    """A prompt or an option that cannot be served as given."""
+
+
+class ContextOverflow(InvalidRequest):
+    """The prompt leaves no room to generate."""
+
+
+class Overloaded(SpecdecError):
+    """The queue or the cache's memory budget is full."""
+
+
+class BundleError(SpecdecError):
+    """A bundle is missing or damaged, or cannot be made."""
+
+
+class ProviderError(SpecdecError):
+    """An execution provider cannot load or run a model."""

@@ -1,0 +1,67 @@
+"""A language model as the decoding loop sees it. The backend implements this, and so do the tests."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.floating]
+Ids = NDArray[np.integer]
+
+TOP_CANDIDATES = 64
+"""How many of the largest logits a graph reports for each position."""
+
+
+class Row(NamedTuple):
+    """One sequence's part of a forward pass."""
+
+    slot: int
+    start: int
+    """The position of `tokens[0]`. What the slot holds from here on is forgotten: this is the rollback."""
+    tokens: Sequence[int]
+    wanted: int
+    """How many of the last positions need scores. 0 in the middle of a prefill."""
+    temperature: float = 1.0
+    """The temperature, above 0, at which `Scores.mass` is summed."""
+
+
+class Scores(NamedTuple):
+    """The wanted positions of a pass, row after row. Valid until the model's next pass."""
+
+    top_ids: Ids
+    """[positions, min(TOP_CANDIDATES, vocabulary)], by falling logit. Ties come in any order."""
+    top_logits: Floats
+    mass: Floats
+    """[positions]: sum(exp((logits - max) / temperature)). NaN where the logits hold NaN or +inf."""
+    logits: Callable[[int], Floats]
+    """The whole row of one position. On a device this is a copy over the bus."""
+
+
+class Model(Protocol):
+    """A decoder with one KV cache of `slots` sequences."""
+
+    name: str
+    """For messages: "target model HuggingFaceTB/SmolLM2-1.7B-Instruct (int8)"."""
+    vocab_size: int
+    """Ids below this may be fed, and the logits are this wide."""
+    context_length: int
+    slots: int
+    max_rows: int
+    """Rows in one pass: `slots`, or 1 where the graph cannot batch."""
+    max_width: int
+    """Tokens in one pass, all rows together, each counted as `padded` says."""
+    max_wanted: int
+    """Wanted positions in one pass, all rows together."""
+
+    def padded(self, width: int) -> int:
+        """The width at which a row of `width` tokens really runs."""
+
+    def forward(self, rows: Sequence[Row]) -> Scores:
+        """Run rows of distinct slots, in any order, in one pass. Raises if `start` lies past a slot's end."""
+
+    def copy_prefix(self, source: int, destination: int, length: int) -> bool:
+        """Give one slot the first `length` tokens of another. False where the cache cannot."""
+
+    def release(self, slot: int) -> None:
+        """Empty a slot, and hand its memory back where that is possible."""
