@@ -1,0 +1,1 @@
+"""The `specdec` command: thin users of the engine."""

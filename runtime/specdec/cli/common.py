@@ -1,0 +1,151 @@
+"""Flags that several commands share. Each decorator hands its command one dict of keyword arguments."""
+
+import functools
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from specdec.engine import Engine
+
+Command = Callable[..., Any]
+Decorator = Callable[[Command], Command]
+
+PROVIDERS = ("cpu", "cuda", "tensorrt", "webgpu")
+
+
+class Size(click.ParamType):
+    """A number of bytes, such as 4GB or 512MiB."""
+
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(value).lower())
+        if not match:
+            self.fail(f"{value!r:.40} is not a size such as 4GB or 512MiB.", param, ctx)
+        number, unit, binary = match.groups()
+        return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(unit or " "))
+
+
+class Document(click.ParamType):
+    """Text or JSON, given in place or as @FILE."""
+
+    def __init__(self, name: str, kind: type = str) -> None:
+        self.name, self.kind = f"{name}|@FILE", kind
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value.startswith("@"):
+            from specdec.text.files import read_text
+
+            value = read_text(Path(value[1:]))
+        if self.kind is str:
+            return value
+        try:
+            tree = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            self.fail(f"It is not JSON: {error}. For a file, write @FILE.", param, ctx)
+        if not isinstance(tree, self.kind):
+            self.fail(f"It must be a JSON {'object' if self.kind is dict else 'array'}.", param, ctx)
+        return tree
+
+
+def _biases(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[int, float] | None:
+    try:
+        return {int(token): float(bias) for token, bias in (pair.split("=") for pair in pairs)} or None
+    except ValueError:
+        raise click.BadParameter("Write a token id, '=' and a number, as in 42=-5.") from None
+
+
+def _flag(name: str, kind: Any, text: str, **more: Any) -> tuple[str, Decorator]:
+    """A flag that is None unless given, so that the engine alone holds defaults and checks ranges."""
+    flag = name.replace("_", "-")
+    spelling = f"--{flag}/--no-{flag}" if kind is bool else f"--{flag}"
+    return name, click.option(spelling, type=kind, default=None, help=text, **more)
+
+
+ENGINE_FLAGS = dict(
+    [
+        _flag("provider", click.Choice(["auto", *PROVIDERS]), "Where the target runs. Default: auto."),
+        _flag("draft_provider", click.Choice(PROVIDERS), "Where the draft runs. Default: with the target."),
+        _flag("threads", int, "CPU threads. Default: the cores that this process may use."),
+        _flag("draft_threads", int, "CPU threads of the draft model."),
+        _flag("device_id", int, "Which GPU. Default: 0."),
+        _flag("max_context", int, "Tokens of prompt and answer together. Default: the model's limit."),
+        _flag("max_sequences", int, "Requests that run at once."),
+        _flag("memory_limit", Size(), "Memory budget, such as 4GB."),
+        _flag("cache_dir", click.Path(file_okay=False, path_type=Path), "Where TensorRT engines are kept."),
+        _flag("reproducible", bool, "Pad steps so that speculation never changes the text. Default: on."),
+        _flag("prefix_cache", bool, "Reuse the cache of a prompt's known beginning. Default: on."),
+        _flag("graph_capture", bool, "Replay captured GPU graphs. Default: on."),
+    ]
+)
+
+SAMPLING_FLAGS = dict(
+    [
+        _flag("temperature", float, "0 is greedy. Sampling defaults are the model's own."),
+        _flag("top_k", int, "Keep the K likeliest tokens."),
+        _flag("top_p", float, "Keep the likeliest tokens that together reach P."),
+        _flag("min_p", float, "Keep the tokens at least P times as likely as the best."),
+        _flag("repetition_penalty", float, "Above 1, discourage tokens of the prompt and the answer."),
+        _flag("presence_penalty", float, "Lower the logit of each token in the answer by this."),
+        _flag("frequency_penalty", float, "The same, for each time that it appears."),
+        _flag("seed", int, "The same seed gives the same text."),
+    ]
+)
+
+REQUEST_FLAGS = dict(
+    [
+        _flag("max_tokens", int, "Most new tokens. Default: the context that is left."),
+        *SAMPLING_FLAGS.items(),
+        _flag(
+            "logit_bias",
+            str,
+            "Add to a logit. Repeatable.",
+            multiple=True,
+            metavar="ID=BIAS",
+            callback=_biases,
+        ),
+        _flag("stop", str, "End the answer before this text. Repeatable.", multiple=True),
+        _flag("speculate", click.Choice(["auto", "off", "draft", "lookup"]), "Who guesses. Default: auto."),
+        _flag("draft_tokens", int, "Guesses a round. Default: the planner chooses."),
+        _flag("timeout", float, "End a request after this many seconds."),
+        _flag("json_schema", Document("JSON", dict), "The answer follows this schema."),
+        _flag("regex", str, "The answer matches this expression."),
+        _flag("grammar", Document("LARK"), "The answer follows this grammar."),
+        _flag("tools", Document("JSON", list), "Tool descriptions for the chat template."),
+        _flag("template_args", Document("JSON", dict), "More variables for the chat template."),
+        _flag("cache_key", str, "Share cached prefixes only with requests of this key."),
+    ]
+)
+
+
+def gather(argument: str, flags: dict[str, Decorator], without: tuple[str, ...] = ()) -> Decorator:
+    """Add `flags` to a command, and pass it those that the user gave as the dict `argument`."""
+    names = [name for name in flags if name not in without]
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gathered(*args: Any, **values: Any) -> Any:
+            given = {name: value for name in names if (value := values.pop(name)) not in (None, ())}
+            return command(*args, **values, **{argument: given})
+
+        decorated: Command = gathered
+        for name in reversed(names):
+            decorated = flags[name](decorated)
+        return decorated
+
+    return decorate
+
+
+engine_options = gather("load", ENGINE_FLAGS)
+request_options = gather("request", REQUEST_FLAGS)
+
+
+def load_engine(bundle: str, load: dict[str, Any]) -> "Engine":
+    from specdec.engine import Engine  # NumPy and ONNX Runtime, which `--help` should not wait for
+
+    return Engine.load(bundle, **load)

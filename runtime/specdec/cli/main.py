@@ -1,0 +1,111 @@
+"""The `specdec` group: finds a command, and turns its failures into a line or two."""
+
+import importlib
+import io
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from specdec.cli.terminal import note
+from specdec.errors import SpecdecError
+
+# Command NAME is the function NAME in cli/NAME.py. The summaries live here so that `--help` imports none.
+COMMANDS = {
+    "generate": "Answer a prompt, or a file of prompts.",
+    "chat": "Talk with a model.",
+    "serve": "Run an OpenAI-compatible server.",
+    "bench": "Measure what speculation gains on this machine.",
+    "doctor": "Check the installation and a bundle.",
+    "warmup": "Build TensorRT engines ahead of time.",
+    "pack": "Make a bundle from existing ONNX decoders.",
+}
+
+# What a shell reports for a process that SIGINT or SIGPIPE ended.
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"specdec.cli.{cmd_name}"), cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _short_errors():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _short_errors():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _short_errors() -> Iterator[None]:
+    try:
+        yield
+    except click.exceptions.NoArgsIsHelpError:
+        raise
+    except click.UsageError as error:
+        hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
+        note(f"Error: {error.format_message()}{hint}")
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except BrokenPipeError:
+        _drop_stdout()
+        sys.exit(PIPE_CLOSED)
+    except OSError as error:  # such as a full disk behind stdout
+        note(f"Error: {error}")
+        _drop_stdout()
+        sys.exit(1)
+    except SpecdecError as error:
+        note(f"Error: {error}")
+        sys.exit(1)
+
+
+def _drop_stdout() -> None:
+    """Python flushes stdout once more on its way out, and would complain if that failed too."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        note(prefix + self.format(record))
+
+
+@click.group("specdec", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="specdec-onnx")
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"]),
+    default="info",
+    help="How much of the engine's log goes to stderr.",
+)
+@click.pass_context
+def main(ctx: click.Context, log_level: str) -> None:
+    """Exact speculative decoding on ONNX Runtime. Make a bundle with specdec-export first."""
+    logger, handler = logging.getLogger("specdec"), _Notes()
+    logger.setLevel(log_level.upper())
+    logger.addHandler(handler)
+    ctx.call_on_close(lambda: logger.removeHandler(handler))
+    # A model writes any character, and a redirected stdout on Windows would be a code page.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")

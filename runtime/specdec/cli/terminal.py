@@ -1,0 +1,25 @@
+"""Writing other people's text to a terminal, which would obey the control characters in it."""
+
+import re
+import sys
+from typing import TextIO
+
+# C0 and C1 controls but tab and newline, and the marks that reorder text.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def inert(text: str) -> str:
+    """Spell out control characters, as in `\\x1b`. One character at a time, so chunks need no care."""
+    return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def write(text: str, file: TextIO | None = None) -> None:
+    """Write model text at once: inert on a terminal, unchanged into a pipe or a file."""
+    file = file or sys.stdout
+    file.write(inert(text) if file.isatty() else text)
+    file.flush()
+
+
+def note(text: str) -> None:
+    """A line of progress, statistics or complaint."""
+    print(inert(text), file=sys.stderr, flush=True)
