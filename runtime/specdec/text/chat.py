@@ -118,7 +118,7 @@ class ChatTemplates:
             return _SANDBOX.render(template, variables | {"messages": messages, "tools": tools})
         except SecurityError as error:
             raise InvalidRequest(
-                f"The chat template was stopped: {_one_line(error)}. Use a raw prompt, or mend the template."
+                f"The chat template was stopped: {_one_line(error)}. Mend it, or use a raw prompt."
             ) from error
         except Exception as error:  # a template is a program, and can fail in any way on odd messages
             raise InvalidRequest(
@@ -141,7 +141,7 @@ class ChatTemplates:
                 self._compiled[name] = _SANDBOX.prepare(self.sources[name])
             except Exception as error:  # Jinja's parser, or Python's on the code that Jinja writes
                 raise BundleError(
-                    f"The chat template is broken: {_one_line(error)}. Use a raw prompt, or mend the template."
+                    f"The chat template is broken: {_one_line(error)}. Mend it, or use a raw prompt."
                 ) from error
         return self._compiled[name]
 

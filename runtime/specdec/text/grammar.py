@@ -108,7 +108,7 @@ class Grammars:
             import llguidance
         except ImportError as error:
             raise InvalidRequest(
-                "Structured output needs llguidance. Install the json extra: pip install 'specdec-onnx[json]'."
+                "Structured output needs the json extra (llguidance): pip install 'specdec-onnx[json]'."
             ) from error
         if sum(rule is not None for rule in (json_schema, regex, grammar)) != 1:
             raise InvalidRequest("Give exactly one of json_schema, regex and grammar.")

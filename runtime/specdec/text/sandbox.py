@@ -142,7 +142,7 @@ def _each(items: Iterable[Any]) -> Iterator[Any]:
 
 
 class _Meters(NodeTransformer):
-    """Routes through the budget what Jinja's sandbox has no hook for: loops, literals, `~`, slices, output."""
+    """Charges what Jinja's sandbox has no hook for: loops, literals, `~`, slices, output."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         node = super().generic_visit(node)

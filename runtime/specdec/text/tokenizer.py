@@ -32,8 +32,9 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class Tokenizer:
     """Safe to share between threads."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, templates: ChatTemplates) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, templates: ChatTemplates, eos: str | None) -> None:
         self.backend = backend
+        self.end_token: int | None = backend.token_to_id(eos) if eos else None
         self._templates = templates
         added = backend.get_added_tokens_decoder()
         self._added: dict[int, str] = {id_: token.content for id_, token in added.items()}
@@ -58,7 +59,7 @@ class Tokenizer:
             config = _read_config(folder)
             named = _named_tokens(config)
             _apply_config(backend, config, named)
-            return cls(backend, ChatTemplates(find_templates(folder, config), named))
+            return cls(backend, ChatTemplates(find_templates(folder, config), named), named.get("eos_token"))
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # tokenizers raises bare Exceptions, and its panics are not even that
@@ -82,7 +83,7 @@ class Tokenizer:
         return longest * (4 if self.backend.normalizer else 1)
 
     def agrees_with(self, other: "Tokenizer") -> bool:
-        """Whether ids mean the same to both. Added tokens may differ: a tuned model often names spare ones."""
+        """Whether ids mean the same to both. Added tokens may differ: tuning often names spare ones."""
         spare = self._added.keys() | other._added.keys()
         mine, theirs = (
             {piece: id_ for piece, id_ in tokenizer.backend.get_vocab().items() if id_ not in spare}
