@@ -212,8 +212,13 @@ def _check_model(model: ModelEntry, files: dict[str, File]) -> None:
         raise _damaged(f"a size of {model.source!r} is out of range")
 
 
+def is_plain_path(name: str) -> bool:
+    """Whether `name` is relative and only descends, on every system."""
+    return name.isprintable() and not {"", ".", ".."} & set(name.split("/")) and not set(name) & set("\\:")
+
+
 def _check_name(name: str) -> None:
-    if {"", ".", ".."} & set(name.split("/")) or set(name) & set("\\:") or not name.isprintable():
+    if not is_plain_path(name):
         raise _damaged(f"{name!r} is not a plain path inside the bundle")
 
 
