@@ -1,0 +1,27 @@
+"""Runs a bundle's graphs on ONNX Runtime, behind `specdec.model.Model`.
+
+providers, nvidia, tensorrt    what differs between devices, and why one cannot load
+session                        a graph opened on a provider
+cache, step, decoder           the KV cache, the buffers of one shape of pass, and the pass itself
+padding, probe                 the widths that round alike on this machine
+"""
+
+from specdec.backend.decoder import Decoder
+from specdec.backend.load import LoadedModel, load_decoder
+from specdec.backend.machine import available_memory, default_threads
+from specdec.backend.providers import PROVIDERS, Provider, choose_provider, pick_variant
+from specdec.backend.settings import LoadSettings, Role
+
+__all__ = [
+    "PROVIDERS",
+    "Decoder",
+    "LoadSettings",
+    "LoadedModel",
+    "Provider",
+    "Role",
+    "available_memory",
+    "choose_provider",
+    "default_threads",
+    "load_decoder",
+    "pick_variant",
+]

@@ -1,0 +1,224 @@
+"""One decoder for every provider: `specdec.model.Model` over a fused or a standard graph."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from specdec.backend.cache import Cache, DeviceCache, HostCache
+from specdec.backend.device import Device
+from specdec.backend.graph import RAGGED_INPUTS, Shape, check_graph
+from specdec.backend.padding import Padding
+from specdec.backend.providers import CAPTURED_WIDTHS, Provider
+from specdec.backend.session import translate
+from specdec.backend.settings import MAX_WANTED, LoadSettings
+from specdec.backend.step import UNCAPTURED, DeviceOutputs, HostOutputs, Outputs, Step
+from specdec.bundle import ModelEntry, Variant
+from specdec.errors import ProviderError
+from specdec.model import Row, Scores
+
+MAX_STEPS = 256
+"""Bindings kept, captured ones apart. Batches come in far more shapes than that."""
+_DEVICE_WANTED = (*CAPTURED_WIDTHS, 32, MAX_WANTED)  # each has its own buffer of logits
+
+
+class Decoder:
+    """Not thread-safe: one scheduler owns it."""
+
+    def __init__(
+        self,
+        session: Any,
+        name: str,
+        entry: ModelEntry,
+        variant: Variant,
+        provider: Provider,
+        settings: LoadSettings,
+        capture: bool,
+    ) -> None:
+        self.session, self.name, self.provider = session, name, provider
+        self.vocab_size, self.slots = entry.vocab_size, settings.slots
+        self.context_length = settings.context_of(entry)
+        self.reproducible = False
+        self.captured_widths: tuple[int, ...] = CAPTURED_WIDTHS if capture else ()
+        self.device = Device(provider.device, settings.device_id if provider.device_option else 0)
+
+        inputs, capacity = check_graph(session, entry, variant, name), settings.capacity_of(entry)
+        ragged = provider.ragged and inputs >= RAGGED_INPUTS
+        self._rows = self.slots if ragged else 1
+        self._two_sided = variant.kind == "standard"
+        self._places = self._input_places(inputs)
+        # A captured graph freezes the total length if the host reads it, so there it is the loosest bound.
+        self._least_total = capacity if ragged and not provider.on_host else 0
+        self._cache: Cache
+        self._outputs: Outputs
+        sides = 2 if self._two_sided else 1
+        if provider.on_host:
+            self._cache = HostCache(variant.cache, self.slots, capacity, sides)
+            self._outputs = HostOutputs(self.vocab_size, MAX_WANTED)
+        else:
+            self._cache = DeviceCache(variant.cache, self.slots, capacity, sides, self.device, self._rows)
+            self._outputs = DeviceOutputs(self.vocab_size, self.device)
+
+        # Padding may lie past the context, where a learned position has no embedding.
+        self._positions = np.arange(capacity).clip(max=self.context_length - 1).astype(np.int32).data
+        self._has_positions = "position_ids" in inputs
+        self._lengths = [0] * self.slots
+        self._sides = [0] * self.slots
+        self._spoiled: set[int] = set()
+        self._steps: dict[Shape, Step] = {}
+        self._captured: dict[Shape, Step] = {}
+        self._lone_steps: dict[tuple[int, int, int, int], Step] = {}
+        self.set_padding(Padding())
+
+    def set_padding(self, padding: Padding) -> None:
+        self.padding = padding
+        self._widths = padding.table(self.provider.max_width, self.captured_widths)
+        self._wanted = padding.table(MAX_WANTED, () if self.provider.on_host else _DEVICE_WANTED)
+        self.max_width = len(self._widths) - 1
+        self.max_wanted = min(len(self._wanted) - 1, self.max_width)
+        self.max_rows = 1 if padding.fixed or padding.alone else self._rows
+        self._lone_steps.clear()
+
+    def padded(self, width: int) -> int:
+        return self._widths[width] if width <= self.max_width else self.padding(width)
+
+    def forward(self, rows: Sequence[Row]) -> Scores:
+        if len(rows) != 1 or self._least_total:
+            return self._forward_batch(rows)
+        # The same as below for a row that has its binding to itself, in a few microseconds.
+        slot, start, tokens, wanted, temperature = row = rows[0]
+        self._check(row)
+        width = len(tokens)
+        key = (slot, self._sides[slot], width, wanted)
+        step = self._lone_steps.get(key)
+        if step is None:
+            step = self._lone_steps[key] = self._step_for(rows)
+        if step.layout != (key, temperature):
+            step.arrange(rows, [self._widths[width]])
+            step.layout = (key, temperature)
+        end = start + self._widths[width]
+        step.write_tokens(*tokens)
+        if self._has_positions:
+            step.positions[:] = self._positions[start:end]
+        step.past_length[0], step.last_positions[0], step.total_length[0] = start, end - 1, end
+        return self._run(step, rows, wanted)
+
+    def _forward_batch(self, rows: Sequence[Row]) -> Scores:
+        for row in rows:
+            self._check(row)
+        step = self._step_for(rows)
+        widths = [self._widths[len(row.tokens)] for row in rows]
+        layout = [(row.slot, len(row.tokens), row.wanted, row.temperature) for row in rows], widths
+        if step.layout != layout:
+            step.arrange(rows, widths)
+            step.layout = layout
+        step.write_tokens(*itertools.chain.from_iterable(row.tokens for row in rows))
+        # An idle slot has width 0 and keeps its length, which the operator wants to be 1 at least.
+        span, offset = step.shape.span, 0
+        ends = [max(self._lengths[slot], 1) for slot in span]
+        for row, width in zip(rows, widths, strict=True):
+            ends[row.slot - span.start] = row.start + width
+            step.positions[offset : offset + width] = self._positions[row.start : row.start + width]
+            offset += width
+        for index, end in enumerate(ends):
+            step.last_positions[index] = end - 1
+        step.total_length[0] = max(self._least_total, *ends)
+        return self._run(step, rows, sum(row.wanted for row in rows))
+
+    def _run(self, step: Step, rows: Sequence[Row], wanted: int) -> Scores:
+        try:
+            step.run()
+            scores = self._outputs.read(step.shape.wanted, wanted)
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            for row in rows:  # the pass may have written anything from `start` on
+                self._lengths[row.slot] = row.start
+            raise translate(error, self.name, self.provider) from error
+        for row in rows:
+            self._lengths[row.slot] = row.start + len(row.tokens)
+        if self._two_sided:
+            self._turn(rows[0].slot, scores)
+        return scores
+
+    def copy_prefix(self, source: int, destination: int, length: int) -> bool:
+        if not 0 <= length <= self._lengths[source]:
+            raise ValueError(f"slot {source} holds {self._lengths[source]} tokens, not {length}")
+        sides = self._sides
+        if not self._cache.copy((source, sides[source]), (destination, sides[destination]), length):
+            return False
+        self._lengths[destination] = length
+        return True
+
+    def release(self, slot: int) -> None:
+        self._lengths[slot] = 0
+        if slot in self._spoiled:
+            self._spoiled.remove(slot)
+            self._cache.clear(slot)
+        self._cache.release(slot)
+
+    def close(self) -> None:
+        """Free the weights and the cache now. Bindings go first: they point into both."""
+        if self.session is None:
+            return
+        for steps in (self._lone_steps, self._steps, self._captured):
+            steps.clear()
+        self.session = None
+        del self._cache, self._outputs
+
+    def _check(self, row: Row) -> None:
+        slot, start, tokens, wanted, _ = row
+        if not (0 <= slot < self.slots and 0 <= start <= self._lengths[slot]):
+            raise ValueError(f"position {start} lies past the end of slot {slot} of the {self.name}")
+        if not 0 <= wanted <= len(tokens) <= self.context_length - start or not len(tokens):
+            raise ValueError(f"{len(tokens)} tokens at {start}, {wanted} wanted, do not fit the {self.name}")
+        if max(tokens) >= self.vocab_size or min(tokens) < 0:  # a quantised embedding would answer with zeros
+            raise ValueError(f"a token lies outside the vocabulary of the {self.name}")
+
+    def _turn(self, slot: int, scores: Scores) -> None:
+        self._sides[slot] ^= 1
+        # A standard graph multiplies the whole capacity by its mask, so one NaN would outlive its request.
+        if np.isnan(scores.mass).any():
+            self._spoiled.add(slot)
+
+    def _step_for(self, rows: Sequence[Row]) -> Step:
+        if self.session is None:
+            raise ProviderError(f"The {self.name} has been closed. Load it again.")
+        slots = {row.slot for row in rows}
+        widths = [self.padded(len(row.tokens)) for row in rows]
+        tokens, wanted = sum(widths), sum(row.wanted for row in rows)
+        if (
+            not 0 < len(slots) == len(rows) <= self.max_rows
+            or tokens > self.max_width
+            or wanted > self.max_wanted
+        ):
+            raise ValueError(f"rows of {widths} tokens, {wanted} wanted, are no pass of the {self.name}")
+        captured = len(rows) == 1 and tokens in self.captured_widths
+        computed = tokens if captured else self._wanted[max(wanted, 1)]  # one captured graph for each width
+        span = self._cache.span(min(slots), max(slots))
+        shape = Shape(span, self._sides[rows[0].slot], tokens, max(widths), computed)
+        steps = self._captured if captured else self._steps
+        if len(self._lone_steps) >= 4 * MAX_STEPS:
+            self._lone_steps.clear()
+        step = steps.pop(shape, None) or self._bind(shape, captured)
+        steps[shape] = step  # the most recently used comes last
+        if len(self._steps) > MAX_STEPS:
+            del self._steps[next(iter(self._steps))]
+            self._lone_steps.clear()
+        return step
+
+    def _bind(self, shape: Shape, captured: bool) -> Step:
+        graph_id = len(self._captured) + 1 if captured else UNCAPTURED
+        try:
+            step = Step(self.session, shape, self._places, graph_id if self.captured_widths else None)
+            self._cache.bind(step.binding, shape.span, shape.side)
+            self._outputs.bind(step.binding, shape.wanted)
+        except Exception as error:
+            raise translate(error, self.name, self.provider) from error
+        return step
+
+    def _input_places(self, inputs: set[str]) -> dict[str, Device | None]:
+        """Each input goes where the graph reads it. Bound anywhere else, it is copied once and goes stale."""
+        names = [argument.name for argument in self.session.get_inputs()]
+        places = zip(names, self.session.get_input_memory_infos(), strict=True)
+        on_host = {name for name, place in places if place.name.lower().startswith("cpu")}
+        return {name: None if name in on_host else self.device for name in sorted(inputs)}

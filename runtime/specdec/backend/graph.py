@@ -1,0 +1,89 @@
+"""A session whose inputs and outputs have been checked against the manifest and docs/bundle.md."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from specdec.backend.cache import cache_names
+from specdec.bundle import ModelEntry, Variant
+from specdec.errors import BundleError
+from specdec.model import TOP_CANDIDATES
+
+RAGGED_INPUTS = {"query_seqlens", "spread_index", "gather_index"}
+_COMMON_INPUTS = {"input_ids", "logit_index", "inverse_temperature"}
+_REQUIRED = {"fused": {"seqlens_k", "total_sequence_length"}, "standard": {"past_length"}}
+_TYPE_NAMES = {"float32": "float", "float16": "float16", "bfloat16": "bfloat16", "int32": "int32"}
+
+
+class Shape(NamedTuple):
+    """All that tells the buffers of one pass from another's."""
+
+    span: range
+    """The slots that are bound: B of them."""
+    side: int
+    tokens: int
+    """T, padding included."""
+    widest: int
+    """S, the widest row."""
+    wanted: int
+    """R, padding included."""
+
+    def inputs(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        slots = len(self.span)
+        return {
+            "input_ids": ((1, self.tokens), "int32"),
+            "position_ids": ((1, self.tokens), "int32"),
+            "logit_index": ((self.wanted,), "int32"),
+            "inverse_temperature": ((self.wanted, 1), "float32"),
+            "seqlens_k": ((slots,), "int32"),
+            "total_sequence_length": ((1,), "int32"),
+            "query_seqlens": ((slots,), "int32"),
+            "spread_index": ((slots, self.widest), "int32"),
+            "gather_index": ((1, self.tokens), "int32"),
+            "past_length": ((1,), "int32"),
+        }
+
+
+def output_types(wanted: int, vocab_size: int) -> dict[str, tuple[tuple[int, ...], str]]:
+    top = min(TOP_CANDIDATES, vocab_size)
+    return {
+        "top_ids": ((wanted, top), "int32"),
+        "top_logits": ((wanted, top), "float32"),
+        "mass": ((wanted, 1), "float32"),
+        "logits": ((wanted, vocab_size), "float32"),
+    }
+
+
+def check_graph(session: Any, entry: ModelEntry, variant: Variant, name: str) -> set[str]:
+    """The graph's inputs, cache apart. Buffers are bound by address, so their sizes must be right."""
+
+    def mismatch(what: str) -> BundleError:
+        return BundleError(
+            f"The graph of the {name} does not fit its manifest: {what}. Export the bundle again."
+        )
+
+    def check(argument: Any, shape: Sequence[int | None], dtype: str) -> None:
+        """None stands for a dimension that changes from pass to pass."""
+        declared = argument.shape
+        sizes = zip(declared, shape, strict=False)
+        fits = len(declared) == len(shape) and all(not isinstance(a, int) or b in (a, None) for a, b in sizes)
+        if not fits or argument.type != f"tensor({_TYPE_NAMES[dtype]})":
+            raise mismatch(f"{argument.name!r} is {argument.type} {declared}, not {dtype} {list(shape)}")
+
+    inputs = {argument.name: argument for argument in session.get_inputs()}
+    outputs = {argument.name: argument for argument in session.get_outputs()}
+    cache = variant.cache
+    if sum(key.startswith("past_key_values.") for key in inputs) != 2 * cache.layers:
+        raise mismatch(f"its cache does not have {cache.layers} layers")
+    pairs, results = cache_names(cache.layers), output_types(1, entry.vocab_size)
+    pasts, known = {past for past, _ in pairs}, Shape(range(1), 0, 1, 1, 1).inputs()
+    missing = (_COMMON_INPUTS | _REQUIRED[variant.kind] | pasts) - inputs.keys()
+    missing |= {*results, *(present for _, present in pairs)} - outputs.keys()
+    if missing:
+        raise mismatch(f"it lacks {min(missing)!r}")
+    if unknown := inputs.keys() - pasts - known.keys():
+        raise mismatch(f"it has an unknown input {min(unknown)!r}")
+    for past in pasts:
+        check(inputs[past], (None, cache.heads, None, cache.head_size), cache.dtype)
+    for key, (shape, dtype) in results.items():
+        check(outputs[key], (None, shape[1]), dtype)
+    return inputs.keys() - pasts

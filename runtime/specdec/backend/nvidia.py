@@ -1,0 +1,148 @@
+"""Finds NVIDIA's driver and libraries, and says which is missing.
+
+ONNX Runtime answers a missing library with a page of warnings and a model on the CPU, so we look first.
+"""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import io
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from specdec.backend.library import WHEELS, installed, ort
+
+CUDA_MAJOR = 13
+MINIMUM_DRIVER = 580
+
+_WINDOWS = sys.platform == "win32"
+DRIVER = "nvcuda.dll" if _WINDOWS else "libcuda.so.1"
+CUDA_LIBRARIES = (
+    ("cudart64_13.dll", "cublasLt64_13.dll", "cublas64_13.dll")
+    if _WINDOWS
+    else ("libcudart.so.13", "libcublasLt.so.13", "libcublas.so.13", "libcurand.so.10")
+)
+TENSORRT_LIBRARIES = (
+    ("nvinfer_10.dll", "nvonnxparser_10.dll") if _WINDOWS else ("libnvinfer.so.10", "libnvonnxparser.so.10")
+)
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # values of CUdevice_attribute
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: str
+    memory: int
+
+
+@dataclass(frozen=True)
+class Driver:
+    cuda: tuple[int, int]
+    """The newest CUDA that it runs."""
+    gpus: tuple[Gpu, ...]
+
+
+@functools.cache
+def driver() -> Driver | None:
+    library = _load(DRIVER)
+    if library is None:
+        return None
+    version, count = ctypes.c_int(), ctypes.c_int()
+    library.cuDriverGetVersion(ctypes.byref(version))
+    if library.cuInit(0) == 0:
+        library.cuDeviceGetCount(ctypes.byref(count))
+    gpus = tuple(_describe(library, index) for index in range(count.value))
+    return Driver((version.value // 1000, version.value % 1000 // 10), gpus)
+
+
+def gpus() -> tuple[Gpu, ...]:
+    found = driver()
+    return found.gpus if found else ()
+
+
+def tensorrt_version() -> int | None:
+    library = _load(TENSORRT_LIBRARIES[0], _tensorrt_folder())
+    return int(library.getInferLibVersion()) if library else None
+
+
+def cuda_obstacle() -> str | None:
+    return _explain(_wheel_faults("gpu") or _driver_faults() + _cuda_faults("gpu"))
+
+
+def tensorrt_obstacle() -> str | None:
+    return _explain(
+        _wheel_faults("tensorrt") or _driver_faults() + _cuda_faults("tensorrt") + _tensorrt_faults()
+    )
+
+
+_Faults = list[tuple[str, str]]  # (cause, cure)
+
+
+def _explain(faults: _Faults) -> str | None:
+    """All the causes on one line and all the cures on the next, so that one attempt can mend them all."""
+    if not faults:
+        return None
+    cures = "; ".join(dict.fromkeys(cure for _, cure in faults))
+    return f"{'; '.join(cause for cause, _ in faults)}.\n{cures[0].upper()}{cures[1:]}."
+
+
+def _wheel_faults(extra: str) -> _Faults:
+    cure = f"run `pip uninstall {' '.join(WHEELS)}`, then install specdec with the `{extra}` extra alone"
+    if len(installed(*WHEELS)) > 1:
+        return [("onnxruntime and onnxruntime-gpu are both installed, and overwrite each other", cure)]
+    if "CUDAExecutionProvider" not in ort().get_available_providers():
+        return [("this is ONNX Runtime's CPU build, and onnxruntime-gpu is needed", cure)]
+    return []
+
+
+def _driver_faults() -> _Faults:
+    found, cure = driver(), f"install NVIDIA driver {MINIMUM_DRIVER} or newer"
+    if found is None:
+        return [(f"there is no NVIDIA driver ({DRIVER})", f"{cure} (start a container with --gpus all)")]
+    if found.cuda[0] < CUDA_MAJOR:
+        return [(f"the NVIDIA driver runs CUDA {found.cuda[0]}.{found.cuda[1]}, not {CUDA_MAJOR}", cure)]
+    if not found.gpus:
+        return [("the NVIDIA driver sees no GPU", "check nvidia-smi and CUDA_VISIBLE_DEVICES")]
+    return []
+
+
+def _cuda_faults(extra: str) -> _Faults:
+    missing = [name for name in CUDA_LIBRARIES if not _load(name)]
+    if missing:
+        with contextlib.redirect_stdout(io.StringIO()):  # it prints what it cannot find
+            ort().preload_dlls()
+        missing = [name for name in missing if not _load(name)]
+    cure = f"install specdec with the `{extra}` extra"
+    return [(f"the CUDA library {missing[0]} is missing", cure)] if missing else []
+
+
+def _tensorrt_faults() -> _Faults:
+    # `preload_dlls` leaves TensorRT out. Once loaded here, the provider finds the libraries by name.
+    missing = [name for name in TENSORRT_LIBRARIES if not _load(name, _tensorrt_folder())]
+    cure = "install specdec with the `tensorrt` extra"
+    return [(f"TensorRT 10 is missing ({missing[0]})", cure)] if missing else []
+
+
+def _tensorrt_folder() -> Path | None:
+    spec = importlib.util.find_spec("tensorrt_libs")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def _load(name: str, folder: Path | None = None) -> ctypes.CDLL | None:
+    for candidate in ([str(folder / name)] if folder else []) + [name]:
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(candidate)
+    return None
+
+
+def _describe(library: ctypes.CDLL, index: int) -> Gpu:
+    device, major, minor, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t()
+    name = ctypes.create_string_buffer(256)
+    library.cuDeviceGet(ctypes.byref(device), index)
+    library.cuDeviceGetName(name, len(name), device)
+    library.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
+    library.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
+    library.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
+    return Gpu(name.value.decode(errors="replace"), f"{major.value}.{minor.value}", memory.value)

@@ -1,0 +1,35 @@
+"""The widths at which passes really run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Padding:
+    """A rule that keeps a model to widths whose kernels round alike."""
+
+    least: int = 1
+    multiple: int = 1
+    fixed: bool = False
+    """Every pass is exactly `least` wide."""
+    alone: bool = False
+    """Neighbours in a pass change the rounding, so sequences take turns."""
+
+    def __call__(self, width: int) -> int:
+        return -(-max(width, self.least) // self.multiple) * self.multiple
+
+    def widest(self, limit: int) -> int:
+        return self.least if self.fixed else limit - limit % self.multiple
+
+    def table(self, limit: int, buckets: Sequence[int]) -> list[int]:
+        """The padded width of each width up to the limit: the next bucket that obeys the rule, if any."""
+        widest = self.widest(limit)
+        usable = [bucket for bucket in buckets if self(bucket) == bucket <= widest]
+        return [next((b for b in usable if b >= width), self(width)) for width in range(widest + 1)]
+
+    def __str__(self) -> str:
+        if self.fixed:
+            return f"every pass {self.least} wide"
+        rule = f"widths of {self.least} or more" if self.least > 1 else "any width"
+        rule = f"multiples of {self.multiple}" if self.multiple > 1 else rule
+        return f"{rule}, one sequence a pass" if self.alone else rule

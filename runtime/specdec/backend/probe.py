@@ -1,0 +1,146 @@
+"""Finds the cheapest padding under which a model's scores do not depend on how tokens are cut into passes.
+
+Kernels for one row round differently from those for several, and quantised activations blow that up
+until greedy text changes. Which widths agree depends on the kernel and the processor, so we try.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from specdec.backend import machine, nvidia
+from specdec.backend.decoder import Decoder
+from specdec.backend.library import installed, ort
+from specdec.backend.padding import Padding
+from specdec.backend.settings import LoadSettings
+from specdec.bundle import File
+from specdec.model import Model, Row, Scores
+
+VERSION = 1
+"""Raise it with any change to the trials, so that remembered results are not used."""
+
+RULES = (Padding(), Padding(least=2), Padding(multiple=2), Padding(multiple=4))
+PIECES = ((2, 2), (1, 1), (3, 3), (5, 1), (6, 5), (7, 7))
+"""(width, wanted) of passes that follow one another, so that each token also meets another row offset."""
+LENGTH = sum(width for width, _ in PIECES)
+TEMPERATURE = 0.7
+
+Prints = list[bytes]
+"""For each position, a digest of every bit of its scores."""
+
+
+def settle_padding(decoder: Decoder, files: dict[str, File], settings: LoadSettings) -> None:
+    """Give the decoder its padding, from an earlier probe of these weights on this machine if it can."""
+    choices = [*_candidates(decoder), None]
+    path = settings.cache_folder / "widths" / _key(decoder, files, settings)
+    remembered = _recall(path)
+    found = [choice for choice in choices if str(choice) == remembered]
+    padding = found[0] if found else find_padding(decoder)
+    if not found:
+        _remember(path, str(padding))
+    decoder.set_padding(padding or Padding())
+    decoder.reproducible = padding is not None
+
+
+def find_padding(decoder: Decoder) -> Padding | None:
+    """The first candidate under which everything agrees. It leaves the slots empty."""
+    tokens = np.random.default_rng(0).integers(decoder.vocab_size, size=LENGTH).tolist()
+    tokens = tokens[: decoder.context_length]
+    references: dict[tuple[int, int], Prints] = {}
+    verdicts: dict[Padding, bool] = {}
+    try:
+        for padding in _candidates(decoder):
+            decoder.set_padding(padding)
+            shape = (decoder.max_wanted, decoder.padded(len(tokens)))  # most rules run the reference alike
+            if shape not in references:
+                references[shape] = score_text(decoder, tokens, decoder.max_wanted)
+            rule = dataclasses.replace(padding, alone=False)
+            if rule not in verdicts:
+                verdicts[rule] = _widths_agree(decoder, tokens, references[shape])
+            if verdicts[rule] and _neighbours_agree(decoder, tokens, references[shape]):
+                return padding
+        return None
+    finally:
+        for slot in range(min(decoder.slots, 2)):
+            decoder.release(slot)
+
+
+def score_text(model: Model, tokens: Sequence[int], width: int, start: int = 0) -> Prints:
+    """Run `tokens[start:]` through slot 0, `width` at a time."""
+    prints: Prints = []
+    for offset in range(start, len(tokens), width):
+        piece = tokens[offset : offset + width]
+        prints += digests(model.forward([Row(0, offset, piece, len(piece), TEMPERATURE)]))
+    return prints
+
+
+def digests(scores: Scores) -> Prints:
+    return [
+        hashlib.sha256(scores.logits(index).tobytes() + mass.tobytes()).digest()
+        for index, mass in enumerate(scores.mass)
+    ]
+
+
+def _candidates(decoder: Decoder) -> Iterator[Padding]:
+    yield from RULES
+    yield from (dataclasses.replace(rule, alone=True) for rule in RULES)
+    yield Padding(least=decoder.provider.fixed_width, fixed=True)
+
+
+def _widths_agree(model: Model, tokens: Sequence[int], reference: Prints) -> bool:
+    start = 0
+    for width, wanted in PIECES:
+        end = start + width
+        if end > len(tokens):
+            break
+        scores = model.forward([Row(0, start, tokens[start:end], wanted, TEMPERATURE)])
+        if digests(scores) != reference[end - wanted : end]:
+            return False
+        start = end
+    return True
+
+
+def _neighbours_agree(model: Model, tokens: Sequence[int], reference: Prints) -> bool:
+    """Slot 0 holds the text already. It goes back to meet a newcomer, first behind it and then ahead."""
+    if model.max_rows == 1 or len(tokens) < 8:
+        return True
+    for cuts in (((1, 0, 3), (0, 5, 6)), ((0, 6, 8), (1, 3, 4))):
+        rows = [Row(slot, start, tokens[start:end], end - start, TEMPERATURE) for slot, start, end in cuts]
+        if digests(model.forward(rows)) != [p for _, start, end in cuts for p in reference[start:end]]:
+            return False
+    return True
+
+
+def _key(decoder: Decoder, files: dict[str, File], settings: LoadSettings) -> str:
+    provider = decoder.provider
+    facts = {
+        "probe": VERSION,
+        "weights": sorted(file.sha256 for file in files.values()),
+        "runtime": [ort().__version__, ort().get_build_info(), installed("onnxruntime-ep-webgpu")],
+        "switches": {name: value for name, value in os.environ.items() if name.startswith(("ORT_", "MLAS_"))},
+        "provider": [provider.name, provider.on_host, provider.max_width, decoder.captured_widths],
+        "processor": machine.processor(),
+        "gpu": [settings.device_id, repr(nvidia.driver())] if provider.device == "cuda" else None,
+        "threads": settings.threads or machine.default_threads(),
+        "shape": [decoder.max_rows, decoder.context_length],
+    }
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _recall(path: Path) -> str | None:
+    with contextlib.suppress(OSError, ValueError), path.open(encoding="utf-8") as file:
+        text = file.read(100)
+        return text[:-1] if text.endswith("\n") else None  # without its newline, the line was cut
+    return None
+
+
+def _remember(path: Path, result: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # the probe then runs at every load
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(result + "\n", encoding="utf-8")

@@ -1,0 +1,138 @@
+"""Opens a graph on a provider, or fails with the reason: nothing falls back to the CPU in silence."""
+
+import contextlib
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from specdec.backend import nvidia, webgpu
+from specdec.backend.library import ort
+from specdec.backend.machine import default_threads
+from specdec.backend.providers import CPU, PROVIDERS, TENSORRT, Provider
+from specdec.backend.settings import LoadSettings, Role
+from specdec.backend.tensorrt import engine_cache
+from specdec.bundle import Bundle, ModelEntry, Variant
+from specdec.errors import BundleError, ProviderError, SpecdecError
+
+SESSION_CONFIG = {
+    # The draft's threads and the target's would otherwise spin against each other between passes.
+    "session.force_spinning_stop": "1",
+    "session.record_ep_graph_assignment_info": "1",
+}
+FATAL_ONLY = 4  # every error reaches us as an exception; ONNX Runtime need not print it too
+
+HEAVY_OPERATORS = frozenset({"GroupQueryAttention", "MatMul", "MatMulNBits", "FusedMatMul", "Gemm"})
+"""With one of these on the CPU, the model does not run on the device in any useful sense."""
+
+_OUT_OF_MEMORY = re.compile(
+    "out ?of ?memory|failed to allocate|bad.alloc|ALLOC_FAILED|smaller than requested bytes|cannot allocate",
+    re.I,
+)
+_BAD_FILE = re.compile(
+    "INVALID_PROTOBUF|INVALID_GRAPH|NO_SUCHFILE|Load model from|external.(data|init)", re.I
+)
+
+
+def model_name(entry: ModelEntry, variant: Variant, role: Role) -> str:
+    source = entry.source if entry.source.isprintable() else repr(entry.source)
+    return f"{role} model {source} ({variant.precision})"
+
+
+def open_session(
+    bundle: Bundle,
+    entry: ModelEntry,
+    variant: Variant,
+    provider: Provider,
+    settings: LoadSettings,
+    role: Role,
+    *,
+    capture: bool = False,
+) -> Any:
+    """An `InferenceSession` for the variant's graph, with the model's work on `provider`."""
+    name, path = model_name(entry, variant, role), bundle.path(variant.graph)
+    _check_device(provider, settings.device_id)
+    options = provider.options_for(settings, capture)
+    try:
+        with contextlib.ExitStack() as stack:
+            if provider.name == TENSORRT.name:
+                options |= stack.enter_context(engine_cache(bundle, entry, variant, settings, role))
+            session = _create(path, provider, settings, options)
+            _check_placement(session, provider, name)
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise translate(error, name, provider, "load") from error
+    return session
+
+
+def nodes_left_over(session: Any, provider: Provider) -> dict[str, Counter[str]]:
+    """For each other provider that was given nodes, their operators."""
+    left: dict[str, Counter[str]] = {}
+    for part in session.get_provider_graph_assignment_info():
+        if part.ep_name != provider.runtime_names[0]:
+            left.setdefault(part.ep_name, Counter()).update(node.op_type for node in part.get_nodes())
+    return left
+
+
+def translate(error: Exception, name: str, provider: Provider, action: str = "run") -> SpecdecError:
+    """What ONNX Runtime raised while it tried to load or run the model `name`, as one of our errors."""
+    if isinstance(error, SpecdecError):
+        return type(error)(*error.args)
+    text = "".join(c if c.isprintable() else " " for c in str(error))
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
+        return ProviderError(
+            f"The {name} ran out of memory on {provider.name}.\nLower max_context or max_sequences, "
+            "export in int8 or int4, move the draft with draft_provider=cpu, or raise memory_limit."
+        )
+    # Source positions and C++ signatures come first, and the cause last.
+    cause = " ".join(text.split())
+    cause = cause if len(cause) <= 400 else f"...{cause[-400:]}"
+    if action == "load" and _BAD_FILE.search(text):
+        return BundleError(f"The graph of the {name} is damaged: {cause}\nCopy or export the bundle again.")
+    cure = "Turn graph_capture off." if "capture" in text.lower() else "`specdec doctor BUNDLE` shows more."
+    return ProviderError(f"The {provider.name} provider cannot {action} the {name}: {cause}\n{cure}")
+
+
+def _create(path: Path, provider: Provider, settings: LoadSettings, options: dict[str, str]) -> Any:
+    config = ort().SessionOptions()
+    config.log_severity_level = FATAL_ONLY
+    config.intra_op_num_threads = (settings.threads or default_threads()) if provider.on_host else 1
+    # A pattern is kept for every set of input shapes ever seen, and batches have thousands.
+    config.enable_mem_pattern = False
+    for key, value in SESSION_CONFIG.items():
+        config.add_session_config_entry(key, value)
+    first, *others = provider.runtime_names
+    providers = None
+    if first == webgpu.RUNTIME_NAME:  # a plugin is chosen by its device, not by its name
+        config.add_provider_for_devices([webgpu.adapters()[settings.device_id]], options)
+    else:
+        helpers = [p for p in PROVIDERS.values() if p.runtime_names[0] in others]
+        providers = [
+            (first, options),
+            *((p.runtime_names[0], p.options_for(settings, False)) for p in helpers),
+        ]
+    # A graph's metadata could otherwise set session options, and a bundle is not trusted.
+    return ort().InferenceSession(
+        path, config, providers, enable_fallback=False, read_config_from_model=False
+    )
+
+
+def _check_device(provider: Provider, device_id: int) -> None:
+    listings = {"cuda": nvidia.gpus, "webgpu": webgpu.adapters}
+    if provider.device in listings and not 0 <= device_id < (count := len(listings[provider.device]())):
+        raise ProviderError(
+            f"There is no {provider.name} device {device_id}: this machine has {count}. Ids start at 0."
+        )
+
+
+def _check_placement(session: Any, provider: Provider, name: str) -> None:
+    if provider.runtime_names[0] not in session.get_providers():
+        raise ProviderError(
+            f"ONNX Runtime could not start the {provider.name} provider for the {name}.\n"
+            "`specdec doctor` lists the drivers and libraries that it finds."
+        )
+    left = nodes_left_over(session, provider).get(CPU.runtime_names[0], ())
+    if heavy := sorted(HEAVY_OPERATORS.intersection(left)):
+        raise ProviderError(
+            f"The {provider.name} provider would leave {', '.join(heavy)} of the {name} to the CPU.\n"
+            f"Export the bundle again with --provider {provider.name} in fp16."
+        )

@@ -1,0 +1,41 @@
+"""What the caller decides when a model is loaded."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from specdec.backend.machine import default_cache_dir
+from specdec.bundle import MAX_STEP, ModelEntry
+
+Role = Literal["target", "draft"]
+
+MAX_WANTED = 64
+"""Positions of one pass that can reach the output head."""
+
+
+@dataclass(frozen=True)
+class LoadSettings:
+    threads: int | None = None
+    """None: as many as this process may use."""
+    device_id: int = 0
+    memory_limit: int | None = None
+    """Bytes that one model's weights and scratch may take on a GPU."""
+    cache_dir: str | os.PathLike[str] | None = None
+    """Where TensorRT engines and the width probe's results are kept. None: the user's cache folder."""
+    graph_capture: bool = True
+    reproducible: bool = True
+    slots: int = 1
+    context_length: int | None = None
+    """None, or more than the model has: the model's own."""
+
+    @property
+    def cache_folder(self) -> Path:
+        return Path(self.cache_dir) if self.cache_dir is not None else default_cache_dir()
+
+    def context_of(self, entry: ModelEntry) -> int:
+        return min(self.context_length or entry.context_length, entry.context_length)
+
+    def capacity_of(self, entry: ModelEntry) -> int:
+        """Positions in a slot of the cache: a padded pass must fit at the very end of the context."""
+        return self.context_of(entry) + MAX_STEP

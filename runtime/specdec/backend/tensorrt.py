@@ -1,0 +1,137 @@
+"""TensorRT engines: the shapes that they are built for, and where they are kept."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import re
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from specdec.backend import nvidia
+from specdec.backend.library import ort
+from specdec.backend.settings import MAX_WANTED, LoadSettings, Role
+from specdec.bundle import MAX_STEP, Bundle, ModelEntry, Variant
+from specdec.errors import BundleError, ProviderError
+
+logger = logging.getLogger(__name__)
+
+TUNED_WIDTH: dict[Role, int] = {"target": 8, "draft": 1}
+"""The width that an engine's kernels are chosen for: a verification, and a draft step."""
+COMPLETE = "complete"
+
+
+def profile_options(
+    inputs: Mapping[str, Sequence[object]], variant: Variant, capacity: int, role: Role
+) -> dict[str, str]:
+    """One profile that spans every pass, from a single step to a chunk of a prefill.
+
+    Given all three bounds, the provider builds while it loads, and never because of a later shape.
+    It must name exactly the inputs with a free dimension, or a cached engine is taken for a stale one.
+    """
+    free = {name: shape for name, shape in inputs.items() if not all(isinstance(n, int) for n in shape)}
+    bounds = {"min": (1, 1), "opt": (TUNED_WIDTH[role],) * 2, "max": (MAX_STEP, MAX_WANTED)}
+    options = {}
+    for bound, (width, wanted) in bounds.items():
+        shapes: dict[str, tuple[int, ...]] = {
+            "input_ids": (1, width),
+            "position_ids": (1, width),
+            "logit_index": (wanted,),
+            "inverse_temperature": (wanted, 1),
+        }
+        cache = (1, variant.cache.heads, capacity, variant.cache.head_size)
+        shapes |= {name: cache for name in free if name.startswith("past_key_values.")}
+        if variant.kind != "standard" or free.keys() - shapes.keys():
+            raise BundleError("TensorRT needs a graph made by `specdec-export --provider tensorrt`.")
+        options[f"trt_profile_{bound}_shapes"] = ",".join(
+            f"{name}:{'x'.join(map(str, shapes[name]))}" for name in free
+        )
+    return options
+
+
+def engine_folder(
+    bundle: Bundle, variant: Variant, settings: LoadSettings, options: Mapping[str, str]
+) -> Path:
+    """ONNX Runtime's own key ignores the weights, so two fine-tunes would share an engine. Ours does not."""
+    gpu = nvidia.gpus()[settings.device_id]
+    platform = f"{gpu.name}-sm{gpu.capability}-trt{nvidia.tensorrt_version()}-ort{ort().__version__}"
+    hashes = sorted(file.sha256 for file in bundle.files_of(variant).values())
+    content = hashlib.sha256(repr((hashes, sorted(options.items()))).encode()).hexdigest()[:24]
+    return settings.cache_folder / "tensorrt" / re.sub(r"[^\w.-]+", "_", platform) / content
+
+
+@contextlib.contextmanager
+def engine_cache(
+    bundle: Bundle, entry: ModelEntry, variant: Variant, settings: LoadSettings, role: Role
+) -> Iterator[dict[str, str]]:
+    """The provider's options. Open the session inside the block, which holds the lock during a build."""
+    inputs = _declared_inputs(bundle.path(variant.graph))
+    options = profile_options(inputs, variant, settings.capacity_of(entry), role)
+    options["trt_fp16_enable"] = str(variant.cache.dtype == "float16")
+    options["trt_bf16_enable"] = str(variant.cache.dtype == "bfloat16")
+    folder = engine_folder(bundle, variant, settings, options)
+    options |= {
+        "trt_engine_cache_enable": "True",
+        "trt_engine_cache_path": str(folder),
+        "trt_timing_cache_enable": "True",
+        "trt_timing_cache_path": str(folder),
+    }
+    with contextlib.ExitStack() as stack:
+        # A complete folder is never written again, so it needs no lock and may be read-only.
+        build = not (folder / COMPLETE).exists()
+        if build:
+            try:
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked(folder.with_suffix(".lock")))
+                build = not (folder / COMPLETE).exists()  # another process may have built it meanwhile
+                if build:
+                    shutil.rmtree(folder, ignore_errors=True)  # half an engine, from a build that was killed
+                    folder.mkdir()
+            except OSError as error:
+                raise ProviderError(
+                    f"TensorRT has no engine for the {role} model, and cannot write one: {error}.\n"
+                    "Give a writable cache_dir, or run `specdec warmup` with the same options beforehand."
+                ) from error
+        if build:
+            logger.warning("Building the %s model's TensorRT engine. This takes minutes, once.", role)
+        else:
+            stack.close()
+        yield options
+        if build:
+            (folder / COMPLETE).touch()
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Waits for a lock between processes. The system lifts it if its holder dies."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        while not _try_lock(descriptor):
+            time.sleep(0.1)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def _declared_inputs(graph: Path) -> dict[str, Sequence[object]]:
+    # The inner session parses the graph and stops there; the public one would load the weights too.
+    parsed = ort().capi._pybind_state.InferenceSession(ort().SessionOptions(), str(graph), True, False)
+    return {argument.name: argument.shape for argument in parsed.inputs_meta}

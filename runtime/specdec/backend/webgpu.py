@@ -1,0 +1,33 @@
+"""The WebGPU provider, which is a plugin that must be registered before use."""
+
+import functools
+from typing import Any
+
+from specdec.backend.library import ort
+
+RUNTIME_NAME = "WebGpuExecutionProvider"
+
+
+def adapters() -> list[Any]:
+    return [device for device in ort().get_ep_devices() if device.ep_name == RUNTIME_NAME]
+
+
+@functools.cache
+def webgpu_obstacle() -> str | None:
+    try:
+        import onnxruntime_ep_webgpu
+    except ImportError:
+        return "onnxruntime-ep-webgpu is not installed.\nInstall specdec with the `webgpu` extra."
+    if not adapters():  # else the application has registered it already
+        try:
+            ort().register_execution_provider_library("webgpu", onnxruntime_ep_webgpu.get_library_path())
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            return (
+                f"its plugin does not load ({' '.join(str(error).split())}).\nReinstall the `webgpu` extra."
+            )
+    if not adapters():
+        return (
+            "it finds no graphics adapter.\n"
+            "Install a Vulkan driver; for a software one, also set ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1."
+        )
+    return None
