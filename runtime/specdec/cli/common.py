@@ -5,9 +5,13 @@ import json
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
+
+from specdec.bundle import SamplingDefaults
+from specdec.cli.terminal import note
+from specdec.options import Options, Prompt, RequestOptions
 
 if TYPE_CHECKING:
     from specdec.engine import Engine
@@ -149,3 +153,17 @@ def load_engine(bundle: str, load: dict[str, Any]) -> "Engine":
     from specdec.engine import Engine  # NumPy and ONNX Runtime, which `--help` should not wait for
 
     return Engine.load(bundle, **load)
+
+
+def check_request(request: dict[str, Any]) -> None:
+    """Refuse a bad option before the wait for a model."""
+    Options.resolve(cast(RequestOptions, request), SamplingDefaults())
+
+
+def wrap_prompt(engine: "Engine", raw: bool, system: str | None) -> Callable[[str], Prompt]:
+    """How a user's text becomes a prompt: as it is, or as a turn of a chat."""
+    if not (raw or system is not None or engine.tokenizer.has_chat_template):
+        note("This model has no chat template, so it completes the prompt as it is.")
+        raw = True
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    return lambda text: text if raw else [*opening, {"role": "user", "content": text}]

@@ -1,0 +1,1 @@
+"""Measuring speed: prompts, engines in processes of their own, turns, and the summary."""

@@ -1,0 +1,67 @@
+"""Showing one answer as it streams, for `generate` and `chat`."""
+
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from specdec.cli.terminal import inert, note, write
+from specdec.options import Prompt
+from specdec.results import Chunk, Result
+
+if TYPE_CHECKING:
+    from specdec.engine import Engine
+    from specdec.text import Tokenizer
+
+STYLES: dict[str, dict[str, Any]] = {
+    "draft": {"fg": "green"},
+    "lookup": {"fg": "cyan"},
+    "grammar": {"fg": "magenta"},
+    "corrected": {"fg": "yellow"},
+    "bonus": {"fg": "blue"},
+    "target": {},
+    "rejected": {"fg": "red", "strikethrough": True},
+}
+
+
+def stream_answer(engine: "Engine", prompt: Prompt, request: dict[str, Any], trace: bool) -> Result:
+    with engine.stream(prompt, **request) as stream:
+        if trace and _in_colour():
+            click.echo(" ".join(click.style(name, **style) for name, style in STYLES.items()), err=True)
+        for chunk in stream:
+            if trace:
+                click.echo(traced(chunk, engine.tokenizer, _in_colour()), nl=False)
+            else:
+                write(chunk.text)
+        write("\n")
+        return stream.result
+
+
+def traced(chunk: Chunk, tokenizer: "Tokenizer", colour: bool) -> str:
+    """A round's tokens by origin, with the rejected guesses before the token that replaced them."""
+    parts = list(zip(chunk.origins, chunk.pieces, strict=True)) or [("target", chunk.text)]
+    if chunk.rejected:
+        guesses = b"".join(map(tokenizer.token_bytes, chunk.rejected)).decode(errors="replace")
+        parts.insert(-1, ("rejected", guesses.replace("\n", "\\n")))
+    return "".join(
+        click.style(inert(text), **STYLES.get(origin, {})) if colour else f"[{origin}|{inert(text)}]"
+        for origin, text in parts
+        if text
+    )
+
+
+def note_stats(result: Result) -> None:
+    stats = result.stats
+    parts = [f"{len(result.token_ids)} tokens", f"{stats.tokens_per_second:.1f} tokens/s"]
+    if stats.drafted:
+        parts.append(f"{len(result.token_ids) / stats.rounds:.2f} tokens a round")
+        parts.append(f"{stats.accepted} of {stats.drafted} guesses accepted")
+    parts.append(f"first token in {stats.time_to_first_token:.2f} s")
+    if stats.cached_tokens:
+        parts.append(f"{stats.cached_tokens} of {stats.prompt_tokens} prompt tokens cached")
+    note(f"[{', '.join(parts)}; {result.finish_reason}]")
+
+
+def _in_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR")

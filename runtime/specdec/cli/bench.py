@@ -1,0 +1,204 @@
+"""`specdec bench`."""
+
+import dataclasses
+import json
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, cast
+
+import click
+from tqdm import tqdm
+
+from specdec.bench.prompts import Question, load_questions
+from specdec.bench.summary import OVERALL, cell, choose_draft, complete, differing, ratio, summarise, table
+from specdec.bench.turns import WARM_UP, Mode, Run, take_turns
+from specdec.bench.worker import Loaded, Worker
+from specdec.cli.common import ENGINE_FLAGS, REQUEST_FLAGS, SAMPLING_FLAGS, check_request, gather
+from specdec.cli.terminal import inert, note, write
+from specdec.errors import InvalidRequest
+from specdec.options import Options, RequestOptions
+
+MODES = ("plain", "off", "lookup", "draft", "auto")
+WITH_DRAFT = ("draft", "auto")
+
+
+@click.command()
+@click.argument("bundles", nargs=-1, required=True, metavar="BUNDLE...")
+@click.option(
+    "--prompts", type=click.Path(path_type=Path), help="JSONL in Spec-Bench's form. Default: our own."
+)
+@click.option("--task", "tasks", multiple=True, help="Only the prompts of this task. Repeatable.")
+@click.option("--limit", type=click.IntRange(1), help="At most this many prompts a task.")
+@click.option(
+    "--mode",
+    "modes",
+    type=click.Choice(MODES),
+    multiple=True,
+    help="Repeatable. plain is off with --no-reproducible. Default: all but draft.",
+)
+@click.option(
+    "--max-tokens", type=click.IntRange(2), default=96, show_default=True, help="New tokens a prompt."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the summary and every run as one JSON object.")
+@gather("request", {"draft_tokens": REQUEST_FLAGS["draft_tokens"]} | SAMPLING_FLAGS)
+@gather("load", ENGINE_FLAGS, without=("prefix_cache", "max_sequences"))
+def bench(
+    bundles: tuple[str, ...],
+    prompts: Path | None,
+    tasks: tuple[str, ...],
+    limit: int | None,
+    modes: tuple[str, ...],
+    max_tokens: int,
+    as_json: bool,
+    request: dict[str, Any],
+    load: dict[str, Any],
+) -> None:
+    """Measure decoding with and without speculation. Greedy unless a sampling option is given.
+
+    Give several bundles of one target to learn which draft to keep.
+    """
+    if not request.keys() & {"temperature", "top_k", "top_p", "min_p"}:
+        request["temperature"] = 0.0
+    check_request(request)
+    questions = load_questions(prompts, tasks, limit)
+    chosen = [mode for mode in MODES if (mode in modes if modes else mode != "draft")]
+    with ExitStack() as stack:
+        contenders = _load_modes(stack, list(dict.fromkeys(bundles)), chosen, request, load)
+        runs = _measure(contenders, questions, max_tokens)
+    report = _report(runs, contenders, request) | {"max_tokens": max_tokens, "options": request}
+    write((json.dumps(report) if as_json else _describe(report)) + "\n")
+
+
+def _load_modes(
+    stack: ExitStack, bundles: list[str], modes: list[str], request: dict[str, Any], load: dict[str, Any]
+) -> dict[str, Mode]:
+    """The modes with no draft model run on the first bundle, and the others on each."""
+    workers: dict[tuple[str, bool], Worker] = {}
+    contenders = {}
+    for mode in modes:
+        plain = mode == "plain"
+        options = request | {"speculate": "off" if plain else mode}
+        if options["speculate"] == "off":
+            options.pop("draft_tokens", None)
+        candidates = bundles if mode in WITH_DRAFT else bundles[:1]
+        for bundle in candidates:
+            if (bundle, plain) not in workers:
+                note(f"Loading {bundle}{' for plain decoding' if plain else ''}...")
+                settings = load | {"reproducible": False} if plain else load
+                workers[bundle, plain] = stack.enter_context(Worker(bundle, settings))
+                if _target(workers[bundle, plain].loaded) != _target(next(iter(workers.values())).loaded):
+                    raise InvalidRequest(
+                        f"{bundle!r} and {bundles[0]!r} differ in their target or its precision. "
+                        "To compare drafts, export each with the same target."
+                    )
+            contenders[f"{mode} {bundle}" if len(candidates) > 1 else mode] = Mode(
+                workers[bundle, plain], options
+            )
+    return contenders
+
+
+def _target(loaded: Loaded) -> tuple[object, ...]:
+    target = loaded.manifest.target
+    precisions = [variant.precision for variant in target.variants if variant.provider == loaded.provider]
+    return target.source, target.revision, precisions
+
+
+def _measure(contenders: dict[str, Mode], questions: list[Question], max_tokens: int) -> list[Run]:
+    worker = next(iter(contenders.values())).worker
+    prompts = []
+    for question in questions:
+        if ids := worker.tokenize(question.text, max_tokens):
+            prompts.append((question, ids))
+        else:
+            note(
+                f"Skipped prompt {question.number} ({question.task}): with its answer it exceeds the context."
+            )
+    if not prompts:
+        raise InvalidRequest("No prompt fits the context. Lower --max-tokens, or give shorter prompts.")
+    turns = take_turns(contenders, prompts, max_tokens, worker.tokenize(WARM_UP, 1))
+    runs: list[Run] = []
+    try:
+        for run in tqdm(turns, total=len(prompts) * len(contenders), unit="run", leave=False, disable=None):
+            runs.append(run)
+    except KeyboardInterrupt:
+        if not (runs := complete(runs, list(contenders))):
+            raise
+        note(f"Interrupted. These figures cover {len(runs) // len(contenders)} of {len(prompts)} prompts.")
+    return runs
+
+
+def _report(runs: list[Run], contenders: dict[str, Mode], request: dict[str, Any]) -> dict[str, Any]:
+    names = list(contenders)
+    loaded = contenders[names[-1]].worker.loaded
+    rows = summarise(runs, names, baseline=names[0])
+    speeds = {row.mode: row.tokens_per_second or 0.0 for row in rows if row.task == OVERALL}
+
+    options = Options.resolve(cast(RequestOptions, request), loaded.manifest.sampling)
+    comparable = "off" in names and (options.greedy or options.seed is not None)
+    speculative = [name for name, mode in contenders.items() if mode.options["speculate"] != "off"]
+
+    drafts = {
+        name: mode.worker.loaded.manifest.draft.source
+        for name, mode in contenders.items()
+        if mode.options["speculate"] in WITH_DRAFT and mode.worker.loaded.manifest.draft
+    }
+    verdict = None
+    if drafts and speeds.get("lookup"):
+        verdict = dataclasses.asdict(choose_draft({name: speeds[name] for name in drafts}, speeds["lookup"]))
+    return {
+        "target": loaded.manifest.target.source,
+        "drafts": drafts,
+        "provider": loaded.provider,
+        "reproducible": loaded.reproducible,
+        "baseline": names[0],
+        "summary": [dataclasses.asdict(row) for row in rows],
+        "differing_prompts": {name: differing(runs, name, "off") for name in speculative if comparable},
+        "verdict": verdict,
+        "runs": [dataclasses.asdict(run) for run in runs],
+    }
+
+
+def _describe(report: dict[str, Any]) -> str:
+    header = (
+        "task",
+        "mode",
+        "tokens/s",
+        "speed-up",
+        "tokens/round",
+        "accepted",
+        "first token",
+        "peak memory",
+    )
+    rows = [
+        (
+            inert(row["task"]),
+            inert(row["mode"]),
+            cell(row["tokens_per_second"], "{:.1f}"),
+            cell(row["speed_up"], "{:.2f}x"),
+            cell(row["tokens_per_round"], "{:.2f}"),
+            cell(row["acceptance"], "{:.0%}"),
+            cell(row["time_to_first_token"], "{:.3f} s"),
+            cell(ratio(row["peak_memory"], 1e9), "{:.2f} GB"),
+        )
+        for row in report["summary"]
+    ]
+    count = report["summary"][-1]["prompts"]
+    lines = [
+        f"{report['target']} on {report['provider']}: {count} prompts, "
+        f"up to {report['max_tokens']} new tokens, speed-up against {report['baseline']}.",
+        "",
+        table(header, rows),
+        "",
+    ]
+    for mode, others in report["differing_prompts"].items():
+        which = f" Prompts that differ: {', '.join(map(str, others))}." if others else ""
+        lines.append(
+            f"{mode} gave the same tokens as off on {count - len(others)} of {count} prompts.{which}"
+        )
+    if verdict := report["verdict"]:
+        best = f"{report['drafts'][verdict['best']]} ({verdict['best']})"
+        advice = (
+            f"Keep the draft {best}: it" if verdict["keep"] else f"Lookup alone is the better choice: {best}"
+        )
+        lines.append(f"{advice} runs at {verdict['gain']:.2f}x the speed of lookup alone.")
+    return "\n".join(lines).rstrip()

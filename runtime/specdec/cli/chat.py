@@ -1,0 +1,72 @@
+"""`specdec chat`."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from specdec.cli.answer import note_stats, stream_answer
+from specdec.cli.common import check_request, engine_options, load_engine, request_options
+from specdec.cli.terminal import note, write
+from specdec.errors import ContextOverflow, InvalidRequest
+
+
+@click.command()
+@click.argument("bundle")
+@click.option("--system", help="A system message to begin with.")
+@click.option("--trace", is_flag=True, help="Colour each token by its origin, and show rejected guesses.")
+@request_options
+@engine_options
+def chat(bundle: str, system: str | None, trace: bool, request: dict[str, Any], load: dict[str, Any]) -> None:
+    """Talk with a model, a line a turn. Ctrl-C drops an answer, /reset starts anew, and /exit leaves."""
+    check_request(request)
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    with load_engine(bundle, load) as engine:
+        if not engine.tokenizer.has_chat_template:
+            raise InvalidRequest("This model has no chat template. Use `specdec generate`.")
+        history = opening
+        for line in _turns():
+            if line.strip() == "/exit":
+                break
+            if line.strip() == "/reset":
+                history = opening
+                continue
+            # A turn joins the history only once it is answered, so a failed one loses nothing.
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                result = stream_answer(engine, asked, request, trace)
+            except ContextOverflow as error:
+                note(f"Error: {error} /reset starts a new conversation.")
+            except InvalidRequest as error:
+                if not sys.stdin.isatty():
+                    raise
+                note(f"Error: {error}")
+            except KeyboardInterrupt:
+                if not sys.stdin.isatty():
+                    raise
+                write("\n")
+                note("[dropped]")
+            else:
+                history = [*asked, {"role": "assistant", "content": result.text}]
+                note_stats(result)
+
+
+def _turns() -> Iterator[str]:
+    interactive = sys.stdin.isatty() and sys.stdout.isatty()
+    if interactive:
+        note("/reset starts a new conversation. /exit or Ctrl-D leaves.")
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` line editing, where the platform has it)
+    while True:
+        try:
+            line = input("> " if interactive else "").removeprefix("\ufeff").removesuffix("\r")
+        except EOFError:
+            return
+        except UnicodeDecodeError as error:
+            raise InvalidRequest(
+                f"The input is not {error.encoding} text. Convert it and try again."
+            ) from error
+        if line.strip():
+            yield line

@@ -1,0 +1,135 @@
+"""`specdec generate`."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from specdec.cli.answer import note_stats, stream_answer
+from specdec.cli.batch import answer_lines, read_lines
+from specdec.cli.common import check_request, engine_options, load_engine, request_options, wrap_prompt
+from specdec.cli.records import to_json, to_record
+from specdec.cli.terminal import note, write
+from specdec.errors import InvalidRequest
+from specdec.options import Prompt
+from specdec.results import Result
+
+MAX_STDIN_BYTES = 32 << 20
+
+_EXCLUSIVE = (
+    ("--input", "PROMPT"),
+    ("--input", "--trace"),
+    ("--input", "--compare"),
+    ("--json", "--trace"),
+    ("--raw", "--system"),
+    ("--compare", "--speculate off"),
+)
+
+
+@click.command()
+@click.argument("bundle")
+@click.argument("prompt", required=False)
+@click.option("--raw", is_flag=True, help="Complete the prompt as it is, with no chat template.")
+@click.option("--system", help="A system message to put before the prompt.")
+@click.option("--trace", is_flag=True, help="Colour each token by its origin, and show rejected guesses.")
+@click.option("--compare", is_flag=True, help="Then answer again without speculation, and show both speeds.")
+@click.option("--json", "as_json", is_flag=True, help="Print the whole result as one JSON object.")
+@click.option("--logprobs", type=int, help="With --json or --input: log probabilities, and this many rivals.")
+@click.option(
+    "--input",
+    "input_file",
+    type=click.Path(path_type=Path),
+    metavar="FILE.jsonl",
+    help="Answer every line of a file, and print a line of JSON for each.",
+)
+@request_options
+@engine_options
+def generate(
+    bundle: str,
+    prompt: str | None,
+    raw: bool,
+    system: str | None,
+    trace: bool,
+    compare: bool,
+    as_json: bool,
+    logprobs: int | None,
+    input_file: Path | None,
+    request: dict[str, Any],
+    load: dict[str, Any],
+) -> None:
+    """Answer PROMPT, or the text on stdin. The answer goes to stdout, and statistics to stderr."""
+    given = {
+        "PROMPT": prompt is not None,
+        "--input": input_file,
+        "--trace": trace,
+        "--compare": compare,
+        "--json": as_json,
+        "--raw": raw,
+        "--system": system is not None,
+        "--speculate off": request.get("speculate") == "off",
+    }
+    for one, other in _EXCLUSIVE:
+        if given[one] and given[other]:
+            raise click.UsageError(f"{one} and {other} do not go together.")
+    if logprobs is not None:
+        if not (as_json or input_file):
+            raise click.UsageError("--logprobs needs --json or --input to show them.")
+        request["logprobs"] = logprobs
+    check_request(request)
+
+    if input_file:
+        lines = read_lines(input_file)
+        with load_engine(bundle, load) as engine:
+            failed = answer_lines(engine, lines, request, wrap_prompt(engine, raw, system))
+        if failed:
+            raise InvalidRequest(f"{failed} of {len(lines)} lines failed. Mend them and run those again.")
+        return
+
+    text = _read_stdin(raw) if prompt is None else prompt
+    if not text:
+        raise InvalidRequest("The prompt is empty. Give it as an argument or on stdin.")
+    with load_engine(bundle, load) as engine:
+        wrapped = wrap_prompt(engine, raw, system)(text)
+        if as_json:
+            result = engine.generate(wrapped, **request)
+            write(to_json(to_record(result)) + "\n")
+        else:
+            result = stream_answer(engine, wrapped, request, trace)
+            note_stats(result)
+    if compare:
+        _compare(bundle, wrapped, request, load, result)
+
+
+def _read_stdin(raw: bool) -> str:
+    from specdec.text.files import decode_text
+
+    if sys.stdin is None:  # closed by the caller
+        return ""
+    if sys.stdin.isatty():
+        note("Type the prompt, and end it with Ctrl-D (Ctrl-Z on Windows).")
+    data = sys.stdin.buffer.read(MAX_STDIN_BYTES + 1)
+    if len(data) > MAX_STDIN_BYTES:
+        raise InvalidRequest(f"The prompt on stdin is over {MAX_STDIN_BYTES >> 20} MB. Shorten it.")
+    text = decode_text(data, "stdin")
+    return text if raw else text.removesuffix("\n")  # the one that `echo` adds
+
+
+def _compare(
+    bundle: str, prompt: Prompt, request: dict[str, Any], load: dict[str, Any], result: Result
+) -> None:
+    """The baseline is the fastest plain decoding, which pads nothing and so needs an engine of its own."""
+    note("Answering again without speculation...")
+    plain_request = request | {
+        "speculate": "off",
+        "draft_tokens": None,
+        "max_tokens": len(result.token_ids) or 1,
+    }
+    with load_engine(bundle, load | {"reproducible": False}) as engine:
+        plain = engine.generate(prompt, **plain_request).stats.tokens_per_second
+    speculative = result.stats.tokens_per_second
+    if not (plain and speculative):
+        note("The answer is too short to time. Ask for a longer one.")
+        return
+    note(f"without speculation {plain:7.1f} tokens/s")
+    note(f"with speculation    {speculative:7.1f} tokens/s  {speculative / plain:.2f}x")

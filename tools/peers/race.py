@@ -1,0 +1,135 @@
+"""Tuning the peers, and the run in which all contenders take turns."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+from tqdm import tqdm
+
+from specdec.bench.prompts import Question
+from specdec.bench.summary import speed
+from specdec.bench.turns import WARM_UP, Contender, Mode, Run, Timing, take_turns
+from specdec.bench.worker import Worker
+from specdec.bundle import Bundle
+from specdec.text import Tokenizer
+from specdec.text.files import read_jsonl
+
+from . import genai, llama
+from .workshop import Workshop
+
+PEERS = {"genai": genai.start, "llama": llama.start}
+SETTINGS = {"genai": list(genai.SETTINGS), "llama": list(llama.SETTINGS)}
+
+_GREEDY = {"temperature": 0}
+_SAMPLED = {"temperature": 0.7, "top_p": 0.9}
+# name: (reproducible, options)
+OURS: dict[str, tuple[bool, dict[str, Any]]] = {
+    "plain": (False, _GREEDY | {"speculate": "off"}),
+    "plain-sampled": (False, _SAMPLED | {"speculate": "off"}),
+    "off": (True, _GREEDY | {"speculate": "off"}),
+    "specdec": (True, _GREEDY),
+    "specdec-sampled": (True, _SAMPLED),
+    "specdec-seeded": (True, _SAMPLED | {"seed": 0}),
+}
+CONTENDERS = [*OURS, *PEERS, *(f"{peer}:{setting}" for peer in PEERS for setting in SETTINGS[peer])]
+
+
+@dataclass(frozen=True)
+class Race:
+    shop: Workshop
+    precision: str
+    threads: int
+    max_tokens: int
+    questions: Sequence[Question]
+
+    def tune(self, peer: str, settings: Sequence[str]) -> None:
+        """Let a peer's settings take turns, and record each one's speed."""
+        names = [f"{peer}:{setting}" for setting in settings]
+        runs = self.run(names, None, self.shop.folder / f"tuning-{peer}-{self.precision}.jsonl", resume=False)
+        speeds = {name: speed([run.timing for run in runs if run.mode == name]) or 0.0 for name in names}
+        self._tuned(peer).write_text(json.dumps(speeds), encoding="utf-8")
+        for name in sorted(speeds, key=speeds.__getitem__, reverse=True):
+            click.echo(f"{name:24} {speeds[name]:6.1f} tokens/s", err=True)
+
+    def best(self, name: str) -> str:
+        """A bare peer's name stands for its fastest setting."""
+        if name not in PEERS:
+            return name
+        if not self._tuned(name).exists():
+            raise click.ClickException(
+                f"{name} is not tuned for {self.precision} on {self.threads} threads. "
+                f"Run `python -m tools.peers tune`, or name a setting, as in {name}:plain."
+            )
+        speeds: dict[str, float] = json.loads(self._tuned(name).read_bytes())
+        return max(speeds, key=speeds.__getitem__)
+
+    def run(self, names: Sequence[str], bundle: Path | None, out: Path, resume: bool) -> list[Run]:
+        """Each run is written as it ends. `resume` passes over the prompts that `out` has in full."""
+        done = {(run.question, run.mode) for run in read_runs(out)} if resume else set()
+        tokenizer = Tokenizer.load(self.shop.target)
+        prompts = [
+            (question, user_turn(tokenizer, question.text))
+            for question in self.questions
+            if not all((question.number, name) in done for name in names)
+        ]
+        if not prompts:
+            return read_runs(out)
+        context = max(len(ids) for _, ids in prompts) + self.max_tokens + 256
+        with ExitStack() as stack:
+            contenders = self._start(stack, names, bundle, context)
+            file = stack.enter_context(out.open("a" if resume else "w", encoding="utf-8"))
+            turns = take_turns(contenders, prompts, self.max_tokens, user_turn(tokenizer, WARM_UP))
+            for run in tqdm(turns, total=len(prompts) * len(names), unit="run", disable=None):
+                print(json.dumps(dataclasses.asdict(run)), file=file, flush=True)
+        return read_runs(out)
+
+    def _start(
+        self, stack: ExitStack, names: Sequence[str], bundle: Path | None, context: int
+    ) -> dict[str, Contender]:
+        workers: dict[bool, Worker] = {}
+        contenders: dict[str, Contender] = {}
+        for name in names:
+            click.echo(f"Loading {name}...", err=True)
+            if name in OURS:
+                reproducible, options = OURS[name]
+                if reproducible not in workers:
+                    load = {"provider": "cpu", "threads": self.threads, "reproducible": reproducible}
+                    workers[reproducible] = stack.enter_context(Worker(str(bundle), load))
+                contenders[name] = Mode(workers[reproducible], options)
+            else:
+                peer, setting = name.split(":")
+                started = PEERS[peer](self.shop, self.precision, setting, self.threads, context)
+                contenders[name] = stack.enter_context(started)
+        return contenders
+
+    def _tuned(self, peer: str) -> Path:
+        return self.shop.folder / f"tuned-{peer}-{self.precision}-{self.threads}.json"
+
+
+def user_turn(tokenizer: Tokenizer, text: str) -> list[int]:
+    return tokenizer.encode_chat([{"role": "user", "content": text}])
+
+
+def precision_of(bundle: Path) -> str:
+    """The peers run at the bundle's precision, so that like is compared with like."""
+    for variant in Bundle.open(bundle).manifest.target.variants:
+        if variant.provider == "cpu":
+            return variant.precision
+    raise click.ClickException(f"{bundle} has no graph for the CPU. Export it with --provider cpu.")
+
+
+def read_runs(path: Path) -> list[Run]:
+    """The last record of each prompt and contender: a resumed run repeats the prompt at which it was cut."""
+    runs = {}
+    for number, record in read_jsonl(path):
+        try:
+            run = Run(**record | {"timing": Timing(**record["timing"])})
+        except (KeyError, TypeError):
+            raise click.ClickException(f"Line {number} of {path} is not a run. Delete that line.") from None
+        runs[run.question, run.mode] = run
+    return list(runs.values())

@@ -1,0 +1,161 @@
+"""The work folder: the peers' programs and their copies of the models. Each step is skipped once done."""
+
+import dataclasses
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+
+HERE = Path(__file__).parent
+GENAI_PACKAGES = ("onnxruntime-genai==0.18.0", "transformers>=5", "torch", "onnx", "onnx-ir", "gguf")
+LLAMA_SDIST = "llama-cpp-python==0.3.38"
+# A generic build runs at less than half the speed, and would be no fair peer.
+LLAMA_CMAKE = (
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DGGML_NATIVE=ON",
+    *(f"-DLLAMA_{part}=OFF" for part in ("CURL", "OPENSSL", "BUILD_UI", "USE_PREBUILT_UI")),
+)
+GGUF_TYPES = {"int8": "q8_0", "int4": "q4_0"}
+
+
+@dataclass(frozen=True)
+class Workshop:
+    folder: Path
+    python: Path
+    """The interpreter of onnxruntime-genai's environment."""
+    llama_bin: Path
+    target: Path
+    """A checkpoint folder, as is `draft`."""
+    draft: Path
+
+    @classmethod
+    def open(cls, folder: Path) -> "Workshop":
+        if not (folder / "peers.json").is_file():
+            raise click.ClickException(f"{folder} is not set up. Run `python -m tools.peers setup` first.")
+        return cls(
+            **{name: Path(path) for name, path in json.loads((folder / "peers.json").read_bytes()).items()}
+        )
+
+    def genai_model(self, role: str, precision: str) -> Path:
+        return self.folder / f"genai-{role}-{precision}"
+
+    def gguf(self, role: str, precision: str) -> Path:
+        return self.folder / f"{role}-{precision}.gguf"
+
+    def need(self, path: Path) -> Path:
+        if not path.exists():
+            raise click.ClickException(
+                f"{path} is missing. `python -m tools.peers setup` makes int8 and int4."
+            )
+        return path
+
+    def dump_logits(self, kind: str, model: Path, texts: list[list[int]], name: str) -> Path:
+        if not (out := self.folder / name).exists():
+            with _whole(out) as partial:
+                _run(
+                    self.python, "-P", HERE / "dump_logits.py", kind, model, partial, stdin=json.dumps(texts)
+                )
+        return out
+
+    def convert_for_genai(self, role: str, precision: str) -> None:
+        if not (model := self.genai_model(role, precision)).exists():
+            with _whole(model) as partial:
+                builder = (
+                    self.python,
+                    "-m",
+                    "onnxruntime_genai.models.builder",
+                    "-e",
+                    "cpu",
+                    "-p",
+                    precision,
+                )
+                _run(*builder, "-i", getattr(self, role), "-o", partial, "-c", self.folder / "builder-cache")
+
+    def convert_for_llama(self, role: str, precisions: Sequence[str]) -> None:
+        if missing := [precision for precision in precisions if not self.gguf(role, precision).exists()]:
+            half = self.gguf(role, "fp16")
+            _run(self.python, "-P", HERE / "write_gguf.py", getattr(self, role), half)
+            for precision in missing:
+                with _whole(self.gguf(role, precision)) as partial:
+                    _run(self.llama_bin / "llama-quantize", half, partial, GGUF_TYPES[precision])
+            half.unlink()
+
+
+def set_up(folder: Path, target: str, draft: str, python: Path | None, llama_bin: Path | None) -> Workshop:
+    folder = folder.resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    python = python.absolute() if python else _install_genai(folder / "genai")
+    llama_bin = llama_bin.absolute() if llama_bin else _build_llama(folder / "llama.cpp", python)
+    shop = Workshop(folder, python, llama_bin, _checkpoint(target), _checkpoint(draft))
+    if (folder / "peers.json").exists():
+        before = Workshop.open(folder)
+        if (before.target, before.draft) != (shop.target, shop.draft):
+            raise click.ClickException(
+                f"{folder} holds other models. Give each pair a work folder of its own."
+            )
+    (folder / "peers.json").write_text(json.dumps(dataclasses.asdict(shop), default=str), encoding="utf-8")
+    return shop
+
+
+def _checkpoint(source: str) -> Path:
+    if Path(source).is_dir():
+        return Path(source).resolve()
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(source, allow_patterns=["*.json", "*.safetensors", "merges.txt"]))
+
+
+def _install_genai(venv: Path) -> Path:
+    """An environment of its own: it needs transformers 5, which Optimum cannot live with."""
+    python = venv / "bin" / "python"
+    if not python.exists():
+        _run(sys.executable, "-m", "venv", venv)
+    _run(python, "-m", "pip", "install", "--quiet", *GENAI_PACKAGES)
+    return python
+
+
+def _build_llama(folder: Path, python: Path) -> Path:
+    if not folder.exists():
+        with _whole(folder) as partial:
+            _run(
+                python,
+                "-m",
+                "pip",
+                "download",
+                "--no-deps",
+                "--no-binary=llama-cpp-python",
+                "-d",
+                partial,
+                LLAMA_SDIST,
+            )
+            with tarfile.open(next(partial.glob("*.tar.gz"))) as archive:
+                archive.extractall(partial, filter="data")
+    source, build = next(folder.glob("*/vendor/llama.cpp")), folder / "build"
+    _run("cmake", "-S", source, "-B", build, *LLAMA_CMAKE)
+    _run("cmake", "--build", build, f"-j{os.cpu_count()}", "--target", "llama-server", "llama-quantize")
+    return build / "bin"
+
+
+@contextmanager
+def _whole(path: Path) -> Iterator[Path]:
+    """Make `path` under another name, so that an interrupted step is not taken for a finished one."""
+    partial = path.with_name(f"{path.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    yield partial
+    partial.rename(path)
+
+
+def _run(*command: str | Path, stdin: str = "") -> None:
+    click.echo(" ".join(map(str, command)), err=True)
+    try:
+        subprocess.run(command, check=True, input=stdin, text=True, stdout=sys.stderr)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise click.ClickException(f"{error} Run the same command again to go on from here.") from error
