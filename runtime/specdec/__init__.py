@@ -3,7 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from specdec.errors import BundleError, ContextOverflow, InvalidRequest, Overloaded, ProviderError, SpecdecError
+from specdec.errors import (
+    BundleError,
+    ContextOverflow,
+    InvalidRequest,
+    Overloaded,
+    ProviderError,
+    SpecdecError,
+)
 from specdec.results import Chunk, Result, Stats, TokenLogprobs
 
 if TYPE_CHECKING:

@@ -129,14 +129,18 @@ class Bundle:
                 bundle = cls(folder.resolve(), parse_manifest(file.read(MAX_MANIFEST_BYTES + 1)))
             bundle._check_files()
         except (OSError, ValueError, RuntimeError) as error:  # unreadable, a NUL in a name, a loop of links
-            raise BundleError(f"Cannot read {str(folder)!r}: {error}. Check the path and its rights.") from error
+            raise BundleError(
+                f"Cannot read {str(folder)!r}: {error}. Check the path and its rights."
+            ) from error
         return bundle
 
     def path(self, name: str) -> Path:
         """Where a name from the manifest lies. Never outside the bundle, not even through a link."""
         path = (self.folder / name).resolve()
         if not path.is_relative_to(self.folder):
-            raise BundleError(f"{name!r} leads out of the bundle. Copy the bundle with real files, not links.")
+            raise BundleError(
+                f"{name!r} leads out of the bundle. Copy the bundle with real files, not links."
+            )
         return path
 
     def files_of(self, variant: Variant) -> dict[str, File]:
@@ -188,7 +192,9 @@ def parse_manifest(data: bytes) -> Manifest:
     if type(version) is not int or version < 1:
         raise _damaged("it has no format version")
     if version > FORMAT:
-        raise BundleError(f"The bundle has format {version}; this release reads up to {FORMAT}. Upgrade specdec.")
+        raise BundleError(
+            f"The bundle has format {version}; this release reads up to {FORMAT}. Upgrade specdec."
+        )
     manifest: Manifest = _convert(tree, Manifest, "manifest")
     for name in manifest.files:
         _check_name(name)

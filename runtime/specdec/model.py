@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from specdec.errors import ProviderError
+
 Floats = NDArray[np.floating]
 Ids = NDArray[np.integer]
 
@@ -65,3 +67,18 @@ class Model(Protocol):
 
     def release(self, slot: int) -> None:
         """Empty a slot, and hand its memory back where that is possible."""
+
+
+def fitting(model: Model, tokens: int, room: int) -> int:
+    """How many of so many tokens fit, with their padding, in `room` tokens of a pass."""
+    size = max(0, min(tokens, room))
+    while size and model.padded(size) > room:
+        size -= 1
+    return size
+
+
+def not_a_number(model: Model) -> ProviderError:
+    return ProviderError(
+        f"The {model.name} gave logits that are NaN or infinite, as an overflow in fp16 does. "
+        "Export it with a wider precision, such as bf16 or fp32."
+    )

@@ -1,0 +1,1 @@
+"""The decoding loop: plan, propose, verify, accept, commit. NumPy alone. Start reading at round.py."""

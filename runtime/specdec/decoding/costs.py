@@ -1,0 +1,101 @@
+"""What a pass of each model costs, learned from the passes that ran."""
+
+import numpy as np
+
+WIDEST = 320
+"""The curve reaches this width, past any pass."""
+STEPS = 32
+"""Up to this width the curve may take any shape; beyond, it is a line."""
+
+_NOISE = 0.05
+"""The spread of one timing, as a share of it."""
+_LOAD_DRIFT = 0.02
+"""How much the whole machine may slow down or speed up from one pass to the next."""
+_SHAPE_DRIFT = 0.0002
+"""The share of its first uncertainty that the curve's shape regains with each pass."""
+
+
+class TargetCost:
+    """Seconds for a pass of the target, by width and context: a linear model under a Kalman filter.
+
+    Beside a line, each width has a step of its own, so a kernel's cliff is learned too. The filter lets all
+    terms drift together quickly, which is what load on the machine does, and apart only slowly.
+    """
+
+    def __init__(self) -> None:
+        widths = np.arange(WIDEST + 1.0)[:, None]
+        # [width, terms]: three terms that `_attention` fills, a constant, the width, the steps.
+        self._terms = np.hstack(
+            [np.zeros((WIDEST + 1, 3)), widths**0, widths, widths >= np.arange(2, STEPS + 1)]
+        )
+        # Both in units of the first timing.
+        self._weights = np.array([0.1, 0.0, 0.01, 1.0, 0.04] + [0.0] * (STEPS - 1))
+        spread = np.array([0.3, 0.1, 0.03, 0.3, 0.1] + [0.04] * (STEPS - 1))
+        self._covariance = np.diag(spread**2)
+        self._drift = _SHAPE_DRIFT * self._covariance
+        self._surprises = [0] * (WIDEST + 1)
+        self._unit = 0.0
+
+    def observe(self, width: int, rows: int, context: int, seconds: float) -> None:
+        """A pass of `width` tokens in `rows` rows, whose pasts add up to `context`, took this long."""
+        terms = self._terms[width]
+        terms[:3] = self._attention(width, rows, context)
+        weights, covariance = self._weights, self._covariance
+        predicted = max(float(terms @ weights), 1e-9)
+        seconds = max(seconds, 1e-9)
+        self._unit = self._unit or seconds / predicted
+        covariance += self._drift + (weights * _LOAD_DRIFT**2)[:, None] * weights
+        spread = covariance @ terms
+        variance = float(terms @ spread) + (_NOISE * predicted) ** 2
+        error, limit = seconds / self._unit - predicted, 2 * variance**0.5
+        # One slow pass is a hiccup. But each further surprise in a row at a width counts in more fully.
+        self._surprises[width] = self._surprises[width] + 1 if abs(error) > limit else 0
+        limit *= max(1, self._surprises[width]) ** 2
+        gain = spread / variance
+        weights += gain * max(-limit, min(limit, error))
+        covariance -= gain[:, None] * spread
+
+    def curve(self, rows: int, context: int, widest: int) -> list[float]:
+        """Seconds for each width from 0 to `widest`. It never falls."""
+        reading, widening, per_token = self._weights[:3].tolist()
+        thousands = context / 1000
+        weights = self._weights[3:].copy()
+        weights[0] += reading * thousands
+        weights[1] += per_token * thousands / rows
+        seconds = self._terms[: widest + 1, 3:] @ weights
+        seconds[rows + 1 :] += widening * thousands
+        seconds[0] = 0.01  # a floor, should wild timings drive the model below zero
+        curve: list[float] = (np.maximum.accumulate(seconds) * (self._unit or 1.0)).tolist()
+        return curve
+
+    @staticmethod
+    def _attention(width: int, rows: int, context: int) -> tuple[float, float, float]:
+        """Reading the cache; leaving the kernel for one token a row; and the work for each token."""
+        thousands = context / 1000
+        return thousands, thousands * (width > rows), thousands * width / rows
+
+
+class DraftCost:
+    """Seconds for a pass of the draft model: a step, and a share for each further token that it reads."""
+
+    LONG_PASS = 12
+
+    def __init__(self) -> None:
+        self.step = 0.0
+        self.per_token = 0.0
+
+    def __call__(self, tokens: int) -> float:
+        return self.step + self.per_token * (tokens - 1)
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        if tokens < self.LONG_PASS or not self.step:
+            self.step = _follow(self.step, max(seconds - self.per_token * (tokens - 1), seconds / tokens))
+        else:
+            self.per_token = _follow(self.per_token, max(seconds - self.step, seconds / 4) / (tokens - 1))
+
+
+def _follow(estimate: float, sample: float) -> float:
+    """A timing can be far too long but never too short, so trust a fall more than a rise."""
+    if not estimate or sample < estimate / 2:
+        return sample
+    return estimate + 0.15 * (min(sample, 2 * estimate) - estimate)

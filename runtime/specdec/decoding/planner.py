@@ -1,0 +1,148 @@
+"""Decides, guess by guess, whether speculating on is worth its time.
+
+Everything is priced in tokens. A second costs the tokens that decoding makes in a second at present, and a
+guess earns the chance that it and all before it are accepted. Taking every step that earns more than it costs
+gives the most tokens a second.
+
+The planner is deterministic and sees numbers only: it is told timings, and never reads a clock or the text.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from specdec.decoding.costs import WIDEST, DraftCost, TargetCost
+from specdec.decoding.hit_rates import HitRates, Track
+
+LOOKAHEAD = 8
+"""How many guesses ahead a cliff in the cost of verifying may pay off."""
+PROBE_SHARE = 0.012
+"""The share of all time that may go into trying a dormant draft model again."""
+EXPLORE_EVERY = 24
+"""Once in so many rounds a row is priced at half, so that one bad timing cannot bar a width for ever."""
+OVERLAP_TRIAL_EVERY = 16
+
+
+class Question(NamedTuple):
+    """Should the draft model be asked about this sequence's next position?"""
+
+    track: Track
+    free_rate: float
+    """The hit rate of the best offer to be had without it."""
+    lag: int
+    horizon: int
+    """The tokens still to come, over which catching up would pay off."""
+
+
+class Planner:
+    def __init__(self, padded: Callable[[int], int], max_width: int) -> None:
+        self.hit_rates = HitRates()
+        self.target_cost = TargetCost()
+        self.draft_cost = DraftCost()
+        self.width = 0
+        """The coming pass so far, all rows together."""
+        self._max_width = max_width
+        self._padded = [0] + [padded(width) for width in range(1, max_width + 1)]
+        self._curve = [0.0]
+        self._price = 0.0  # tokens for a second
+        self._row_price = 0.0
+        self._plain_token = 0.0  # seconds for a token without speculation
+        self._earned = self._spent = 0.0  # recent tokens in plain seconds, and the seconds they really took
+        self._allowance = 0.0  # seconds that a probe may take
+        self._rounds = 0
+        self._overlap_chances = 0
+        self._overlap_gain = 0.0
+
+    def begin(self, tracks: Sequence[Track], context: int, other_tokens: int) -> None:
+        """Start a round. `other_tokens`, of prefills, share the pass."""
+        self._rounds += 1
+        rows = len(tracks)
+        self.width = other_tokens + sum([self._padded[track.width] for track in tracks])
+        self._curve = self.target_cost.curve(rows, context, min(self._max_width, WIDEST, self.width + 80))
+        self._plain_token = self._curve[rows * self._padded[1]] / rows
+        speed_up = max(1.0, self._earned / self._spent) if self._spent else 1.0
+        self._price = speed_up / self._plain_token
+        self._row_price = self._price * (1.0 if self._rounds % EXPLORE_EVERY else 0.5)
+
+    def fits(self, track: Track) -> bool:
+        width, padded = track.width, self._padded
+        return width + 1 < len(padded) and self.width + padded[width + 1] - padded[width] < len(self._curve)
+
+    def add(self, track: Track, rate: float) -> None:
+        """Account for a guess that was taken."""
+        self.width += self._padded[track.width + 1] - self._padded[track.width]
+        track.width += 1
+        track.survival *= rate
+
+    def worth_verifying(self, track: Track, rate: float, from_model: bool) -> bool:
+        later_cost = self._price * self.draft_cost.step if from_model else 0.0
+        return self._profit(track, rate, rate, later_cost, enough=0.0) > 0
+
+    def worth_asking(self, questions: Sequence[Question]) -> list[bool]:
+        """For which sequences to run a step of the draft model. They share that step's cost."""
+        step, per_token = self._price * self.draft_cost.step, self._price * self.draft_cost.per_token
+        share = step / len(questions)
+        gains = []
+        for track, free_rate, lag, horizon in questions:
+            model_rate = self.hit_rates.of_model(track).value
+            high, low = max(free_rate, model_rate), min(free_rate, model_rate)
+            with_model = high + 0.5 * low * (1 - high)  # two sources are right more often than either
+            later_cost = share if model_rate > free_rate else 0.0
+            gain = self._profit(track, with_model, high, later_cost)
+            if free_rate:
+                gain -= self._profit(track, free_rate, high, later_cost)
+            # Tokens read now need not be read later, so a long lag is an investment for the rounds to come.
+            gains.append(gain - per_token * (1 + (lag - 1) / max(1.0, horizon / 2)))
+        if sum([gain for gain in gains if gain > 0]) > step - per_token:
+            self._allowance = 0.0
+            return [gain > 0 for gain in gains]
+        return self._probe(questions)
+
+    def _probe(self, questions: Sequence[Question]) -> list[bool]:
+        """Wake a dormant draft model for one step, if enough time has been put by."""
+        answers = [False] * len(questions)
+        for index, (track, _, lag, _) in enumerate(questions):
+            if track.width == 1 and self._allowance >= self.draft_cost(lag):
+                self._allowance -= self.draft_cost(lag)
+                self.hit_rates.of_model(track).doubt()
+                answers[index] = True
+                break
+        return answers
+
+    def _profit(
+        self, track: Track, rate: float, later_rate: float, later_cost: float, enough: float = 1e9
+    ) -> float:
+        """Tokens gained, less their cost, by a guess of hit rate `rate` and the best number after it."""
+        curve, padded, price = self._curve, self._padded, self._row_price
+        others = self.width - padded[track.width]
+        survival = track.survival * rate
+        earned, best = price * curve[self.width], 0.0
+        for row in padded[track.width + 1 : track.width + 1 + LOOKAHEAD]:
+            if others + row >= len(curve):
+                break
+            earned += survival
+            if (profit := earned - price * curve[others + row]) > best:
+                best = profit
+            survival *= later_rate
+            if best > enough or survival <= later_cost + 0.01:
+                break
+            earned -= later_cost
+        return best
+
+    def overlap_steps(self, track: Track) -> int:
+        """How many draft steps to run beside the coming pass. They are tried now and then, gain or not."""
+        self._overlap_chances += 1
+        period = 2 if self._overlap_chances < OVERLAP_TRIAL_EVERY else OVERLAP_TRIAL_EVERY
+        if (self._overlap_gain > 0) == (self._overlap_chances % period == 0):
+            return 0
+        steps = min(track.width, int(self._curve[self.width] / max(self.draft_cost.step, 1e-9)))
+        return steps if steps > 1 else 0  # the first only guesses the bonus token, which comes free
+
+    def observe_overlap(self, seconds: float, steps_saved: int) -> None:
+        """The pass took this long with the draft beside it, and the next round needs fewer draft steps."""
+        gain = steps_saved * self.draft_cost.step - (seconds - self._curve[self.width])
+        self._overlap_gain += 0.1 * (gain - self._overlap_gain)
+
+    def observe_round(self, tokens: int, seconds: float) -> None:
+        self._earned = 0.95 * self._earned + tokens * self._plain_token
+        self._spent = 0.95 * self._spent + seconds
+        self._allowance += PROBE_SHARE * seconds

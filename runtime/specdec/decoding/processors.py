@@ -1,0 +1,116 @@
+"""What changes the logits before the filters: penalties, bias and the grammar's mask. All can roll back."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specdec.model import Floats, Ids
+from specdec.options import Options
+
+
+class Processor(Protocol):
+    only_lowers: bool
+    """No logit ever rises, so a token below the top candidates stays below them."""
+
+    def apply(self, ids: Ids | slice, logits: Floats) -> Floats:
+        """The new logits of the tokens `ids` at the next position."""
+
+    def advance(self, token: int) -> None: ...
+
+    def rewind(self, length: int) -> None:
+        """Forget all but the first `length` tokens that `advance` got."""
+
+
+class Grammar(Protocol):
+    def mask(self) -> NDArray[np.bool_]: ...
+
+    def allows(self, token: int) -> bool: ...
+
+    def forced(self) -> int | None: ...
+
+    def advance(self, token: int) -> None: ...
+
+    def rewind(self, length: int) -> None: ...
+
+
+class Penalties:
+    """Repetition counts the prompt, as in transformers. Presence and frequency do not, as in OpenAI's API."""
+
+    def __init__(self, options: Options, prompt: Sequence[int], vocab_size: int) -> None:
+        self._options = options
+        self._history: list[int] = []
+        self._counts = np.zeros(vocab_size, np.float32)
+        self._in_prompt = np.zeros(vocab_size, np.bool_)
+        self._in_prompt[list(prompt)] = True
+        self.only_lowers = (
+            options.repetition_penalty >= 1 and min(options.presence_penalty, options.frequency_penalty) >= 0
+        )
+
+    def apply(self, ids: Ids | slice, logits: Floats) -> Floats:
+        options, counts = self._options, self._counts[ids]
+        seen = np.flatnonzero(self._in_prompt[ids] | (counts > 0))
+        values, counts = logits[seen], counts[seen].astype(logits.dtype)
+        values = np.where(
+            values > 0, values / options.repetition_penalty, values * options.repetition_penalty
+        )
+        logits = logits.copy()
+        logits[seen] = (
+            values - options.frequency_penalty * counts - options.presence_penalty * np.sign(counts)
+        )
+        return logits
+
+    def advance(self, token: int) -> None:
+        self._history.append(token)
+        self._counts[token] += 1
+
+    def rewind(self, length: int) -> None:
+        while len(self._history) > length:
+            self._counts[self._history.pop()] -= 1
+
+
+class Bias:
+    def __init__(self, biases: Mapping[int, float], vocab_size: int) -> None:
+        self._biases = np.zeros(vocab_size, np.float32)
+        self._biases[list(biases)] = list(biases.values())
+        self.only_lowers = max(biases.values()) <= 0
+
+    def apply(self, ids: Ids | slice, logits: Floats) -> Floats:
+        return logits + self._biases[ids]
+
+    def advance(self, token: int) -> None:
+        """A bias has no history."""
+
+    def rewind(self, length: int) -> None:
+        """A bias has no history."""
+
+
+class Mask:
+    only_lowers = True
+
+    def __init__(self, grammar: Grammar) -> None:
+        self._grammar = grammar
+
+    def apply(self, ids: Ids | slice, logits: Floats) -> Floats:
+        return np.where(self._grammar.mask()[ids], logits, -np.inf)
+
+    def advance(self, token: int) -> None:
+        self._grammar.advance(token)
+
+    def rewind(self, length: int) -> None:
+        self._grammar.rewind(length)
+
+
+def processors_for(
+    options: Options, prompt: Sequence[int], vocab_size: int, grammar: Grammar | None
+) -> list[Processor]:
+    """The processors that a request needs, in the order in which they apply."""
+    processors: list[Processor] = []
+    if options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty:
+        processors.append(Penalties(options, prompt, vocab_size))
+    if options.logit_bias:
+        processors.append(Bias(options.logit_bias, vocab_size))
+    if grammar is not None:
+        processors.append(Mask(grammar))
+    return processors

@@ -1,0 +1,133 @@
+"""Step one, speculate: grow each sequence's proposal from the drafters' offers, a position at a time."""
+
+from collections.abc import Callable, Iterable
+
+from specdec.decoding.planner import Planner, Question
+from specdec.decoding.proposal import CostlyDrafter, Drafter, Guess, Offer
+from specdec.decoding.sequence import Sequence
+from specdec.errors import SpecdecError
+from specdec.options import MAX_DRAFT_TOKENS
+
+HORIZON = 96
+"""A text is expected to go on for this many tokens, or for as many as it has, unless it must end sooner."""
+
+Choice = tuple[Offer | None, float]
+"""The best offer for a position, and its hit rate."""
+
+
+class Proposer:
+    def __init__(
+        self,
+        planner: Planner,
+        free_drafters: Iterable[Drafter],
+        model_drafter: CostlyDrafter | None,
+        clock: Callable[[], float],
+    ) -> None:
+        self.planner, self.model_drafter = planner, model_drafter
+        self._free_drafters = list(free_drafters)
+        self._clock = clock
+
+    def propose(self, sequences: list[Sequence], room: int, alone: bool) -> None:
+        """Add up to `room` guesses in all. `alone` says that nobody waits while a draft model catches up."""
+        planner = self.planner
+        growing = [sequence for sequence in sequences if sequence.options.speculate != "off"]
+        while room > 0 and (growing := [sequence for sequence in growing if self._can_grow(sequence)]):
+            choices = {sequence: self._free_choice(sequence) for sequence in growing}
+            if self.model_drafter is not None:
+                self._ask_model(self._askers(self.model_drafter, choices), choices, alone)
+            growing = []
+            # The likeliest first, in case the pass fills up.
+            for sequence in (
+                choices if alone else sorted(choices, key=lambda s: -s.track.survival * choices[s][1])
+            ):
+                offer, rate = choices[sequence]
+                track = sequence.track
+                if offer is None or not room or not planner.fits(track):
+                    continue
+                # Decided before the draw, and never undone: a guess dropped for its value would bias the text.
+                if sequence.options.draft_tokens or planner.worth_verifying(
+                    track, rate, self._from_model(offer)
+                ):
+                    self._take(sequence, offer)
+                    planner.add(track, rate)
+                    growing.append(sequence)
+                    room -= 1
+
+    def run_ahead(self, sequence: Sequence, steps: int) -> None:
+        """Guess on while the target verifies, as if it were going to accept everything."""
+        for _ in range(steps):
+            if not sequence.can_guess():
+                return
+            choices = {sequence: self._free_choice(sequence)}
+            self._ask_model([sequence], choices, alone=False)
+            if (offer := choices[sequence][0]) is None:
+                return
+            self._take(sequence, offer)
+
+    def _can_grow(self, sequence: Sequence) -> bool:
+        fixed = sequence.options.draft_tokens
+        limit = MAX_DRAFT_TOKENS if fixed is None else fixed
+        return len(sequence.guesses) < limit and sequence.can_guess() and self.planner.fits(sequence.track)
+
+    def _free_choice(self, sequence: Sequence) -> Choice:
+        offers = []
+        try:
+            for drafter in self._free_drafters:
+                if sequence.options.speculate in ("auto", drafter.origin):
+                    offer = drafter.offer([sequence])[0]
+                    if offer is not None and (offer.token is None or sequence.sampler.allows(offer.token)):
+                        offers.append(offer)
+        except SpecdecError as error:
+            sequence.fail(error)
+        return self.planner.hit_rates.best(sequence.track, sequence.sampler.position, offers)
+
+    def _askers(self, drafter: CostlyDrafter, choices: dict[Sequence, Choice]) -> list[Sequence]:
+        """The sequences for which the draft model runs a step."""
+        fixed, planned, questions = [], [], []
+        for sequence, (_, rate) in choices.items():
+            options = sequence.options
+            if options.speculate not in ("auto", drafter.origin) or (lag := drafter.lag(sequence)) is None:
+                continue
+            if options.draft_tokens:
+                fixed.append(sequence)
+                continue
+            length = len(sequence.tokens)
+            horizon = min(sequence.max_length - length, max(HORIZON, length - sequence.prompt_length))
+            planned.append(sequence)
+            questions.append(Question(sequence.track, rate, lag, horizon))
+        answers = self.planner.worth_asking(questions) if questions else []
+        return fixed + [sequence for sequence, asks in zip(planned, answers, strict=True) if asks]
+
+    def _ask_model(self, askers: list[Sequence], choices: dict[Sequence, Choice], alone: bool) -> None:
+        drafter = self.model_drafter
+        while askers and drafter is not None:
+            lags = [drafter.lag(sequence) or 0 for sequence in askers]
+            start = self._clock()
+            offers = drafter.offer(askers)
+            seconds = self._clock() - start
+            read, behind = sum(lags), []
+            for sequence, lag, offer in zip(askers, lags, offers, strict=True):
+                if offer is None:
+                    left = drafter.lag(sequence) or 0
+                    read -= left
+                    if alone and 1 < left < lag:
+                        behind.append(sequence)
+                elif offer.token is None or sequence.sampler.allows(offer.token):
+                    choices[sequence] = self.planner.hit_rates.better(
+                        sequence.track, sequence.sampler.position, *choices[sequence], offer
+                    )
+            if read > 0:
+                self.planner.draft_cost.observe(read, seconds)
+            askers = behind
+
+    def _from_model(self, offer: Offer) -> bool:
+        return self.model_drafter is not None and offer.origin == self.model_drafter.origin
+
+    @staticmethod
+    def _take(sequence: Sequence, offer: Offer) -> None:
+        token = offer.token if offer.q is None else offer.q.draw(sequence.sampler.chance)
+        assert token is not None
+        try:
+            sequence.propose(Guess(token, offer.origin, offer.q))
+        except SpecdecError as error:
+            sequence.fail(error)

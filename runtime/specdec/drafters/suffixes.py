@@ -1,0 +1,70 @@
+"""An incremental index of a text's substrings: the suffix automaton of Blumer et al. (1985)."""
+
+from typing import NamedTuple
+
+
+class Match(NamedTuple):
+    state: int
+    length: int
+
+
+class SuffixIndex:
+    """A state stands for the substrings that end at the same places. Appending takes constant time on average."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._next: list[dict[int, int]] = [{}]  # the tokens that have followed a state, and where they lead
+        self._shorter = [-1]  # the state of the longest suffix that ends at more places
+        self._length = [0]  # of the state's longest substring
+        self._latest = [-1]  # the token that last followed the state when it was the longest match
+        self._whole = 0
+
+    def append(self, token: int) -> None:
+        follow, shorter, length, latest = self._next, self._shorter, self._length, self._latest
+        self.size += 1
+        state, self._whole = self._whole, self._add({}, 0, self.size, -1)
+        while state >= 0 and token not in follow[state]:
+            follow[state][token], latest[state] = self._whole, token
+            state = shorter[state]
+        if state < 0:
+            return
+        latest[state] = token
+        known = follow[state][token]
+        if length[known] > length[state] + 1:  # only its shorter substrings end here too: split them off
+            split = self._add(dict(follow[known]), shorter[known], length[state] + 1, latest[known])
+            while state >= 0 and follow[state].get(token) == known:
+                follow[state][token] = split
+                state = shorter[state]
+            shorter[known] = known = split
+        shorter[self._whole] = known
+
+    def longest_repeat(self) -> Match:
+        """The longest suffix of the text that occurs earlier too."""
+        return self._with_sequel(self._whole, self.size)
+
+    def extended(self, match: Match, token: int) -> Match:
+        """The longest match if `token` came next. The index does not change, so a guess leaves no trace."""
+        state, length = match
+        while token not in self._next[state]:
+            if state == 0:
+                return Match(0, 0)
+            state = self._shorter[state]
+            length = self._length[state]
+        return self._with_sequel(self._next[state][token], length + 1)
+
+    def sequel(self, match: Match) -> tuple[int, bool]:
+        """A token that has followed the match, and whether no other has."""
+        return self._latest[match.state], len(self._next[match.state]) == 1
+
+    def _with_sequel(self, state: int, length: int) -> Match:
+        if state == self._whole and state > 0:  # nothing follows the end of the text
+            state = self._shorter[state]
+            length = min(length, self._length[state])
+        return Match(state, length)
+
+    def _add(self, follow: dict[int, int], shorter: int, length: int, latest: int) -> int:
+        self._next.append(follow)
+        self._shorter.append(shorter)
+        self._length.append(length)
+        self._latest.append(latest)
+        return len(self._next) - 1
