@@ -1,1 +1,5 @@
-"""Turn Hugging Face checkpoints into a specdec bundle."""
+"""Turns Hugging Face checkpoints into specdec bundles. docs/export.md is the manual."""
+
+from specdec_export.api import export_bundle
+
+__all__ = ["export_bundle"]

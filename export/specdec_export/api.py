@@ -1,0 +1,51 @@
+"""The package's one public function."""
+
+import os
+from collections.abc import Sequence
+
+from specdec.bundle import Manifest
+from specdec.errors import BundleError
+from specdec_export.plan import plan_builds
+from specdec_export.source import Source
+
+
+def export_bundle(
+    target: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    draft: str | os.PathLike[str] | None = None,
+    providers: str | Sequence[str] = (),
+    precision: str | Sequence[str] = (),
+    draft_precision: str | Sequence[str] = (),
+    revision: str | None = None,
+    draft_revision: str | None = None,
+    max_context: int | None = None,
+    allow_pickle: bool = False,
+    force: bool = False,
+    progress: bool = False,
+) -> Manifest:
+    """Export `target` and `draft`, each a hub id or a folder, to a bundle at `output`.
+
+    The options are those of `specdec-export`. A precision is "int8", or "cuda=fp16" for one provider.
+    Notices go to the logger "specdec.export". Every failure is a `SpecdecError`, and leaves `output` as it was.
+    """
+    if draft is None and (draft_precision or draft_revision):
+        raise BundleError("A precision or revision is given for the draft, but no draft. Add --draft.")
+    if max_context is not None and (type(max_context) is not int or max_context < 16):
+        raise BundleError(f"max_context is {max_context!r}. Give a whole number of tokens, 16 or more.")
+    target_builds, draft_builds = plan_builds(providers, precision, draft_precision)
+    try:  # only now, since torch takes seconds to import
+        from specdec_export.checkpoint import Checkpoint
+        from specdec_export.pipeline import Job, write_bundle
+    except ImportError as error:
+        raise BundleError(
+            f"Export cannot import what it needs ({error}). Install it: pip install 'specdec-onnx[export]'."
+        ) from error
+
+    wanted = [(target, revision, target_builds), (draft, draft_revision, draft_builds)]
+    jobs = [
+        Job(Checkpoint(Source.find(name, at, progress=progress), max_context, allow_pickle), builds)
+        for name, at, builds in wanted
+        if name is not None
+    ]
+    return write_bundle(jobs, output, force=force, progress=progress)

@@ -1,0 +1,186 @@
+"""Attention and its cache, in the two forms that docs/bundle.md describes.
+
+Both take the packed projection [T, query + key + value] and return [T, query].
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from specdec_export.graph import CONTRIB, Graph
+from specdec_export.operators import normalize
+from specdec_export.parts import Attention, Norm, Rotary
+
+
+class _Form:
+    """What the forms share: the cache's names, and what happens to queries and keys before they meet."""
+
+    fused: bool
+
+    def __init__(self, graph: Graph, slots: int | str) -> None:
+        self.graph = graph
+        self._slots = slots
+        self._tables: dict[str, list[str]] = {}
+        self._angles: dict[str, list[str]] = {}
+
+    def _past(self, part: Attention, side: str) -> str:
+        return self.graph.input(f"past_key_values.{part.layer}.{side}", self.graph.dtype, self._shape(part))
+
+    def _present(self, part: Attention, side: str, value: str) -> str:
+        return self.graph.output(f"present.{part.layer}.{side}", value, self.graph.dtype, self._shape(part))
+
+    def _shape(self, part: Attention) -> list[int | str]:
+        return [self._slots, part.kv_heads, "capacity", part.head_size]
+
+    def _unpack(self, part: Attention, qkv: str, rotary: Rotary | None) -> list[str]:
+        query, key, value = self.graph.split(qkv, *part.sizes)
+        return [
+            self._prepare(query, part.heads, part.head_size, part.query_norm, rotary),
+            self._prepare(key, part.kv_heads, part.head_size, part.key_norm, rotary),
+            value,
+        ]
+
+    def _prepare(self, x: str, heads: int, head_size: int, norm: Norm | None, rotary: Rotary | None) -> str:
+        graph = self.graph
+        if norm:  # over each head, or over all of them together
+            x = normalize(graph, norm, graph.reshape(x, -1, norm.size), fused=self.fused)
+        if rotary:
+            x = self._rotate(graph.reshape(x, -1, heads, head_size), head_size, rotary)
+        return graph.reshape(x, -1, heads * head_size) if norm or rotary else x
+
+    def _rotate(self, x: str, head_size: int, rotary: Rotary) -> str:
+        """Turn [T, heads, head size] by each token's angles."""
+        graph, half = self.graph, rotary.size // 2
+        if rotary.name not in self._angles:
+            positions = graph.reshape(graph.input("position_ids", np.int32, [1, "tokens"]), -1, 1)
+            self._angles[rotary.name] = [
+                graph.op("Gather", t, positions) for t in self._rotary_tables(rotary)
+            ]
+        cos, sin = self._angles[rotary.name]  # [T, 1, half]
+        a, b, *still = graph.split(x, *filter(None, (half, half, head_size - rotary.size)))
+        first = graph.op("Sub", graph.op("Mul", a, cos), graph.op("Mul", b, sin))
+        second = graph.op("Add", graph.op("Mul", b, cos), graph.op("Mul", a, sin))
+        return graph.op("Concat", first, second, *still, axis=-1)
+
+    def _rotary_tables(self, rotary: Rotary) -> list[str]:
+        if rotary.name not in self._tables:
+            self._tables[rotary.name] = [
+                self.graph.weight(f"{rotary.name}.{name}", table.astype(self.graph.dtype))
+                for name, table in zip(("cos", "sin"), rotary.tables(), strict=True)
+            ]
+        return self._tables[rotary.name]
+
+
+class FusedAttention(_Form):
+    """GroupQueryAttention, which writes the cache in place."""
+
+    fused = True
+
+    def __init__(self, graph: Graph, *, ragged: bool) -> None:
+        super().__init__(graph, "slots" if ragged else 1)
+        self._ragged = ragged
+
+    def __call__(self, part: Attention, qkv: str) -> str:
+        graph, rotary = self.graph, part.rotary
+        # The kernel turns heads only in multiples of 16 channels.
+        inner = rotary if rotary and part.head_size % 16 == rotary.size % 16 == 0 else None
+        outer = None if inner else rotary
+        if part.query_norm or part.key_norm or outer:
+            qkv = graph.op("Concat", *self._unpack(part, qkv, outer), axis=-1)
+        if self._ragged:
+            batch = graph.op("Gather", qkv, graph.input("spread_index", np.int32, ["slots", "width"]))
+        else:
+            batch = graph.reshape(qkv, 1, -1, sum(part.sizes))
+        mixed, key, value = graph.ops(
+            "GroupQueryAttention",
+            batch,  # [B, S, query + key + value]
+            *["", ""],  # key and value are packed in
+            self._past(part, "key"),
+            self._past(part, "value"),
+            graph.input("seqlens_k", np.int32, [self._slots]),
+            graph.input("total_sequence_length", np.int32, [1]),
+            *(self._rotary_tables(inner) if inner else ["", ""]),
+            *[""] * 7,  # inputs 9 to 15: positions, bias, sinks, cache scales, fused norms
+            graph.input("query_seqlens", np.int32, ["slots"]) if self._ragged else "",
+            outputs=[True] * 3,
+            domain=CONTRIB,
+            num_heads=part.heads,
+            kv_num_heads=part.kv_heads,
+            scale=part.scale,
+            do_rotary=int(inner is not None),
+            local_window_size=part.window,
+            softcap=float(part.softcap) if part.softcap else None,
+        )
+        self._present(part, "key", key)
+        self._present(part, "value", value)
+        cells = graph.reshape(mixed, -1, part.sizes[0])  # [B * S, query]
+        return graph.op("Gather", cells, self._cell_of_token) if self._ragged else cells
+
+    @cached_property
+    def _cell_of_token(self) -> str:
+        return self.graph.reshape(self.graph.input("gather_index", np.int32, [1, "tokens"]), -1)
+
+
+class StandardAttention(_Form):
+    """Standard operators over a cache of fixed capacity, whose unused end is masked."""
+
+    fused = False
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph, 1)
+        self._masks: dict[int | None, str] = {}
+        self._targets = ""
+
+    def __call__(self, part: Attention, qkv: str) -> str:
+        graph, size = self.graph, part.head_size
+        query, key, value = self._unpack(part, qkv, part.rotary)
+        keys, values = self._store(part, "key", key), self._store(part, "value", value)
+        query = graph.op("Mul", query, graph.constant(part.scale, graph.dtype))  # first, or fp16 overflows
+        query = graph.reshape(query, -1, part.kv_heads, part.heads // part.kv_heads, size)
+        query = graph.op("Transpose", query, perm=[1, 2, 0, 3])  # [kv heads, group, T, head size]
+        scores = graph.op(
+            "MatMul", query, graph.op("Transpose", keys, perm=[0, 1, 3, 2])
+        )  # [..., T, capacity]
+        if part.softcap:
+            cap = graph.constant(part.softcap, graph.dtype)
+            scores = graph.op("Mul", graph.op("Tanh", graph.op("Div", scores, cap)), cap)
+        scores = graph.op("Where", self._visible(part), scores, graph.constant(-60000.0, graph.dtype))
+        mixed = graph.op("MatMul", graph.op("Softmax", scores, axis=-1), values)
+        return graph.reshape(graph.op("Transpose", mixed, perm=[2, 0, 1, 3]), -1, part.sizes[0])
+
+    def _store(self, part: Attention, side: str, new: str) -> str:
+        """Scatter [T, key] into the cache, and return that as [kv heads, 1, capacity, head size]."""
+        graph, heads, size = self.graph, part.kv_heads, part.head_size
+        if not self._targets:  # [1, kv heads, T, head size]
+            self._targets = graph.op(
+                "Add", self._positions, graph.constant(np.zeros((1, heads, 1, size)), np.int32)
+            )
+        new = graph.op("Transpose", graph.reshape(new, 1, -1, heads, size), perm=[0, 2, 1, 3])
+        cache = graph.op("ScatterElements", self._past(part, side), self._targets, new, axis=2)
+        return graph.reshape(self._present(part, side, cache), heads, 1, -1, size)
+
+    def _visible(self, part: Attention) -> str:
+        """[T, capacity]: whether a token may attend to a cell of the cache."""
+        graph = self.graph
+        if part.window not in self._masks:
+            age = graph.op("Sub", self._positions, self._count_along(self._past(part, "key"), axis=2))
+            mask = graph.op("Greater", age, graph.constant(-1, np.int32))
+            if part.window:
+                mask = graph.op("And", mask, graph.op("Less", age, graph.constant(part.window, np.int32)))
+            self._masks[part.window] = mask
+        return self._masks[part.window]
+
+    @cached_property
+    def _positions(self) -> str:
+        """[T, 1]. Not `position_ids`, which stop at the end of the context while padding goes on."""
+        graph = self.graph
+        offsets = graph.reshape(self._count_along("input_ids", axis=1), -1, 1)
+        return graph.op("Add", offsets, graph.input("past_length", np.int32, [1]))
+
+    def _count_along(self, value: str, axis: int) -> str:
+        """0, 1, 2, ... for each index of one axis."""
+        graph = self.graph
+        length = graph.cast(
+            graph.op("Gather", graph.op("Shape", value), graph.constant(axis)), np.int64, np.int32
+        )
+        return graph.op("Range", graph.constant(0, np.int32), length, graph.constant(1, np.int32))

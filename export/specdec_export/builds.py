@@ -1,0 +1,64 @@
+"""Which graphs to write: one for each model and provider. What a provider can run is data here."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from specdec.bundle import GraphKind, Precision, ProviderName
+
+FloatName = Literal["float32", "float16", "bfloat16"]
+
+_FLOATS: dict[Precision, FloatName] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_BITS: dict[Precision, int] = {"fp32": 32, "fp16": 16, "bf16": 16, "int8": 8, "int4": 4}
+
+
+@dataclass(frozen=True)
+class Abilities:
+    precisions: tuple[Precision, ...]
+    """The default comes first."""
+    kind: GraphKind
+    ragged: bool
+    """Whether attention takes rows of different widths in one pass."""
+    quantized_activations: FloatName = "float32"
+
+
+ABILITIES: dict[ProviderName, Abilities] = {
+    "cpu": Abilities(("int8", "int4", "fp32", "fp16"), "fused", ragged=True),
+    # CUDA's GroupQueryAttention has no fp32 kernel.
+    "cuda": Abilities(
+        ("fp16", "bf16", "int8", "int4"), "fused", ragged=True, quantized_activations="float16"
+    ),
+    # TensorRT parses neither GroupQueryAttention nor MatMulNBits.
+    "tensorrt": Abilities(("fp16", "bf16", "fp32"), "standard", ragged=False),
+    # WebGPU takes `query_seqlens` and then computes wrong rows.
+    "webgpu": Abilities(("fp16", "fp32", "int8", "int4"), "fused", ragged=False),
+}
+
+
+@dataclass(frozen=True)
+class Build:
+    """One graph to write."""
+
+    provider: ProviderName
+    precision: Precision
+    is_draft: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.provider}-{self.precision}"
+
+    @property
+    def abilities(self) -> Abilities:
+        return ABILITIES[self.provider]
+
+    @property
+    def bits(self) -> int:
+        return _BITS[self.precision]
+
+    @property
+    def quantized(self) -> bool:
+        return self.precision not in _FLOATS
+
+    @property
+    def dtype(self) -> FloatName:
+        """The type of the activations and the cache."""
+        return _FLOATS.get(self.precision, self.abilities.quantized_activations)

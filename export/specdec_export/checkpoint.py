@@ -1,0 +1,95 @@
+"""A model as transformers would load it, but one parameter at a time."""
+
+import copy
+from functools import cached_property
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from transformers import AutoModelForCausalLM
+
+from specdec.errors import BundleError
+from specdec_export.adapter import ADAPTER_CONFIG, Adapter
+from specdec_export.configuration import context_length, load_config
+from specdec_export.source import Source
+from specdec_export.tensors import Tensors
+
+
+class Checkpoint:
+    """Making one needs only the configuration. The weights are fetched by `check_weights`."""
+
+    def __init__(self, source: Source, max_context: int | None = None, allow_pickle: bool = False) -> None:
+        self.source = source
+        self._allow_pickle = allow_pickle
+        self._adapter = Adapter(source, allow_pickle) if (source.folder / ADAPTER_CONFIG).is_file() else None
+        self.base = self._adapter.find_base() if self._adapter else source
+        self.config = load_config(self.base)
+        model = self.skeleton()
+        self.context_length = context_length(self.config, max_context)
+        self.shapes = {name: tuple(p.shape) for name, p in model.named_parameters(remove_duplicate=False)}
+        self.parameter_count: int = sum(parameter.numel() for parameter in model.parameters())
+        paths = {module: path for path, module in model.named_modules()}
+        self._ends = paths[model.get_input_embeddings()], paths[model.get_output_embeddings()]
+        self._prefix = f"{model.base_model_prefix}."
+
+    def skeleton(self) -> Any:
+        """A new copy of transformers' model, whose parameters have shapes and no values."""
+        try:
+            with init_empty_weights(include_buffers=False):
+                # Eager attention is the definition: the faster ones leave out Gemma 2's soft cap.
+                model = AutoModelForCausalLM.from_config(
+                    copy.deepcopy(self.config),
+                    dtype=torch.float32,
+                    attn_implementation="eager",
+                    trust_remote_code=False,
+                )
+        except Exception as error:  # whatever a wrong field makes a constructor raise
+            raise BundleError(
+                f"config.json of {self.base.name!r} describes no model that can be built: {error!r:.200}. Mend it."
+            ) from error
+        model.tie_weights()
+        return model.eval()
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.shapes[f"{self._ends[1]}.weight"][0])
+
+    @property
+    def tied(self) -> bool:
+        """Whether the embedding and the head are one matrix. An adapter on either parts them."""
+        adapted = self._adapter is not None and any(map(self._adapter.touches, self._ends))
+        return bool(self.config.tie_word_embeddings) and not adapted
+
+    def check_weights(self) -> None:
+        """Fetch the weights, and see that none is missing."""
+        for name in self.shapes:
+            self._key(name)
+        if self._adapter:
+            self._adapter.check_fit(set(self.shapes))
+
+    def read(self, name: str) -> Any:
+        """A parameter as a float32 tensor."""
+        tensor = self._tensors.read(self._key(name))
+        if self._adapter:
+            tensor = self._adapter.merge(name, tensor)
+        if tuple(tensor.shape) != self.shapes[name]:
+            raise BundleError(
+                f"{name!r} of {self.source.name!r} has the shape {tuple(tensor.shape)}, but config.json implies "
+                f"{self.shapes[name]}. Save the model again, with any adapter merged."
+            )
+        return tensor
+
+    def _key(self, name: str) -> str:
+        ends = [f"{module}.weight" for module in self._ends]
+        for alias in ends if name in ends and self.config.tie_word_embeddings else [name]:
+            bare = alias.removeprefix(self._prefix)  # as GPT-2 is stored
+            for key in (alias, bare, f"language_model.{alias}", f"model.language_model.{bare}"):
+                if key in self._tensors.files:
+                    return key
+        raise BundleError(
+            f"{self.base.name!r} lacks the weight {name!r}. Give a whole checkpoint of a causal language model."
+        )
+
+    @cached_property
+    def _tensors(self) -> Tensors:
+        return Tensors(self.base, "model.safetensors", "pytorch_model.bin", self._allow_pickle)

@@ -1,0 +1,123 @@
+"""Writes an ONNX graph node by node. Weights go to disk as they come, so no model is ever held whole."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import ml_dtypes
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+from onnx import helper, numpy_helper
+
+from specdec_export.builds import FloatName
+
+GRAPH_FILE = "model.onnx"
+WEIGHTS_FILE = "model.onnx.data"
+OPSET = 20
+CONTRIB = "com.microsoft"
+
+_IR_VERSION = 10
+_ALIGNMENT = 4096  # lets ONNX Runtime map a weight instead of copying it
+_INLINE_BYTES = 1024  # shape inference reads only tensors that lie in the graph's own file
+_DTYPES: dict[FloatName, Any] = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+
+Shape = Sequence[int | str]
+
+
+class Graph:
+    """A graph under construction. Values are their names; "" is an optional input left out."""
+
+    def __init__(self, weights: BinaryIO, dtype: FloatName) -> None:
+        self.dtype: np.dtype[Any] = np.dtype(_DTYPES[dtype])
+        """The type of the activations."""
+        self.scope = ""
+        """Goes before the names of new nodes, so that a profile says which layer is which."""
+        self.proto = onnx.GraphProto(name="decoder")
+        self._weights = weights
+        self._names: Counter[str] = Counter()
+        self._constants: dict[tuple[object, ...], str] = {}
+
+    def input(self, name: str, dtype: DTypeLike, shape: Shape) -> str:
+        """Declare an input on its first use, so that a graph has none that it does not read."""
+        if all(value.name != name for value in self.proto.input):
+            self.proto.input.append(_declare(name, dtype, shape))
+        return name
+
+    def output(self, name: str, value: str, dtype: DTypeLike, shape: Shape) -> str:
+        """Rename `value`, which no node may have read yet, and declare it an output."""
+        node = next(node for node in reversed(self.proto.node) if value in node.output)
+        node.output[list(node.output).index(value)] = name
+        self.proto.output.append(_declare(name, dtype, shape))
+        return name
+
+    def op(self, kind: str, *inputs: str, domain: str = "", **attributes: Any) -> str:
+        """Add a node with one output. Attributes that are None are left out."""
+        return self.ops(kind, *inputs, outputs=[True], domain=domain, **attributes)[0]
+
+    def ops(
+        self, kind: str, *inputs: str, outputs: Sequence[bool], domain: str = "", **attributes: Any
+    ) -> list[str]:
+        """Add a node, and return those of its outputs that are marked True."""
+        name = self._unique(f"{self.scope}/{kind}")
+        names = [f"{name}:{i}" if wanted else "" for i, wanted in enumerate(outputs)]
+        given = list(inputs)
+        while not given[-1]:
+            given.pop()
+        self.proto.node.append(helper.make_node(kind, given, names, name, domain=domain, **attributes))
+        return [name for name in names if name]
+
+    def weight(self, name: str, array: NDArray[Any]) -> str:
+        """Store an array as it is. The caller chooses its type: `array.astype(graph.dtype)` for floats."""
+        name = self._unique(name)
+        if array.nbytes <= _INLINE_BYTES:
+            self.proto.initializer.append(numpy_helper.from_array(array, name))
+            return name
+        self._weights.write(bytes(-self._weights.tell() % _ALIGNMENT))
+        tensor = self.proto.initializer.add(name=name, dims=array.shape, data_type=_code(array.dtype))
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        place = {"location": WEIGHTS_FILE, "offset": self._weights.tell(), "length": array.nbytes}
+        for key, value in place.items():
+            tensor.external_data.add(key=key, value=str(value))
+        self._weights.write(np.ascontiguousarray(array).view(np.uint8).data)
+        return name
+
+    def constant(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> str:
+        """A small tensor, stored once however often it is asked for."""
+        array = np.asarray(values).astype(dtype)
+        key = (array.dtype, array.shape, array.tobytes())
+        if key not in self._constants:
+            self._constants[key] = self.weight("constant", array)
+        return self._constants[key]
+
+    def reshape(self, value: str, *shape: int) -> str:
+        return self.op("Reshape", value, self.constant(shape))
+
+    def split(self, value: str, *sizes: int) -> list[str]:
+        """Cut the last axis."""
+        return self.ops("Split", value, self.constant(sizes), outputs=[True] * len(sizes), axis=-1)
+
+    def cast(self, value: str, source: DTypeLike, to: DTypeLike) -> str:
+        return value if np.dtype(source) == np.dtype(to) else self.op("Cast", value, to=_code(to))
+
+    def save(self, folder: Path) -> None:
+        opsets = [helper.make_opsetid("", OPSET)]
+        if any(node.domain == CONTRIB for node in self.proto.node):
+            opsets.append(helper.make_opsetid(CONTRIB, 1))
+        model = helper.make_model(
+            self.proto, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="specdec-export"
+        )
+        (folder / GRAPH_FILE).write_bytes(model.SerializeToString())
+
+    def _unique(self, name: str) -> str:
+        self._names[name] += 1
+        return name if self._names[name] == 1 else f"{name}_{self._names[name]}"
+
+
+def _code(dtype: DTypeLike) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+
+def _declare(name: str, dtype: DTypeLike, shape: Shape) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, _code(dtype), shape)

@@ -1,0 +1,35 @@
+"""How weights are stored and multiplied. Every matrix product and embedding of a graph is written here."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from specdec_export.builds import Build
+from specdec_export.graph import Graph
+from specdec_export.parts import Array, Embedding, Product
+from specdec_export.quantize.blocks import BlockWeights
+from specdec_export.quantize.floats import FloatWeights
+
+
+class Weights(Protocol):
+    """Adds nodes to one graph. The token embedding comes first, and the head last."""
+
+    def product(self, product: Product, x: str) -> str:
+        """[T, K] -> [T, N], bias included, both of `graph.dtype`."""
+
+    def embedding(self, embedding: Embedding, ids: str) -> str:
+        """int32 [T] -> [T, hidden size] of `graph.dtype`, before `embedding.scale`."""
+
+
+class Quantizer:
+    """Serves all the builds of one model. `scratch` is a folder that goes when the export ends."""
+
+    def __init__(self, builds: Sequence[Build], scratch: Path) -> None:
+        self.calibration_text = ""
+        """If there is one, `observe` sees its activations before the first graph is written."""
+
+    def observe(self, product: Product, weight: Array, inputs: Array) -> None:
+        """Called once for each product, in order: its weight [N, K] and its inputs [tokens, K]."""
+
+    def lowering(self, graph: Graph, build: Build) -> Weights:
+        return BlockWeights(graph, build) if build.quantized else FloatWeights(graph)
