@@ -3,11 +3,13 @@
 providers, nvidia, tensorrt    what differs between devices, and why one cannot load
 session                        a graph opened on a provider
 cache, step, decoder           the KV cache, the buffers of one shape of pass, and the pass itself
+stock, stock_cache             the same for graphs that other tools wrote
 padding, probe                 the widths that round alike on this machine
 """
 
 from specdec.backend.decoder import Decoder
-from specdec.backend.load import LoadedModel, load_decoder
+from specdec.backend.load import load_decoder
+from specdec.backend.loaded import LoadedModel
 from specdec.backend.machine import available_memory, default_threads
 from specdec.backend.providers import PROVIDERS, Provider, choose_provider, pick_variant
 from specdec.backend.settings import LoadSettings, Role

@@ -24,6 +24,7 @@ CUDA_LIBRARIES = (
     if _WINDOWS
     else ("libcudart.so.13", "libcublasLt.so.13", "libcublas.so.13", "libcurand.so.10")
 )
+CUDNN = "cudnn64_9.dll" if _WINDOWS else "libcudnn.so.9"  # only the TensorRT provider links it
 TENSORRT_LIBRARIES = (
     ("nvinfer_10.dll", "nvonnxparser_10.dll") if _WINDOWS else ("libnvinfer.so.10", "libnvonnxparser.so.10")
 )
@@ -68,12 +69,13 @@ def tensorrt_version() -> int | None:
 
 
 def cuda_obstacle() -> str | None:
-    return _explain(_wheel_faults("gpu") or _driver_faults() + _cuda_faults("gpu"))
+    return _explain(_wheel_faults("gpu") or _driver_faults() + _cuda_faults(CUDA_LIBRARIES, "gpu"))
 
 
 def tensorrt_obstacle() -> str | None:
     return _explain(
-        _wheel_faults("tensorrt") or _driver_faults() + _cuda_faults("tensorrt") + _tensorrt_faults()
+        _wheel_faults("tensorrt")
+        or _driver_faults() + _cuda_faults((*CUDA_LIBRARIES, CUDNN), "tensorrt") + _tensorrt_faults()
     )
 
 
@@ -108,8 +110,8 @@ def _driver_faults() -> _Faults:
     return []
 
 
-def _cuda_faults(extra: str) -> _Faults:
-    missing = [name for name in CUDA_LIBRARIES if not _load(name)]
+def _cuda_faults(libraries: tuple[str, ...], extra: str) -> _Faults:
+    missing = [name for name in libraries if not _load(name)]
     if missing:
         with contextlib.redirect_stdout(io.StringIO()):  # it prints what it cannot find
             ort().preload_dlls()

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from specdec.backend import machine, nvidia
-from specdec.backend.decoder import Decoder
 from specdec.backend.library import installed, ort
+from specdec.backend.loaded import LoadedModel
 from specdec.backend.padding import Padding
 from specdec.backend.settings import LoadSettings
 from specdec.bundle import File
@@ -35,7 +35,7 @@ Prints = list[bytes]
 """For each position, a digest of every bit of its scores."""
 
 
-def settle_padding(decoder: Decoder, files: dict[str, File], settings: LoadSettings) -> None:
+def settle_padding(decoder: LoadedModel, files: dict[str, File], settings: LoadSettings) -> None:
     """Give the decoder its padding, from an earlier probe of these weights on this machine if it can."""
     choices = [*_candidates(decoder), None]
     path = settings.cache_folder / "widths" / _key(decoder, files, settings)
@@ -48,7 +48,7 @@ def settle_padding(decoder: Decoder, files: dict[str, File], settings: LoadSetti
     decoder.reproducible = padding is not None
 
 
-def find_padding(decoder: Decoder) -> Padding | None:
+def find_padding(decoder: LoadedModel) -> Padding | None:
     """The first candidate under which everything agrees. It leaves the slots empty."""
     tokens = np.random.default_rng(0).integers(decoder.vocab_size, size=LENGTH).tolist()
     tokens = tokens[: decoder.context_length]
@@ -87,7 +87,7 @@ def digests(scores: Scores) -> Prints:
     ]
 
 
-def _candidates(decoder: Decoder) -> Iterator[Padding]:
+def _candidates(decoder: LoadedModel) -> Iterator[Padding]:
     yield from RULES
     yield from (dataclasses.replace(rule, alone=True) for rule in RULES)
     yield Padding(least=decoder.provider.fixed_width, fixed=True)
@@ -117,7 +117,7 @@ def _neighbours_agree(model: Model, tokens: Sequence[int], reference: Prints) ->
     return True
 
 
-def _key(decoder: Decoder, files: dict[str, File], settings: LoadSettings) -> str:
+def _key(decoder: LoadedModel, files: dict[str, File], settings: LoadSettings) -> str:
     provider = decoder.provider
     facts = {
         "probe": VERSION,

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections import Counter
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from specdec.backend import nvidia, webgpu
@@ -14,6 +14,7 @@ from specdec.backend.settings import LoadSettings, Role
 from specdec.backend.tensorrt import engine_cache
 from specdec.bundle import Bundle, ModelEntry, Variant
 from specdec.errors import BundleError, ProviderError, SpecdecError
+from specdec.outline import read_outline
 
 SESSION_CONFIG = {
     # The draft's threads and the target's would otherwise spin against each other between passes.
@@ -51,6 +52,7 @@ def open_session(
 ) -> Any:
     """An `InferenceSession` for the variant's graph, with the model's work on `provider`."""
     name, path = model_name(entry, variant, role), bundle.path(variant.graph)
+    _check_weight_files(bundle, variant, name)
     _check_device(provider, settings.device_id)
     options = provider.options_for(settings, capture)
     try:
@@ -114,6 +116,17 @@ def _create(path: Path, provider: Provider, settings: LoadSettings, options: dic
     return ort().InferenceSession(
         path, config, providers, enable_fallback=False, read_config_from_model=False
     )
+
+
+def _check_weight_files(bundle: Bundle, variant: Variant, name: str) -> None:
+    """A graph names its weight files itself. Only those that the manifest lists beside it are read."""
+    listed, folder = bundle.files_of(variant), PurePosixPath(variant.graph).parent
+    for file in read_outline(bundle.path(variant.graph)).weight_files:
+        if (folder / file).as_posix() not in listed:
+            raise BundleError(
+                f"The graph of the {name} reads weights from {file!r:.200}, which is not one of its files.\n"
+                "Export the bundle again."
+            )
 
 
 def _check_device(provider: Provider, device_id: int) -> None:

@@ -8,7 +8,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from specdec.backend import nvidia
@@ -16,6 +16,7 @@ from specdec.backend.library import ort
 from specdec.backend.settings import MAX_WANTED, LoadSettings, Role
 from specdec.bundle import MAX_STEP, Bundle, ModelEntry, Variant
 from specdec.errors import BundleError, ProviderError
+from specdec.outline import Port, read_outline
 
 logger = logging.getLogger(__name__)
 
@@ -25,14 +26,14 @@ COMPLETE = "complete"
 
 
 def profile_options(
-    inputs: Mapping[str, Sequence[object]], variant: Variant, capacity: int, role: Role
+    inputs: Mapping[str, Port], variant: Variant, capacity: int, role: Role
 ) -> dict[str, str]:
     """One profile that spans every pass, from a single step to a chunk of a prefill.
 
     Given all three bounds, the provider builds while it loads, and never because of a later shape.
     It must name exactly the inputs with a free dimension, or a cached engine is taken for a stale one.
     """
-    free = {name: shape for name, shape in inputs.items() if not all(isinstance(n, int) for n in shape)}
+    free = [name for name, port in inputs.items() if None in port.shape]
     bounds = {"min": (1, 1), "opt": (TUNED_WIDTH[role],) * 2, "max": (MAX_STEP, MAX_WANTED)}
     options = {}
     for bound, (width, wanted) in bounds.items():
@@ -44,7 +45,7 @@ def profile_options(
         }
         cache = (1, variant.cache.heads, capacity, variant.cache.head_size)
         shapes |= {name: cache for name in free if name.startswith("past_key_values.")}
-        if variant.kind != "standard" or free.keys() - shapes.keys():
+        if variant.kind != "standard" or set(free) - shapes.keys():
             raise BundleError("TensorRT needs a graph made by `specdec-export --provider tensorrt`.")
         options[f"trt_profile_{bound}_shapes"] = ",".join(
             f"{name}:{'x'.join(map(str, shapes[name]))}" for name in free
@@ -68,8 +69,9 @@ def engine_cache(
     bundle: Bundle, entry: ModelEntry, variant: Variant, settings: LoadSettings, role: Role
 ) -> Iterator[dict[str, str]]:
     """The provider's options. Open the session inside the block, which holds the lock during a build."""
-    inputs = _declared_inputs(bundle.path(variant.graph))
-    options = profile_options(inputs, variant, settings.capacity_of(entry), role)
+    options = profile_options(
+        read_outline(bundle.path(variant.graph)).inputs, variant, settings.capacity_of(entry), role
+    )
     options["trt_fp16_enable"] = str(variant.cache.dtype == "float16")
     options["trt_bf16_enable"] = str(variant.cache.dtype == "bfloat16")
     folder = engine_folder(bundle, variant, settings, options)
@@ -129,9 +131,3 @@ def _try_lock(descriptor: int) -> bool:
     except (BlockingIOError, PermissionError):
         return False
     return True
-
-
-def _declared_inputs(graph: Path) -> dict[str, Sequence[object]]:
-    # The inner session parses the graph and stops there; the public one would load the weights too.
-    parsed = ort().capi._pybind_state.InferenceSession(ort().SessionOptions(), str(graph), True, False)
-    return {argument.name: argument.shape for argument in parsed.inputs_meta}

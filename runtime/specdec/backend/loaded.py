@@ -1,0 +1,21 @@
+"""What the backend's models offer beyond `specdec.model.Model`."""
+
+from typing import Any, Protocol
+
+from specdec.backend.padding import Padding
+from specdec.backend.providers import Provider
+from specdec.model import Model
+
+
+class LoadedModel(Model, Protocol):
+    session: Any
+    provider: Provider
+    captured_widths: tuple[int, ...]
+    """The widths that replay a captured graph. A narrower pass is padded to the next of them."""
+    padding: Padding
+    reproducible: bool
+    """Its scores were found to be the same to the bit at every width."""
+
+    def set_padding(self, padding: Padding) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,82 @@
+"""The checks, in order. Each relies on those before it."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from specdec.backend import LoadedModel, pick_variant
+from specdec.backend.session import nodes_left_over
+from specdec.bundle import Bundle, ModelEntry
+from specdec.doctor.finding import Finding
+from specdec.doctor.machine import check_machine
+from specdec.doctor.scores import check_passes, check_reference, read_reference
+from specdec.doctor.speed import PROMPTS, check_costs, check_speculation
+from specdec.engine import Engine
+from specdec.errors import SpecdecError
+from specdec.loading import EngineSettings, load_models, open_bundle
+from specdec.text import Tokenizer
+
+
+def examine(bundle: str | os.PathLike[str] | None = None, **load: Any) -> Iterator[Finding]:
+    """Findings as they come. `load` holds arguments of `Engine.load`. An error is the last finding."""
+    try:
+        settings = EngineSettings(**{**(Engine.load.__kwdefaults__ or {}), **load})
+        failed = False
+        for finding in check_machine({settings.provider, settings.draft_provider or ""}):
+            failed |= finding.status == "failure"
+            yield finding
+        if bundle is not None and not failed:
+            yield from _check_bundle(open_bundle(bundle, settings), settings)
+    except SpecdecError as error:
+        yield Finding("error", "failure", str(error), {"type": type(error).__name__})
+
+
+def _check_bundle(bundle: Bundle, settings: EngineSettings) -> Iterator[Finding]:
+    manifest = bundle.manifest
+    if altered := bundle.altered_files():
+        summary = f"altered since the export: {', '.join(altered)}. Copy or export the bundle again."
+        yield Finding("files", "failure", summary, {"altered": altered})
+        return
+    yield Finding("files", "ok", f"all {len(manifest.files)} have their hashes", {"altered": []})
+
+    tokenizer = Tokenizer.load(bundle.path(manifest.target.tokenizer))
+    models = load_models(bundle, settings)
+    try:
+        yield from _check_model(bundle, manifest.target, models.target, "target")
+        if manifest.draft and models.draft:
+            yield from _check_model(bundle, manifest.draft, models.draft, "draft")
+        engine = Engine(models, tokenizer, settings)  # which closes the models from here on
+    except BaseException:
+        models.close()
+        raise
+    with engine:
+        yield from check_speculation(engine)
+
+
+def _check_model(bundle: Bundle, entry: ModelEntry, model: LoadedModel, role: str) -> Iterator[Finding]:
+    variant, reference = pick_variant(entry, model.provider), read_reference(bundle, entry)
+    summary = f"{entry.source}, {variant.precision}, {variant.kind} graph on {model.provider.name}"
+    if model.captured_widths:
+        summary += f", captured at widths {', '.join(map(str, model.captured_widths))}"
+    data = {"provider": model.provider.name, "graph": variant.graph, "captured_widths": model.captured_widths}
+    yield Finding(role, "ok", summary, data)
+    yield _check_nodes(model, f"{role} nodes")
+    yield check_reference(model, variant, reference, f"{role} reference")
+    text = reference.tokens if reference else _sample(bundle, entry)
+    yield from check_passes(model, variant, text, role)
+    yield from check_costs(model, text, role)
+
+
+def _check_nodes(model: LoadedModel, check: str) -> Finding:
+    left = nodes_left_over(model.session, model.provider)
+    parts = [
+        f"on {where}: {', '.join(f'{count} {operator}' for operator, count in sorted(nodes.items()))}"
+        for where, nodes in left.items()
+    ]
+    summary = "; ".join(parts) or f"all on {model.provider.name}"
+    return Finding(check, "warning" if left else "ok", summary, {name: dict(n) for name, n in left.items()})
+
+
+def _sample(bundle: Bundle, entry: ModelEntry) -> list[int]:
+    tokens = Tokenizer.load(bundle.path(entry.tokenizer)).encode(" ".join(PROMPTS))
+    return [token for token in tokens if token < entry.vocab_size] or [0]

@@ -1,0 +1,153 @@
+"""Whether a model computes the right scores here: against transformers', and against its own."""
+
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specdec.backend import LoadedModel
+from specdec.bundle import Bundle, ModelEntry, Precision, Variant
+from specdec.doctor.finding import Finding
+from specdec.errors import BundleError, ProviderError
+from specdec.model import Model, Row, fitting, not_a_number
+
+KL_LIMITS: dict[Precision, float] = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05, "int8": 0.05, "int4": 0.5}
+"""Several times what rounding costs a healthy model. A broken kernel gives a KL of 1 or more."""
+NARROW = 4
+LONG_TEXT = 1100
+"""Past the lengths at which attention kernels start to work in blocks."""
+_MAX_REFERENCE_BYTES = 16 << 20
+
+Logits = NDArray[np.floating]
+
+
+@dataclass(frozen=True)
+class Reference:
+    tokens: list[int]
+    top_ids: NDArray[np.integer]
+    top_logprobs: Logits
+
+
+def read_reference(bundle: Bundle, entry: ModelEntry) -> Reference | None:
+    if entry.reference is None:
+        return None
+    path = bundle.path(entry.reference)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > _MAX_REFERENCE_BYTES:
+                raise ValueError("it is too large")
+        with np.load(path, allow_pickle=False) as arrays:
+            tokens, ids, logprobs = (arrays[name] for name in ("token_ids", "top_ids", "top_logprobs"))
+        kinds = (tokens.dtype.kind, ids.dtype.kind, logprobs.dtype.kind, ids.ndim)
+        if kinds != ("i", "i", "f", 2) or ids.shape != logprobs.shape or tokens.shape != ids.shape[:1]:
+            raise ValueError("its arrays do not fit together")
+        if min(tokens.min(), ids.min()) < 0 or max(tokens.max(), ids.max()) >= entry.vocab_size:
+            raise ValueError("a token lies outside the vocabulary")
+    except Exception as error:  # zipfile, zlib and NumPy each have errors of their own
+        raise BundleError(f"{entry.reference!r} is damaged: {error}. Export the bundle again.") from error
+    return Reference(tokens.tolist(), ids, logprobs)
+
+
+def check_reference(model: Model, variant: Variant, reference: Reference | None, check: str) -> Finding:
+    if reference is None:
+        return Finding(check, "note", "the bundle has no reference scores for this model")
+    tokens = reference.tokens[: model.context_length]
+    ids, expected = reference.top_ids[: len(tokens)], reference.top_logprobs[: len(tokens)].astype(np.float64)
+    logits = _score(model, tokens, 0, [16])
+    found = np.take_along_axis(_log_softmax(logits), ids, axis=1)
+    kl = _mean_kl(_with_rest(expected), _with_rest(found))
+    agreement = float(np.mean(logits.argmax(axis=1) == ids[:, 0]))
+    # A model that was lossy at export was warned about then. Here the question is the machine.
+    limit = max(KL_LIMITS[variant.precision], 3 * (variant.check.kl or 0))
+    summary = f"KL {kl:.2g} from transformers (limit {limit:.2g}), same top token at {agreement:.0%}"
+    data = {"kl": kl, "limit": limit, "top_agreement": agreement, "positions": len(tokens)}
+    return Finding(check, "ok" if kl <= limit else "failure", summary, data)
+
+
+def check_passes(model: LoadedModel, variant: Variant, text: Sequence[int], role: str) -> Iterator[Finding]:
+    """The same tokens, cut into passes in different ways, must give the same scores."""
+    tokens = np.resize(text, min(LONG_TEXT, model.context_length)).tolist()
+    head, tail = tokens[:48], max(len(tokens) - 24, 0)
+    narrow = _score(model, head, 0, [NARROW])
+    comparisons = {"widths": [(narrow, _score(model, head, 0, [model.max_wanted]))]}
+    if model.max_rows > 1 and len(head) >= 16:
+        comparisons["batch"] = _in_company(model, head, narrow)
+    _prefill(model, tokens[:tail])
+    whole = _score(model, tokens, tail, [model.max_wanted])
+    comparisons["widths"].append((whole, _score(model, tokens, tail, [1, 2, 3, 5, 1, 8])))  # a rollback, too
+
+    for name, pairs in comparisons.items():
+        kl = max(_mean_kl(_log_softmax(a), _log_softmax(b)) for a, b in pairs)
+        difference = max(float(np.abs(a - b).max()) for a, b in pairs)
+        data = {"kl": kl, "max_difference": difference, "padding": str(model.padding)}
+        check, summary = f"{role} {name}", f"logits differ by up to {difference:.2g}"
+        if kl > KL_LIMITS[variant.precision]:
+            advice = f"(KL {kl:.2g}): the {model.provider.name} provider computes this graph wrongly"
+            yield Finding(check, "failure", f"{summary} {advice}", data)
+        elif difference == 0:
+            yield Finding(check, "ok", f"the same logits to the bit, with {model.padding}", data)
+        elif role == "draft":
+            yield Finding(check, "ok", f"{summary}, which cannot change the text", data)
+        else:
+            yield Finding(check, "warning", f"{summary}, so speculation can change a near tie", data)
+    for slot in range(min(model.slots, 2)):
+        model.release(slot)
+
+
+def _in_company(model: Model, tokens: list[int], alone: Logits) -> list[tuple[Logits, Logits]]:
+    """Slot 0 holds the text, and goes back in it. Slot 1 starts it afresh in the same passes."""
+    pairs = []
+    for cuts in (((0, 6, 8), (1, 0, 7)), ((1, 7, 8), (0, 8, 13))):
+        rows = [Row(slot, start, tokens[start:end], end - start) for slot, start, end in cuts]
+        pairs.append((np.concatenate([alone[start:end] for _, start, end in cuts]), _logits(model, rows)))
+    return pairs
+
+
+def _prefill(model: Model, tokens: list[int]) -> None:
+    width = fitting(model, model.max_width, model.max_width)
+    for start in range(0, len(tokens), width):
+        model.forward([Row(0, start, tokens[start : start + width], 0)])
+
+
+def _score(model: Model, tokens: list[int], start: int, widths: list[int]) -> Logits:
+    """The logits of `tokens[start:]` in slot 0, in passes of the given widths in turn."""
+    parts: list[Logits] = []
+    while start < len(tokens):
+        piece = tokens[start : start + min(widths[len(parts) % len(widths)], model.max_wanted)]
+        parts.append(_logits(model, [Row(0, start, piece, len(piece))]))
+        start += len(piece)
+    return np.concatenate(parts)
+
+
+def _logits(model: Model, rows: list[Row]) -> Logits:
+    scores = model.forward(rows)
+    logits = np.array([scores.logits(index) for index in range(len(scores.mass))])
+    if not np.isfinite(logits).all():
+        raise not_a_number(model)
+    # Greedy decoding reads only the candidates that the graph picked, so those must be right too.
+    best = np.sort(logits, axis=1)[:, ::-1][:, : scores.top_ids.shape[1]]
+    picked = np.take_along_axis(logits, scores.top_ids.clip(0, model.vocab_size - 1), axis=1)
+    mass = np.exp(logits - best[:, :1], dtype=np.float64).sum(axis=1)
+    if not (
+        (best == picked).all() and (best == scores.top_logits).all() and np.allclose(scores.mass, mass, 1e-2)
+    ):
+        raise ProviderError(f"The top candidates of the {model.name} are not those of its logits.")
+    return logits
+
+
+def _log_softmax(logits: Logits) -> Logits:
+    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
+    result: Logits = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    return result
+
+
+def _with_rest(logprobs: Logits) -> Logits:
+    """Add one column for all the tokens that are not listed."""
+    rest = np.maximum(1 - np.exp(logprobs).sum(axis=1, keepdims=True), 1e-6)
+    return np.concatenate([logprobs, np.log(rest)], axis=1)
+
+
+def _mean_kl(p: Logits, q: Logits) -> float:
+    return abs(float(np.nan_to_num((np.exp(p) * (p - q)).sum(axis=1).mean(), nan=1e9)))
