@@ -1,0 +1,65 @@
+"""`specdec serve`."""
+
+import os
+from typing import Any
+
+import click
+
+from specdec.cli.common import Size, engine_options, load_engine
+from specdec.cli.terminal import note
+from specdec.errors import SpecdecError
+from specdec.options import check_number
+
+LOCAL_NAMES = ("localhost", "127.0.0.1", "::1")
+
+
+@click.command()
+@click.argument("bundle")
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=8000, help="Default: 8000. 0 takes a free one."
+)
+@click.option("--api-key", help="The key that clients must send. Default: $SPECDEC_API_KEY, or none.")
+@click.option("--model-name", help="What clients give as `model`. Default: the target's name.")
+@click.option("--allow-host", multiple=True, help="A Host header to accept besides localhost. Repeatable.")
+@click.option(
+    "--max-queue", type=int, default=64, show_default=True, help="Requests that may wait for a slot."
+)
+@click.option("--max-body-bytes", type=Size(), default="4MiB", show_default=True, help="The largest request.")
+@click.option("--drain-seconds", default=25.0, show_default=True, help="Time to finish requests at SIGTERM.")
+@engine_options
+def serve(
+    bundle: str,
+    host: str,
+    port: int,
+    api_key: str | None,
+    model_name: str | None,
+    allow_host: tuple[str, ...],
+    max_queue: int,
+    max_body_bytes: int,
+    drain_seconds: float,
+    load: dict[str, Any],
+) -> None:
+    """Serve BUNDLE through OpenAI's API, with a page to try it at /."""
+    try:
+        from specdec.server import ServerSettings, create_app, run
+    except ModuleNotFoundError as error:
+        raise SpecdecError(
+            f"The server needs {error.name}. Install specdec with the extra `serve`."
+        ) from error
+
+    check_number("--drain-seconds", drain_seconds, 0)
+    if api_key is None:  # not click's `envvar`, to which an empty key would silently mean no key
+        api_key = os.environ.get("SPECDEC_API_KEY")
+    with run.bind(host, port) as listener:
+        local = run.is_loopback(listener)
+        # Any web site can point its own name at 127.0.0.1. With no key, only the Host header gives it away.
+        hosts = (*LOCAL_NAMES, listener.getsockname()[0], *map(str.lower, (host, *allow_host)))
+        check_hosts = allow_host or (local and api_key is None)
+        settings = ServerSettings(model_name, api_key, max_body_bytes, hosts if check_hosts else None)
+        if not local and api_key is None:
+            note("Warning: whoever can reach this port can use the model. Set SPECDEC_API_KEY.")
+        with load_engine(bundle, load | {"max_queue": max_queue}) as engine:
+            app = create_app(engine, settings)
+            ready = f"Serving {app.state.service.model_name} at {run.url_of(listener)}"
+            run.serve(app, listener, drain_seconds, on_ready=lambda: note(ready))

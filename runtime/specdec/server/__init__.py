@@ -1,0 +1,6 @@
+"""An OpenAI-compatible HTTP server: a thin user of `Engine`. It needs the extra `serve`."""
+
+from specdec.server.app import create_app
+from specdec.server.settings import ServerSettings
+
+__all__ = ["ServerSettings", "create_app"]

@@ -1,0 +1,32 @@
+"""What an operator decides about a server, and the limits that are fixed."""
+
+from dataclasses import dataclass, field
+
+from specdec.errors import InvalidRequest
+from specdec.options import check_number
+
+MAX_NESTING = 64
+"""Levels of JSON in a body. Templates and schema compilers recurse on what they are given."""
+MAX_CHOICES = 128
+"""`n` times the number of prompts."""
+MAX_TOOLS = 128
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    model_name: str | None = None
+    """The name that requests must give as `model`. By default, the target's own."""
+    api_key: str | None = field(default=None, repr=False)
+    max_body_bytes: int = 4 << 20
+    allowed_hosts: tuple[str, ...] | None = None
+    """The names that a Host header may give. None allows any."""
+
+    def __post_init__(self) -> None:
+        check_number("max_body_bytes", self.max_body_bytes, 1, whole=True, required=True)
+        if self.model_name == "":
+            raise InvalidRequest("The model name is empty. Give a name, or leave the option out.")
+        key = self.api_key
+        if key is not None and not (key and all("!" <= character <= "~" for character in key)):
+            raise InvalidRequest(
+                "The API key is empty or cannot go in a header. Use visible ASCII characters, with no spaces."
+            )
