@@ -23,6 +23,7 @@ from specdec.decoding.sequence import Event, Sequence
 from specdec.drafters.draft_model import ModelDrafter
 from specdec.drafters.forced import GrammarDrafter
 from specdec.drafters.lookup import LookupDrafter
+from specdec.drafters.retokenized import RetokenizedDrafter
 from specdec.errors import InvalidRequest, SpecdecError
 from specdec.intake import Intake
 from specdec.loading import EngineSettings, Models, load_models, open_bundle
@@ -104,7 +105,7 @@ class Engine:
         return self.stream(prompt, **options).result
 
     def stream(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> Stream:
-        """Start a request, and read its chunks as they come. Bad input raises here, not at the first chunk."""
+        """Start a request, to read its chunks as they come. Bad input raises here, before any chunk."""
         return Stream(functools.partial(self._submit, prompt, options))
 
     async def agenerate(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> Result:
@@ -198,7 +199,10 @@ def _model_drafter(models: Models, tokenizer: Tokenizer, prefix_cache: bool) -> 
     manifest = models.bundle.manifest
     if models.draft is None or manifest.draft is None:
         return None
-    return ModelDrafter(models.draft, prefix_cache)
+    if manifest.draft.tokenizer == manifest.target.tokenizer:
+        return ModelDrafter(models.draft, prefix_cache)
+    draft_tokenizer = Tokenizer.load(models.bundle.path(manifest.draft.tokenizer))
+    return RetokenizedDrafter(models.draft, draft_tokenizer, tokenizer, prefix_cache)
 
 
 def _tag(events: "queue.SimpleQueue[tuple[int, Event]]", index: int, event: Event) -> None:

@@ -51,6 +51,9 @@ def end_tokens(folder: Path, tokenizer: Tokenizer) -> tuple[int, ...]:
 def sampling_defaults(folder: Path) -> SamplingDefaults:
     """What generation_config.json says, checked now so that it cannot fail every request later."""
     config = read_config(folder / "generation_config.json")
+    search = read_config(folder / "genai_config.json").get("search")
+    if not config and isinstance(search, dict) and search.get("do_sample"):  # else it holds only filler
+        config = search
     values = {field.name: config.get(field.name) for field in dataclasses.fields(SamplingDefaults)}
     if values["top_k"] == -1:  # another way to say "off"
         values["top_k"] = None
@@ -58,7 +61,7 @@ def sampling_defaults(folder: Path) -> SamplingDefaults:
     try:
         Options.resolve({}, dataclasses.replace(defaults, do_sample=True))
     except InvalidRequest as error:
-        raise BundleError(f"In generation_config.json of {str(folder)!r}, {error}") from error
+        raise BundleError(f"In the generation settings of {str(folder)!r}, {error}") from error
     return defaults
 
 

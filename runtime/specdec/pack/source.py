@@ -7,7 +7,7 @@ from typing import Any, cast, get_args
 from specdec.bundle import CacheShape, Precision, ProviderName, is_plain_path
 from specdec.errors import BundleError
 from specdec.hf_config import read_config
-from specdec.pack.outline import Outline, read_outline
+from specdec.outline import Outline, read_outline
 
 _PLAIN_INPUTS = {"input_ids", "attention_mask", "position_ids"}
 _CONTEXT_KEYS = ("context_length", "max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -110,6 +110,8 @@ def _cache_shape(graph: Path, outline: Outline, decoder: dict[str, Any]) -> Cach
     if missing := missing | ({"logits"} | presents) - outline.outputs.keys():
         raise refusal(f"lacks {min(missing)!r}")
 
+    if outline.overwrites_window:
+        raise refusal("overwrites its cache past the sliding window, so a rejected guess cannot be undone")
     logits = outline.outputs["logits"].shape
     if len(logits) != 3 or logits[1] == 1:
         raise refusal("gives logits for the last position only, so it cannot verify guesses")

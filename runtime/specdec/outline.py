@@ -34,6 +34,16 @@ class Outline:
     """Each file of external data, as the graph names it, and the size that it must have at least."""
     quantised_bits: Counter[int] = field(default_factory=Counter)
     """How many matrix products have weights of each number of bits."""
+    readers: Counter[str] = field(default_factory=Counter)
+    """For each input, how many nodes read it."""
+    attended: dict[str, str] = field(default_factory=dict)
+    """Each past that a GroupQueryAttention reads, and the present that it makes of it."""
+    overwrites_window: bool = False
+    """Its attention keeps a sliding window only, and drops what a rollback needs."""
+
+    def updates_in_place(self, past: str, present: str) -> bool:
+        """Whether one oversized buffer can be both. Any other reader would take its size for the length."""
+        return self.attended.get(past) == present and self.readers[past] == 1
 
 
 @dataclass(frozen=True)
@@ -74,8 +84,10 @@ class _Message:
         return next((value for at, value in self.fields() if at == number and isinstance(value, int)), None)
 
     def text(self, number: int) -> str:
-        child = self.child(number)
-        return child.data[child.start : min(child.end, child.start + _MAX_NAME)].decode()
+        return str(self.child(number))
+
+    def __str__(self) -> str:
+        return self.data[self.start : min(self.end, self.start + _MAX_NAME)].decode()
 
     def _varint(self, position: int) -> tuple[int, int]:
         value = 0
@@ -122,12 +134,18 @@ def _survey(graph: _Message, outline: Outline, depth: int) -> None:
     for tensor in graph.children(5):  # GraphProto.initializer
         _note_file(tensor, outline)
     for node in graph.children(1):
-        operator = node.text(4)
+        operator, inputs = node.text(4), [str(name) for name in node.children(1)]
+        outline.readers.update(name for name in inputs if name in outline.inputs)
+        if operator == "GroupQueryAttention":
+            outputs = [str(name) for name in node.children(2)]
+            outline.attended.update(zip(inputs[3:5], outputs[1:3], strict=False))
         if operator in {"MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QLinearMatMul"}:
             outline.quantised_bits[8] += 1
         for attribute in node.children(5):
             if operator == "MatMulNBits" and attribute.text(1) == "bits":
                 outline.quantised_bits[attribute.integer(3) or 4] += 1
+            if operator == "GroupQueryAttention" and attribute.text(1) == "sliding_window_cache":
+                outline.overwrites_window |= bool(attribute.integer(3))
             for tensor in attribute.children(5, 10):  # AttributeProto.t and .tensors
                 _note_file(tensor, outline)
             for branch in attribute.children(6, 11):  # .g and .graphs
