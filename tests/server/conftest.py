@@ -1,0 +1,35 @@
+from collections.abc import Iterator
+from pathlib import Path
+
+import openai
+import pytest
+
+from live_server import LiveServer, specdec_server
+from specdec.engine import Engine
+
+
+@pytest.fixture(scope="session")
+def server(tiny_bundle: Path) -> Iterator[LiveServer]:
+    flags = ("--model-name", "tiny", "--threads", 1, "--max-sequences", 4, "--max-body-bytes", "100kB")
+    with specdec_server(tiny_bundle, *flags) as server:
+        yield server
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="session")
+def client(server: LiveServer) -> Iterator[openai.OpenAI]:
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0, timeout=120) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def library(tiny_bundle: Path) -> Iterator[Engine]:
+    """The same model with no server in between: the source of right answers."""
+    with Engine.load(tiny_bundle, threads=1, max_sequences=4) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def endless(library: Engine) -> dict[str, int]:
+    """A logit_bias under which only max_tokens ends a text."""
+    return {str(token): -100 for token in library.manifest.end_tokens}

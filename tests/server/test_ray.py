@@ -1,0 +1,120 @@
+"""Two Ray Serve replicas, one of them killed under load.
+
+A Ray head asks cloud metadata addresses where it is, even with usage statistics and the dashboard off. So
+the cluster runs in a network namespace that has only loopback, or not at all. This file is also the
+program that runs in there.
+"""
+
+import importlib.util
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+
+# With a process namespace too, whatever Ray leaves behind ends with the program.
+ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+ISOLATED += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
+PROMPTS = [f"Count from {number}:" for number in range(6)]
+OPTIONS = {"max_tokens": 40, "temperature": 1, "seed": 3}
+
+
+def can_isolate():
+    return (
+        shutil.which("unshare") and subprocess.run([*ISOLATED, "true"], capture_output=True).returncode == 0
+    )
+
+
+@pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs the extra `ray`")
+def test_a_replica_dies_under_load_and_no_request_is_lost(tiny_bundle, library, tmp_path):
+    if not can_isolate():
+        pytest.skip("needs unshare, ip and the right to make namespaces")
+    report_file = tmp_path / "report.json"
+    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    run = subprocess.run(
+        [*ISOLATED, sys.executable, __file__, tiny_bundle, report_file],
+        env=os.environ | settings | {"SPECDEC_API_KEY": "sesame"},
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert run.returncode == 0, run.stderr[-4000:]
+    report = json.loads(report_file.read_text())
+    expected = {prompt: library.generate(prompt, **OPTIONS).text for prompt in PROMPTS}
+    assert len(report["answers"]) >= 36
+    assert [text for _, text in report["answers"]] == [expected[prompt] for prompt, _ in report["answers"]]
+    assert report["streamed"] == expected[PROMPTS[0]]
+    before, after = set(report["before"]), set(report["after"])
+    assert (len(before), len(after), before - after) == (2, 2, {report["killed"]})
+    assert report["keyless_status"] == 401
+
+
+def exercise(bundle, folder):
+    import ray
+    from ray import serve
+
+    from specdec.server.ray_serve import build
+
+    ray.init(
+        address="local", num_cpus=2, include_dashboard=False, object_store_memory=80 << 20, _temp_dir=folder
+    )
+    serve.start(http_options={"host": "127.0.0.1", "port": 8000})
+    serve.run(build({"bundle": bundle, "replicas": "2", "model_name": "tiny", "max_sequences": "4"}))
+    # Ray does not repeat a request whose replica died under it. The client does, as it would by default.
+    client = openai.OpenAI(base_url="http://127.0.0.1:8000/v1", api_key="sesame", max_retries=4, timeout=120)
+    answers, enough = [], threading.Event()
+
+    def keep_asking(prompt):
+        while not enough.is_set():
+            answers.append(
+                (prompt, client.completions.create(model="tiny", prompt=prompt, **OPTIONS).choices[0].text)
+            )
+
+    def replicas():
+        named = psutil.process_iter(["cmdline"])
+        return [p.pid for p in named if "ServeReplica" in " ".join(p.info["cmdline"] or ())]
+
+    def healthy():
+        return serve.status().applications["default"].deployments["specdec"].replica_states == {"RUNNING": 2}
+
+    def wait_for(condition):
+        while not condition() and not any(client.done() for client in clients):
+            time.sleep(0.1)
+
+    with ThreadPoolExecutor(len(PROMPTS)) as pool:
+        clients = [pool.submit(keep_asking, prompt) for prompt in PROMPTS]
+        try:
+            wait_for(lambda: len(answers) >= 12)
+            before = replicas()
+            psutil.Process(before[0]).kill()
+            count = len(answers)
+            wait_for(lambda: len(answers) >= count + 24)
+        finally:
+            enough.set()
+    for finished in clients:
+        finished.result()
+    while not (len(set(replicas()) - {before[0]}) == 2 and healthy()):
+        time.sleep(0.2)
+    stream = client.completions.create(model="tiny", prompt=PROMPTS[0], stream=True, **OPTIONS)
+    streamed = "".join(chunk.choices[0].text for chunk in stream)
+    with pytest.raises(openai.APIStatusError) as keyless:
+        client.with_options(api_key="wrong").models.list()
+    report = {"answers": answers, "streamed": streamed, "keyless_status": keyless.value.status_code}
+    return report | {"before": before, "killed": before[0], "after": replicas()}
+
+
+if __name__ == "__main__":
+    routes = Path("/proc/net/route").read_text().splitlines()[1:]
+    assert not routes and "lo" in dict(socket.if_nameindex()).values(), "Run this file through pytest."
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # short: it holds Unix sockets
+        Path(sys.argv[2]).write_text(json.dumps(exercise(sys.argv[1], scratch)))

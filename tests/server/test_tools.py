@@ -1,0 +1,46 @@
+"""tools/soak.py and tools/load.py, at a small size."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+
+import load
+import soak
+from live_server import specdec_server
+
+
+def test_a_short_soak_loses_and_crosses_nothing(tiny_bundle):
+    with specdec_server(tiny_bundle, "--threads", 1, "--max-body-bytes", soak.BODY_LIMIT) as server:
+        report = soak.soak(server, requests=120, clients=12)
+    assert report["outcomes"] == {"answered": 84, "cancelled": 24, "refused": 12}
+    assert report["faults"] == 0
+
+
+def test_the_soak_sees_a_wrong_text(server):
+    case = soak.Case("/v1/completions", {"prompt": "a", "temperature": 0}, ["someone else's answer"])
+    assert soak.attempt(server, [case], 1) == "crossed"
+
+
+def test_load_fills_every_row(tiny_bundle, tmp_path):
+    prompts, output = tmp_path / "prompts.jsonl", tmp_path / "report.json"
+    prompts.write_text(
+        "\n".join(json.dumps({"category": "a", "turns": ["Name a river. " * n]}) for n in (1, 40))
+    )
+    flags = "--clients 1 --clients 2 --requests 2 --turns 1 --max-tokens 4 --context 256 --threads 1"
+    flags += " --max-prompt-tokens 80 --history-tokens 100"
+    result = CliRunner().invoke(
+        load.main, [str(tiny_bundle), "--prompts", prompts, "--json", output, *flags.split()]
+    )
+    assert result.exit_code == 0, result.exception
+    report = json.loads(output.read_text())
+    levels = {name: list(row) for name, row in report["tokens_per_second"].items()}
+    assert levels == {load.AUTO: ["1", "2"], load.OFF: ["1", "2"], load.PLAIN: ["1"], load.LIBRARY: ["1"]}
+    assert report["prompts_kept"] == 1
+    assert report["second_turn"]["cached_tokens"] >= 64
+    assert len(report["ratios"]) == 5
+
+
+def test_load_compares_with_the_peers_best_setting_at_each_level():
+    speeds = {load.AUTO: {1: 30, 4: 60}, "llama-server, a": {1: 20, 4: 10}, "llama-server, b": {1: 10, 4: 80}}
+    assert list(load.ratios(speeds, {}).values()) == pytest.approx([1.5, 0.75])
