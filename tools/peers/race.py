@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,8 @@ from specdec.text.files import read_jsonl
 from . import genai, llama
 from .workshop import Workshop
 
-PEERS = {"genai": genai.start, "llama": llama.start}
+Start = Callable[[Workshop, str, str, int, int], AbstractContextManager[Contender]]
+PEERS: dict[str, Start] = {"genai": genai.start, "llama": llama.start}
 SETTINGS = {"genai": list(genai.SETTINGS), "llama": list(llama.SETTINGS)}
 
 _GREEDY = {"temperature": 0}

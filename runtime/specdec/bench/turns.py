@@ -10,7 +10,7 @@ from specdec.bench.worker import Worker
 
 WARM_UP = "Describe how a bicycle's gears work."
 WARM_UP_TOKENS = 24
-SETTLE_SECONDS = 0.05
+SETTLE_SECONDS = 0.1
 """A thread pool spins for a moment after its last job. That should not be on the next contender's time."""
 
 

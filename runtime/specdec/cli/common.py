@@ -22,7 +22,7 @@ Decorator = Callable[[Command], Command]
 PROVIDERS = ("cpu", "cuda", "tensorrt", "webgpu")
 
 
-class Size(click.ParamType):
+class Size(click.ParamType):  # type: ignore[type-arg]
     """A number of bytes, such as 4GB or 512MiB."""
 
     name = "size"
@@ -35,7 +35,7 @@ class Size(click.ParamType):
         return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(unit or " "))
 
 
-class Document(click.ParamType):
+class Document(click.ParamType):  # type: ignore[type-arg]
     """Text or JSON, given in place or as @FILE."""
 
     def __init__(self, name: str, kind: type = str) -> None:

@@ -120,7 +120,7 @@ def _compare(
 ) -> None:
     """The baseline is the fastest plain decoding, which pads nothing and so needs an engine of its own."""
     note("Answering again without speculation...")
-    plain_request = request | {
+    plain_request: dict[str, Any] = request | {
         "speculate": "off",
         "draft_tokens": None,
         "max_tokens": len(result.token_ids) or 1,

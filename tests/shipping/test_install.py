@@ -1,0 +1,167 @@
+"""The project as a user gets it: built, installed into a fresh environment, and run outside the checkout."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from specdec import Engine
+
+pytestmark = pytest.mark.install
+
+ROOT = Path(__file__).parents[2]
+SCRIPTS = "Scripts" if os.name == "nt" else "bin"
+ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"} | {"UV_PYTHON_DOWNLOADS": "never"}
+
+
+def run(*command, cwd=None, stdin=""):
+    done = subprocess.run(
+        list(map(str, command)), cwd=cwd, env=ENVIRONMENT, input=stdin, capture_output=True, encoding="utf-8"
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def uv(*arguments):
+    return run(sys.executable, "-m", "uv", *arguments)
+
+
+def find_python(version):
+    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
+    for path in filter(
+        None, [shutil.which(f"python{version}"), *pyenv.glob(f"versions/{version}.*/bin/python")]
+    ):
+        if subprocess.run([path, "--version"], capture_output=True).returncode == 0:  # pyenv's shims may not
+            return path
+    pytest.skip(f"Python {version} is not installed")
+
+
+class Site:
+    """A fresh environment."""
+
+    def __init__(self, folder, python=sys.executable):
+        self.folder = folder
+        uv("venv", "--python", python, folder)
+
+    def install(self, *arguments):
+        uv("pip", "install", "--python", self.folder, *arguments)
+
+    def run(self, program, *arguments, stdin=""):
+        return run(self.folder / SCRIPTS / program, *arguments, cwd=self.folder, stdin=stdin)
+
+    def generate(self, bundle, *flags):
+        return json.loads(
+            self.run("specdec", "generate", bundle, "Hello", "--max-tokens=16", "--json", *flags)
+        )
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """The wheel is built from the sdist, so a file that the sdist lacks is missed in both."""
+    folder = tmp_path_factory.mktemp("dist")
+    uv("build", ROOT, "--python", sys.executable, "--out-dir", folder)
+    return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz"))}
+
+
+@pytest.fixture(scope="module")
+def expected(tiny_bundle):
+    with Engine.load(tiny_bundle) as engine:
+        return engine.generate([{"role": "user", "content": "Hello"}], max_tokens=16).token_ids
+
+
+def test_the_wheel_has_every_file_of_both_packages(built):
+    sources = {
+        path.relative_to(ROOT / top).as_posix()
+        for top in ("runtime", "export")
+        for path in (ROOT / top).glob("specdec*/**/*")
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+    with zipfile.ZipFile(built["wheel"]) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == sources
+    assert {"specdec/py.typed", "specdec_export/py.typed"} <= sources
+
+
+@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+def test_each_form_installs_lean_and_generates(form, built, tiny_bundle, expected, tmp_path):
+    if form == "git" and not (ROOT / ".git").exists():
+        pytest.skip("not a git checkout")
+    site = Site(tmp_path / "site")
+    url = f"git+{ROOT.as_uri()}" if form == "git" else built[form].as_uri()
+    site.install("--compile-bytecode", f"specdec-onnx[cpu] @ {url}")  # pip compiles, and that takes room
+    assert site.generate(tiny_bundle)["token_ids"] == expected
+
+    packages = {
+        entry["name"] for entry in json.loads(uv("pip", "list", "--python", site.folder, "--format=json"))
+    }
+    assert "onnxruntime" in packages
+    assert not packages & {"torch", "transformers", "optimum", "optimum-onnx", "onnx", "onnx-ir"}
+    files = [Path(folder, name) for folder, _, names in os.walk(site.folder) for name in names]
+    assert sum(path.lstat().st_size for path in files) < 250e6
+
+
+def test_a_missing_extra_is_named(built, tiny_bundle, tmp_path):
+    site = Site(tmp_path / "site")
+
+    def complaint(program, *arguments):
+        command = [site.folder / SCRIPTS / program, *arguments]
+        done = subprocess.run(command, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True)
+        assert done.returncode == 1
+        assert "Traceback" not in done.stderr
+        return done.stderr
+
+    site.install(built["wheel"])
+    assert "[cpu]" in complaint("specdec", "generate", tiny_bundle, "Hello")
+    site.install(f"{built['wheel']}[cpu]")
+    assert "[json]" in complaint("specdec", "generate", tiny_bundle, "Hello", "--regex=a")
+    assert "[serve]" in complaint("specdec", "serve", tiny_bundle)
+    assert "export]" in complaint("specdec-export", tiny_bundle.parent / "target", "-o", "bundle")
+
+
+@pytest.mark.parametrize(("python", "resolution"), [("3.11", "lowest-direct"), ("3.13", "highest")])
+def test_the_declared_versions_work(python, resolution, built, tiny_bundle, expected, tmp_path):
+    site = Site(tmp_path / "site", find_python(python))
+    extras = ("--extra=cpu", "--extra=json", "--extra=serve")
+    site.install(f"--resolution={resolution}", "-r", ROOT / "pyproject.toml", *extras)
+    site.install("--no-deps", built["wheel"])
+
+    assert site.generate(tiny_bundle, "--draft-tokens=3")["token_ids"] == expected
+    assert site.generate(tiny_bundle, "--regex=yes|no", "--top-p=0.9", "--seed=1")["text"] in ("yes", "no")
+    assert "overall" in site.run(
+        "specdec", "bench", tiny_bundle, "--task=chat", "--mode=auto", "--max-tokens=4"
+    )
+    (tmp_path / "in.jsonl").write_text('{"prompt": "Hello", "max_tokens": 16}')
+    line = site.run("specdec", "generate", tiny_bundle, "--input", tmp_path / "in.jsonl")
+    assert json.loads(line)["token_ids"] == expected
+    assert served_answer(site, tiny_bundle)["choices"][0]["message"]["content"] == json.loads(line)["text"]
+
+
+def served_answer(site, bundle):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    body = {"model": bundle.name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}
+    url, headers = f"http://127.0.0.1:{port}", {"Content-Type": "application/json"}
+    client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    command = [site.folder / SCRIPTS / "specdec", "serve", bundle, f"--port={port}"]
+    with subprocess.Popen(command, cwd=site.folder, env=ENVIRONMENT) as server:
+        try:
+            for _ in range(600):
+                assert server.poll() is None
+                try:
+                    client.open(f"{url}/ready").close()
+                    break
+                except OSError:
+                    time.sleep(0.1)
+            request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
+            with client.open(request) as response:
+                return json.load(response)
+        finally:
+            server.terminate()
