@@ -39,7 +39,7 @@ class Intake:
         items: Any = prompt.tolist() if isinstance(prompt, np.ndarray) and prompt.ndim == 1 else prompt
         if not isinstance(items, str | list | tuple):
             raise InvalidRequest(
-                f"A prompt is a string, a list of chat messages or a list of token ids, not {type(items).__name__}."
+                f"A prompt is a string, or a list of chat messages or token ids, not {type(items).__name__}."
             )
         is_chat = bool(items) and isinstance(items[0], Mapping)
         if not is_chat and (options.tools or options.template_args):
@@ -49,7 +49,7 @@ class Intake:
                 self._check_length(len(items))
             self._check_ids(items, "The prompt")
             return [int(token) for token in items]
-        if is_chat:
+        if not isinstance(items, str):
             items = self._tokenizer.render_chat(
                 items, tools=options.tools, template_args=options.template_args
             )
@@ -87,16 +87,14 @@ class Intake:
         if length >= self._context_length:
             cure = " or raise max_context" * (self._context_length < self._manifest.target.context_length)
             raise ContextOverflow(
-                f"The prompt has {length} tokens, which leaves no room in a context of {self._context_length}. "
+                f"The prompt has {length} tokens, too many for a context of {self._context_length}. "
                 f"Shorten it{cure}."
             )
 
     def _check_ids(self, ids: Any, where: str) -> None:
         for token in ids:
             if isinstance(token, bool) or not isinstance(token, Integral):
-                raise InvalidRequest(
-                    f"{where} holds {token!r:.40}, where a token id, a whole number, belongs."
-                )
+                raise InvalidRequest(f"{where} holds {token!r:.40}. A token id is a whole number.")
             if not 0 <= int(token) < self._vocab_size:
                 shown = f"the id {token}" if int(token).bit_length() <= 64 else "a huge id"
                 raise InvalidRequest(

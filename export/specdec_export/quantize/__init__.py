@@ -1,14 +1,16 @@
 """How weights are stored and multiplied. Every matrix product and embedding of a graph is written here."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from importlib import resources
 from typing import Protocol
 
 from specdec_export.builds import Build
 from specdec_export.graph import Graph
 from specdec_export.parts import Array, Embedding, Product
+from specdec_export.quantize import conditioning
 from specdec_export.quantize.blocks import BlockWeights
 from specdec_export.quantize.floats import FloatWeights
+from specdec_export.quantize.rotated import RotatedWeights
 
 
 class Weights(Protocol):
@@ -22,14 +24,26 @@ class Weights(Protocol):
 
 
 class Quantizer:
-    """Serves all the builds of one model. `scratch` is a folder that goes when the export ends."""
+    """Serves all the builds of one model."""
 
-    def __init__(self, builds: Sequence[Build], scratch: Path) -> None:
+    def __init__(self, builds: Sequence[Build]) -> None:
         self.calibration_text = ""
         """If there is one, `observe` sees its activations before the first graph is written."""
+        if any(_rounds_activations(build) for build in builds):
+            self.calibration_text = resources.files(__name__).joinpath("calibration.txt").read_text("utf-8")
+        self._conditioners: dict[str, conditioning.Conditioner] = {}
 
     def observe(self, product: Product, weight: Array, inputs: Array) -> None:
         """Called once for each product, in order: its weight [N, K] and its inputs [tokens, K]."""
+        if conditioning.pays_for(product):
+            self._conditioners[product.name] = conditioning.Conditioner.fit(weight, inputs)
 
     def lowering(self, graph: Graph, build: Build) -> Weights:
+        if _rounds_activations(build):
+            return RotatedWeights(graph, build, self._conditioners)
         return BlockWeights(graph, build) if build.quantized else FloatWeights(graph)
+
+
+def _rounds_activations(build: Build) -> bool:
+    """The CPU is fast only in integers. A GPU expands the weights instead, and likes blocks of 32."""
+    return build.quantized and build.provider == "cpu"

@@ -1,4 +1,6 @@
-"""Weights of 8 or 4 bits in symmetric blocks, rounded to the nearest level."""
+"""Weights of 8 or 4 bits in symmetric blocks, each with a scale of its own."""
+
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,70 +11,105 @@ from specdec_export.parts import Array, Embedding, Product
 from specdec_export.quantize.floats import FloatWeights, add_bias
 
 BLOCK = 32
-_ROWS_AT_ONCE = 256  # keeps the temporaries in the processor's cache
+_ROWS_AT_ONCE = 64  # keeps the temporaries in the processor's cache
 
 
-def round_to_blocks(weight: Array, bits: int) -> tuple[NDArray[np.uint8], Array]:
-    """[N, K] -> codes [N, blocks, BLOCK * bits / 8] and scales [N, blocks]. Code 2 ** (bits - 1) is zero."""
+class StoredBlocks(NamedTuple):
+    codes: str
+    scales: str
+    shape: tuple[int, ...]
+    bits: int
+    block: int
+
+
+def largest_block(columns: int, limit: int) -> int:
+    """The largest size up to `limit` that the kernels know and that leaves no block part empty."""
+    return next((block for block in (256, 128, 64) if block <= limit and columns % block == 0), BLOCK)
+
+
+def round_to_blocks(
+    weight: Array, bits: int, block: int, clip: float = 1.0
+) -> tuple[NDArray[np.uint8], Array]:
+    """[N, K] -> codes [N, blocks, block * bits / 8] and scales [N, blocks]. Code 2 ** (bits - 1) is zero."""
     zero = 1 << (bits - 1)
     codes, scales = [], []
     for start in range(0, len(weight), _ROWS_AT_ONCE):
         rows = weight[start : start + _ROWS_AT_ONCE]
-        blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % BLOCK))).reshape(len(rows), -1, BLOCK)
+        blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % block))).reshape(len(rows), -1, block)
         # The value farthest from zero takes the lowest code, since that side has one level more.
-        scale = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=2, keepdims=True), axis=2) / -zero
-        levels = np.rint(blocks / np.where(scale == 0, 1, scale)) + zero
-        code = levels.clip(0, 2 * zero - 1).astype(np.uint8)
+        step = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=2, keepdims=True), axis=2) * (
+            clip / -zero
+        )
+        levels = np.rint(blocks / np.where(step == 0, 1, step)).clip(-zero, zero - 1)
+        # Given the levels, the scale of least squared error.
+        norms = np.einsum("nbk,nbk->nb", levels, levels)
+        scales.append(np.einsum("nbk,nbk->nb", levels, blocks) / np.maximum(norms, 1))
+        code = (levels + zero).astype(np.uint8)
         codes.append(code if bits == 8 else code[..., 0::2] | code[..., 1::2] << 4)
-        scales.append(scale[..., 0])
     return np.concatenate(codes), np.concatenate(scales)
+
+
+def store_blocks(
+    graph: Graph, name: str, weight: Array, bits: int, block: int, clip: float = 1.0
+) -> StoredBlocks:
+    codes, scales = round_to_blocks(weight, bits, block, clip)
+    names = graph.weight(f"{name}.codes", codes), graph.weight(f"{name}.scales", scales.astype(graph.dtype))
+    return StoredBlocks(*names, weight.shape, bits, block)
+
+
+def block_product(graph: Graph, build: Build, x: str, stored: StoredBlocks) -> str:
+    return graph.op(
+        "MatMulNBits",
+        x,
+        stored.codes,
+        stored.scales,
+        domain=CONTRIB,
+        N=stored.shape[0],
+        K=stored.shape[1],
+        bits=stored.bits,
+        block_size=stored.block,
+        # The CPU is fast only if it may round the activations to int8 too.
+        accuracy_level=4 if build.provider == "cpu" else 0,
+    )
 
 
 class BlockWeights:
     def __init__(self, graph: Graph, build: Build) -> None:
         self._graph = graph
         self._build = build
-        self._stored: dict[str, tuple[str, str]] = {}
+        self._stored: dict[str, StoredBlocks] = {}
 
     def product(self, product: Product, x: str) -> str:
-        rows, columns = product.shape
-        y = self._graph.op(
-            "MatMulNBits",
-            x,
-            *self._store(product),
-            domain=CONTRIB,
-            N=rows,
-            K=columns,
-            bits=self._build.bits,
-            block_size=BLOCK,
-            # The CPU is fast only if it may round the activations to int8 too.
-            accuracy_level=4 if self._build.provider == "cpu" else 0,
+        return add_bias(
+            self._graph, product, block_product(self._graph, self._build, x, self._store(product))
         )
-        return add_bias(self._graph, product, y)
 
     def embedding(self, embedding: Embedding, ids: str) -> str:
         graph, (rows, columns) = self._graph, embedding.shape
         if embedding.tied_to is None or columns % BLOCK:
             return FloatWeights(graph).embedding(embedding, ids)
-        codes, scales = self._store(embedding.tied_to)
+        stored = self._store(embedding.tied_to)
         blocks = graph.op(
             "GatherBlockQuantized",
-            codes,
+            stored.codes,
             ids,
-            graph.reshape(scales, rows, -1, 1),
+            graph.reshape(stored.scales, rows, -1, 1),
             domain=CONTRIB,
-            bits=self._build.bits,
-            block_size=BLOCK,
+            bits=stored.bits,
+            block_size=stored.block,
             gather_axis=0,
             quantize_axis=2,
         )
         return graph.reshape(blocks, -1, columns)
 
-    def _store(self, product: Product) -> tuple[str, str]:
+    def _store(self, product: Product) -> StoredBlocks:
         if product.name not in self._stored:
-            codes, scales = round_to_blocks(product.weight(), self._build.bits)
-            self._stored[product.name] = (
-                self._graph.weight(f"{product.name}.codes", codes),
-                self._graph.weight(f"{product.name}.scales", scales.astype(self._graph.dtype)),
+            build, bits, block = self._build, self._build.bits, BLOCK
+            if build.provider == "cpu" and product.role == "head" and not build.is_draft:
+                bits = 8  # its errors reach the logits undamped
+            if build.provider == "cpu" and (build.is_draft or product.role == "head"):
+                block = largest_block(product.shape[1], 128 if bits == 8 else 64)  # faster, a little coarser
+            self._stored[product.name] = store_blocks(
+                self._graph, product.name, product.weight(), bits, block
             )
         return self._stored[product.name]

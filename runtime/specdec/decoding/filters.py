@@ -45,7 +45,7 @@ def filtered(candidates: Candidates, options: Options) -> Distribution | None:
         if not complete and (mass is None or options.top_k):
             return None  # top-p takes a share of a total that is not known
         cumulative = weights.cumsum()
-        total = cumulative[-1] if complete else mass
+        total = cumulative[-1] if complete or mass is None else mass
         count = int(cumulative.searchsorted(options.top_p * total)) + 1
         complete |= count <= len(order)
     if options.min_p > 0:

@@ -33,7 +33,7 @@ class Ledger:
         return min(common_prefix(self.held[slot], tokens), len(tokens) - 1)
 
     def adopt(self, slot: int, tokens: Sequence[int], key: str | None) -> int:
-        """Give a slot to a new sequence, with the longest prefix that any slot has of it. Returns its length."""
+        """Start a text in a slot, from the longest prefix that any slot has of it. Returns that length."""
         lengths = [self.reusable(other, tokens, key) for other in range(len(self.held))]
         length, longest = lengths[slot], max(lengths)
         if longest >= length + MIN_COPIED and self.model.copy_prefix(lengths.index(longest), slot, longest):
@@ -42,7 +42,7 @@ class Ledger:
         return length
 
     def _embeddable(self, row: Row) -> Row:
-        """A target with a padded vocabulary can choose an id that the draft lacks. The draft reads 0 for it."""
+        """A target with a padded vocabulary can choose an id that the draft lacks, which then reads 0."""
         size = self.model.vocab_size
         return (
             row if max(row.tokens) < size else row._replace(tokens=[t if t < size else 0 for t in row.tokens])

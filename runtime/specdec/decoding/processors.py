@@ -72,12 +72,12 @@ class Penalties:
 
 class Bias:
     def __init__(self, biases: Mapping[int, float], vocab_size: int) -> None:
-        self._biases = np.zeros(vocab_size, np.float32)
+        self._biases = np.zeros(vocab_size)
         self._biases[list(biases)] = list(biases.values())
         self.only_lowers = max(biases.values()) <= 0
 
     def apply(self, ids: Ids | slice, logits: Floats) -> Floats:
-        return logits + self._biases[ids]
+        return logits + self._biases[ids].astype(logits.dtype)
 
     def advance(self, token: int) -> None:
         """A bias has no history."""

@@ -28,7 +28,7 @@ class Proposer:
         self._clock = clock
 
     def propose(self, sequences: list[Sequence], room: int, alone: bool) -> None:
-        """Add up to `room` guesses in all. `alone` says that nobody waits while a draft model catches up."""
+        """Add up to `room` guesses in all. If `alone`, nobody waits on the draft's prefill."""
         planner = self.planner
         growing = [sequence for sequence in sequences if sequence.options.speculate != "off"]
         while room > 0 and (growing := [sequence for sequence in growing if self._can_grow(sequence)]):

@@ -32,7 +32,7 @@ class Round:
         clock: Callable[[], float] = time.perf_counter,
         beside: Executor | None = None,
     ) -> None:
-        """`beside` runs the target while this thread drafts on. Give it if the two have devices of their own."""
+        """`beside` runs the target while this thread drafts on: for models with devices of their own."""
         self.target, self.proposer, self.clock = target, proposer, clock
         self._planner, self._beside = proposer.planner, beside
 

@@ -51,7 +51,7 @@ class ModelDrafter:
         self._ledger.release(slot)
 
     def _read(self, sequence: Sequence) -> int:
-        """How much of the sequence, guesses included, the cache holds. Never all: the last is to be scored."""
+        """How much of the sequence and its guesses is cached. Never all: the last is to be scored."""
         tokens, guesses, held = sequence.tokens, sequence.guesses, self._ledger.held[sequence.slot]
         agreed: int | None = sequence.notes.get(self.origin)
         if agreed is None:

@@ -9,7 +9,7 @@ class Match(NamedTuple):
 
 
 class SuffixIndex:
-    """A state stands for the substrings that end at the same places. Appending takes constant time on average."""
+    """A state stands for the substrings that end at the same places. Appending takes amortised O(1)."""
 
     def __init__(self) -> None:
         self.size = 0

@@ -1,0 +1,74 @@
+"""Makes a product safe to round coarsely, and so cheap to verify.
+
+With one scale for a whole row, each further token in a pass costs only integer arithmetic. But a model's
+activations have channels hundreds of times the rest, which would take all of such a row's range. Three changes,
+none of which alters the product, deal with them:
+
+1. The worst channels are set aside and multiplied in floats (after Dettmers et al., LLM.int8()).
+2. The others are scaled, so that weights and activations share the difficulty (Xiao et al., SmoothQuant).
+3. Groups of channels are rotated, which spreads what peaks remain (Ashkboos et al., QuaRot).
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specdec_export.parts import Array, Product
+
+GROUP = 64
+OUTLIERS = 16
+MIN_WEIGHTS = 3 << 20
+"""In a smaller product the further nodes take longer than they save."""
+
+
+def pays_for(product: Product) -> bool:
+    rows, columns = product.shape
+    # A head may share its codes with the embedding, which needs them as they are.
+    return product.role != "head" and rows * columns >= MIN_WEIGHTS and columns % GROUP == 0
+
+
+def rotation() -> Array:
+    """Sylvester's Hadamard matrix, orthonormal: [GROUP, GROUP]."""
+    matrix = np.ones((1, 1))
+    while len(matrix) < GROUP:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    return np.asarray(matrix / np.sqrt(GROUP), np.float32)
+
+
+@dataclass(frozen=True)
+class Conditioner:
+    """x @ W.T == rotate(x * factors) @ condition(W).T + x[:, outliers] @ W[:, outliers].T"""
+
+    outliers: NDArray[np.int32]
+    factors: Array
+    """[K]. Zero for the outliers."""
+
+    @classmethod
+    def fit(cls, weight: Array, inputs: Array) -> "Conditioner":
+        """From the weight [N, K] and its inputs [tokens, K] on a text."""
+        weight_size = _with_floor(np.sqrt(np.einsum("nk,nk->k", weight, weight)))
+        effect = np.square(inputs * weight_size, dtype=np.float64)
+        energy = effect.sum(axis=1, keepdims=True) + 1e-30
+        share = effect / energy  # of each channel in each token's output
+        # A text's first token has massive channels of its own, and every later token attends to it.
+        rank = share.mean(axis=0) + 0.2 * share[0] + 0.02 * share.max(axis=0)
+        outliers = np.sort(np.argsort(-rank, kind="stable")[:OUTLIERS]).astype(np.int32)
+
+        restraint = np.minimum(1, 4 * np.median(energy) / energy)  # no such token may set the scales alone
+        input_size = _with_floor(np.sqrt((np.square(inputs) * restraint).mean(axis=0)))
+        # Random signs, or channels that rise and fall together would add up in one rotated channel.
+        signs = np.random.default_rng(0).choice([-1, 1], len(input_size))
+        factors = (signs * np.sqrt(weight_size / input_size)).astype(np.float32)
+        factors[outliers] = 0
+        return cls(outliers, factors)
+
+    def condition(self, weight: Array) -> Array:
+        inverse = np.divide(1, self.factors, out=np.zeros_like(self.factors), where=self.factors != 0)
+        return ((weight * inverse).reshape(-1, GROUP) @ rotation()).reshape(weight.shape)
+
+
+def _with_floor(sizes: NDArray[np.floating]) -> NDArray[np.floating]:
+    """A channel that was silent on this text may speak on another."""
+    floored: NDArray[np.floating] = np.maximum(sizes, 0.05 * sizes.mean() + 1e-12)
+    return floored

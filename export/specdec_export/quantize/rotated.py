@@ -1,0 +1,57 @@
+"""Integer products for the CPU, with as few scales as the text's quality allows. See conditioning.py."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from specdec_export.builds import Build
+from specdec_export.graph import CONTRIB, Graph
+from specdec_export.parts import Array, Embedding, Product
+from specdec_export.quantize.blocks import BlockWeights, block_product, largest_block, store_blocks
+from specdec_export.quantize.conditioning import GROUP, Conditioner, rotation
+from specdec_export.quantize.floats import add_bias
+
+_INT4_CLIP = 0.86
+"""Rotated weights are bell-shaped: finer steps for most are worth clipping a block's largest few."""
+
+
+class RotatedWeights:
+    def __init__(self, graph: Graph, build: Build, conditioners: Mapping[str, Conditioner]) -> None:
+        self._graph, self._build, self._conditioners = graph, build, conditioners
+        self._others = BlockWeights(graph, build)
+
+    def embedding(self, embedding: Embedding, ids: str) -> str:
+        return self._others.embedding(embedding, ids)
+
+    def product(self, product: Product, x: str) -> str:
+        conditioner = self._conditioners.get(product.name)
+        if conditioner is None:
+            return self._others.product(product, x)
+        graph, name, weight = self._graph, product.name, product.weight()
+
+        scaled = graph.op("Mul", x, graph.weight(f"{name}.factors", conditioner.factors))
+        groups = graph.op("MatMul", graph.reshape(scaled, -1, GROUP), graph.constant(rotation(), np.float32))
+        rotated, conditioned = graph.reshape(groups, -1, product.shape[1]), conditioner.condition(weight)
+        if self._build.bits == 8:
+            y = self._per_channel(name, rotated, conditioned)
+        else:
+            block = largest_block(product.shape[1], 256)
+            stored = store_blocks(graph, name, conditioned, 4, block, _INT4_CLIP)
+            y = block_product(graph, self._build, rotated, stored)
+
+        outliers = graph.op("Gather", x, graph.weight(f"{name}.outliers", conditioner.outliers), axis=1)
+        their_weight = graph.weight(f"{name}.outlier_weight", weight[:, conditioner.outliers].T)
+        return add_bias(graph, product, graph.op("Gemm", outliers, their_weight, y))
+
+    def _per_channel(self, name: str, x: str, weight: Array) -> str:
+        """One scale for each token and one for each output, so a token never depends on its neighbours."""
+        graph = self._graph
+        scales = np.maximum(np.maximum(weight.max(axis=1), -weight.min(axis=1)), 1e-20) / 127
+        weight /= scales[:, None]
+        codes = np.rint(weight, out=weight).astype(np.int8).T  # [K, N]
+        # A row of zeros divides to NaN, but whatever that rounds to is multiplied by its peak, 0, again.
+        peak = graph.op("ReduceMax", graph.op("Abs", x), graph.constant([1]))  # [T, 1]
+        step, zero = graph.constant(1 / 127, np.float32), graph.constant(128, np.uint8)
+        rounded = graph.op("QuantizeLinear", graph.op("Div", x, peak), step, zero)
+        stored = graph.weight(f"{name}.codes", codes), step, graph.weight(f"{name}.scales", scales)
+        return graph.op("Mul", graph.op("MatMulIntegerToFloat", rounded, *stored, zero, domain=CONTRIB), peak)

@@ -1,0 +1,218 @@
+"""Scripted models, and the decoding loop around them, for tests that run in milliseconds."""
+
+import functools
+import time
+
+import numpy as np
+
+from specdec.decoding.calibration import calibrate
+from specdec.decoding.ledger import Ledger
+from specdec.decoding.planner import Planner
+from specdec.decoding.proposer import Proposer
+from specdec.decoding.round import Round
+from specdec.decoding.sampler import Sampler
+from specdec.decoding.scheduler import Scheduler
+from specdec.decoding.sequence import Sequence
+from specdec.drafters.draft_model import ModelDrafter
+from specdec.drafters.forced import GrammarDrafter
+from specdec.drafters.lookup import LookupDrafter
+from specdec.model import Scores
+from specdec.options import Options
+from specdec.results import Chunk
+
+
+class Clock:
+    """Time passes only when a scripted model runs."""
+
+    def __init__(self):
+        self.now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+def random_logits(vocab_size, seed, scale=1.5, memory=None):
+    """Logits that are a fixed, random function of the history, or of its last `memory` tokens."""
+
+    @functools.cache
+    def logits(history):
+        return np.random.default_rng([seed, len(history), *history]).normal(0, scale, vocab_size)
+
+    return lambda history: logits(tuple(history[-memory:] if memory else history))
+
+
+def near(logits, vocab_size, seed, noise=0.7):
+    """A draft for `logits`."""
+    error = random_logits(vocab_size, seed, noise)
+    return lambda history: logits(history) + error(history)
+
+
+def reciting(text, vocab_size):
+    """Logits that say text[n] after any n tokens."""
+    return lambda history: 30.0 * (np.arange(vocab_size) == text[len(history) % len(text)])
+
+
+class ScriptedModel:
+    """Has a cache like a real model, and so gives wrong scores if the loop rolls back wrongly."""
+
+    def __init__(self, logits, vocab_size, *, cost=None, top=64, least=1, sleep=0.0, **limits):
+        self.logits, self.vocab_size, self.top, self.least, self.sleep = logits, vocab_size, top, least, sleep
+        self.cost, self.clock = cost or (lambda width, context: 0.01), Clock()
+        self.name, self.context_length, self.slots = "scripted model", 4096, 4
+        self.max_rows, self.max_width, self.max_wanted = 64, 128, 64
+        vars(self).update(limits)
+        self.cache = [[] for _ in range(self.slots)]
+        self.passes, self.rows_fetched = [], 0
+
+    def padded(self, width):
+        return max(width, self.least)
+
+    def forward(self, rows):
+        width = sum(self.padded(len(row.tokens)) for row in rows)
+        assert 0 < len({row.slot for row in rows}) == len(rows) <= self.max_rows
+        assert width <= self.max_width and sum(row.wanted for row in rows) <= self.max_wanted
+        self.passes.append(rows)
+        self.clock.now += self.cost(width, sum(row.start for row in rows))
+        if self.sleep:
+            time.sleep(self.sleep)
+        logits, temperatures = [], []
+        for slot, start, tokens, wanted, temperature in rows:
+            assert start <= len(self.cache[slot]) and start + len(tokens) <= self.context_length
+            assert all(0 <= token < self.vocab_size for token in tokens)
+            text = self.cache[slot] = self.cache[slot][:start] + list(tokens)
+            logits += [self.logits(text[:end]) for end in range(len(text) - wanted + 1, len(text) + 1)]
+            temperatures += [temperature] * wanted
+        logits = np.array(logits, float).reshape(-1, self.vocab_size)
+        ids = np.argsort(logits, axis=1, kind="stable")[:, ::-1][:, : self.top]  # ties: the highest id first
+        shifted = (logits - logits.max(axis=1, keepdims=True)) / np.array(temperatures).reshape(-1, 1)
+
+        def fetch(index):
+            self.rows_fetched += 1
+            return logits[index]
+
+        return Scores(ids, np.take_along_axis(logits, ids, 1), np.exp(shifted).sum(axis=1), fetch)
+
+    def copy_prefix(self, source, destination, length):
+        assert length <= len(self.cache[source])
+        self.cache[destination] = self.cache[source][:length]
+        return True
+
+    def release(self, slot):
+        self.cache[slot] = []
+
+
+class Letters:
+    """Token n is the nth letter."""
+
+    stopped = False
+
+    def push(self, token):
+        return chr(ord("a") + token)
+
+    def flush(self):
+        return ""
+
+
+class Request:
+    def __init__(self):
+        self.chunks, self.outcome, self.sequence = [], None, None
+
+    def __call__(self, event):
+        assert self.outcome is None
+        if isinstance(event, Chunk):
+            self.chunks.append(event)
+        else:
+            self.outcome = event
+
+
+class Loop:
+    """What an Engine puts together, stepped by hand."""
+
+    def __init__(
+        self, target, draft=None, *, end_tokens=(), beside=None, max_queue=64, budget=10**9, warm=True
+    ):
+        self.target, self.draft, self.end_tokens, self.clock = target, draft, end_tokens, target.clock
+        if draft:
+            draft.clock = self.clock
+        self.planner = Planner(target.padded, target.max_width)
+        if warm:
+            calibrate(self.planner, target, draft, self.clock)
+            for model in filter(None, (target, draft)):
+                model.passes.clear()
+        drafter = draft and ModelDrafter(draft)
+        proposer = Proposer(self.planner, [GrammarDrafter(), LookupDrafter()], drafter, self.clock)
+        self.scheduler = Scheduler(Round(Ledger(target), proposer, self.clock, beside), max_queue, budget)
+
+    def submit(self, prompt, *, chance=None, rule=None, **options):
+        request = Request()
+        sampler = Sampler(Options(**options), prompt, self.target.vocab_size, rule, chance)
+        request.sequence = Sequence(
+            prompt, sampler, Letters(), self.end_tokens, self.target.context_length, request, self.clock()
+        )
+        self.scheduler.submit(request.sequence)
+        return request
+
+    def drain(self):
+        for _ in range(100_000):
+            if not (self.scheduler.running or self.scheduler.waiting):
+                return
+            self.scheduler.step()
+        raise AssertionError("the loop makes no progress")
+
+    def generate(self, prompt, **options):
+        request = self.submit(prompt, **options)
+        self.drain()
+        if isinstance(request.outcome, Exception):
+            raise request.outcome
+        return request.outcome
+
+
+class NoRepeats:
+    """A grammar: no token follows itself, and 0 is always followed by 1."""
+
+    def __init__(self, vocab_size):
+        self.vocab_size, self.tokens = vocab_size, []
+
+    @staticmethod
+    def permits(before, token):
+        return not before or (token == 1 if before[-1] == 0 else token != before[-1])
+
+    def allows(self, token):
+        return self.permits(self.tokens, token)
+
+    def mask(self):
+        return np.array([self.allows(token) for token in range(self.vocab_size)])
+
+    def forced(self):
+        return 1 if self.tokens[-1:] == [0] else None
+
+    def advance(self, token):
+        assert self.allows(token)
+        self.tokens.append(token)
+
+    def rewind(self, length):
+        assert length <= len(self.tokens)
+        del self.tokens[length:]
+
+
+def reference_distribution(logits, prompt, generated, options, rule=False):
+    """p, written the slow and obvious way, with nothing from the product."""
+    logits = [float(value) for value in logits]
+    for token in range(len(logits)):
+        if token in prompt or token in generated:
+            penalty = options.get("repetition_penalty", 1)
+            logits[token] *= 1 / penalty if logits[token] > 0 else penalty
+        logits[token] -= options.get("frequency_penalty", 0) * generated.count(token)
+        logits[token] -= options.get("presence_penalty", 0) * (token in generated)
+        logits[token] += options.get("logit_bias", {}).get(token, 0)
+    kept = [token for token in range(len(logits)) if not rule or NoRepeats.permits(generated, token)]
+    kept.sort(key=lambda token: (-logits[token], token))
+    if not options.get("temperature"):
+        return {kept[0]: 1.0}
+    kept = kept[: options.get("top_k") or None]
+    weights = [np.exp((logits[token] - logits[kept[0]]) / options["temperature"]) for token in kept]
+    if options.get("top_p", 1) < 1:
+        before = np.cumsum([0, *weights[:-1]]) / sum(weights)
+        weights = weights[: max(1, int((before < options["top_p"]).sum()))]
+    weights = [weight for weight in weights if weight >= options.get("min_p", 0)]
+    return {token: weight / sum(weights) for token, weight in zip(kept, weights, strict=False)}
