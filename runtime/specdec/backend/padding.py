@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+SMALLEST_BLOCK = 16
+
 
 @dataclass(frozen=True)
 class Padding:
@@ -16,10 +18,12 @@ class Padding:
     """Neighbours in a pass change the rounding, so sequences take turns."""
 
     def __call__(self, width: int) -> int:
-        return -(-max(width, self.least) // self.multiple) * self.multiple
+        # Attention cuts a wide pass into blocks. If a lone row rounds differently, none may be left over.
+        multiple = max(self.multiple, 2) if self.least > 1 and width > SMALLEST_BLOCK else self.multiple
+        return -(-max(width, self.least) // multiple) * multiple
 
     def widest(self, limit: int) -> int:
-        return self.least if self.fixed else limit - limit % self.multiple
+        return self.least if self.fixed else limit - limit % max(self.multiple, self.least)
 
     def table(self, limit: int, buckets: Sequence[int]) -> list[int]:
         """The padded width of each width up to the limit: the next bucket that obeys the rule, if any."""

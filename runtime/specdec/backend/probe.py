@@ -22,11 +22,11 @@ from specdec.backend.settings import LoadSettings
 from specdec.bundle import File
 from specdec.model import Model, Row, Scores
 
-VERSION = 1
+VERSION = 2
 """Raise it with any change to the trials, so that remembered results are not used."""
 
 RULES = (Padding(), Padding(least=2), Padding(multiple=2), Padding(multiple=4))
-PIECES = ((2, 2), (1, 1), (3, 3), (5, 1), (6, 5), (7, 7))
+PIECES = ((2, 2), (1, 1), (3, 3), (5, 1), (12, 11), (1, 1))
 """(width, wanted) of passes that follow one another, so that each token also meets another row offset."""
 LENGTH = sum(width for width, _ in PIECES)
 TEMPERATURE = 0.7

@@ -19,6 +19,8 @@ from specdec.outline import read_outline
 SESSION_CONFIG = {
     # The draft's threads and the target's would otherwise spin against each other between passes.
     "session.force_spinning_stop": "1",
+    # On AVX2 without VNNI, the fast int8 product saturates. This takes the exact one there.
+    "session.x64quantprecision": "1",
     "session.record_ep_graph_assignment_info": "1",
 }
 FATAL_ONLY = 4  # every error reaches us as an exception; ONNX Runtime need not print it too

@@ -1,5 +1,6 @@
 """Whether a model computes the right scores here: against transformers', and against its own."""
 
+import itertools
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from specdec.backend import LoadedModel
 from specdec.bundle import Bundle, ModelEntry, Precision, Variant
 from specdec.doctor.finding import Finding
 from specdec.errors import BundleError, ProviderError
-from specdec.model import Model, Row, fitting, not_a_number
+from specdec.model import Model, Row, not_a_number
 
 KL_LIMITS: dict[Precision, float] = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05, "int8": 0.05, "int4": 0.5}
 """Several times what rounding costs a healthy model. A broken kernel gives a KL of 1 or more."""
@@ -74,9 +75,13 @@ def check_passes(model: LoadedModel, variant: Variant, text: Sequence[int], role
     comparisons = {"widths": [(narrow, _score(model, head, 0, [model.max_wanted]))]}
     if model.max_rows > 1 and len(head) >= 16:
         comparisons["batch"] = _in_company(model, head, narrow)
-    _prefill(model, tokens[:tail])
+    _prefill(model, tokens[:tail], [model.max_width])
     whole = _score(model, tokens, tail, [model.max_wanted])
-    comparisons["widths"].append((whole, _score(model, tokens, tail, [1, 2, 3, 5, 1, 8])))  # a rollback, too
+    if model.max_rows > 1 and tail >= 16:
+        rows = [Row(1, 0, head[:3], 0), Row(0, tail, tokens[tail : tail + 5], 5)]  # a rollback, too
+        comparisons["batch"].append((whole[:5], _logits(model, rows)))
+    _prefill(model, tokens[:tail], [33, 129, 50])
+    comparisons["widths"].append((whole, _score(model, tokens, tail, [1, 2, 3, 5, 1, 8])))
 
     for name, pairs in comparisons.items():
         kl = max(_mean_kl(_log_softmax(a), _log_softmax(b)) for a, b in pairs)
@@ -105,10 +110,11 @@ def _in_company(model: Model, tokens: list[int], alone: Logits) -> list[tuple[Lo
     return pairs
 
 
-def _prefill(model: Model, tokens: list[int]) -> None:
-    width = fitting(model, model.max_width, model.max_width)
-    for start in range(0, len(tokens), width):
-        model.forward([Row(0, start, tokens[start : start + width], 0)])
+def _prefill(model: Model, tokens: list[int], widths: list[int]) -> None:
+    start, turns = 0, itertools.cycle(widths)
+    while piece := tokens[start : start + min(next(turns), model.max_width)]:
+        model.forward([Row(0, start, piece, 0)])
+        start += len(piece)
 
 
 def _score(model: Model, tokens: list[int], start: int, widths: list[int]) -> Logits:
