@@ -1,5 +1,27 @@
-"""Turns Hugging Face checkpoints into specdec bundles. docs/export.md is the manual."""
+"""Turns Hugging Face checkpoints into specdec bundles. docs/export.md is the manual.
 
-from specdec_export.api import export_bundle
+cli, recipe, api, plan, builds         what is asked for
+source, configuration, checkpoint      the model as it comes, with tensors, adapter and tokenizer
+pipeline, job                          the order of the work
+fused                                  a known family: survey -> trace -> lower, over families and parts
+graph, attention, operators, quantize  the nodes that lowering writes
+stock                                  any other decoder, as Optimum writes it
+reference, check                       the self-check
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from specdec_export.api import export_bundle
 
 __all__ = ["export_bundle"]
+
+
+def __getattr__(name: str) -> Callable[..., object]:
+    """Imports on first use, so that `specdec-export --help` answers at once."""
+    if name != "export_bundle":
+        raise AttributeError(name)
+    from specdec_export.api import export_bundle
+
+    return export_bundle

@@ -1,12 +1,16 @@
 """The package's one public function."""
 
+import logging
 import os
 from collections.abc import Sequence
 
+from specdec.backend import PROVIDERS
 from specdec.bundle import Manifest
-from specdec.errors import BundleError
+from specdec.errors import BundleError, ProviderError, SpecdecError
 from specdec_export.plan import plan_builds
 from specdec_export.source import Source
+
+log = logging.getLogger("specdec.export")
 
 
 def export_bundle(
@@ -27,7 +31,7 @@ def export_bundle(
     """Export `target` and `draft`, each a hub id or a folder, to a bundle at `output`.
 
     The options are those of `specdec-export`. A precision is "int8", or "cuda=fp16" for one provider.
-    Notices go to the logger "specdec.export". Every failure is a `SpecdecError`, and leaves `output` as it was.
+    Notices go to the logger "specdec.export". A failure is a `SpecdecError`, and leaves no half bundle.
     """
     if draft is None and (draft_precision or draft_revision):
         raise BundleError("A precision or revision is given for the draft, but no draft. Add --draft.")
@@ -36,7 +40,8 @@ def export_bundle(
     target_builds, draft_builds = plan_builds(providers, precision, draft_precision)
     try:  # only now, since torch takes seconds to import
         from specdec_export.checkpoint import Checkpoint
-        from specdec_export.pipeline import Job, write_bundle
+        from specdec_export.job import Job
+        from specdec_export.pipeline import write_bundle
     except ImportError as error:
         raise BundleError(
             f"Export cannot import what it needs ({error}). Install it: pip install 'specdec-onnx[export]'."
@@ -44,8 +49,26 @@ def export_bundle(
 
     wanted = [(target, revision, target_builds), (draft, draft_revision, draft_builds)]
     jobs = [
-        Job(Checkpoint(Source.find(name, at, progress=progress), max_context, allow_pickle), builds)
+        Job(Checkpoint(Source.find(name, at, progress=progress), max_context, allow_pickle), builds, progress)
         for name, at, builds in wanted
         if name is not None
     ]
-    return write_bundle(jobs, output, force=force, progress=progress)
+    manifest = write_bundle(jobs, output, force=force)
+    if any(build.provider == "tensorrt" for build in target_builds):
+        _build_engines(output)
+    return manifest
+
+
+def _build_engines(bundle: str | os.PathLike[str]) -> None:
+    """Engines belong to one GPU and live outside the bundle, which is whole with or without them."""
+    from specdec.warmup import warm_up
+
+    if PROVIDERS["tensorrt"].obstacle():
+        log.info("TensorRT does not load here. Build the engines where they will run, with `specdec warmup`.")
+        return
+    try:
+        log.info("%s", warm_up(bundle, provider="tensorrt"))
+    except SpecdecError as error:
+        raise ProviderError(
+            f"The bundle is written, but `specdec warmup` has yet to succeed. {error}"
+        ) from error

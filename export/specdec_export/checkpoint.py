@@ -2,6 +2,7 @@
 
 import copy
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ class Checkpoint:
         self.parameter_count: int = sum(parameter.numel() for parameter in model.parameters())
         paths = {module: path for path, module in model.named_modules()}
         self._ends = paths[model.get_input_embeddings()], paths[model.get_output_embeddings()]
-        self._prefix = f"{model.base_model_prefix}."
+        self.body: str = self._ends[0].partition(".")[0]
+        """The module that holds everything but the head."""
 
     def skeleton(self) -> Any:
         """A new copy of transformers' model, whose parameters have shapes and no values."""
@@ -55,6 +57,12 @@ class Checkpoint:
         return int(self.shapes[f"{self._ends[1]}.weight"][0])
 
     @property
+    def generation_folder(self) -> Path:
+        """Where the end tokens and the sampling defaults are. An adapter may bring its own."""
+        has_own = (self.source.folder / "generation_config.json").is_file()
+        return self.source.folder if has_own else self.base.folder
+
+    @property
     def tied(self) -> bool:
         """Whether the embedding and the head are one matrix. An adapter on either parts them."""
         adapted = self._adapter is not None and any(map(self._adapter.touches, self._ends))
@@ -66,6 +74,28 @@ class Checkpoint:
             self._key(name)
         if self._adapter:
             self._adapter.check_fit(set(self.shapes))
+
+    def load(self) -> Any:
+        """The whole model in fp32, by transformers' own loader."""
+        is_safe = any(path.suffix == ".safetensors" for path in self._tensors.files.values())
+        model, report = AutoModelForCausalLM.from_pretrained(
+            self.base.folder,
+            config=copy.deepcopy(self.config),
+            dtype=torch.float32,
+            use_safetensors=is_safe,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        if report["missing_keys"]:  # transformers would fill them with random numbers
+            raise self._missing(report["missing_keys"][0])
+        if self._adapter:
+            self._adapter.check_fit(set(self.shapes))
+            model.config.tie_word_embeddings = self.tied
+            for name in self.shapes:
+                path, _, kind = name.rpartition(".")
+                if self._adapter.touches(path):
+                    setattr(model.get_submodule(path), kind, torch.nn.Parameter(self.read(name)))
+        return model.eval()
 
     def read(self, name: str) -> Any:
         """A parameter as a float32 tensor."""
@@ -82,11 +112,14 @@ class Checkpoint:
     def _key(self, name: str) -> str:
         ends = [f"{module}.weight" for module in self._ends]
         for alias in ends if name in ends and self.config.tie_word_embeddings else [name]:
-            bare = alias.removeprefix(self._prefix)  # as GPT-2 is stored
+            bare = alias.removeprefix(f"{self.body}.")  # as GPT-2 is stored
             for key in (alias, bare, f"language_model.{alias}", f"model.language_model.{bare}"):
                 if key in self._tensors.files:
                     return key
-        raise BundleError(
+        raise self._missing(name)
+
+    def _missing(self, name: str) -> BundleError:
+        return BundleError(
             f"{self.base.name!r} lacks the weight {name!r}. Give a whole checkpoint of a causal language model."
         )
 

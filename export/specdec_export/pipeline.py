@@ -1,101 +1,120 @@
-"""The export from end to end: what is cheap to refuse first, then each model's reference, graphs and checks."""
+"""The export from end to end: first all that is cheap to refuse, then each model's graphs and their checks."""
 
 import dataclasses
 import logging
 import os
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
-import numpy as np
-from tqdm import tqdm
-
-from specdec.bundle import MAX_STEP, Check, Manifest, ModelEntry, Variant, write_manifest
+from specdec.bundle import Manifest, ModelEntry, write_manifest
 from specdec.errors import BundleError
 from specdec.hf_config import end_tokens, sampling_defaults
 from specdec.staging import staged
 from specdec.text import Tokenizer
-from specdec_export.builds import Build
-from specdec_export.checkpoint import Checkpoint
+from specdec_export.check import Reference, check_variant
 from specdec_export.configuration import rotary_switch
-from specdec_export.graph import GRAPH_FILE
-from specdec_export.lower import write_graph
-from specdec_export.parts import products_of
-from specdec_export.quantize import Quantizer
-from specdec_export.reference import reference_logits, save_reference
-from specdec_export.survey import obstacle_to_fusing, survey
+from specdec_export.fused import export_fused
+from specdec_export.job import Job
+from specdec_export.reference import save_reference
+from specdec_export.stock import admit_stock, export_stock
 from specdec_export.tokenizer import write_tokenizer
-from specdec_export.trace import trace
 
 log = logging.getLogger("specdec.export")
 
 CHECKED_POSITIONS = 600
 
 
-@dataclass(frozen=True)
-class Job:
-    """One model, and the graphs to make of it."""
-
-    checkpoint: Checkpoint
-    builds: tuple[Build, ...]
-
-    @property
-    def role(self) -> str:
-        return "draft" if self.builds[0].is_draft else "target"
-
-
-def write_bundle(
-    jobs: Sequence[Job], output: str | os.PathLike[str], *, force: bool, progress: bool
-) -> Manifest:
-    target = jobs[0].checkpoint
-    with staged(output, force=force) as folder:
-        scratch = folder / "scratch"
+def write_bundle(jobs: Sequence[Job], output: str | os.PathLike[str], *, force: bool) -> Manifest:
+    """`jobs` are the target's and perhaps the draft's."""
+    for job in jobs:
+        _admit(job, Path(os.path.realpath(output)))
+    settings = jobs[0].checkpoint.generation_folder
+    sampling = sampling_defaults(settings)
+    with staged(output, force=force, needs_bytes=sum(job.disk_bytes for job in jobs)) as folder:
+        scratch = folder / "scratch"  # in here, it goes with everything else if the export fails
         scratch.mkdir()
-        tokenizer = write_tokenizer(target, folder / "tokenizer", scratch)
-        entries = []
-        for job in jobs:
-            c = job.checkpoint
-            c.check_weights()
-            parts = survey(c)
-            text = resources.files("specdec_export").joinpath("sample.txt").read_text(encoding="utf-8")
-            ids = tokenizer.encode(text)[: min(CHECKED_POSITIONS, c.context_length)]
-            quantizer = Quantizer(job.builds, scratch)
-            logits = reference_logits(c, ids)
-            (folder / job.role).mkdir()
-            save_reference(folder / job.role / "reference.npz", ids, logits)
-            traced = trace(c, parts, scratch)
-            variants = []
-            for b in job.builds:
-                cache = write_graph(folder / job.role / b.name, traced, parts, b, quantizer, lambda: None)
-                variants.append(
-                    Variant(
-                        b.provider,
-                        b.precision,
-                        b.abilities.kind,
-                        f"{job.role}/{b.name}/{GRAPH_FILE}",
-                        cache,
-                        Check("not run"),
-                    )
-                )
-            entries.append(
-                ModelEntry(
-                    c.source.name,
-                    c.source.revision,
-                    c.config.model_type,
-                    c.vocab_size,
-                    c.context_length,
-                    "tokenizer",
-                    tuple(variants),
-                    f"{job.role}/reference.npz",
-                )
-            )
-        shutil.rmtree(scratch)
-        manifest = Manifest(
-            entries[0],
-            entries[1] if len(entries) > 1 else None,
-            end_tokens(target.base.folder, tokenizer),
-            sampling_defaults(target.base.folder),
+        tokenizers = _write_tokenizers(jobs, folder, scratch)
+        ends = end_tokens(settings, Tokenizer.load(folder / tokenizers[0]))
+        target, *draft = (
+            _export_model(job, folder, scratch / job.role, tokenizer)
+            for job, tokenizer in zip(jobs, tokenizers, strict=True)
         )
-        return write_manifest(folder, manifest)
+        shutil.rmtree(scratch)
+        return write_manifest(folder, Manifest(target, draft[0] if draft else None, ends, sampling))
+
+
+def _admit(job: Job, output: Path) -> None:
+    checkpoint = job.checkpoint
+    if any(source.folder.is_relative_to(output) for source in (checkpoint.source, checkpoint.base)):
+        raise BundleError(
+            f"{str(output)!r} holds the {job.role}'s checkpoint. Name another folder for the bundle."
+        )
+    if job.obstacle:
+        admit_stock(job)
+    if switch := rotary_switch(checkpoint.config):
+        log.warning(
+            "%r changes its rotary frequencies past %d tokens, and a cache cannot follow that. %s",
+            checkpoint.source.name,
+            switch,
+            f"The context is {checkpoint.context_length}; a --max-context above {switch} takes the long ones."
+            if checkpoint.context_length <= switch
+            else "The long ones serve at every length, so shorter texts differ a little from transformers'.",
+        )
+
+
+def _write_tokenizers(jobs: Sequence[Job], folder: Path, scratch: Path) -> list[str]:
+    """Each model's tokenizer folder."""
+    names = ["tokenizer", "draft-tokenizer"][: len(jobs)]
+    target, *draft = (
+        write_tokenizer(job.checkpoint, folder / name, scratch) for job, name in zip(jobs, names, strict=True)
+    )
+    if draft and target.agrees_with(draft[0]):
+        shutil.rmtree(folder / names[1])
+        return [names[0]] * 2
+    if draft:
+        log.warning(
+            "The draft has another tokenizer. The text stays exact, but fewer guesses will be accepted."
+        )
+    return names
+
+
+def _export_model(job: Job, folder: Path, scratch: Path, tokenizer_name: str) -> ModelEntry:
+    checkpoint, tokenizer = job.checkpoint, Tokenizer.load(folder / tokenizer_name)
+    token_ids = _sample(job, tokenizer)
+    scratch.mkdir()
+    if job.obstacle:
+        variants, logits = export_stock(job, folder, scratch, token_ids)
+    else:
+        variants, logits = export_fused(job, folder, scratch, tokenizer, token_ids)
+    saved = f"{job.role}/reference.npz"
+    save_reference(folder / saved, token_ids, logits)
+    entry = ModelEntry(
+        source=checkpoint.source.name,
+        revision=checkpoint.source.revision,
+        architecture=checkpoint.config.model_type,
+        vocab_size=checkpoint.vocab_size,
+        context_length=checkpoint.context_length,
+        tokenizer=tokenizer_name,
+        variants=tuple(variants),
+        reference=saved,
+    )
+    for i, variant in enumerate(variants):
+        log.info("Checking the %s's %s graph against transformers.", job.role, variant.provider)
+        check = check_variant(folder, entry, variant, job.role, Reference(token_ids, logits))
+        variants[i] = dataclasses.replace(variant, check=check)
+    return dataclasses.replace(entry, variants=tuple(variants))
+
+
+def _sample(job: Job, tokenizer: Tokenizer) -> list[int]:
+    """The text of the self-check: prose, chat and code. On random tokens even fp32 strays from fp64."""
+    checkpoint = job.checkpoint
+    text = resources.files("specdec_export").joinpath("sample.txt").read_text(encoding="utf-8")
+    ids = tokenizer.encode(text)
+    if max(ids, default=0) >= checkpoint.vocab_size or min(len(ids), checkpoint.context_length) < 8:
+        raise BundleError(
+            f"The tokenizer of {checkpoint.source.name!r} does not fit its model, which has "
+            f"{checkpoint.vocab_size} tokens and {checkpoint.context_length} positions. Save its own with it."
+        )
+    return ids[: min(CHECKED_POSITIONS, checkpoint.context_length)]

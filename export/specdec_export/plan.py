@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import cast, get_args
 
+from specdec.backend import PROVIDERS
 from specdec.bundle import Precision, ProviderName
 from specdec.errors import BundleError
 from specdec_export.builds import ABILITIES, Build
-from specdec_export.machine import find_provider
 
 
 def plan_builds(
@@ -16,7 +16,7 @@ def plan_builds(
     choices = _parse(precision), _parse(draft_precision)
     named = [provider for choice in choices for provider in choice if provider]
     chosen = [_provider(name) for name in _listed(providers)]
-    chosen = chosen or [*named, "cpu", *(["cuda"] if find_provider("cuda") else [])]
+    chosen = chosen or [*named, "cpu", *([] if PROVIDERS["cuda"].obstacle() else ["cuda"])]
     for provider in named:
         if provider not in chosen:
             raise BundleError(

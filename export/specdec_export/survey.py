@@ -51,7 +51,7 @@ class _Surveyor:
         self.config = checkpoint.config
         self.family = FAMILIES[self.config.model_type]
         self.model = checkpoint.skeleton()
-        self.base: str = self.model.base_model_prefix
+        self.base = checkpoint.body
 
     def parts(self) -> dict[str, Part]:
         paths = {module: path for path, module in self.model.named_modules()}
