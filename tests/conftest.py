@@ -9,7 +9,7 @@ import tiny
 
 @pytest.fixture(scope="session")
 def tiny_bundle(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    """A random Llama and a draft that often agrees with it, fp32 on the CPU. Their checkpoints lie beside it."""
+    """A random Llama and a draft that often agrees with it, in fp32. Their checkpoints lie beside it."""
     return tiny.bundle(tmp_path_factory.mktemp("tiny"))
 
 

@@ -21,8 +21,8 @@ MAX_KL: dict[Precision, float] = {"fp16": 0.001, "bf16": 0.01, "int8": 0.005, "i
 """Beyond these a graph is lossy, and the export warns."""
 
 MAX_ERROR: dict[Precision, float] = {"fp32": 0.005, "fp16": 0.1, "bf16": 0.3, "int8": 0.4, "int4": 0.9}
-"""Beyond these, in any one pass, it is broken: rounding does not explain that much. An error is measured against
-the spread of the logits, so it means the same for a flat distribution as for a sharp one."""
+"""Beyond these, in any one stage, it is broken: rounding does not explain that much. An error is measured
+against the spread of the logits, so it means the same for a flat distribution as for a sharp one."""
 
 _SINGLE_STEPS = 6
 _WIDE_STEP = 8

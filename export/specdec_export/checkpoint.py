@@ -47,7 +47,7 @@ class Checkpoint:
                 )
         except Exception as error:  # whatever a wrong field makes a constructor raise
             raise BundleError(
-                f"config.json of {self.base.name!r} describes no model that can be built: {error!r:.200}. Mend it."
+                f"config.json of {self.base.name!r} describes no valid model: {error!r:.200}. Mend it."
             ) from error
         model.tie_weights()
         return model.eval()
@@ -104,8 +104,8 @@ class Checkpoint:
             tensor = self._adapter.merge(name, tensor)
         if tuple(tensor.shape) != self.shapes[name]:
             raise BundleError(
-                f"{name!r} of {self.source.name!r} has the shape {tuple(tensor.shape)}, but config.json implies "
-                f"{self.shapes[name]}. Save the model again, with any adapter merged."
+                f"{name!r} of {self.source.name!r} has the shape {tuple(tensor.shape)}, "
+                f"but config.json implies {self.shapes[name]}. Save the model again, with any adapter merged."
             )
         return tensor
 
@@ -120,7 +120,7 @@ class Checkpoint:
 
     def _missing(self, name: str) -> BundleError:
         return BundleError(
-            f"{self.base.name!r} lacks the weight {name!r}. Give a whole checkpoint of a causal language model."
+            f"{self.base.name!r} lacks the weight {name!r}. Give the whole checkpoint of a language model."
         )
 
     @cached_property

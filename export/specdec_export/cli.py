@@ -54,7 +54,7 @@ class _Command(click.Command):
 @click.option("--force", is_flag=True, help="Replace the bundle at BUNDLE, once the new one is whole.")
 @click.version_option(package_name="specdec-onnx")
 @click.pass_context
-def main(ctx: click.Context, recipe: str | None, **flags: Any) -> None:
+def main(ctx: click.Context, /, recipe: str | None, **flags: Any) -> None:
     """Export TARGET and DRAFT, each a hub id or a folder, to a bundle for specdec. Needs no GPU."""
     from specdec_export.api import export_bundle
     from specdec_export.recipe import read_recipe

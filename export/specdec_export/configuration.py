@@ -9,7 +9,19 @@ from specdec.hf_config import read_config
 from specdec_export.source import Source
 
 # State-space, recurrent and hybrid models. Those newer than this list give themselves away by their fields.
-_RECURRENT = {"rwkv", "recurrent_gemma", "xlstm", "lfm2", "minimax", "qwen3_next", "falcon_h1"}
+_RECURRENT = {
+    "bamba",
+    "falcon_h1",
+    "jamba",
+    "lfm2",
+    "minimax",
+    "qwen3_next",
+    "recurrent_gemma",
+    "rwkv",
+    "xlstm",
+    "zamba",
+    "zamba2",
+}
 _RECURRENT_WORDS = ("mamba", "ssm_", "conv_kernel", "linear_attention")
 _UNLIMITED_CONTEXT = 2048  # for models without a position limit, such as those with ALiBi
 
@@ -30,6 +42,13 @@ def load_config(source: Source) -> Any:
         raise BundleError(
             f"config.json of {source.name!r} is not valid: {str(error)[:200]!r}. Mend it."
         ) from error
+    if config.is_encoder_decoder:
+        raise BundleError(f"{source.name!r} is an encoder-decoder model. Give a decoder-only language model.")
+    for name in ("num_hidden_layers", "vocab_size", "max_position_embeddings"):
+        if type(size := getattr(config, name, 1)) is not int or size < 1:
+            raise BundleError(
+                f"In config.json of {source.name!r}, {name} is {size!r:.40}. Make it 1 or more."
+            )
     is_encoder = any(str(name).endswith("ForMaskedLM") for name in config.architectures or ())
     if (
         type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
@@ -76,8 +95,6 @@ def _refuse(name: str, fields: dict[str, Any]) -> None:
         raise BundleError(
             f"{name!r} is already quantised. Export the original checkpoint, with --precision int8 or int4."
         )
-    if fields.get("is_encoder_decoder"):
-        raise BundleError(f"{name!r} is an encoder-decoder model. Give a decoder-only language model.")
     if str(kind) in _RECURRENT or any(word in clues for word in _RECURRENT_WORDS):
         raise BundleError(
             f"{name!r} ({kind!r}) keeps a recurrent state, which cannot be cut back after a rejected guess. "

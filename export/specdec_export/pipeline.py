@@ -1,4 +1,4 @@
-"""The export from end to end: first all that is cheap to refuse, then each model's graphs and their checks."""
+"""The export from end to end: first what is cheap to refuse, then each model's graphs and their checks."""
 
 import dataclasses
 import logging

@@ -16,7 +16,8 @@ def plan_builds(
     choices = _parse(precision), _parse(draft_precision)
     named = [provider for choice in choices for provider in choice if provider]
     chosen = [_provider(name) for name in _listed(providers)]
-    chosen = chosen or [*named, "cpu", *([] if PROVIDERS["cuda"].obstacle() else ["cuda"])]
+    if not chosen:
+        chosen = ["cpu", *named] if PROVIDERS["cuda"].obstacle() else ["cpu", "cuda", *named]
     for provider in named:
         if provider not in chosen:
             raise BundleError(
@@ -62,7 +63,7 @@ def _parse(specs: str | Sequence[str]) -> dict[ProviderName | None, Precision]:
 def _provider(name: str) -> ProviderName:
     if name not in ABILITIES:
         raise BundleError(f"{name!r} is not a provider. Take one of {', '.join(ABILITIES)}.")
-    return cast(ProviderName, name)
+    return name
 
 
 def _listed(value: str | Sequence[str]) -> Sequence[str]:

@@ -8,8 +8,8 @@ from typing import Any
 from specdec.errors import BundleError, InvalidRequest
 from specdec.text.files import read_text
 
-# A recipe's keys are the command's flags, and go to these arguments of `export_bundle`. It cannot allow pickle
-# or replace a bundle, since it may come from a stranger.
+# A recipe's keys are the command's flags, and go to these arguments of `export_bundle`. It cannot allow
+# pickle or replace a bundle, since it may come from a stranger.
 _TEXTS = {name: name for name in ("target", "draft", "revision", "draft_revision")}
 _LISTS = {"provider": "providers", "precision": "precision", "draft_precision": "draft_precision"}
 _NUMBERS = {"max_context": "max_context"}

@@ -70,7 +70,7 @@ def _load(
 
 
 def _unload(names: list[str], module: Any, *_: Any) -> None:
-    # A tensor of the same shape and no memory. It stays on the CPU, since models ask their weights for the device.
+    # The same shape in no memory. Not a meta tensor, since models ask their weights for the device.
     for name in names:
         empty = torch.zeros(()).expand(getattr(module, name).shape)
         setattr(module, name, torch.nn.Parameter(empty, requires_grad=False))

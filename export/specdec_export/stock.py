@@ -39,8 +39,8 @@ def admit_stock(job: Job) -> None:
     if any(build.provider == "tensorrt" for build in job.builds):
         raise BundleError(f"{name!r} has no TensorRT graph: {job.obstacle}. Take --provider cuda instead.")
     log.warning(
-        "%r takes Optimum's stock graph, since %s. That graph is fp32 whatever the precision asked for, copies "
-        "its cache on every step, and takes about %.1f GB of memory to export.",
+        "%r takes Optimum's stock graph, since %s. That graph is fp32 whatever the precision asked for, "
+        "copies its cache on every step, and takes about %.1f GB of memory to export.",
         name,
         job.obstacle,
         checkpoint.parameter_count * 14 / 1e9 + 1,  # three and a half copies of the weights, and torch
@@ -75,5 +75,5 @@ def _optimum_at_work(name: str) -> Iterator[None]:
         raise
     except Exception as error:  # anything in a model's code
         raise BundleError(
-            f"Optimum cannot export {name!r}: {error!r:.300}. Export it by other means, and use `specdec pack`."
+            f"Optimum cannot export {name!r}: {error!r:.300}. Export it otherwise, and use `specdec pack`."
         ) from error

@@ -27,7 +27,7 @@ class Tensors:
         tensor = self._open(self.files[key], key)
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise BundleError(
-                f"{self._name!r} is already quantised: {key!r} is {tensor.dtype}. Export the original checkpoint."
+                f"{self._name!r} is already quantised: {key!r} is {tensor.dtype}. Export the original."
             )
         return tensor.float()
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from exported import decoder, drive, expected, scores, text_ids
 
 import tiny
+from exported import decoder, drive, expected, scores, text_ids
 from specdec.model import Row
 from specdec_export import export_bundle
 
