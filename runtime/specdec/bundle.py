@@ -200,6 +200,8 @@ def parse_manifest(data: bytes) -> Manifest:
         _check_name(name)
     for model in manifest.models:
         _check_model(model, manifest.files)
+    if not all(0 <= token < 1 << 31 for token in manifest.end_tokens):
+        raise _damaged("an end token is out of range")
     return manifest
 
 
@@ -242,7 +244,9 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         fields = [f for f in dataclasses.fields(kind) if f.name in value or f.default is dataclasses.MISSING]
         return kind(**{f.name: _convert(value.get(f.name), f.type, f"{where}.{f.name}") for f in fields})
-    if type(value) is kind or (kind is float and type(value) is int):
+    if kind is float and type(value) in (int, float) and abs(value) < 1e300:  # not NaN or infinite
+        return value
+    if type(value) is kind and kind is not float:
         return value
     raise _damaged(f"{where} is missing or has a wrong value")
 

@@ -4,7 +4,6 @@ Such a graph takes one sequence and a mask, and gives the logits of every positi
 reduce on the device is computed here, on the host.
 """
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,6 @@ from numpy.typing import NDArray
 from specdec.backend.cache import DeviceCache, HostCache, cache_names
 from specdec.backend.device import Device
 from specdec.backend.padding import Padding
-from specdec.backend.probe import settle_padding
 from specdec.backend.providers import Provider
 from specdec.backend.session import model_name, open_session, translate
 from specdec.backend.settings import MAX_WANTED, LoadSettings, Role
@@ -23,8 +21,6 @@ from specdec.bundle import Bundle, ModelEntry, Variant
 from specdec.errors import BundleError, ProviderError
 from specdec.model import TOP_CANDIDATES, Row, Scores
 from specdec.outline import Outline, read_outline
-
-logger = logging.getLogger(__name__)
 
 
 class StockDecoder:
@@ -179,10 +175,4 @@ def load_stock_decoder(
     # A graph may declare logits for every position and compute only the last. One pass tells.
     decoder.forward([Row(0, 0, [0, 0][: decoder.context_length], 0)])
     decoder.release(0)
-    if settings.reproducible and role == "target":
-        settle_padding(decoder, bundle.files_of(variant), settings)
-        if not decoder.reproducible:
-            logger.warning(
-                "The %s rounds differently from pass to pass: a text may not repeat exactly.", name
-            )
     return decoder

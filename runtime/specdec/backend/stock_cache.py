@@ -63,10 +63,10 @@ class CopyingCache:
     def run(self, slot: int, start: int, feed: Feed) -> NDArray[Any]:
         cut = [np.ascontiguousarray(tensor[:, :, :start]) for tensor in self._tensors[slot]]
         self._tensors[slot] = cut  # frees the uncut tensors before the pass allocates
-        logits: NDArray[Any]
-        logits, *presents = self._session.run(
+        outputs: list[NDArray[Any]] = self._session.run(
             ["logits", *self._presents], feed | dict(zip(self._pasts, cut, strict=True))
         )
+        logits, *presents = outputs
         length = start + feed["input_ids"].shape[1]
         if any(tensor.shape[2] != length for tensor in presents):
             raise ValueError("the graph drops old tokens from its cache, so it cannot roll back")

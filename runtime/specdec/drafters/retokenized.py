@@ -35,9 +35,8 @@ class _Notes:
     """The target's tokens and guesses that the rest of `ids` spells."""
     agreed: int | None = None
     """The draft's cache is known to hold this many of the settled ids."""
-    leftover: tuple[int, int, bytes, int] | None = None
-    """Where a draft token was longer than our guess: the text's length with that guess, the guess, the bytes
-    that remain, and the confidence class."""
+    forecast: tuple[int, bytes, int] = (0, b"", 0)
+    """The draft's latest token: the text's length before it, its bytes, and its confidence class."""
 
 
 class RetokenizedDrafter:
@@ -68,7 +67,7 @@ class RetokenizedDrafter:
         for sequence in sequences:
             lag, notes = self.lag(sequence), self._notes(sequence)
             if leftover := self._leftover(sequence, notes):
-                offers[sequence] = self._translate(sequence, *leftover, continued=True)
+                offers[sequence] = self._translate(leftover, notes.forecast[2], continued=True)
             elif lag and len(rows) < model.max_rows and (size := fitting(model, lag, room)):
                 start = len(notes.ids) - lag
                 rows[sequence] = Row(sequence.slot, start, notes.ids[start : start + size], int(size == lag))
@@ -120,13 +119,13 @@ class RetokenizedDrafter:
         notes.agreed = min(read, notes.settled_ids)
         return min(read, len(notes.ids) - 1)
 
-    @staticmethod
-    def _leftover(sequence: Sequence, notes: _Notes) -> tuple[bytes, int] | None:
-        if notes.leftover is None:
-            return None
-        length, token, data, level = notes.leftover
-        followed = length == len(sequence.tokens) + len(sequence.guesses) and token == notes.tail[-1]
-        return (data, level) if followed and data else None
+    def _leftover(self, sequence: Sequence, notes: _Notes) -> bytes:
+        """The rest of the forecast, if the text has gone part of the way along it. This guess needs no pass."""
+        start, data, _ = notes.forecast
+        guesses = sequence.guesses[max(0, start - len(sequence.tokens)) :]
+        since = sequence.tokens[start : start + len(data)] + [guess.token for guess in guesses]
+        spent = b"".join(map(self._target.tokenizer.token_bytes, since))
+        return data[len(spent) :] if spent and data.startswith(spent) else b""
 
     def _offer(self, sequence: Sequence, scores: Scores, index: int) -> Offer | None:
         mass = scores.mass.item(index)
@@ -141,18 +140,14 @@ class RetokenizedDrafter:
             return (
                 Offer(self.origin, end, "end", 0.3) if leader == draft.end_token and end is not None else None
             )
-        offer = self._translate(sequence, draft.token_bytes(leader), level, continued=False)
+        data = draft.token_bytes(leader)
+        sequence.notes[self.origin].forecast = (len(sequence.tokens) + len(sequence.guesses), data, level)
+        offer = self._translate(data, level, continued=False)
         return offer and offer._replace(belief=partial(self._belief, scores, index))
 
-    def _translate(self, sequence: Sequence, data: bytes, level: int, continued: bool) -> Offer | None:
-        """The first target token of `data`. The rest is kept, and makes the next guess free."""
-        token, size = self._target.first(data)
-        notes: _Notes = sequence.notes[self.origin]
-        if token is None:
-            notes.leftover = None
-            return None
-        notes.leftover = (len(sequence.tokens) + len(sequence.guesses) + 1, token, data[size:], level)
-        return Offer(self.origin, token, (level, continued), _PRIORS[level])
+    def _translate(self, data: bytes, level: int, continued: bool) -> Offer | None:
+        token, _ = self._target.first(data)
+        return None if token is None else Offer(self.origin, token, (level, continued), _PRIORS[level])
 
     def _belief(self, scores: Scores, index: int, token: int) -> float:
         """The draft's probability that the text goes on with the target's `token`."""

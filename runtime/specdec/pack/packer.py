@@ -61,7 +61,7 @@ def pack_model(
     providers: Sequence[ProviderName] = (),
     move: bool = False,
 ) -> ModelEntry:
-    """Put one decoder into a bundle under way. The caller fills the folder `tokenizer` and seals the bundle."""
+    """Put one decoder into a bundle under way. The caller adds the tokenizer and the manifest."""
     return _place(read_source(source), bundle, role, tokenizer, providers, move)
 
 

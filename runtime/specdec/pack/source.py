@@ -1,4 +1,4 @@
-"""A folder written by `optimum-cli export onnx` or by onnxruntime-genai's builder, checked for what we need."""
+"""A folder written by `optimum-cli export onnx` or by onnxruntime-genai's builder."""
 
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath

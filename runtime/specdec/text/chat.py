@@ -9,15 +9,16 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import SecurityError
 
 from specdec.errors import BundleError, InvalidRequest
 from specdec.text.files import read_json, read_text
 from specdec.text.sandbox import Sandbox
 
 MAX_TEMPLATE_LENGTH = 256 << 10
+MAX_MESSAGES = 20_000
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -66,7 +67,7 @@ _SANDBOX = Sandbox(
 
 def find_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
     """A tokenizer's templates by name. Files of their own win over tokenizer_config.json."""
-    paths = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja") if path.is_file()}
     if (folder / "chat_template.jinja").is_file():
         paths["default"] = folder / "chat_template.jinja"
     if paths:
@@ -151,6 +152,8 @@ def _is_list_of_dicts(value: Any) -> bool:
 
 
 def _check_messages(messages: Any) -> None:
+    if isinstance(messages, list | tuple) and len(messages) > MAX_MESSAGES:
+        raise InvalidRequest(f"The chat has {len(messages)} messages. Give at most {MAX_MESSAGES}.")
     if not messages or not _is_list_of_dicts(messages):
         raise InvalidRequest('A chat is a list of messages such as {"role": "user", "content": "Hello"}.')
     for index, message in enumerate(messages):

@@ -15,8 +15,9 @@ from typing import Any
 
 import jinja2
 from jinja2 import nodes
+from jinja2.exceptions import SecurityError
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
@@ -80,7 +81,8 @@ def _formatted_size(pattern: Any, arguments: Sequence[Any]) -> float:
     if "*" in pattern:  # `%*d` takes its width from the arguments
         widths += [abs(argument) for argument in arguments if isinstance(argument, int)]
     longest = max(map(_budget.get().weigh, arguments), default=0)
-    return (pattern.count("%") + pattern.count("{")) * (max(widths, default=0) + longest)
+    fields: int = pattern.count("%") + pattern.count("{")
+    return fields * (max(widths, default=0) + longest)
 
 
 def _repeats(name: str, subject: Any, arguments: Sequence[Any]) -> int:
@@ -126,6 +128,17 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         _price(name, subject, [*rest, *keywords.values()])
         result = function(*arguments[:first], subject, *rest, **keywords)
         return _each(result) if isinstance(result, Iterator) else _charge(result)
+
+    return call
+
+
+def _timed(test: Callable[..., Any]) -> Callable[..., Any]:
+    """`select` and `reject` can run a test any number of times without yielding an item."""
+
+    @functools.wraps(test)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        _budget.get().expect(0)
+        return test(*arguments, **keywords)
 
     return call
 
@@ -180,6 +193,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(optimized=False, **options)
         self.filters = {name: _metered(name, call) for name, call in {**self.filters, **filters}.items()}
         self.filters.update(_charge=_charge, _each=_each)
+        self.tests = {name: _timed(test) for name, test in self.tests.items()}  # type: ignore[arg-type]
         self.globals.update(functions, namespace=_OpaqueNamespace)
         del self.globals["lipsum"]
 
