@@ -1,8 +1,8 @@
 """Makes a product safe to round coarsely, and so cheap to verify.
 
-With one scale for a whole row, each further token in a pass costs only integer arithmetic. But a model's
-activations have channels hundreds of times the rest, which would take all of such a row's range. Three changes,
-none of which alters the product, deal with them:
+With one scale for a whole row, each further token in a pass costs only integer arithmetic. But activations
+have channels hundreds of times the rest, which would take all of such a row's range. Three changes, none of
+which alters the product, deal with them:
 
 1. The worst channels are set aside and multiplied in floats (after Dettmers et al., LLM.int8()).
 2. The others are scaled, so that weights and activations share the difficulty (Xiao et al., SmoothQuant).

@@ -44,7 +44,7 @@ class Proposer:
                 track = sequence.track
                 if offer is None or not room or not planner.fits(track):
                     continue
-                # Decided before the draw, and never undone: a guess dropped for its value would bias the text.
+                # Decided before the draw and never undone: dropping a guess for its value would bias.
                 if sequence.options.draft_tokens or planner.worth_verifying(
                     track, rate, self._from_model(offer)
                 ):
