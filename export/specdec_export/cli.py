@@ -8,8 +8,7 @@ from typing import Any, get_args
 import click
 
 from specdec.bundle import Precision, ProviderName
-from specdec.cli.main import _Notes as Notes
-from specdec.cli.main import _short_errors as short_errors
+from specdec.cli.reporting import Notes, short_errors
 from specdec.cli.terminal import note
 
 _PRECISION = f"[PROVIDER=]{'|'.join(get_args(Precision))}"

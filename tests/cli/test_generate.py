@@ -69,7 +69,7 @@ def test_a_schema_can_come_from_a_file(cli, tiny_bundle, tmp_path):
     ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
 )
 def test_the_prompt_can_come_from_stdin(cli, tiny_bundle, library, encoding, newline):
-    stdin = f"Grüß{newline}dich{newline}".encode(encoding)
+    stdin = f"Grüß{newline}dich {newline}{newline}".encode(encoding)
     result = cli("generate", tiny_bundle, "--max-tokens", 8, stdin=stdin)
     assert text_of(result) == library.generate(user("Grüß\ndich"), max_tokens=8).text
 

@@ -95,7 +95,8 @@ def test_each_form_installs_lean_and_generates(form, built, tiny_bundle, expecte
         pytest.skip("not a git checkout")
     site = Site(tmp_path / "site")
     url = f"git+{ROOT.as_uri()}" if form == "git" else built[form].as_uri()
-    site.install("--compile-bytecode", f"specdec-onnx[cpu] @ {url}")  # pip compiles, and that takes room
+    # pip compiles what it installs, and that takes room. Once is enough to weigh it.
+    site.install(f"specdec-onnx[cpu] @ {url}", *["--compile-bytecode"] * (form == "wheel"))
     assert site.generate(tiny_bundle)["token_ids"] == expected
 
     packages = {
@@ -118,11 +119,11 @@ def test_a_missing_extra_is_named(built, tiny_bundle, tmp_path):
         return done.stderr
 
     site.install(built["wheel"])
-    assert "[cpu]" in complaint("specdec", "generate", tiny_bundle, "Hello")
+    assert "`cpu`" in complaint("specdec", "generate", tiny_bundle, "Hello")
     site.install(f"{built['wheel']}[cpu]")
     assert "[json]" in complaint("specdec", "generate", tiny_bundle, "Hello", "--regex=a")
-    assert "[serve]" in complaint("specdec", "serve", tiny_bundle)
-    assert "export]" in complaint("specdec-export", tiny_bundle.parent / "target", "-o", "bundle")
+    assert "`serve`" in complaint("specdec", "serve", tiny_bundle)
+    assert "export" in complaint("specdec-export", tiny_bundle.parent / "target", "-o", "bundle")
 
 
 @pytest.mark.parametrize(("python", "resolution"), [("3.11", "lowest-direct"), ("3.13", "highest")])
@@ -147,7 +148,7 @@ def served_answer(site, bundle):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    body = {"model": bundle.name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}
+    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}
     url, headers = f"http://127.0.0.1:{port}", {"Content-Type": "application/json"}
     client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     command = [site.folder / SCRIPTS / "specdec", "serve", bundle, f"--port={port}"]
@@ -160,6 +161,8 @@ def served_answer(site, bundle):
                     break
                 except OSError:
                     time.sleep(0.1)
+            with client.open(f"{url}/v1/models") as response:
+                body["model"] = json.load(response)["data"][0]["id"]
             request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
             with client.open(request) as response:
                 return json.load(response)

@@ -15,7 +15,7 @@ from pathlib import Path
 import click
 
 HERE = Path(__file__).parent
-GENAI_PACKAGES = ("onnxruntime-genai==0.18.0", "transformers>=5", "torch", "onnx", "onnx-ir", "gguf")
+GENAI_PACKAGES = ("onnxruntime-genai==0.18.0", "transformers>=5", "torch==2.13.0", "onnx", "onnx-ir", "gguf")
 LLAMA_SDIST = "llama-cpp-python==0.3.38"
 # A generic build runs at less than half the speed, and would be no fair peer.
 LLAMA_CMAKE = (

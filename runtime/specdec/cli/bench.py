@@ -197,8 +197,6 @@ def _describe(report: dict[str, Any]) -> str:
         )
     if verdict := report["verdict"]:
         best = f"{report['drafts'][verdict['best']]} ({verdict['best']})"
-        advice = (
-            f"Keep the draft {best}: it" if verdict["keep"] else f"Lookup alone is the better choice: {best}"
-        )
-        lines.append(f"{advice} runs at {verdict['gain']:.2f}x the speed of lookup alone.")
+        lines.append(f"The draft {best} gives {verdict['gain']:.2f}x the speed of lookup alone.")
+        lines.append("Keep that draft." if verdict["keep"] else "Lookup alone is the better choice.")
     return "\n".join(lines).rstrip()

@@ -112,7 +112,7 @@ def _read_stdin(raw: bool) -> str:
     if len(data) > MAX_STDIN_BYTES:
         raise InvalidRequest(f"The prompt on stdin is over {MAX_STDIN_BYTES >> 20} MB. Shorten it.")
     text = decode_text(data, "stdin")
-    return text if raw else text.removesuffix("\n")  # the one that `echo` adds
+    return text if raw else text.rstrip()  # `echo` and editors add newlines that nobody means
 
 
 def _compare(

@@ -1,18 +1,14 @@
-"""The `specdec` group: finds a command, and turns its failures into a line or two."""
+"""The `specdec` group: it imports a command only when that is called."""
 
 import importlib
 import io
 import logging
-import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import click
 
-from specdec.cli.terminal import note
-from specdec.errors import SpecdecError
+from specdec.cli.reporting import Notes, short_errors
 
 # Command NAME is the function NAME in cli/NAME.py. The summaries live here so that `--help` imports none.
 COMMANDS = {
@@ -24,10 +20,6 @@ COMMANDS = {
     "warmup": "Build TensorRT engines ahead of time.",
     "pack": "Make a bundle from existing ONNX decoders.",
 }
-
-# What a shell reports for a process that SIGINT or SIGPIPE ended.
-INTERRUPTED = 130
-PIPE_CLOSED = 141
 
 
 class Commands(click.Group):
@@ -45,50 +37,12 @@ class Commands(click.Group):
             formatter.write_dl(list(COMMANDS.items()))
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with _short_errors():
+        with short_errors():
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _short_errors():
+        with short_errors():
             return super().invoke(ctx)
-
-
-@contextmanager
-def _short_errors() -> Iterator[None]:
-    try:
-        yield
-    except click.exceptions.NoArgsIsHelpError:
-        raise
-    except click.UsageError as error:
-        hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
-        note(f"Error: {error.format_message()}{hint}")
-        sys.exit(error.exit_code)
-    except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
-    except BrokenPipeError:
-        _drop_stdout()
-        sys.exit(PIPE_CLOSED)
-    except OSError as error:  # such as a full disk behind stdout
-        note(f"Error: {error}")
-        _drop_stdout()
-        sys.exit(1)
-    except SpecdecError as error:
-        note(f"Error: {error}")
-        sys.exit(1)
-
-
-def _drop_stdout() -> None:
-    """Python flushes stdout once more on its way out, and would complain if that failed too."""
-    try:
-        sys.stdout.flush()
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-class _Notes(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
-        note(prefix + self.format(record))
 
 
 @click.group("specdec", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -102,7 +56,7 @@ class _Notes(logging.Handler):
 @click.pass_context
 def main(ctx: click.Context, log_level: str) -> None:
     """Exact speculative decoding on ONNX Runtime. Make a bundle with specdec-export first."""
-    logger, handler = logging.getLogger("specdec"), _Notes()
+    logger, handler = logging.getLogger("specdec"), Notes()
     logger.setLevel(log_level.upper())
     logger.addHandler(handler)
     ctx.call_on_close(lambda: logger.removeHandler(handler))

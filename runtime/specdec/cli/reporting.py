@@ -1,0 +1,57 @@
+"""How a command reports failures and its log. `specdec-export` does it the same way."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+from specdec.cli.terminal import note
+from specdec.errors import SpecdecError
+
+# What a shell reports for a process that SIGINT or SIGPIPE ended.
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """End the process on any failure that is not a bug, with no traceback."""
+    try:
+        yield
+    except click.exceptions.NoArgsIsHelpError:
+        raise
+    except click.UsageError as error:
+        hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
+        note(f"Error: {error.format_message()}{hint}")
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except BrokenPipeError:
+        _drop_stdout()
+        sys.exit(PIPE_CLOSED)
+    except OSError as error:  # such as a full disk behind stdout
+        note(f"Error: {error}")
+        _drop_stdout()
+        sys.exit(1)
+    except SpecdecError as error:
+        note(f"Error: {error}")
+        sys.exit(1)
+
+
+def _drop_stdout() -> None:
+    """Python flushes stdout once more on its way out, and would complain if that failed too."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class Notes(logging.Handler):
+    """The log, as lines on stderr."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        note(prefix + self.format(record))
