@@ -67,7 +67,7 @@ def test_a_draft_that_knows_the_text_gets_most_of_it_accepted(pair, draft_tokens
 
 def test_the_rest_of_a_long_draft_token_needs_no_pass():
     loop, ids = readers(PAIRS[1])  # the target has single bytes only
-    stats = loop.generate(ids[:4], max_tokens=60, draft_tokens=8).stats
+    stats = loop.generate(ids[:3], max_tokens=60, draft_tokens=8).stats
     assert stats.accepted == stats.drafted > 1.5 * len(loop.draft.passes)
 
 

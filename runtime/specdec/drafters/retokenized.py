@@ -120,7 +120,7 @@ class RetokenizedDrafter:
         return min(read, len(notes.ids) - 1)
 
     def _leftover(self, sequence: Sequence, notes: _Notes) -> bytes:
-        """The rest of the forecast, if the text has gone part of the way along it. This guess needs no pass."""
+        """The rest of the forecast, if the text has gone part of the way along it. It needs no pass."""
         start, data, _ = notes.forecast
         guesses = sequence.guesses[max(0, start - len(sequence.tokens)) :]
         since = sequence.tokens[start : start + len(data)] + [guess.token for guess in guesses]
