@@ -1,10 +1,19 @@
 """Bundles that many tests share. Copy one before you change it."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 
 import tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
+    """Keeps what the width probe writes out of the user's cache folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPECDEC_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")

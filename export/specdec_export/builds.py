@@ -19,6 +19,8 @@ class Abilities:
     ragged: bool
     """Whether attention takes rows of different widths in one pass."""
     quantized_activations: FloatName = "float32"
+    softcap: bool = True
+    """Whether its fused attention can cap the scores. If not, such a model gets the standard graph."""
 
 
 ABILITIES: dict[ProviderName, Abilities] = {
@@ -29,8 +31,8 @@ ABILITIES: dict[ProviderName, Abilities] = {
     ),
     # TensorRT parses neither GroupQueryAttention nor MatMulNBits.
     "tensorrt": Abilities(("fp16", "bf16", "fp32"), "standard", ragged=False),
-    # WebGPU takes `query_seqlens` and then computes wrong rows.
-    "webgpu": Abilities(("fp16", "fp32", "int8", "int4"), "fused", ragged=False),
+    # WebGPU takes `query_seqlens` and `softcap` without complaint, and then computes something else.
+    "webgpu": Abilities(("fp16", "fp32", "int8", "int4"), "fused", ragged=False, softcap=False),
 }
 
 

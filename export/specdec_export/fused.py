@@ -7,7 +7,7 @@ from specdec.bundle import Check, Variant
 from specdec.text import Tokenizer
 from specdec_export.graph import GRAPH_FILE
 from specdec_export.job import Job
-from specdec_export.lower import write_graph
+from specdec_export.lower import graph_kind, write_graph
 from specdec_export.parts import Array, products_of
 from specdec_export.quantize import Quantizer
 from specdec_export.reference import reference_logits
@@ -39,6 +39,6 @@ def export_fused(
         home = f"{job.role}/{build.name}"
         with job.bar(f"write {build.name}", len(parts)) as bar:
             cache = write_graph(folder / home, traced, parts, build, quantizer, bar.update)
-        graph, kind = f"{home}/{GRAPH_FILE}", build.abilities.kind
+        graph, kind = f"{home}/{GRAPH_FILE}", graph_kind(build, parts)
         variants.append(Variant(build.provider, build.precision, kind, graph, cache, Check("not run")))
     return variants, logits

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from specdec.bundle import CacheShape
+from specdec.bundle import CacheShape, GraphKind
 from specdec.errors import BundleError
 from specdec.model import TOP_CANDIDATES
 from specdec_export.attention import FusedAttention, StandardAttention
@@ -24,6 +24,11 @@ from specdec_export.trace import PLACEHOLDER
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Tanh"}
 # Between the parts, these only restate the shape or the type that a value already has.
 _IDLE = {"Cast", "Identity", "Reshape"}
+
+
+def graph_kind(build: Build, parts: dict[str, Part]) -> GraphKind:
+    capped = any(isinstance(part, Attention) and part.softcap for part in parts.values())
+    return "standard" if capped and not build.abilities.softcap else build.abilities.kind
 
 
 def write_graph(
@@ -51,7 +56,7 @@ class _Lowering:
         self.graph = graph
         self.parts = parts
         self.weights = quantizer.lowering(graph, build)
-        self.fused = build.abilities.kind == "fused"
+        self.fused = graph_kind(build, parts) == "fused"
         ragged = build.abilities.ragged
         self.attend = FusedAttention(graph, ragged=ragged) if self.fused else StandardAttention(graph)
         self.dtype = graph.dtype  # float32 from the head on

@@ -150,6 +150,14 @@ def test_other_decoders_take_the_stock_graph(
         np.testing.assert_allclose(drive(ours, text_ids(40)), expected(model, text_ids(40)), atol=5e-4)
 
 
+def test_a_soft_cap_keeps_webgpu_off_its_fused_attention(tmp_path: Path) -> None:
+    source = tiny.checkpoint(tmp_path / "model", "gemma2", head_dim=16, attn_logit_softcapping=2.0)
+    manifest = export_bundle(
+        source, tmp_path / "bundle", providers="webgpu", precision="fp32", max_context=32
+    )
+    assert [(v.kind, v.check.status) for v in manifest.target.variants] == [("standard", "passed")]
+
+
 def test_a_ragged_batch_equals_its_rows_alone(tiny_bundle: Path) -> None:
     ids = text_ids(40)
     with decoder(tiny_bundle, slots=3) as ours:
