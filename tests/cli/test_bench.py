@@ -131,3 +131,20 @@ def test_bench_compares_drafts_of_one_target(cli, tiny_bundle, prompts, tmp_path
 
 def test_bench_refuses_bundles_with_different_targets(cli, tiny_bundle, tiny_int8_bundle):
     assert "same target" in cli("bench", tiny_bundle, tiny_int8_bundle, "--mode=auto", code=1).stderr
+
+
+def test_ctrl_c_keeps_the_prompts_that_are_done(cli, tiny_bundle, prompts, monkeypatch):
+    calls, real = [], turns.Mode.run
+
+    def interrupted(*arguments):
+        calls.append(arguments)
+        if len(calls) == 6:  # two warm-ups, the first prompt twice, and half of the second
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(turns.Mode, "run", interrupted)
+    result = cli(
+        "bench", tiny_bundle, "--prompts", prompts, "--mode=off", "--mode=auto", "--max-tokens=4", "--json"
+    )
+    assert [run["question"] for run in json.loads(result.stdout)["runs"]] == [1, 1]
+    assert "cover 1 of 3 prompts" in result.stderr

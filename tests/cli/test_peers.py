@@ -6,7 +6,10 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
+
+from peers.quality import divergence
 
 ROOT = Path(__file__).parents[2]
 
@@ -71,3 +74,9 @@ def test_a_run_resumes_and_never_overwrites(work, tiny_bundle):
 
 def test_an_untuned_peer_is_refused(work, tiny_bundle):
     assert "tools.peers tune" in peers("run", work, tiny_bundle, "-o", work / "runs.jsonl", code=1).stderr
+
+
+def test_kl_runs_from_the_reference_to_the_model():
+    reference, model = np.log([[0.75, 0.25], [0.1, 0.9]]), np.log([[0.4, 0.6], [0.1, 0.9]]) + 7
+    kl = 0.75 * np.log(0.75 / 0.4) + 0.25 * np.log(0.25 / 0.6)
+    assert divergence(reference, model) == pytest.approx((kl / 2, 0.5))
