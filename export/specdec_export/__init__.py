@@ -5,7 +5,7 @@ source, configuration, checkpoint      the model as it comes, with tensors, adap
 pipeline, job                          the order of the work
 fused                                  a known family: survey -> trace -> lower, over families and parts
 graph, attention, operators, quantize  the nodes that lowering writes
-stock                                  any other decoder, as Optimum writes it
+stock, shrink                          any other decoder, as Optimum writes it
 reference, check                       the self-check
 """
 

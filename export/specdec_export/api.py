@@ -53,7 +53,10 @@ def export_bundle(
         for name, at, builds in wanted
         if name is not None
     ]
-    manifest = write_bundle(jobs, output, force=force)
+    try:
+        manifest = write_bundle(jobs, output, force=force)
+    except MemoryError as error:
+        raise BundleError("The export ran out of memory. Free some, or lower --max-context.") from error
     if any(build.provider == "tensorrt" for build in target_builds):
         _build_engines(output)
     return manifest

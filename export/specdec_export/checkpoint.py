@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM
+from transformers.modeling_utils import no_init_weights
 
 from specdec.errors import BundleError
 from specdec_export.adapter import ADAPTER_CONFIG, Adapter
@@ -37,7 +38,7 @@ class Checkpoint:
     def skeleton(self) -> Any:
         """A new copy of transformers' model, whose parameters have shapes and no values."""
         try:
-            with init_empty_weights(include_buffers=False):
+            with init_empty_weights(include_buffers=False), no_init_weights():
                 # Eager attention is the definition: the faster ones leave out Gemma 2's soft cap.
                 model = AutoModelForCausalLM.from_config(
                     copy.deepcopy(self.config),
@@ -55,6 +56,14 @@ class Checkpoint:
     @property
     def vocab_size(self) -> int:
         return int(self.shapes[f"{self._ends[1]}.weight"][0])
+
+    @property
+    def download_bytes(self) -> int:
+        """About how much of the weights has yet to be fetched."""
+        if self.base.revision is None:
+            return 0
+        have = sum(path.stat().st_size for path in self.base.folder.iterdir() if path.is_file())
+        return max(0, self.parameter_count * getattr(self.config.dtype, "itemsize", 4) - have)
 
     @property
     def generation_folder(self) -> Path:

@@ -46,11 +46,14 @@ class Graph:
         return name
 
     def output(self, name: str, value: str, dtype: DTypeLike, shape: Shape) -> str:
-        """Rename `value`, which no node may have read yet, and declare it an output."""
-        node = next(node for node in reversed(self.proto.node) if value in node.output)
-        node.output[list(node.output).index(value)] = name
+        self.rename(value, name)
         self.proto.output.append(_declare(name, dtype, shape))
         return name
+
+    def rename(self, value: str, name: str) -> None:
+        """No node may have read `value` yet."""
+        node = next(node for node in reversed(self.proto.node) if value in node.output)
+        node.output[list(node.output).index(value)] = name
 
     def op(self, kind: str, *inputs: str, domain: str = "", **attributes: Any) -> str:
         """Add a node with one output. Attributes that are None are left out."""
@@ -101,8 +104,8 @@ class Graph:
     def cast(self, value: str, source: DTypeLike, to: DTypeLike) -> str:
         return value if np.dtype(source) == np.dtype(to) else self.op("Cast", value, to=_code(to))
 
-    def save(self, folder: Path) -> None:
-        opsets = [helper.make_opsetid("", OPSET)]
+    def save(self, folder: Path, opset: int = OPSET) -> None:
+        opsets = [helper.make_opsetid("", opset)]
         if any(node.domain == CONTRIB for node in self.proto.node):
             opsets.append(helper.make_opsetid(CONTRIB, 1))
         model = helper.make_model(

@@ -32,7 +32,7 @@ def write_bundle(jobs: Sequence[Job], output: str | os.PathLike[str], *, force: 
         _admit(job, Path(os.path.realpath(output)))
     settings = jobs[0].checkpoint.generation_folder
     sampling = sampling_defaults(settings)
-    with staged(output, force=force, needs_bytes=sum(job.disk_bytes for job in jobs)) as folder:
+    with staged(output, force=force, needs_bytes=_disk_bytes(jobs, output)) as folder:
         scratch = folder / "scratch"  # in here, it goes with everything else if the export fails
         scratch.mkdir()
         tokenizers = _write_tokenizers(jobs, folder, scratch)
@@ -62,6 +62,24 @@ def _admit(job: Job, output: Path) -> None:
             if checkpoint.context_length <= switch
             else "The long ones serve at every length, so shorter texts differ a little from transformers'.",
         )
+
+
+def _disk_bytes(jobs: Sequence[Job], output: str | os.PathLike[str]) -> int:
+    """What the bundle's disk must have free. Downloads count if they go there too."""
+    bundle, downloads = (
+        sum(job.disk_bytes for job in jobs),
+        sum(job.checkpoint.download_bytes for job in jobs),
+    )
+    if not downloads:
+        return bundle
+    cache = next(job.checkpoint.base.folder for job in jobs if job.checkpoint.download_bytes)
+    if (free := shutil.disk_usage(cache).free) < downloads:
+        raise BundleError(
+            f"The download needs {downloads / 1e9:.2f} GB of disk space, and the hub's cache has "
+            f"{free / 1e9:.2f} GB free. Free some space, or set HF_HOME to another disk."
+        )
+    nearest = next(parent for parent in Path(os.path.realpath(output), "_").parents if os.path.exists(parent))
+    return bundle + downloads * (nearest.stat().st_dev == cache.stat().st_dev)
 
 
 def _write_tokenizers(jobs: Sequence[Job], folder: Path, scratch: Path) -> list[str]:

@@ -1,9 +1,10 @@
-"""Exports any other decoder as Optimum writes it: fp32, with a cache that is copied on every step."""
+"""Exports any other decoder as Optimum writes it, with a cache that is copied on every step."""
 
-import contextlib
+import dataclasses
 import logging
+import shutil
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import optimum.exporters.onnx.model_configs  # noqa: F401  (registers the architectures)
@@ -14,13 +15,15 @@ from optimum.exporters.tasks import TasksManager
 from specdec.bundle import Variant
 from specdec.errors import BundleError, SpecdecError
 from specdec.pack import pack_model
+from specdec_export.checkpoint import Checkpoint
+from specdec_export.graph import GRAPH_FILE
 from specdec_export.job import Job
 from specdec_export.parts import Array
+from specdec_export.shrink import write_quantized
 
 log = logging.getLogger("specdec.export")
 
 _TASK = "text-generation-with-past"
-_PROTOBUF_LIMIT = 2 << 30
 
 
 def admit_stock(job: Job) -> None:
@@ -39,8 +42,8 @@ def admit_stock(job: Job) -> None:
     if any(build.provider == "tensorrt" for build in job.builds):
         raise BundleError(f"{name!r} has no TensorRT graph: {job.obstacle}. Take --provider cuda instead.")
     log.warning(
-        "%r takes Optimum's stock graph, since %s. That graph is fp32 whatever the precision asked for, "
-        "copies its cache on every step, and takes about %.1f GB of memory to export.",
+        "%r takes Optimum's stock graph, since %s. That graph copies its cache on every step, has fp32 in "
+        "place of fp16 and bf16, and takes about %.1f GB of memory to export.",
         name,
         job.obstacle,
         checkpoint.parameter_count * 14 / 1e9 + 1,  # three and a half copies of the weights, and torch
@@ -50,30 +53,44 @@ def admit_stock(job: Job) -> None:
 def export_stock(
     job: Job, folder: Path, scratch: Path, token_ids: Sequence[int]
 ) -> tuple[list[Variant], Array]:
-    """One graph that serves all providers, not yet checked, and transformers' logits for `token_ids`."""
-    checkpoint, written = job.checkpoint, scratch / "stock"
-    with job.bar("Optimum's graph", 2) as bar, _optimum_at_work(checkpoint.source.name):
+    """The graphs, not yet checked, and transformers' logits for `token_ids`."""
+    with job.bar("Optimum's graph", 1) as bar:
+        logits = _run_optimum(job.checkpoint, scratch / "stock", token_ids)
+        bar.update()
+    providers = [build.provider for build in job.builds]
+    try:
+        packed = pack_model(scratch / "stock", folder, job.role, providers=providers, move=True).variants
+    except BundleError as error:
+        raise BundleError(
+            f"Optimum's graph of {job.checkpoint.source.name!r} lacks the plain key and value cache that a "
+            "rollback needs. Take a model of another architecture."
+        ) from error
+    stock, variants = folder / packed[0].graph, []
+    for build, variant in zip(job.builds, packed, strict=True):
+        if build.quantized:
+            home = f"{job.role}/{build.name}"
+            write_quantized(stock, folder / home, build, job.checkpoint.vocab_size)
+            variant = dataclasses.replace(variant, precision=build.precision, graph=f"{home}/{GRAPH_FILE}")
+        variants.append(variant)
+    if all(build.quantized for build in job.builds):
+        shutil.rmtree(stock.parent)
+    return variants, logits
+
+
+def _run_optimum(checkpoint: Checkpoint, folder: Path, token_ids: Sequence[int]) -> Array:
+    try:
         model = checkpoint.load()
         with torch.no_grad():
             logits: Array = model(torch.tensor([token_ids]), use_cache=False).logits[0].numpy()
-        bar.update()
-        # Merging tied weights loads the graph as one protobuf message, which fails for a large model.
-        is_large = 2 * 4 * checkpoint.parameter_count > _PROTOBUF_LIMIT
-        onnx_export_from_model(model, written, task=_TASK, do_validation=False, no_post_process=is_large)
-        bar.update()
-    providers = [build.provider for build in job.builds]
-    return list(pack_model(written, folder, job.role, providers=providers, move=True).variants), logits
-
-
-@contextlib.contextmanager
-def _optimum_at_work(name: str) -> Iterator[None]:
-    try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the tracer's guesses at what may go wrong; the self-check tells
-            yield
-    except (SpecdecError, OSError):
+            # Post-processing saves the graph as one protobuf message, which fails beyond 2 GB.
+            onnx_export_from_model(model, folder, task=_TASK, do_validation=False, no_post_process=True)
+    except (SpecdecError, OSError, MemoryError):
         raise
     except Exception as error:  # anything in a model's code
         raise BundleError(
-            f"Optimum cannot export {name!r}: {error!r:.300}. Export it otherwise, and use `specdec pack`."
+            f"Optimum cannot export {checkpoint.source.name!r}: {error!r:.300}. "
+            "Export it by other means, and use `specdec pack`."
         ) from error
+    return logits

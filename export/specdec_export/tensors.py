@@ -18,8 +18,9 @@ class Tensors:
         paths = _fetch(source, safe_name) or (_fetch(source, pickle_name) if allow_pickle else [])
         if not paths:
             cure = f"If it has {pickle_name} and you trust it, pass --allow-pickle."
+            lack = f"has no {safe_name}" + (", or the hub is out of reach" if source.revision else "")
             raise BundleError(
-                f"{source.name!r} has no {safe_name}. {'Give a whole checkpoint.' if allow_pickle else cure}"
+                f"{source.name!r} {lack}. {'Give a whole checkpoint.' if allow_pickle else cure}"
             )
         self.files: dict[str, Path] = {key: path for path in paths for key in self._open(path, None)}
 

@@ -141,13 +141,27 @@ def test_other_decoders_take_the_stock_graph(
     model_type: str, fields: dict, reason: str, tmp_path: Path, caplog: pytest.LogCaptureFixture
 ) -> None:
     model = tiny.model(model_type, **fields)
+    source = tiny.save(tmp_path / "model", model)
     with caplog.at_level(logging.WARNING):
-        manifest = export_bundle(tiny.save(tmp_path / "model", model), tmp_path / "bundle", providers="cpu")
+        manifest = export_bundle(source, tmp_path / "bundle", providers="cpu", precision="fp32")
     (variant,) = manifest.target.variants
-    assert (variant.kind, variant.precision, variant.check.status) == ("stock", "fp32", "passed")
+    assert (variant.kind, variant.check.status) == ("stock", "passed")
     assert reason in caplog.text
     with decoder(tmp_path / "bundle") as ours:
         np.testing.assert_allclose(drive(ours, text_ids(40)), expected(model, text_ids(40)), atol=5e-4)
+
+
+def test_a_stock_graph_is_quantised_too(tmp_path: Path) -> None:
+    source = tiny.checkpoint(tmp_path / "model", "gptj", rotary_dim=8)
+    manifest = export_bundle(source, tmp_path / "bundle", providers="cpu", max_context=64)
+    (variant,) = manifest.target.variants
+    assert (variant.kind, variant.precision) == ("stock", "int8") and variant.check.kl < 0.02
+    assert sorted(path.name for path in (tmp_path / "bundle/target").iterdir()) == [
+        "cpu-int8",
+        "reference.npz",
+    ]
+    graph = onnx.load(tmp_path / "bundle" / variant.graph).graph
+    assert Counter(node.op_type for node in graph.node)["MatMulNBits"] == 2 * 6 + 1
 
 
 def test_a_soft_cap_keeps_webgpu_off_its_fused_attention(tmp_path: Path) -> None:

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import pytest
 from click.testing import CliRunner
 
@@ -133,6 +134,17 @@ def test_too_little_disk_is_found_before_any_work(
     monkeypatch.setattr(pipeline, "export_fused", lambda *_: pytest.fail("the work began"))
     with pytest.raises(BundleError, match="disk space"):
         export_bundle(target, old, **QUICK)
+
+
+def test_the_download_counts_against_the_disk(
+    target: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    snapshot = shutil.copytree(target, tmp_path / "commit", ignore=shutil.ignore_patterns("*.safetensors"))
+    usage = shutil.disk_usage(tmp_path)._replace(free=100_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: snapshot)
+    with pytest.raises(BundleError, match=r"The download needs .* HF_HOME"):
+        export_bundle("owner/model", tmp_path / "bundle")
 
 
 @pytest.mark.parametrize(
