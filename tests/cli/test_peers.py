@@ -66,9 +66,10 @@ def test_a_run_resumes_and_never_overwrites(work, tiny_bundle):
     )
     peers(*command)
     assert "--resume" in peers(*command, code=1).stderr
-    peers(*command, "--task=math", "--resume")
+    peers(*command, "--task=math", "--resume", "--pad-to=300")
     runs = [json.loads(line) for line in out.read_text().splitlines()]
     assert [run["task"] for run in runs] == ["chat", "chat", "math", "math"]
+    assert runs[0]["prompt_tokens"] < 200 and 295 < runs[2]["prompt_tokens"] < 305
     assert runs[0]["timing"]["token_ids"] == runs[1]["timing"]["token_ids"]
 
 

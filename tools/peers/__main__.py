@@ -11,9 +11,10 @@ import click
 from specdec.bench.prompts import load_questions
 from specdec.bench.summary import table
 from specdec.errors import SpecdecError
+from specdec.text import Tokenizer
 
 from .chart import svg
-from .race import CONTENDERS, PEERS, SETTINGS, Race, precision_of, read_runs
+from .race import CONTENDERS, PEERS, SETTINGS, Race, lengthen, precision_of, read_runs
 from .report import figures, markdown
 from .workshop import GGUF_TYPES, Workshop, set_up
 
@@ -121,6 +122,7 @@ def tune(
     help="Repeatable. A bare genai or llama is its tuned setting.",
 )
 @prompt_options(limit=None)
+@click.option("--pad-to", type=click.IntRange(1), help="Lengthen each prompt to about this many tokens.")
 @click.option("--max-tokens", type=click.IntRange(2), default=96)
 @threads_option
 def run(
@@ -132,15 +134,18 @@ def run(
     prompts: Path | None,
     tasks: tuple[str, ...],
     limit: int | None,
+    pad_to: int | None,
     max_tokens: int,
     threads: int,
 ) -> None:
     """Let the contenders take turns on each prompt, the peers at BUNDLE's precision."""
     if output.exists() and not resume:
         raise click.ClickException(f"{output} exists. Give --resume to add to it, or another name.")
-    race = Race(
-        Workshop.open(work), precision_of(bundle), threads, max_tokens, load_questions(prompts, tasks, limit)
-    )
+    shop, questions = Workshop.open(work), load_questions(prompts, tasks, limit)
+    if pad_to:
+        others, tokenizer = load_questions(prompts), Tokenizer.load(shop.target)
+        questions = [lengthen(question, others, tokenizer, pad_to) for question in questions]
+    race = Race(shop, precision_of(bundle), threads, max_tokens, questions)
     runs = race.run(list(dict.fromkeys(map(race.best, names))), bundle, output, resume and output.exists())
     click.echo(markdown(figures(runs)))
 

@@ -116,6 +116,16 @@ def user_turn(tokenizer: Tokenizer, text: str) -> list[int]:
     return tokenizer.encode_chat([{"role": "user", "content": text}])
 
 
+def lengthen(question: Question, others: Sequence[Question], tokenizer: Tokenizer, length: int) -> Question:
+    """Put other tasks' prompts before a question. Repeating one text would hand lookup its guesses."""
+    missing = length - len(user_turn(tokenizer, question.text))
+    filler = tokenizer.encode("\n\n".join(other.text for other in others if other.task != question.task))
+    if missing > len(filler):
+        raise click.ClickException(f"The prompts hold too little text to make one of {length} tokens.")
+    text = f"{tokenizer.decode(filler[:missing])}\n\n{question.text}" if missing > 0 else question.text
+    return dataclasses.replace(question, text=text)
+
+
 def precision_of(bundle: Path) -> str:
     """The peers run at the bundle's precision, so that like is compared with like."""
     for variant in Bundle.open(bundle).manifest.target.variants:
