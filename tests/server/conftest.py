@@ -1,3 +1,4 @@
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -6,6 +7,12 @@ import pytest
 
 from live_server import LiveServer, specdec_server
 from specdec.engine import Engine
+
+
+@pytest.fixture(autouse=True)
+def legacy_completions() -> None:
+    """The openai client warns at each use of /v1/completions."""
+    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)
 
 
 @pytest.fixture(scope="session")

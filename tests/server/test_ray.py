@@ -9,7 +9,6 @@ import importlib.util
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -41,13 +40,10 @@ def test_a_replica_dies_under_load_and_no_request_is_lost(tiny_bundle, library, 
         pytest.skip("needs unshare, ip and the right to make namespaces")
     report_file = tmp_path / "report.json"
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    run = subprocess.run(
-        [*ISOLATED, sys.executable, __file__, tiny_bundle, report_file],
-        env=os.environ | settings | {"SPECDEC_API_KEY": "sesame"},
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
+    with tempfile.TemporaryDirectory() as scratch:  # tmp_path is too long to hold Unix sockets
+        command = [*ISOLATED, sys.executable, __file__, tiny_bundle, scratch, report_file]
+        environment = os.environ | settings | {"SPECDEC_API_KEY": "sesame"}
+        run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert run.returncode == 0, run.stderr[-4000:]
     report = json.loads(report_file.read_text())
     expected = {prompt: library.generate(prompt, **OPTIONS).text for prompt in PROMPTS}
@@ -115,6 +111,5 @@ def exercise(bundle, folder):
 
 if __name__ == "__main__":
     routes = Path("/proc/net/route").read_text().splitlines()[1:]
-    assert not routes and "lo" in dict(socket.if_nameindex()).values(), "Run this file through pytest."
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # short: it holds Unix sockets
-        Path(sys.argv[2]).write_text(json.dumps(exercise(sys.argv[1], scratch)))
+    assert not routes, "This network has a way out. Run this file through pytest."
+    Path(sys.argv[3]).write_text(json.dumps(exercise(*sys.argv[1:3])))

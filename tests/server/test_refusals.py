@@ -1,5 +1,6 @@
 """Bad requests get OpenAI's error shape, the right status, and the name of what is wrong."""
 
+import asyncio
 import contextlib
 import http.client
 import json
@@ -9,7 +10,10 @@ import openai
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from starlette.requests import Request
 
+from specdec.server.body import read_body
+from specdec.server.errors import ApiError
 from specdec.server.schema import ChatRequest
 from specdec.server.settings import MAX_NESTING
 
@@ -156,3 +160,11 @@ VALUES = st.recursive(
 def test_no_value_of_any_field_is_a_server_error(server, field, value):
     status, reply = server.ask(CHAT, GOOD | {field: value})
     assert status in (200, 400, 404), reply
+
+
+def test_a_stalled_body_times_out(monkeypatch):
+    monkeypatch.setattr("specdec.server.body.BODY_SECONDS", 0)
+    scope = {"type": "http", "headers": [(b"content-type", b"application/json")]}
+    with pytest.raises(ApiError) as caught:
+        asyncio.run(read_body(Request(scope, receive=asyncio.Queue().get), limit=100))
+    assert caught.value.status == 408

@@ -1,12 +1,13 @@
 """A request's bytes to a JSON object, within the limits on size and nesting."""
 
+import asyncio
 from typing import Any
 
 import pydantic_core
 from starlette.requests import Request
 
 from specdec.server.errors import ApiError, invalid
-from specdec.server.settings import MAX_NESTING
+from specdec.server.settings import BODY_SECONDS, MAX_NESTING
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -18,10 +19,14 @@ async def read_body(request: Request, limit: int) -> bytes:
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
-    async for part in request.stream():  # a chunked body states no length
-        body += part
-        if len(body) > limit:
-            raise too_large
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for part in request.stream():  # a chunked body states no length
+                body += part
+                if len(body) > limit:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(408, f"The body did not arrive within {BODY_SECONDS:g} s. Send it again.") from None
     return bytes(body)
 
 

@@ -1,12 +1,15 @@
 """What every request passes first: the checks of host and key, and the count of responses."""
 
 import hmac
+import logging
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specdec.server.errors import ApiError
 from specdec.server.service import Service
+
+logger = logging.getLogger(__name__)
 
 OPEN_ROUTES = frozenset({"/", "/health", "/ready"})
 """They need no key: probes carry none, and the page asks its user for one."""
@@ -27,6 +30,7 @@ class Gate:
                 self._service.metrics.responses.labels(
                     route if route in ROUTES else "other", message["status"]
                 ).inc()
+                logger.debug("%s %.200r %d", scope["method"], route, message["status"])
             await send(message)
 
         refusal = self._refusal(route, Headers(scope=scope))

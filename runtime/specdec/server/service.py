@@ -27,6 +27,7 @@ class Service:
         self.draining = False
         self.requests = 0
         """How many are being read, run or answered."""
+        self._out_of_time = False
         self._relays: dict[asyncio.Task[None], AsyncStream] = {}
 
     def check_model(self, name: str | None) -> None:
@@ -49,6 +50,8 @@ class Service:
             self.requests -= 1
 
     def cancel_all(self) -> None:
+        """End a drain: what runs now, and what is still on its way to the queue."""
+        self._out_of_time = True
         for stream in self._relays.values():
             stream.cancel()
 
@@ -68,6 +71,8 @@ class Service:
                 stream = self.engine.astream(order.prompts[prompt], **options)
                 cleanup.callback(stream.cancel)
                 await stream.start()
+                if self._out_of_time:
+                    raise _shutting_down()
                 relay = asyncio.create_task(self._relay(index, stream, queue))
                 self._relays[relay] = stream
                 relay.add_done_callback(self._relays.pop)

@@ -10,6 +10,8 @@ MAX_NESTING = 64
 MAX_CHOICES = 128
 """`n` times the number of prompts."""
 MAX_TOOLS = 128
+BODY_SECONDS = 60.0
+"""For a body to arrive. A stalled upload holds memory, and would hold up a drain."""
 
 
 @dataclass(frozen=True)
