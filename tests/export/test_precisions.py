@@ -1,12 +1,14 @@
 """Precisions and providers, what is stored, and the self-check's verdicts."""
 
 import dataclasses
+import io
 import logging
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import tiny
@@ -15,8 +17,9 @@ from specdec.backend import PROVIDERS
 from specdec.bundle import Bundle
 from specdec.errors import BundleError
 from specdec.model import Model, Row, Scores
-from specdec_export import check, export_bundle, survey
+from specdec_export import check, export_bundle, lower, survey
 from specdec_export.checkpoint import Checkpoint
+from specdec_export.graph import GRAPH_FILE, Graph
 from specdec_export.parts import products_of
 from specdec_export.plan import plan_builds
 from specdec_export.reference import reference_logits
@@ -172,3 +175,16 @@ def test_calibration_shows_each_product_its_own_inputs(tiny_bundle: Path) -> Non
     assert all(weight.shape == p.shape and inputs.shape == (45, p.shape[1]) for p, weight, inputs in seen)
     _, head, hidden = seen[-1]
     np.testing.assert_allclose(hidden[:20] @ head.T, expected(tiny.model(), text_ids(25)[5:]), atol=1e-4)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize("position", [0, 100, 1002])
+def test_one_bad_logit_makes_the_mass_nan(poison: float, position: int, tmp_path: Path) -> None:
+    graph = Graph(io.BytesIO(), "float32")
+    lower._add_outputs(graph, graph.op("Identity", graph.input("x", np.float32, ["wanted", 1003])), 1003)
+    graph.save(tmp_path)
+    logits = np.random.default_rng(0).standard_normal((2, 1003), np.float32)
+    logits[1, position] = poison
+    feed = {"x": logits, "inverse_temperature": np.ones((2, 1), np.float32)}
+    (mass,) = onnxruntime.InferenceSession(tmp_path / GRAPH_FILE).run(["mass"], feed)
+    assert np.isnan(mass[:, 0]).tolist() == [False, True]
