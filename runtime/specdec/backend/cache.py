@@ -90,7 +90,7 @@ class DeviceCache:
         self._device, self._dtype, self._rows = device, shape.dtype, rows
         dimensions = (rows, shape.heads, capacity, shape.head_size)
         self._groups = [  # [group of `rows` slots][side][tensor]
-            [[device.allocate(dimensions, shape.dtype) for _ in self._names] for _ in range(sides)]
+            [[device.reserve(dimensions, shape.dtype) for _ in self._names] for _ in range(sides)]
             for _ in range(slots // rows)
         ]
         for slot in range(0, slots, rows):  # a masked position still counts as 0 * x, and x could be NaN

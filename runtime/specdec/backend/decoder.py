@@ -41,7 +41,7 @@ class Decoder:
         self.context_length = settings.context_of(entry)
         self.reproducible = False
         self.captured_widths: tuple[int, ...] = CAPTURED_WIDTHS if capture else ()
-        self.device = Device(provider.device, settings.device_id if provider.device_option else 0)
+        self.device = Device(provider.device, settings.device_id if provider.device_option else 0, session)
 
         inputs, capacity = check_graph(session, entry, variant, name), settings.capacity_of(entry)
         ragged = provider.ragged and inputs >= RAGGED_INPUTS
@@ -162,7 +162,7 @@ class Decoder:
             return
         for steps in (self._lone_steps, self._steps, self._captured):
             steps.clear()
-        self.session = None
+        self.session = self.device.session = None
         del self._cache, self._outputs
 
     def _check(self, row: Row) -> None:

@@ -18,6 +18,7 @@ STORAGE = {"float32": np.float32, "int32": np.int32, "float16": np.float16, "bfl
 class Device:
     kind: str
     index: int
+    session: Any = None
     uploaded: int = 0
     downloaded: int = 0
 
@@ -26,6 +27,16 @@ class Device:
         return ort().OrtValue.ortvalue_from_shape_and_type(
             list(shape), ONNX_TYPES[dtype], self.kind, self.index
         )
+
+    def reserve(self, shape: Sequence[int], dtype: str) -> Any:
+        """An `OrtValue` that is made before any capture, and may be large.
+
+        The session's arena takes no more than is asked, within `memory_limit`. The other one doubles.
+        """
+        if self.session is None:
+            return self.allocate(shape, dtype)
+        kind = ONNX_TYPES[dtype]
+        return self.session.create_ortvalue_from_shape_and_type(list(shape), kind, self.kind, self.index)
 
     def clear(self, value: Any, dtype: str) -> None:
         zeros = np.zeros(value.shape(), STORAGE[dtype])

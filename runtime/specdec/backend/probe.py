@@ -96,6 +96,7 @@ def _candidates(decoder: LoadedModel) -> Iterator[Padding]:
 def _widths_agree(model: Model, tokens: Sequence[int], reference: Prints) -> bool:
     start = 0
     for width, wanted in PIECES:
+        width, wanted = min(width, model.max_wanted), min(wanted, model.max_wanted)
         end = start + width
         if end > len(tokens):
             break

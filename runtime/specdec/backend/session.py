@@ -92,7 +92,7 @@ def translate(error: Exception, name: str, provider: Provider, action: str = "ru
     cause = cause if len(cause) <= 400 else f"...{cause[-400:]}"
     if action == "load" and _BAD_FILE.search(text):
         return BundleError(f"The graph of the {name} is damaged: {cause}\nCopy or export the bundle again.")
-    cure = "Turn graph_capture off." if "capture" in text.lower() else "`specdec doctor BUNDLE` shows more."
+    cure = "Turn graph_capture off." if "capture" in text.lower() else "Try another precision or provider."
     return ProviderError(f"The {provider.name} provider cannot {action} the {name}: {cause}\n{cure}")
 
 

@@ -72,8 +72,7 @@ def engine_cache(
     options = profile_options(
         read_outline(bundle.path(variant.graph)).inputs, variant, settings.capacity_of(entry), role
     )
-    options["trt_fp16_enable"] = str(variant.cache.dtype == "float16")
-    options["trt_bf16_enable"] = str(variant.cache.dtype == "bfloat16")
+    # No trt_fp16_enable. Without it TensorRT keeps the graph's own types, and so its norms stay in fp32.
     folder = engine_folder(bundle, variant, settings, options)
     options |= {
         "trt_engine_cache_enable": "True",

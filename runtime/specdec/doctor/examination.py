@@ -9,7 +9,7 @@ from specdec.backend.session import nodes_left_over
 from specdec.bundle import Bundle, ModelEntry
 from specdec.doctor.finding import Finding
 from specdec.doctor.machine import check_machine
-from specdec.doctor.scores import check_passes, check_reference, read_reference
+from specdec.doctor.scores import check_idle_slots, check_passes, check_reference, read_reference
 from specdec.doctor.speed import PROMPTS, check_costs, check_speculation
 from specdec.engine import Engine
 from specdec.errors import SpecdecError
@@ -61,8 +61,10 @@ def _check_model(bundle: Bundle, entry: ModelEntry, model: LoadedModel, role: st
     data = {"provider": model.provider.name, "graph": variant.graph, "captured_widths": model.captured_widths}
     yield Finding(role, "ok", summary, data)
     yield _check_nodes(model, f"{role} nodes")
-    yield check_reference(model, variant, reference, f"{role} reference")
     text = reference.tokens if reference else _sample(bundle, entry)
+    if model.slots > 1 and model.context_length > 2:
+        yield check_idle_slots(model, variant, text, f"{role} slots")
+    yield check_reference(model, variant, reference, f"{role} reference")
     yield from check_passes(model, variant, text, role)
     yield from check_costs(model, text, role)
 

@@ -67,6 +67,18 @@ def check_reference(model: Model, variant: Variant, reference: Reference | None,
     return Finding(check, "ok" if kl <= limit else "failure", summary, data)
 
 
+def check_idle_slots(model: Model, variant: Variant, text: Sequence[int], check: str) -> Finding:
+    """A pass of one slot must leave another's cache as it was."""
+    tokens = np.resize(text, 4).tolist()
+    undisturbed = _score(model, tokens[:3], 0, [1])[2:]
+    _score(model, tokens[:2], 0, [1])
+    model.forward([Row(1, 0, tokens[3:], 0)])
+    kl = _mean_kl(_log_softmax(undisturbed), _log_softmax(_score(model, tokens[:3], 2, [1])))
+    if kl > KL_LIMITS[variant.precision]:
+        return Finding(check, "failure", f"a pass changes another sequence's cache (KL {kl:.2g})", {"kl": kl})
+    return Finding(check, "ok", "a pass leaves the other sequences alone", {"kl": kl})
+
+
 def check_passes(model: LoadedModel, variant: Variant, text: Sequence[int], role: str) -> Iterator[Finding]:
     """The same tokens, cut into passes in different ways, must give the same scores."""
     tokens = np.resize(text, min(LONG_TEXT, model.context_length)).tolist()

@@ -1,0 +1,20 @@
+# docker build -f docker/cpu.Dockerfile -t specdec:cpu .
+# docker run -p 127.0.0.1:8000:8000 -v "$PWD/models/smollm2:/bundle:ro" specdec:cpu
+FROM python:3.12-slim-bookworm AS build
+WORKDIR /source
+COPY pyproject.toml README.md LICENSE ./
+COPY runtime runtime
+COPY export export
+RUN python -m venv /opt/specdec && /opt/specdec/bin/pip install --no-cache-dir ".[cpu,serve,json]"
+
+FROM python:3.12-slim-bookworm
+COPY --from=build /opt/specdec /opt/specdec
+RUN useradd --uid 10001 --no-create-home specdec && install --directory --owner specdec /cache
+ENV PATH=/opt/specdec/bin:$PATH SPECDEC_CACHE_DIR=/cache
+USER 10001
+VOLUME /cache
+EXPOSE 8000
+HEALTHCHECK --start-period=2m \
+    CMD ["python", "-c", "import urllib.request as web; web.urlopen('http://127.0.0.1:8000/ready', timeout=5)"]
+ENTRYPOINT ["specdec"]
+CMD ["serve", "/bundle", "--provider", "cpu", "--host", "0.0.0.0"]

@@ -1,0 +1,24 @@
+# Needs NVIDIA driver 580 or newer, and the NVIDIA Container Toolkit. CUDA 13 and TensorRT come from wheels.
+# Engines are kept in /cache: give it a named volume, or every new container builds them again.
+# docker build -f docker/tensorrt.Dockerfile -t specdec:tensorrt .
+# docker run --gpus all -p 127.0.0.1:8000:8000 -v "$PWD/models/smollm2:/bundle:ro" -v engines:/cache \
+#     specdec:tensorrt
+FROM python:3.12-slim-bookworm AS build
+WORKDIR /source
+COPY pyproject.toml README.md LICENSE ./
+COPY runtime runtime
+COPY export export
+RUN python -m venv /opt/specdec && /opt/specdec/bin/pip install --no-cache-dir ".[tensorrt,serve,json]"
+
+FROM python:3.12-slim-bookworm
+COPY --from=build /opt/specdec /opt/specdec
+RUN useradd --uid 10001 --no-create-home specdec && install --directory --owner specdec /cache
+ENV PATH=/opt/specdec/bin:$PATH SPECDEC_CACHE_DIR=/cache \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility NVIDIA_REQUIRE_CUDA="cuda>=13.0"
+USER 10001
+VOLUME /cache
+EXPOSE 8000
+HEALTHCHECK --start-period=30m \
+    CMD ["python", "-c", "import urllib.request as web; web.urlopen('http://127.0.0.1:8000/ready', timeout=5)"]
+ENTRYPOINT ["specdec"]
+CMD ["serve", "/bundle", "--provider", "tensorrt", "--host", "0.0.0.0"]

@@ -1,0 +1,54 @@
+from pathlib import Path
+
+import pytest
+
+import tiny
+
+EVERYWHERE = ["cpu", "cuda", "tensorrt", "webgpu"]
+
+
+@pytest.fixture(scope="session")
+def full_bundle(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """The tiny pair for every provider: fp32, but fp16 for CUDA, which has no fp32 attention."""
+    return tiny.bundle(tmp_path_factory.mktemp("full"), providers=EVERYWHERE, precision=["fp32", "cuda=fp16"])
+
+
+@pytest.fixture(scope="session")
+def half_bundle(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return tiny.bundle(
+        tmp_path_factory.mktemp("half"), providers=EVERYWHERE[1:], precision="fp16", draft=False
+    )
+
+
+_QUIRKS = {"head_dim": 32, "sliding_window": 12, "query_pre_attn_scalar": 20}
+_GPU_CASES = [
+    *(("llama", precision, {"tie_word_embeddings": True}) for precision in ("fp16", "bf16", "int8", "int4")),
+    *(
+        (family, "fp16", {})
+        for family in ("mistral", "qwen2", "smollm3", "granite", "olmo2", "gpt2", "gpt_neox")
+    ),
+    *(
+        (family, precision, _QUIRKS)
+        for family in ("qwen3", "gemma2", "gemma3_text")
+        for precision in ("fp16", "bf16")
+    ),
+    ("phi3", "fp16", {"partial_rotary_factor": 0.5, "hidden_size": 128}),
+    ("gpt2", "bf16", {}),
+    ("gpt2", "int4", {}),
+    ("gpt_neox", "bf16", {}),
+]
+
+
+@pytest.fixture(scope="session")
+def gpu_bundles(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Path]:
+    """CUDA and TensorRT graphs of every family, and of every precision."""
+    from specdec_export import export_bundle
+
+    bundles = {}
+    for family, precision, fields in _GPU_CASES:
+        folder = tmp_path_factory.mktemp(f"{family}-{precision}-")
+        source = tiny.checkpoint(folder / "source", family, **fields)
+        providers = ["cuda", "tensorrt"] if precision.endswith("16") else ["cuda"]
+        export_bundle(source, folder / "bundle", providers=providers, precision=precision)
+        bundles[f"{family} {precision}"] = folder / "bundle"
+    return bundles

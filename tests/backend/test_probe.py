@@ -1,0 +1,119 @@
+"""The same logits at every width."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+from backend.support import load
+from specdec.backend import PROVIDERS, probe
+from specdec.backend.padding import Padding
+from specdec.backend.providers import CAPTURED_WIDTHS
+from specdec.model import Row, Scores
+
+
+class Rounding:
+    """A model whose logits are off in the last bit whenever `quirk(widths, wanted)` differs."""
+
+    vocab_size, context_length, slots, provider = 100, 100, 2, PROVIDERS["cpu"]
+
+    def __init__(self, quirk):
+        self.quirk = quirk
+
+    def set_padding(self, padding):
+        self.padded, self.max_wanted = padding, padding.widest(64)
+        self.max_rows = 1 if padding.alone or padding.fixed else 2
+
+    def forward(self, rows):
+        widths = [self.padded(len(row.tokens)) for row in rows]
+        error = 1e-15 * self.quirk(widths, self.padded(sum(row.wanted for row in rows)))
+        ends = [(row.start + len(row.tokens), row.wanted) for row in rows]
+        logits = np.array([[position, error] for end, n in ends for position in range(end - n, end)])
+        return Scores(None, None, np.ones(len(logits)), logits.__getitem__)
+
+    def release(self, slot):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("quirk", "expected"),
+    [
+        (lambda widths, wanted: 0, Padding()),
+        (lambda widths, wanted: 1 in widths, Padding(least=2)),
+        (lambda widths, wanted: wanted == 1, Padding(least=2)),
+        (lambda widths, wanted: sum(widths) % 2, Padding(multiple=2)),
+        (lambda widths, wanted: sum(widths) % 4, Padding(multiple=4)),
+        (lambda widths, wanted: len(widths) + (1 in widths), Padding(least=2, alone=True)),
+        (lambda widths, wanted: sum(widths), Padding(least=8, fixed=True)),
+        (lambda widths, wanted, calls=itertools.count(): next(calls), None),  # noqa: B008
+    ],
+)
+def test_the_cheapest_rule_that_agrees_is_found(quirk, expected):
+    assert probe.find_padding(Rounding(quirk)) == expected
+
+
+@pytest.mark.parametrize("padding", [*probe.RULES, Padding(least=16, fixed=True)], ids=str)
+@pytest.mark.parametrize(("limit", "buckets"), [(256, ()), (28, CAPTURED_WIDTHS), (31, ())])
+def test_padded_widths_rise_obey_the_rule_and_fit(padding, limit, buckets):
+    table = padding.table(limit, buckets)[1:]
+    assert table == sorted(table)
+    assert all(
+        width <= padded == padding(padded) <= len(table) <= limit for width, padded in enumerate(table, 1)
+    )
+
+
+def prints(model, tokens, widths, neighbour=False):
+    """Digests by position, for the last few positions of each pass."""
+    start, found, turns = 0, {}, itertools.cycle(widths)
+    while piece := tokens[start : start + min(next(turns), model.max_width)]:
+        rows = [Row(0, start, piece, min(len(piece), 8), 0.7)]
+        if neighbour and model.max_rows > 1 and len(piece) < 200:
+            rows.append(Row(2, 0, tokens[: 1 + start % 5], 0))
+        start += len(piece)
+        found |= zip(range(start - rows[0].wanted, start), probe.digests(model.forward(rows)), strict=True)
+    return found
+
+
+def assert_cuts_agree(model, length):
+    assert model.reproducible
+    tokens = random.Random(0).choices(range(model.vocab_size), k=length)
+    reference = prints(model, tokens, [256])
+    for widths in ([1, 33, 2, 65, 3, 129, 5, 17, 1], [64]):
+        other = prints(model, tokens, widths, neighbour=True)
+        shared = reference.keys() & other.keys()
+        assert max(shared) == length - 1
+        assert [position for position in shared if reference[position] != other[position]] == []
+
+
+@pytest.mark.parametrize("name", ["tiny_bundle", "tiny_int8_bundle"])
+def test_the_rule_holds_far_beyond_what_the_probe_tried(request, name):
+    assert_cuts_agree(load(request.getfixturevalue(name), slots=3, reproducible=True), 512)
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+def test_it_holds_on_a_real_model_at_a_long_context(smollm2_bundle):
+    assert_cuts_agree(load(smollm2_bundle, slots=3, reproducible=True, threads=2), 1280)
+
+
+def test_a_result_is_remembered_for_the_same_weights_and_threads(
+    full_bundle, tiny_int8_bundle, tmp_path, monkeypatch
+):
+    results = iter([Padding(multiple=4), Padding(least=2), None, Padding()])
+    monkeypatch.setattr(probe, "find_padding", lambda model: next(results))
+
+    def loaded(folder=full_bundle, **settings):
+        model = load(folder, reproducible=True, cache_dir=tmp_path, **settings)
+        return model.padded(1), model.reproducible
+
+    for _ in range(2):
+        assert [loaded(), loaded(threads=2), loaded(tiny_int8_bundle)] == [(4, True), (2, True), (1, False)]
+    for path in (tmp_path / "widths").iterdir():
+        path.write_bytes(b"\xff")
+    assert loaded() == (1, True)
+
+
+def test_a_cache_folder_that_cannot_be_made_is_harmless(full_bundle, tmp_path):
+    (tmp_path / "file").touch()
+    assert load(full_bundle, reproducible=True, cache_dir=tmp_path / "file" / "cache").reproducible
