@@ -150,3 +150,10 @@ def test_a_call_that_the_model_chooses(library, tool_choice):
     calls = [call["function"]["name"] for call in message.get("tool_calls", [])]
     expected = {"auto": ("One moment.", ["time"], TOOLS[1:]), "none": (text, [], None)}
     assert (message["content"], calls, tools) == expected[tool_choice]
+
+
+def test_tools_that_the_template_would_drop_are_refused(library, monkeypatch):
+    monkeypatch.setattr(library.tokenizer, "takes_tools", False)
+    with TestClient(create_app(library)) as http:
+        reply = http.post("/v1/chat/completions", json={"messages": ASK, "tools": TOOLS[1:], "max_tokens": 1})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "tools")

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 
 from specdec.engine import Engine
 from specdec.results import Chunk, Result
-from specdec.server.errors import ApiError, invalid
+from specdec.server.errors import ApiError, invalid, unsupported
 from specdec.server.metrics import Metrics
 from specdec.server.orders import Order
 from specdec.server.settings import MAX_CHOICES, ServerSettings
@@ -59,6 +59,8 @@ class Service:
     async def run(self, order: Order) -> AsyncIterator[AsyncIterator[Event]]:
         """Queue every choice or none, so that a refusal precedes any reply. Leaving cancels the rest."""
         self.check_model(order.request.model)
+        if order.toolbox and not self.engine.tokenizer.takes_tools:
+            raise unsupported("tools", "This model's chat template does not take tools. Leave them out.")
         limit = min(MAX_CHOICES, self.engine.max_sequences + self.engine.max_queue)
         if order.choices > limit:  # a 429 would invite retries that can never succeed
             raise invalid("n", f"The request has {order.choices} choices. Split it into parts of {limit}.")
