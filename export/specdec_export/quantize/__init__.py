@@ -8,9 +8,8 @@ from specdec_export.builds import Build
 from specdec_export.graph import Graph
 from specdec_export.parts import Array, Embedding, Product
 from specdec_export.quantize import conditioning
-from specdec_export.quantize.blocks import BlockWeights
+from specdec_export.quantize.calibrated import CalibratedWeights
 from specdec_export.quantize.floats import FloatWeights
-from specdec_export.quantize.rotated import RotatedWeights
 
 
 class Weights(Protocol):
@@ -29,7 +28,7 @@ class Quantizer:
     def __init__(self, builds: Sequence[Build]) -> None:
         self.calibration_text = ""
         """If there is one, `observe` sees its activations before the first graph is written."""
-        if any(_rounds_activations(build) for build in builds):
+        if any(build.quantized for build in builds):
             self.calibration_text = resources.files(__name__).joinpath("calibration.txt").read_text("utf-8")
         self._conditioners: dict[str, conditioning.Conditioner] = {}
 
@@ -39,11 +38,4 @@ class Quantizer:
             self._conditioners[product.name] = conditioning.Conditioner.fit(weight, inputs)
 
     def lowering(self, graph: Graph, build: Build) -> Weights:
-        if _rounds_activations(build):
-            return RotatedWeights(graph, build, self._conditioners)
-        return BlockWeights(graph, build) if build.quantized else FloatWeights(graph)
-
-
-def _rounds_activations(build: Build) -> bool:
-    """The CPU is fast only in integers. A GPU expands the weights instead, and likes blocks of 32."""
-    return build.quantized and build.provider == "cpu"
+        return CalibratedWeights(graph, build, self._conditioners) if build.quantized else FloatWeights(graph)

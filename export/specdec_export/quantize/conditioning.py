@@ -24,8 +24,7 @@ MIN_WEIGHTS = 3 << 20
 
 def pays_for(product: Product) -> bool:
     rows, columns = product.shape
-    # A head may share its codes with the embedding, which needs them as they are.
-    return product.role != "head" and rows * columns >= MIN_WEIGHTS and columns % GROUP == 0
+    return rows * columns >= MIN_WEIGHTS and columns % GROUP == 0
 
 
 def rotation() -> Array:

@@ -1,4 +1,4 @@
-"""Integer products for the CPU, with as few scales as the text's quality allows. See conditioning.py."""
+"""Quantised products that make use of a calibration. See conditioning.py."""
 
 from collections.abc import Mapping
 
@@ -15,7 +15,7 @@ _INT4_CLIP = 0.86
 """Rotated weights are bell-shaped: finer steps for most are worth clipping a block's largest few."""
 
 
-class RotatedWeights:
+class CalibratedWeights:
     def __init__(self, graph: Graph, build: Build, conditioners: Mapping[str, Conditioner]) -> None:
         self._graph, self._build, self._conditioners = graph, build, conditioners
         self._others = BlockWeights(graph, build)
@@ -25,23 +25,29 @@ class RotatedWeights:
 
     def product(self, product: Product, x: str) -> str:
         conditioner = self._conditioners.get(product.name)
-        if conditioner is None:
+        # A GPU expands the weights rather than round the activations, and is fastest in plain blocks of 32.
+        if conditioner is None or (self._build.provider != "cpu" and product.role != "head"):
             return self._others.product(product, x)
         graph, name, weight = self._graph, product.name, product.weight()
+        if product.role == "head":
+            # It may share its codes with the embedding, which needs them as they are: no scaling or rotation.
+            others = graph.weight(f"{name}.others", (conditioner.factors != 0).astype(graph.dtype))
+            y = self._others.product(product, graph.op("Mul", x, others))
+        else:
+            y = add_bias(graph, product, self._rotated(name, x, weight, conditioner))
+        outliers = graph.op("Gather", x, graph.weight(f"{name}.outliers", conditioner.outliers), axis=1)
+        their_weight = weight[:, conditioner.outliers].T.astype(graph.dtype)
+        return graph.op("Gemm", outliers, graph.weight(f"{name}.outlier_weight", their_weight), y)
 
+    def _rotated(self, name: str, x: str, weight: Array, conditioner: Conditioner) -> str:
+        graph, columns = self._graph, weight.shape[1]
         scaled = graph.op("Mul", x, graph.weight(f"{name}.factors", conditioner.factors))
         groups = graph.op("MatMul", graph.reshape(scaled, -1, GROUP), graph.constant(rotation(), np.float32))
-        rotated, conditioned = graph.reshape(groups, -1, product.shape[1]), conditioner.condition(weight)
+        rotated, conditioned = graph.reshape(groups, -1, columns), conditioner.condition(weight)
         if self._build.bits == 8:
-            y = self._per_channel(name, rotated, conditioned)
-        else:
-            block = largest_block(product.shape[1], 256)
-            stored = store_blocks(graph, name, conditioned, 4, block, _INT4_CLIP)
-            y = block_product(graph, self._build, rotated, stored)
-
-        outliers = graph.op("Gather", x, graph.weight(f"{name}.outliers", conditioner.outliers), axis=1)
-        their_weight = graph.weight(f"{name}.outlier_weight", weight[:, conditioner.outliers].T)
-        return add_bias(graph, product, graph.op("Gemm", outliers, their_weight, y))
+            return self._per_channel(name, rotated, conditioned)
+        stored = store_blocks(graph, name, conditioned, 4, largest_block(columns, 256), _INT4_CLIP)
+        return block_product(graph, self._build, rotated, stored)
 
     def _per_channel(self, name: str, x: str, weight: Array) -> str:
         """One scale for each token and one for each output, so a token never depends on its neighbours."""
