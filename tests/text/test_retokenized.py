@@ -71,6 +71,14 @@ def test_the_rest_of_a_long_draft_token_needs_no_pass():
     assert stats.accepted == stats.drafted > 1.5 * len(loop.draft.passes)
 
 
+def test_a_word_that_the_target_has_begun_is_finished():
+    loop, ids = readers(PAIRS[1])
+    stats = loop.generate(
+        ids[:7], max_tokens=7, draft_tokens=5
+    ).stats  # " The ha"; the draft knows " harbour"
+    assert stats.accepted == stats.drafted > 3
+
+
 def test_the_draft_reads_a_text_about_once_and_reuses_a_prefix():
     loop, ids = readers(PAIRS[0], max_width=32)
 
@@ -109,7 +117,7 @@ def test_random_models_in_a_batch_give_the_plain_tokens(pair, options):
 
 
 def test_a_guess_is_a_point_mass_and_sampling_keeps_the_targets_odds():
-    ours, theirs = vocabularies.tokenizer(), vocabularies.tokenizer("metaspace")
+    ours, theirs = vocabularies.tokenizer(), vocabularies.tokenizer(size=259)
     a, b = (ours.backend.token_to_id(letter) for letter in "ab")
     logits = np.full(SIZE, -50.0)
     logits[[a, b]] = np.log([0.3, 0.7])

@@ -62,20 +62,23 @@ class RetokenizedDrafter:
 
     def offer(self, sequences: list[Sequence]) -> list[Offer | None]:
         model, room = self._model, self._model.max_width
+        most_rows = min(model.max_rows, model.max_wanted // 2)
         offers: dict[Sequence, Offer | None] = {}
         rows: dict[Sequence, Row] = {}
         for sequence in sequences:
             lag, notes = self.lag(sequence), self._notes(sequence)
             if leftover := self._leftover(sequence, notes):
                 offers[sequence] = self._translate(leftover, notes.forecast[2], continued=True)
-            elif lag and len(rows) < model.max_rows and (size := fitting(model, lag, room)):
-                start = len(notes.ids) - lag
-                rows[sequence] = Row(sequence.slot, start, notes.ids[start : start + size], int(size == lag))
+            elif lag and len(rows) < most_rows and (size := fitting(model, lag, room)):
+                start, wanted = len(notes.ids) - lag, self._wanted(notes) if size == lag else 0
+                rows[sequence] = Row(sequence.slot, start, notes.ids[start : start + size], wanted)
                 room -= model.padded(size)
         if rows:
-            scores = self._ledger.forward(list(rows.values()))
-            for index, sequence in enumerate([sequence for sequence, row in rows.items() if row.wanted]):
-                offers[sequence] = self._offer(sequence, scores, index)
+            scores, end = self._ledger.forward(list(rows.values())), 0
+            for sequence, row in rows.items():
+                if row.wanted:
+                    end += row.wanted
+                    offers[sequence] = self._offer(sequence, scores, end - 1, heal=row.wanted == 2)
         return [offers.get(sequence) for sequence in sequences]
 
     def release(self, slot: int) -> None:
@@ -117,7 +120,12 @@ class RetokenizedDrafter:
         held = self._ledger.held[sequence.slot]
         read = common_prefix(held, notes.ids, min(notes.agreed, notes.settled_ids, len(held)))
         notes.agreed = min(read, notes.settled_ids)
-        return min(read, len(notes.ids) - 1)
+        return min(read, len(notes.ids) - self._wanted(notes))
+
+    def _wanted(self, notes: _Notes) -> int:
+        """Positions to score: one more for `_healed`, unless the draft chose its last token itself."""
+        chosen = self._draft.tokenizer.token_bytes(notes.ids[-1]) == notes.forecast[1]
+        return 1 if chosen or len(notes.ids) == 1 else 2
 
     def _leftover(self, sequence: Sequence, notes: _Notes) -> bytes:
         """The rest of the forecast, if the text has gone part of the way along it. It needs no pass."""
@@ -127,12 +135,17 @@ class RetokenizedDrafter:
         spent = b"".join(map(self._target.tokenizer.token_bytes, since))
         return data[len(spent) :] if spent and data.startswith(spent) else b""
 
-    def _offer(self, sequence: Sequence, scores: Scores, index: int) -> Offer | None:
+    def _offer(self, sequence: Sequence, scores: Scores, index: int, heal: bool) -> Offer | None:
         mass = scores.mass.item(index)
         if not math.isfinite(mass):
             self.release(sequence.slot)
             sequence.fail(not_a_number(self._model))
             return None
+        notes: _Notes = sequence.notes[self.origin]
+        length = len(sequence.tokens) + len(sequence.guesses)
+        if heal and (healed := self._healed(notes.ids[-1], scores, index - 1)):
+            notes.forecast = (length, *healed)
+            return self._translate(*healed, continued=True)
         draft, level = self._draft.tokenizer, bisect_right(_CONFIDENCE_CLASSES, 1 / mass)
         leader = scores.top_ids.item(index, 0)
         if leader in draft.special_ids:  # these have no bytes to pass on, but an end is an end
@@ -141,9 +154,25 @@ class RetokenizedDrafter:
                 Offer(self.origin, end, "end", 0.3) if leader == draft.end_token and end is not None else None
             )
         data = draft.token_bytes(leader)
-        sequence.notes[self.origin].forecast = (len(sequence.tokens) + len(sequence.guesses), data, level)
+        notes.forecast = (length, data, level)
         offer = self._translate(data, level, continued=False)
         return offer and offer._replace(belief=partial(self._belief, scores, index))
+
+    def _healed(self, last: int, scores: Scores, index: int) -> tuple[bytes, int] | None:
+        """The text may end inside what the draft writes as one token: " 20" of " 2019".
+
+        If it prefers such a token to `last`, this gives the rest of that token and the confidence class.
+        """
+        token_bytes = self._draft.tokenizer.token_bytes
+        begun = token_bytes(last)
+        candidates = zip(
+            map(token_bytes, scores.top_ids[index].tolist()), scores.top_logits[index], strict=True
+        )
+        fits = [(data, float(logit)) for data, logit in candidates if data.startswith(begun)]
+        if not fits or fits[0][0] == begun:
+            return None
+        confidence = 1 / sum(math.exp(logit - fits[0][1]) for _, logit in fits)
+        return fits[0][0][len(begun) :], bisect_right(_CONFIDENCE_CLASSES, confidence)
 
     def _translate(self, data: bytes, level: int, continued: bool) -> Offer | None:
         token, _ = self._target.first(data)
