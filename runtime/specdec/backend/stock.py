@@ -52,7 +52,7 @@ class StockDecoder:
         elif provider.on_host:
             self._cache = InPlaceCache(session, HostCache(shape, self.slots, capacity, 1), self.slots)
         else:
-            device = Device(provider.device, settings.device_id if provider.device_option else 0)
+            device = Device(provider.device, settings.device_id if provider.device_option else 0, session)
             buffers = DeviceCache(shape, self.slots, capacity, 1, device, 1)
             self._cache = InPlaceCache(session, buffers, self.slots)
         self.set_padding(Padding())
