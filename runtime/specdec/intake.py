@@ -44,6 +44,8 @@ class Intake:
         is_chat = bool(items) and isinstance(items[0], Mapping)
         if not is_chat and (options.tools or options.template_args):
             raise InvalidRequest("tools and template_args need a chat template. Give the prompt as messages.")
+        if options.tools and self._tokenizer.has_chat_template and not self._tokenizer.takes_tools:
+            raise InvalidRequest("This model's chat template takes no tools. Describe them in a message.")
         if not is_chat and not isinstance(items, str):
             if bounded:
                 self._check_length(len(items))

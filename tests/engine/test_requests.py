@@ -116,6 +116,12 @@ def test_bad_input_names_its_cause_and_the_engine_stays_usable(engine, prompt, o
     assert len(engine.generate("a", max_tokens=2).token_ids) == 2
 
 
+def test_tools_are_refused_if_the_template_would_drop_them(engine, monkeypatch):
+    monkeypatch.setattr(engine.tokenizer, "takes_tools", False)
+    with pytest.raises(InvalidRequest, match="takes no tools"):
+        engine.generate(CHAT, tools=[{"type": "function", "function": {"name": "f"}}])
+
+
 def test_an_overlong_prompt_is_refused(engine):
     with pytest.raises(ContextOverflow, match=r"512 tokens.*Shorten"):
         engine.generate([5] * tiny.CONTEXT)
