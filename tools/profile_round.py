@@ -1,0 +1,138 @@
+"""Where a round's time goes: the target, the draft, and the Python around them.
+
+python tools/profile_round.py BUNDLE      a real bundle, with its cost curve and the bandwidth limit
+python tools/profile_round.py             host time alone, on small random models with 150,000 tokens
+"""
+
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from specdec import Engine, backend
+from specdec.backend.library import ort
+from specdec.bundle import Bundle
+from specdec.decoding.scheduler import Scheduler
+from specdec.model import Row
+from specdec.options import Prompt, RequestOptions
+
+PROMPT = [{"role": "user", "content": "Explain how a lock on a canal lifts a boat, step by step."}]
+SAMPLING: dict[str, RequestOptions] = {
+    "greedy": {"temperature": 0},
+    "top-k 40": {"temperature": 0.7, "top_k": 40},
+    "top-p 0.9": {"temperature": 0.7, "top_p": 0.9},
+    "top-p 0.9, seeded": {"temperature": 0.7, "top_p": 0.9, "seed": 1},
+}
+
+
+class Stopwatch:
+    """Times each step of the scheduler, and each run of ONNX Runtime inside it."""
+
+    def __init__(self) -> None:
+        self.rounds: list[Counter[str]] = []
+        self._current: Any = Counter()
+        session, step = ort().InferenceSession, Scheduler.step
+        session.run_with_iobinding = self._timed_run(session.run_with_iobinding)
+
+        def timed_step(scheduler: Scheduler) -> None:
+            self._current, start = Counter(), time.perf_counter()
+            step(scheduler)
+            self._current["host"] = time.perf_counter() - start - self._current.total()
+            self.rounds.append(self._current)
+
+        Scheduler.step = timed_step  # type: ignore[method-assign, assignment]
+
+    def _timed_run(self, run: Callable[..., None]) -> Callable[..., None]:
+        def timed(session: Any, *arguments: Any) -> None:
+            start = time.perf_counter()
+            run(session, *arguments)
+            self._current[session] += time.perf_counter() - start
+
+        return timed
+
+    def report(self, engine: Engine, prompt: Prompt, name: str, options: RequestOptions) -> None:
+        engine.generate(prompt, **options)  # binds every shape
+        self.rounds.clear()
+        result = engine.generate(prompt, **options)
+        rounds: list[Any] = self.rounds[2:-2]  # not the two prefills, nor the short drafts at the end
+        shares: dict[str, list[float]] = {"target": [], "draft": [], "host": []}
+        for times in rounds:
+            host = times.pop("host")
+            *draft, target = times.values()  # the target runs last
+            for share, seconds in zip(shares.values(), (target, sum(draft), host), strict=True):
+                share.append(1000 * seconds)
+        medians = ", ".join(f"{part} {statistics.median(ms):.3f}" for part, ms in shares.items())
+        tokens = len(result.token_ids) / result.stats.rounds
+        print(f"{name:28} median ms: {medians}; {tokens:.2f} tokens a round")
+
+
+def random_bundle(folder: Path) -> Path:
+    """A pair whose distributions are as peaked as a language model's, so that top-p keeps a few tokens."""
+    import torch
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    from specdec_export import export_bundle
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=150_000, initializer_range=0.6, **sizes))
+    model.save_pretrained(folder / "model")
+    AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(folder / "model")
+    source = folder / "model"
+    export_bundle(source, folder / "bundle", draft=source, providers="cpu", precision="int8")
+    return folder / "bundle"
+
+
+def print_cost_curve(path: str) -> None:
+    bundle = Bundle.open(path)
+    target, cpu = bundle.manifest.target, backend.choose_provider("cpu")
+    model = backend.load_decoder(bundle, target, cpu, backend.LoadSettings(reproducible=False), "target")
+    widths, filled = (1, 2, 3, 5, 8, 16), 0
+    for past in (200, min(4000, target.context_length - 16)):
+        while filled < past:
+            model.forward([Row(0, filled, [1] * min(200, past - filled), 0)])
+            filled += min(200, past - filled)
+        times = [[_seconds(model.forward, [Row(0, past, [1] * n, n)]) for n in widths] for _ in range(9)]
+        curve = " / ".join(f"{1000 * seconds:.1f}" for seconds in np.median(times, axis=0))
+        print(f"ms at widths {widths} after {past} tokens: {curve}")
+    model.close()
+    size = sum(file.size for file in bundle.files_of(backend.pick_variant(target, cpu)).values())
+    speed = bandwidth()
+    print(f"{size / 1e9:.2f} GB of weights at {speed / 1e9:.1f} GB/s take {1000 * size / speed:.1f} ms")
+
+
+def bandwidth() -> float:
+    """Bytes a second that all threads together read from memory."""
+    arrays = [np.ones(1 << 28, np.int32) for _ in range(backend.default_threads())]
+    with ThreadPoolExecutor(len(arrays)) as pool:
+        seconds = min(_seconds(lambda: list(pool.map(np.max, arrays))) for _ in range(9))
+    return sum(array.nbytes for array in arrays) / seconds
+
+
+def _seconds(function: Callable[..., object], *arguments: object) -> float:
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    stopwatch, path = Stopwatch(), sys.argv[1] if len(sys.argv) > 1 else None
+    with tempfile.TemporaryDirectory() as folder, Engine.load(path or random_bundle(Path(folder))) as engine:
+        four: RequestOptions = {"max_tokens": 96 if path else 1000, "draft_tokens": 4}
+        for name, sampling in SAMPLING.items():
+            stopwatch.report(engine, PROMPT, f"4 guesses, {name}", four | sampling)
+        if path:
+            stopwatch.report(engine, PROMPT, "planner, greedy", {"max_tokens": 96, "temperature": 0})
+    if path:
+        print_cost_curve(path)
+
+
+if __name__ == "__main__":
+    main()
