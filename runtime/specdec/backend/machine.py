@@ -34,6 +34,12 @@ def available_memory(root: Path = _ROOT) -> int:
     return min([_physical_memory(), *(int(limit) for limit in limits if limit.isdigit())])
 
 
+def return_freed_memory() -> None:
+    """glibc keeps the holes in its heap resident until it is asked to give them back."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
 def default_cache_dir() -> Path:
     if chosen := os.environ.get("SPECDEC_CACHE_DIR"):
         return Path(chosen)

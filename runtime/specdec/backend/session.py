@@ -8,7 +8,7 @@ from typing import Any
 
 from specdec.backend import nvidia, webgpu
 from specdec.backend.library import ort
-from specdec.backend.machine import default_threads
+from specdec.backend.machine import default_threads, return_freed_memory
 from specdec.backend.providers import CPU, PROVIDERS, TENSORRT, Provider
 from specdec.backend.settings import LoadSettings, Role
 from specdec.backend.tensorrt import engine_cache
@@ -65,6 +65,7 @@ def open_session(
             _check_placement(session, provider, name)
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         raise translate(error, name, provider, "load") from error
+    return_freed_memory()  # repacking the weights leaves up to a quarter of their size behind
     return session
 
 
