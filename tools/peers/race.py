@@ -34,6 +34,7 @@ OURS: dict[str, tuple[bool, dict[str, Any]]] = {
     "plain-sampled": (False, _SAMPLED | {"speculate": "off"}),
     "off": (True, _GREEDY | {"speculate": "off"}),
     "specdec": (True, _GREEDY),
+    "specdec-fixed": (True, _GREEDY | {"speculate": "draft", "draft_tokens": 4}),
     "specdec-sampled": (True, _SAMPLED),
     "specdec-seeded": (True, _SAMPLED | {"seed": 0}),
 }

@@ -28,7 +28,8 @@ def markdown(by_task: Figures) -> str:
     # Greedy specdec meets every greedy rival. A sampled mode meets plain decoding, sampled too if that ran.
     pairs = [("specdec", other) for other in names if not other.startswith(("specdec", "plain-"))]
     plain = "plain-sampled" if "plain-sampled" in names else "plain"
-    pairs += [("off", "plain"), ("specdec-sampled", plain), ("specdec-seeded", plain)]
+    pairs += [("off", "plain"), ("specdec-fixed", "plain")]
+    pairs += [("specdec-sampled", plain), ("specdec-seeded", plain)]
     pairs = [pair for pair in pairs if set(pair) <= set(names)]
 
     def section(title: str, value: Callable[[Row], float | None], form: str) -> str:
