@@ -97,6 +97,15 @@ def test_a_draft_does_not_read_a_long_prompt_for_a_short_answer():
         assert bool(loop.draft.passes) == reads
 
 
+@pytest.mark.parametrize("prompt", [500, 1000, 2000, 3000, 3900])
+def test_reading_a_long_prompt_never_costs_the_draft_more_than_it_gains(prompt):
+    loop = simulate(CURVES["cpu int8"], 0.7)
+    loop.draft.cost = lambda n, context: 0.1 + 0.012 * (n - 1) * (1 + context / 3000)
+    stats_of(loop, tokens=200)
+    stats = loop.generate(TEXT[1 : prompt + 1].tolist(), max_tokens=96, speculate="draft").stats
+    assert stats.tokens_per_second > 0.97
+
+
 def test_it_backs_off_as_the_batch_fills():
     lengths = []
     for clients in (1, 16):

@@ -79,19 +79,26 @@ class DraftCost:
     """Seconds for a pass of the draft model: a step, and a share for each further token that it reads."""
 
     LONG_PASS = 12
+    DOUBLING = 3000
+    """At about this position, attention makes a token cost a small model twice what the first did."""
 
     def __init__(self) -> None:
         self.step = 0.0
         self.per_token = 0.0
 
-    def __call__(self, tokens: int) -> float:
-        return self.step + self.per_token * (tokens - 1)
+    def catching_up(self, tokens: int, start: int) -> float:
+        """What reading `tokens` from position `start` takes, beyond a step."""
+        return self.per_token * self._further(tokens, start)
 
-    def observe(self, tokens: int, seconds: float) -> None:
+    def observe(self, tokens: int, seconds: float, start: int = 0) -> None:
         if tokens < self.LONG_PASS or not self.step:
-            self.step = _follow(self.step, max(seconds - self.per_token * (tokens - 1), seconds / tokens))
+            self.step = _follow(self.step, max(seconds - self.catching_up(tokens, start), seconds / tokens))
         else:
-            self.per_token = _follow(self.per_token, max(seconds - self.step, seconds / 4) / (tokens - 1))
+            beyond = max(seconds - self.step, seconds / 4)
+            self.per_token = _follow(self.per_token, beyond / self._further(tokens, start))
+
+    def _further(self, tokens: int, start: int) -> float:
+        return (tokens - 1) * (1 + (start + tokens / 2) / self.DOUBLING)
 
 
 def _follow(estimate: float, sample: float) -> float:

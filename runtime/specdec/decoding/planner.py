@@ -20,6 +20,8 @@ PROBE_SHARE = 0.012
 EXPLORE_EVERY = 24
 """Once in so many rounds a row is priced at half, so that one bad timing cannot bar a width for ever."""
 OVERLAP_TRIAL_EVERY = 16
+TOKENS_FOR_A_GAIN = 4
+"""The draft model gains once in so many tokens: a round makes two or three, and lookup serves some rounds."""
 
 
 class Question(NamedTuple):
@@ -29,6 +31,8 @@ class Question(NamedTuple):
     free_rate: float
     """The hit rate of the best offer to be had without it."""
     lag: int
+    start: int
+    """The draft model has `lag` tokens to read, from this position."""
     horizon: int
     """The tokens still to come, over which catching up would pay off."""
 
@@ -82,7 +86,7 @@ class Planner:
         step, per_token = self._price * self.draft_cost.step, self._price * self.draft_cost.per_token
         share = step / len(questions)
         gains = []
-        for track, free_rate, lag, horizon in questions:
+        for track, free_rate, lag, start, horizon in questions:
             model_rate = self.hit_rates.of_model(track).value
             high, low = max(free_rate, model_rate), min(free_rate, model_rate)
             with_model = high + 0.5 * low * (1 - high)  # two sources are right more often than either
@@ -91,7 +95,8 @@ class Planner:
             if free_rate:
                 gain -= self._profit(track, free_rate, high, later_cost)
             # Tokens read now need not be read later, so a long lag is an investment for the rounds to come.
-            gains.append(gain - per_token * (1 + (lag - 1) / max(1.0, horizon / 2)))
+            investment = self._price * self.draft_cost.catching_up(lag, start)
+            gains.append(gain - per_token - investment / max(1.0, horizon / TOKENS_FOR_A_GAIN))
         if sum([gain for gain in gains if gain > 0]) > step - per_token:
             self._allowance = 0.0
             return [gain > 0 for gain in gains]
@@ -100,9 +105,10 @@ class Planner:
     def _probe(self, questions: Sequence[Question]) -> list[bool]:
         """Wake a dormant draft model for one step, if enough time has been put by."""
         answers = [False] * len(questions)
-        for index, (track, _, lag, _) in enumerate(questions):
-            if track.width == 1 and self._allowance >= self.draft_cost(lag):
-                self._allowance -= self.draft_cost(lag)
+        for index, (track, _, lag, start, _) in enumerate(questions):
+            seconds = self.draft_cost.step + self.draft_cost.catching_up(lag, start)
+            if track.width == 1 and self._allowance >= seconds:
+                self._allowance -= seconds
                 self.hit_rates.of_model(track).doubt()
                 answers[index] = True
                 break

@@ -94,7 +94,7 @@ class Proposer:
             length = len(sequence.tokens)
             horizon = min(sequence.max_length - length, max(HORIZON, length - sequence.prompt_length))
             planned.append(sequence)
-            questions.append(Question(sequence.track, rate, lag, horizon))
+            questions.append(Question(sequence.track, rate, lag, _unread(sequence, lag), horizon))
         answers = self.planner.worth_asking(questions) if questions else []
         return fixed + [sequence for sequence, asks in zip(planned, answers, strict=True) if asks]
 
@@ -117,7 +117,7 @@ class Proposer:
                         sequence.track, sequence.sampler.position, *choices[sequence], offer
                     )
             if read > 0:
-                self.planner.draft_cost.observe(read, seconds)
+                self.planner.draft_cost.observe(read, seconds, _unread(askers[0], lags[0]))
             askers = behind
 
     def _from_model(self, offer: Offer) -> bool:
@@ -131,3 +131,8 @@ class Proposer:
             sequence.propose(Guess(token, offer.origin, offer.q))
         except SpecdecError as error:
             sequence.fail(error)
+
+
+def _unread(sequence: Sequence, lag: int) -> int:
+    """The first position that a drafter with this lag has not read."""
+    return len(sequence.tokens) + len(sequence.guesses) - lag
