@@ -8,23 +8,13 @@ from typing import Any, get_args
 import click
 
 from specdec.bundle import Precision, ProviderName
-from specdec.cli.reporting import Notes, short_errors
+from specdec.cli.reporting import Notes, ShortErrors
 from specdec.cli.terminal import note
 
 _PRECISION = f"[PROVIDER=]{'|'.join(get_args(Precision))}"
 
 
-class _Command(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with short_errors():
-            return super().parse_args(ctx, args)
-
-    def invoke(self, ctx: click.Context) -> Any:
-        with short_errors():
-            return super().invoke(ctx)
-
-
-@click.command("specdec-export", cls=_Command, context_settings={"help_option_names": ["-h", "--help"]})
+@click.command("specdec-export", cls=ShortErrors, context_settings={"help_option_names": ["-h", "--help"]})
 @click.argument("target", required=False)
 @click.option("--draft", metavar="DRAFT", help="A small model that guesses the target's next tokens.")
 @click.option("-o", "--output", metavar="BUNDLE", required=True, help="The folder to write.")

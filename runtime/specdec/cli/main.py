@@ -4,11 +4,10 @@ import importlib
 import io
 import logging
 import sys
-from typing import Any
 
 import click
 
-from specdec.cli.reporting import Notes, short_errors
+from specdec.cli.reporting import Notes, ShortErrors
 
 # Command NAME is the function NAME in cli/NAME.py. The summaries live here so that `--help` imports none.
 COMMANDS = {
@@ -22,7 +21,7 @@ COMMANDS = {
 }
 
 
-class Commands(click.Group):
+class Commands(ShortErrors, click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -35,14 +34,6 @@ class Commands(click.Group):
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl(list(COMMANDS.items()))
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with short_errors():
-            return super().parse_args(ctx, args)
-
-    def invoke(self, ctx: click.Context) -> Any:
-        with short_errors():
-            return super().invoke(ctx)
 
 
 @click.group("specdec", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import click
 
@@ -39,6 +40,18 @@ def short_errors() -> Iterator[None]:
     except SpecdecError as error:
         note(f"Error: {error}")
         sys.exit(1)
+
+
+class ShortErrors(click.Command):
+    """A command, or a group, that parses and runs under `short_errors`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with short_errors():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with short_errors():
+            return super().invoke(ctx)
 
 
 def _drop_stdout() -> None:
