@@ -6,6 +6,7 @@ Both take the packed projection [T, query + key + value] and return [T, query].
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from specdec_export.graph import CONTRIB, Graph
 from specdec_export.operators import normalize
@@ -17,17 +18,19 @@ class _Form:
 
     fused: bool
 
-    def __init__(self, graph: Graph, slots: int | str) -> None:
+    def __init__(self, graph: Graph, slots: int | str, dtype: DTypeLike) -> None:
         self.graph = graph
+        self.dtype = np.dtype(dtype)
+        """The type of the cache."""
         self._slots = slots
-        self._tables: dict[str, list[str]] = {}
+        self._tables: dict[tuple[str, DTypeLike], list[str]] = {}
         self._angles: dict[str, list[str]] = {}
 
     def _past(self, part: Attention, side: str) -> str:
-        return self.graph.input(f"past_key_values.{part.layer}.{side}", self.graph.dtype, self._shape(part))
+        return self.graph.input(f"past_key_values.{part.layer}.{side}", self.dtype, self._shape(part))
 
     def _present(self, part: Attention, side: str, value: str) -> str:
-        return self.graph.output(f"present.{part.layer}.{side}", value, self.graph.dtype, self._shape(part))
+        return self.graph.output(f"present.{part.layer}.{side}", value, self.dtype, self._shape(part))
 
     def _shape(self, part: Attention) -> list[int | str]:
         return [self._slots, part.kv_heads, "capacity", part.head_size]
@@ -54,7 +57,7 @@ class _Form:
         if rotary.name not in self._angles:
             positions = graph.reshape(graph.input("position_ids", np.int32, [1, "tokens"]), -1, 1)
             self._angles[rotary.name] = [
-                graph.op("Gather", t, positions) for t in self._rotary_tables(rotary)
+                graph.op("Gather", t, positions) for t in self._rotary_tables(rotary, graph.dtype)
             ]
         cos, sin = self._angles[rotary.name]  # [T, 1, half]
         a, b, *still = graph.split(x, *filter(None, (half, half, head_size - rotary.size)))
@@ -62,13 +65,13 @@ class _Form:
         second = graph.op("Add", graph.op("Mul", b, cos), graph.op("Mul", a, sin))
         return graph.op("Concat", first, second, *still, axis=-1)
 
-    def _rotary_tables(self, rotary: Rotary) -> list[str]:
-        if rotary.name not in self._tables:
-            self._tables[rotary.name] = [
-                self.graph.weight(f"{rotary.name}.{name}", table.astype(self.graph.dtype))
+    def _rotary_tables(self, rotary: Rotary, dtype: DTypeLike) -> list[str]:
+        if (rotary.name, dtype) not in self._tables:
+            self._tables[rotary.name, dtype] = [
+                self.graph.weight(f"{rotary.name}.{name}", table.astype(dtype))
                 for name, table in zip(("cos", "sin"), rotary.tables(), strict=True)
             ]
-        return self._tables[rotary.name]
+        return self._tables[rotary.name, dtype]
 
 
 class FusedAttention(_Form):
@@ -76,8 +79,8 @@ class FusedAttention(_Form):
 
     fused = True
 
-    def __init__(self, graph: Graph, *, ragged: bool) -> None:
-        super().__init__(graph, "slots" if ragged else 1)
+    def __init__(self, graph: Graph, cache: DTypeLike, *, ragged: bool) -> None:
+        super().__init__(graph, "slots" if ragged else 1, cache)
         self._ragged = ragged
 
     def __call__(self, part: Attention, qkv: str) -> str:
@@ -87,6 +90,7 @@ class FusedAttention(_Form):
         outer = None if inner else rotary
         if part.query_norm or part.key_norm or outer:
             qkv = graph.op("Concat", *self._unpack(part, qkv, outer), axis=-1)
+        qkv = graph.cast(qkv, graph.dtype, self.dtype)  # the operator has one type for all
         if self._ragged:
             batch = graph.op("Gather", qkv, graph.input("spread_index", np.int32, ["slots", "width"]))
         else:
@@ -99,7 +103,7 @@ class FusedAttention(_Form):
             self._past(part, "value"),
             graph.input("seqlens_k", np.int32, [self._slots]),
             graph.input("total_sequence_length", np.int32, [1]),
-            *(self._rotary_tables(inner) if inner else ["", ""]),
+            *(self._rotary_tables(inner, self.dtype) if inner else ["", ""]),
             *[""] * 7,  # inputs 9 to 15: positions, bias, sinks, cache scales, fused norms
             graph.input("query_seqlens", np.int32, ["slots"]) if self._ragged else "",
             outputs=[True] * 3,
@@ -114,7 +118,8 @@ class FusedAttention(_Form):
         self._present(part, "key", key)
         self._present(part, "value", value)
         cells = graph.reshape(mixed, -1, part.sizes[0])  # [B * S, query]
-        return graph.op("Gather", cells, self._cell_of_token) if self._ragged else cells
+        tokens = graph.op("Gather", cells, self._cell_of_token) if self._ragged else cells
+        return graph.cast(tokens, self.dtype, graph.dtype)
 
     @cached_property
     def _cell_of_token(self) -> str:
@@ -127,7 +132,7 @@ class StandardAttention(_Form):
     fused = False
 
     def __init__(self, graph: Graph) -> None:
-        super().__init__(graph, 1)
+        super().__init__(graph, 1, graph.dtype)
         self._masks: dict[int | None, str] = {}
         self._targets = ""
 

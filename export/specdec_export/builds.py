@@ -62,5 +62,5 @@ class Build:
 
     @property
     def dtype(self) -> FloatName:
-        """The type of the activations and the cache."""
+        """The type of the activations."""
         return _FLOATS.get(self.precision, self.abilities.quantized_activations)

@@ -14,7 +14,7 @@ from specdec.bundle import CacheShape, GraphKind
 from specdec.errors import BundleError
 from specdec.model import TOP_CANDIDATES
 from specdec_export.attention import FusedAttention, StandardAttention
-from specdec_export.builds import Build
+from specdec_export.builds import Build, FloatName
 from specdec_export.graph import WEIGHTS_FILE, Graph
 from specdec_export.operators import activate, add_and_normalize, normalize
 from specdec_export.parts import Attention, Embedding, FeedForward, Norm, Part, Product
@@ -41,24 +41,27 @@ def write_graph(
 ) -> CacheShape:
     """Write the graph and its weights into `folder`. `advance` is called after each part."""
     folder.mkdir(parents=True)
+    cache = quantizer.cache_type(build)
     with (folder / WEIGHTS_FILE).open("wb") as weights:
         graph = Graph(weights, build.dtype)
-        logits = _Lowering(graph, parts, build, quantizer).run(traced, advance)
+        logits = _Lowering(graph, parts, build, quantizer, cache).run(traced, advance)
         vocab_size = next(part.shape[0] for part in parts.values() if isinstance(part, Product))
         _add_outputs(graph, logits, vocab_size)
         graph.save(folder)
     layers = [part for part in parts.values() if isinstance(part, Attention)]
-    return CacheShape(len(layers), layers[0].kv_heads, layers[0].head_size, build.dtype)
+    return CacheShape(len(layers), layers[0].kv_heads, layers[0].head_size, cache)
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, parts: dict[str, Part], build: Build, quantizer: Quantizer) -> None:
+    def __init__(
+        self, graph: Graph, parts: dict[str, Part], build: Build, quantizer: Quantizer, cache: FloatName
+    ) -> None:
         self.graph = graph
         self.parts = parts
         self.weights = quantizer.lowering(graph, build)
         self.fused = graph_kind(build, parts) == "fused"
         ragged = build.abilities.ragged
-        self.attend = FusedAttention(graph, ragged=ragged) if self.fused else StandardAttention(graph)
+        self.attend = FusedAttention(graph, cache, ragged=ragged) if self.fused else StandardAttention(graph)
         self.dtype = graph.dtype  # float32 from the head on
         self.values: dict[str, str] = {}  # the trace's names -> the graph's
 

@@ -18,8 +18,8 @@ class Rounding:
 
     vocab_size, context_length, slots, provider = 100, 100, 2, PROVIDERS["cpu"]
 
-    def __init__(self, quirk):
-        self.quirk = quirk
+    def __init__(self, quirk, cache_dtype="float32"):
+        self.quirk, self.cache_dtype = quirk, cache_dtype
 
     def set_padding(self, padding):
         self.padded, self.max_wanted = padding, padding.widest(64)
@@ -51,6 +51,10 @@ class Rounding:
 )
 def test_the_cheapest_rule_that_agrees_is_found(quirk, expected):
     assert probe.find_padding(Rounding(quirk)) == expected
+
+
+def test_a_lone_token_is_not_trusted_where_an_fp16_cache_could_hide_its_rounding():
+    assert probe.find_padding(Rounding(lambda widths, wanted: 0, "float16")) == Padding(least=2)
 
 
 @pytest.mark.parametrize("padding", [*probe.RULES, Padding(least=16, fixed=True)], ids=str)

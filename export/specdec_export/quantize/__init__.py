@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Protocol
 
-from specdec_export.builds import Build
+from specdec_export.builds import Build, FloatName
 from specdec_export.graph import Graph
 from specdec_export.parts import Array, Embedding, Product
-from specdec_export.quantize import conditioning
+from specdec_export.quantize import cache, conditioning
 from specdec_export.quantize.calibrated import CalibratedWeights
 from specdec_export.quantize.floats import FloatWeights
 
@@ -31,11 +31,17 @@ class Quantizer:
         if any(build.quantized for build in builds):
             self.calibration_text = resources.files(__name__).joinpath("calibration.txt").read_text("utf-8")
         self._conditioners: dict[str, conditioning.Conditioner] = {}
+        self._attention_peak = 0.0
 
     def observe(self, product: Product, weight: Array, inputs: Array) -> None:
         """Called once for each product, in order: its weight [N, K] and its inputs [tokens, K]."""
         if conditioning.pays_for(product):
             self._conditioners[product.name] = conditioning.Conditioner.fit(weight, inputs)
+        if product.role == "qkv":
+            self._attention_peak = max(self._attention_peak, cache.peak(product, weight, inputs))
+
+    def cache_type(self, build: Build) -> FloatName:
+        return cache.cache_type(build, self._attention_peak)
 
     def lowering(self, graph: Graph, build: Build) -> Weights:
         return CalibratedWeights(graph, build, self._conditioners) if build.quantized else FloatWeights(graph)

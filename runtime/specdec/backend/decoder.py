@@ -39,6 +39,7 @@ class Decoder:
         self.session, self.name, self.provider = session, name, provider
         self.vocab_size, self.slots = entry.vocab_size, settings.slots
         self.context_length = settings.context_of(entry)
+        self.cache_dtype: str = variant.cache.dtype
         self.reproducible = False
         self.captured_widths: tuple[int, ...] = CAPTURED_WIDTHS if capture else ()
         self.device = Device(provider.device, settings.device_id if provider.device_option else 0, session)

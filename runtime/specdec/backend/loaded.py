@@ -13,6 +13,7 @@ class LoadedModel(Model, Protocol):
     captured_widths: tuple[int, ...]
     """The widths that replay a captured graph. A narrower pass is padded to the next of them."""
     padding: Padding
+    cache_dtype: str
     reproducible: bool
     """Its scores were found to be the same to the bit at every width."""
 

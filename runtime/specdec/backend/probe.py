@@ -22,7 +22,7 @@ from specdec.backend.settings import LoadSettings
 from specdec.bundle import File
 from specdec.model import Model, Row, Scores
 
-VERSION = 2
+VERSION = 3
 """Raise it with any change to the trials, so that remembered results are not used."""
 
 RULES = (Padding(), Padding(least=2), Padding(multiple=2), Padding(multiple=4))
@@ -88,8 +88,11 @@ def digests(scores: Scores) -> Prints:
 
 
 def _candidates(decoder: LoadedModel) -> Iterator[Padding]:
-    yield from RULES
-    yield from (dataclasses.replace(rule, alone=True) for rule in RULES)
+    # The CPU's attention rounds a lone token differently. In fp16 that shows too seldom for a trial to see.
+    hidden = decoder.provider.on_host and decoder.cache_dtype == "float16"
+    rules = [rule for rule in RULES if rule(1) > 1 or not hidden]
+    yield from rules
+    yield from (dataclasses.replace(rule, alone=True) for rule in rules)
     yield Padding(least=decoder.provider.fixed_width, fixed=True)
 
 

@@ -41,6 +41,7 @@ class StockDecoder:
     ) -> None:
         self.session, self.name, self.provider = session, name, provider
         self.vocab_size, self.slots = entry.vocab_size, settings.slots
+        self.cache_dtype: str = variant.cache.dtype
         self.reproducible = False
         self._asked_context, self._graph_context = settings.context_of(entry), entry.context_length
         self._types = _fed_inputs(outline, variant, name)
