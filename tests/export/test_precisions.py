@@ -35,7 +35,7 @@ def tied(tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 @pytest.mark.parametrize(
     ("precision", "bytes_a_weight", "cache"),
-    [("fp32", 4, "float32"), ("fp16", 2, "float16"), ("int8", 1, "float32"), ("int4", 0.5, "float32")],
+    [("fp32", 4, "float32"), ("fp16", 2, "float16"), ("int8", 1, "float16"), ("int4", 0.5, "float16")],
 )
 def test_tied_weights_are_stored_once(
     tied: Path, precision: str, bytes_a_weight: float, cache: str, tmp_path: Path
@@ -47,6 +47,20 @@ def test_tied_weights_are_stored_once(
     sizes = [int(e.value) for t in graph.initializer for e in t.external_data if e.key == "length"]
     table = 4096 * 64 * bytes_a_weight
     assert len([size for size in sizes if size >= table]) == 1
+
+
+def test_large_keys_keep_an_fp32_cache(tmp_path: Path) -> None:
+    built = tiny.model("qwen2")
+    built.model.layers[1].self_attn.k_proj.bias.data[0] = 300
+    source = tiny.save(tmp_path / "model", built)
+    manifest = export_bundle(source, tmp_path / "bundle", providers="cpu", precision="int8", max_context=64)
+    assert manifest.target.variants[0].cache.dtype == "float32"
+
+
+def test_only_a_draft_shares_one_scale_between_tokens(tiny_int8_bundle: Path) -> None:
+    for role, shares in (("target", False), ("draft", True)):
+        graph = onnx.load(tiny_int8_bundle / role / "cpu-int8" / GRAPH_FILE, load_external_data=False).graph
+        assert any(node.op_type == "DynamicQuantizeMatMul" for node in graph.node) == shares
 
 
 @without_gpu

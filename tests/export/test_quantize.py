@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from specdec_export.quantize import smoothing
 from specdec_export.quantize.blocks import round_to_blocks
 from specdec_export.quantize.conditioning import GROUP, Conditioner, rotation
 
@@ -33,6 +34,15 @@ def test_conditioning_removes_most_of_the_error_of_one_scale_a_row():
     assert (
         np.std(conditioned_product(by_row) - exact) < np.std(by_row(UNSEEN) @ by_row(WEIGHT).T - exact) / 20
     )
+
+
+def test_smoothing_takes_loud_channels_but_not_one_token_that_drowns_the_rest():
+    factors = smoothing.fit(WEIGHT, SEEN)
+    scaled, exact = UNSEEN * factors, UNSEEN @ WEIGHT.T
+    step = np.ptp(scaled) / 255
+    rounded = (np.rint(scaled / step) * step) @ (WEIGHT / factors).T
+    assert np.var(rounded - exact) < smoothing.MAX_ERROR * np.var(exact)
+    assert smoothing.fit(WEIGHT, np.vstack([1000 * SEEN[:1], SEEN])) is None
 
 
 @pytest.mark.parametrize(("bits", "bound"), [(8, 0.007), (4, 0.1)])

@@ -7,7 +7,7 @@ from typing import Protocol
 from specdec_export.builds import Build, FloatName
 from specdec_export.graph import Graph
 from specdec_export.parts import Array, Embedding, Product
-from specdec_export.quantize import cache, conditioning
+from specdec_export.quantize import cache, conditioning, smoothing
 from specdec_export.quantize.calibrated import CalibratedWeights
 from specdec_export.quantize.floats import FloatWeights
 
@@ -31,12 +31,20 @@ class Quantizer:
         if any(build.quantized for build in builds):
             self.calibration_text = resources.files(__name__).joinpath("calibration.txt").read_text("utf-8")
         self._conditioners: dict[str, conditioning.Conditioner] = {}
+        self._factors: dict[str, Array] = {}
         self._attention_peak = 0.0
+        self._smooths = any(smoothing.serves(build) for build in builds)
 
     def observe(self, product: Product, weight: Array, inputs: Array) -> None:
         """Called once for each product, in order: its weight [N, K] and its inputs [tokens, K]."""
         if conditioning.pays_for(product):
             self._conditioners[product.name] = conditioning.Conditioner.fit(weight, inputs)
+        elif (
+            self._smooths
+            and product.role != "head"
+            and (factors := smoothing.fit(weight, inputs)) is not None
+        ):
+            self._factors[product.name] = factors
         if product.role == "qkv":
             self._attention_peak = max(self._attention_peak, cache.peak(product, weight, inputs))
 
@@ -44,4 +52,8 @@ class Quantizer:
         return cache.cache_type(build, self._attention_peak)
 
     def lowering(self, graph: Graph, build: Build) -> Weights:
-        return CalibratedWeights(graph, build, self._conditioners) if build.quantized else FloatWeights(graph)
+        if not build.quantized:
+            return FloatWeights(graph)
+        return CalibratedWeights(
+            graph, build, self._conditioners, self._factors if smoothing.serves(build) else {}
+        )

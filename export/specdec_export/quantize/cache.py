@@ -1,8 +1,8 @@
 """When a quantised graph for the CPU keeps its cache in fp16, though its activations are fp32.
 
 ONNX Runtime's fp32 attention has a fast kernel for one token and a far slower one for several, so verifying
-at a long context costs much more than a plain step. Its fp16 attention reads half the bytes, has no such jump,
-and on x86 still computes in fp32.
+at a long context costs much more than a plain step. Its fp16 attention reads half the bytes, has no such
+jump, and on x86 still computes in fp32.
 """
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""Quantised products that make use of a calibration. See conditioning.py."""
+"""Quantised products that make use of a calibration. See conditioning.py and smoothing.py."""
 
 from collections.abc import Mapping
 
@@ -16,14 +16,22 @@ _INT4_CLIP = 0.86
 
 
 class CalibratedWeights:
-    def __init__(self, graph: Graph, build: Build, conditioners: Mapping[str, Conditioner]) -> None:
-        self._graph, self._build, self._conditioners = graph, build, conditioners
+    def __init__(
+        self,
+        graph: Graph,
+        build: Build,
+        conditioners: Mapping[str, Conditioner],
+        factors: Mapping[str, Array],
+    ) -> None:
+        self._graph, self._build, self._conditioners, self._factors = graph, build, conditioners, factors
         self._others = BlockWeights(graph, build)
 
     def embedding(self, embedding: Embedding, ids: str) -> str:
         return self._others.embedding(embedding, ids)
 
     def product(self, product: Product, x: str) -> str:
+        if (factors := self._factors.get(product.name)) is not None:
+            return add_bias(self._graph, product, self._smoothed(product.name, x, product.weight(), factors))
         conditioner = self._conditioners.get(product.name)
         # A GPU expands the weights rather than round the activations, and is fastest in plain blocks of 32.
         if conditioner is None or (self._build.provider != "cpu" and product.role != "head"):
@@ -52,12 +60,23 @@ class CalibratedWeights:
     def _per_channel(self, name: str, x: str, weight: Array) -> str:
         """One scale for each token and one for each output, so a token never depends on its neighbours."""
         graph = self._graph
-        scales = np.maximum(np.maximum(weight.max(axis=1), -weight.min(axis=1)), 1e-20) / 127
-        weight /= scales[:, None]
-        codes = np.rint(weight, out=weight).astype(np.int8).T  # [K, N]
+        codes, scales = self._store_channels(name, weight)
         # A row of zeros divides to NaN, but whatever that rounds to is multiplied by its peak, 0, again.
         peak = graph.op("ReduceMax", graph.op("Abs", x), graph.constant([1]))  # [T, 1]
         step, zero = graph.constant(1 / 127, np.float32), graph.constant(128, np.uint8)
         rounded = graph.op("QuantizeLinear", graph.op("Div", x, peak), step, zero)
-        stored = graph.weight(f"{name}.codes", codes), step, graph.weight(f"{name}.scales", scales)
-        return graph.op("Mul", graph.op("MatMulIntegerToFloat", rounded, *stored, zero, domain=CONTRIB), peak)
+        y = graph.op("MatMulIntegerToFloat", rounded, codes, step, scales, zero, domain=CONTRIB)
+        return graph.op("Mul", y, peak)
+
+    def _smoothed(self, name: str, x: str, weight: Array, factors: Array) -> str:
+        graph = self._graph
+        scaled = graph.op("Mul", x, graph.weight(f"{name}.factors", factors))
+        stored = self._store_channels(name, weight / factors)
+        return graph.op("DynamicQuantizeMatMul", scaled, *stored, domain=CONTRIB)
+
+    def _store_channels(self, name: str, weight: Array) -> tuple[str, str]:
+        """Codes [K, N] and a scale for each output. `weight` [N, K] is overwritten."""
+        scales = np.maximum(np.maximum(weight.max(axis=1), -weight.min(axis=1)), 1e-20) / 127
+        weight /= scales[:, None]
+        codes = np.rint(weight, out=weight).astype(np.int8).T
+        return self._graph.weight(f"{name}.codes", codes), self._graph.weight(f"{name}.scales", scales)

@@ -46,7 +46,7 @@ class Conditioner:
     @classmethod
     def fit(cls, weight: Array, inputs: Array) -> "Conditioner":
         """From the weight [N, K] and its inputs [tokens, K] on a text."""
-        weight_size = _with_floor(np.sqrt(np.einsum("nk,nk->k", weight, weight)))
+        weight_size = with_floor(np.sqrt(np.einsum("nk,nk->k", weight, weight)))
         effect = np.square(inputs * weight_size, dtype=np.float64)
         energy = effect.sum(axis=1, keepdims=True) + 1e-30
         share = effect / energy  # of each channel in each token's output
@@ -55,7 +55,7 @@ class Conditioner:
         outliers = np.sort(np.argsort(-rank, kind="stable")[:OUTLIERS]).astype(np.int32)
 
         restraint = np.minimum(1, 4 * np.median(energy) / energy)  # no such token may set the scales alone
-        input_size = _with_floor(np.sqrt((np.square(inputs) * restraint).mean(axis=0)))
+        input_size = with_floor(np.sqrt((np.square(inputs) * restraint).mean(axis=0)))
         # Random signs, or channels that rise and fall together would add up in one rotated channel.
         signs = np.random.default_rng(0).choice([-1, 1], len(input_size))
         factors = (signs * np.sqrt(weight_size / input_size)).astype(np.float32)
@@ -67,7 +67,7 @@ class Conditioner:
         return ((weight * inverse).reshape(-1, GROUP) @ rotation()).reshape(weight.shape)
 
 
-def _with_floor(sizes: NDArray[np.floating]) -> NDArray[np.floating]:
+def with_floor(sizes: NDArray[np.floating]) -> NDArray[np.floating]:
     """A channel that was silent on this text may speak on another."""
     floored: NDArray[np.floating] = np.maximum(sizes, 0.05 * sizes.mean() + 1e-12)
     return floored
