@@ -210,7 +210,7 @@ class Decoder:
     def _bind(self, shape: Shape, captured: bool) -> Step:
         graph_id = len(self._captured) + 1 if captured else UNCAPTURED
         try:
-            step = Step(self.session, shape, self._places, graph_id if self.captured_widths else None)
+            step = Step(self.session, shape, self._places, graph_id)
             self._cache.bind(step.binding, shape.span, shape.side)
             self._outputs.bind(step.binding, shape.wanted)
         except Exception as error:

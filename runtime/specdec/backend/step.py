@@ -75,10 +75,8 @@ class DeviceOutputs:
 class Step:
     """Inputs are written on the host. `run` uploads those that live on a device, if they have changed."""
 
-    def __init__(
-        self, session: Any, shape: Shape, places: dict[str, Device | None], graph_id: int | None
-    ) -> None:
-        """`places` says where each declared input is read. `graph_id` is None without capture."""
+    def __init__(self, session: Any, shape: Shape, places: dict[str, Device | None], graph_id: int) -> None:
+        """`places` says where each declared input is read."""
         self.shape = shape
         self.binding = session.io_binding()
         self.layout: object = None
@@ -104,8 +102,8 @@ class Step:
 
         options = ort().RunOptions()
         options.log_severity_level = 4  # errors reach us as exceptions
-        if graph_id is not None:
-            options.add_run_config_entry(GRAPH_ID, str(graph_id))
+        # Also without capture: each run asks for this entry, and a missing one costs a C++ exception.
+        options.add_run_config_entry(GRAPH_ID, str(graph_id))
         self._run = functools.partial(session.run_with_iobinding, self.binding, options)
 
     def arrange(self, rows: Sequence[Row], widths: Sequence[int]) -> None:

@@ -13,6 +13,10 @@ _LOAD_DRIFT = 0.02
 """How much the whole machine may slow down or speed up from one pass to the next."""
 _SHAPE_DRIFT = 0.0002
 """The share of its first uncertainty that the curve's shape regains with each pass."""
+_LEARN_EVERY = 0.03
+"""Seconds. An update of the filter is a fair share of a GPU's round, so short passes are only sampled."""
+_FAMILIAR = 8
+"""The passes of a width that count however short they are."""
 
 
 class TargetCost:
@@ -34,10 +38,16 @@ class TargetCost:
         self._covariance = np.diag(spread**2)
         self._drift = _SHAPE_DRIFT * self._covariance
         self._surprises = [0] * (WIDEST + 1)
-        self._unit = 0.0
+        self._seen = [0] * (WIDEST + 1)
+        self._unit = self._unheeded = 0.0
 
     def observe(self, width: int, rows: int, context: int, seconds: float) -> None:
         """A pass of `width` tokens in `rows` rows, whose pasts add up to `context`, took this long."""
+        self._seen[width] += 1
+        self._unheeded += seconds
+        if self._unheeded < _LEARN_EVERY and self._seen[width] > _FAMILIAR:
+            return
+        self._unheeded = 0.0
         terms = self._terms[width]
         terms[:3] = self._attention(width, rows, context)
         weights, covariance = self._weights, self._covariance
