@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
-from scripted import Loop, ScriptedModel
+from scripted import Loop, ScriptedModel, random_logits
 from specdec.decoding.costs import TargetCost
 from specdec.decoding.hit_rates import Track
 from specdec.decoding.planner import Planner
+from specdec.decoding.proposal import SKIMMED
+from specdec.drafters.skimming import OPENING
 
 VOCAB, TOKENS = 64, 600
 TEXT = np.random.default_rng(0).integers(0, VOCAB, 4096)
@@ -90,20 +92,44 @@ def test_a_dormant_draft_wakes_when_it_becomes_good():
     assert np.mean([len(chunk.token_ids) for chunk in request.chunks[-50:]]) > 2.5
 
 
-def test_a_draft_does_not_read_a_long_prompt_for_a_short_answer():
-    for max_tokens, reads in ((5, False), (300, True)):
-        loop = simulate(CURVES["cpu int8"], 0.8)
-        loop.generate(TEXT[:1000].tolist(), max_tokens=max_tokens, speculate="draft")
-        assert bool(loop.draft.passes) == reads
+def reading(per_token):
+    """A draft that goes by the last two tokens, and so is as good after skimming."""
+    logits = random_logits(VOCAB, 3, scale=3, memory=2)
+    draft = ScriptedModel(logits, VOCAB, cost=lambda n, _: 0.1 + per_token * (n - 1))
+    return Loop(ScriptedModel(logits, VOCAB, cost=CURVES["cpu int8"]), draft)
+
+
+@pytest.mark.parametrize(
+    ("per_token", "max_tokens", "read"),
+    [(0.02, 4, 0), (0.02, 96, SKIMMED - 1), (0.001, 96, 1000)],
+    ids=["nothing", "skims", "all"],
+)
+def test_how_much_of_a_long_prompt_the_draft_reads(per_token, max_tokens, read):
+    loop, prompt = reading(per_token), TEXT[:1000].tolist()
+    result = loop.generate(prompt, max_tokens=max_tokens, speculate="draft")
+    assert result.token_ids == reading(0).generate(prompt, max_tokens=max_tokens, speculate="off").token_ids
+    assert result.stats.accepted == result.stats.drafted and bool(result.stats.drafted) == bool(read)
+    seen = prompt[:OPENING] + prompt[1000 - read + OPENING :] + result.token_ids[:80] if read else []
+    assert loop.draft.cache[0][: len(seen)] == seen
+
+
+def test_a_draft_that_skimmed_reads_it_all_once_the_answer_turns_out_long():
+    loop, prompt = reading(0.005), TEXT[:1000].tolist()
+    loop.generate([1], max_tokens=200, speculate="draft")  # it learns what a second is worth
+    loop.draft.passes.clear()
+    result = loop.generate(prompt, max_tokens=1800, speculate="draft")
+    (first,) = loop.draft.passes[0]
+    assert first.tokens[OPENING:] != prompt[OPENING:SKIMMED]
+    assert loop.draft.cache[first.slot][:2700] == (prompt + result.token_ids)[:2700]
 
 
 @pytest.mark.parametrize("prompt", [500, 1000, 2000, 3000, 3900])
-def test_reading_a_long_prompt_never_costs_the_draft_more_than_it_gains(prompt):
+def test_a_long_prompt_costs_little_even_if_skimming_ruins_the_draft(prompt):
     loop = simulate(CURVES["cpu int8"], 0.7)
     loop.draft.cost = lambda n, context: 0.1 + 0.012 * (n - 1) * (1 + context / 3000)
     stats_of(loop, tokens=200)
     stats = loop.generate(TEXT[1 : prompt + 1].tolist(), max_tokens=96, speculate="draft").stats
-    assert stats.tokens_per_second > 0.97
+    assert stats.tokens_per_second > 0.94
 
 
 def test_it_backs_off_as_the_batch_fills():

@@ -91,6 +91,21 @@ def test_the_draft_reads_a_text_about_once_and_reuses_a_prefix():
     assert tokens_read(ids[:62]) < 20
 
 
+def test_a_long_prompt_is_skimmed_and_its_end_still_gives_guesses():
+    ours, theirs = vocabularies.tokenizer(), vocabularies.tokenizer(size=259)
+
+    def alternating(tokenizer, **limits):
+        x, y = (tokenizer.backend.token_to_id(letter) for letter in "qz")
+        logits = lambda history: 12.0 * (np.arange(SIZE) == (y if history[-1] == x else x))  # noqa: E731
+        return scripted.ScriptedModel(logits, SIZE, **limits), [x, y]
+
+    target, pair = alternating(ours)
+    draft, _ = alternating(theirs, cost=lambda width, _: 0.0003 * width)
+    result = loop_of(target, draft, ours, theirs).generate(pair * 500, max_tokens=60)
+    assert result.token_ids == pair * 30 and result.stats.accepted > 40
+    assert len(draft.cache[0]) < 250
+
+
 def test_the_target_goes_on_past_the_drafts_context():
     loop, ids = readers(PAIRS[0], context_length=20)
     result = loop.generate(ids[:5], draft_tokens=4)

@@ -44,6 +44,8 @@ class Track:
     """Its row in the coming pass, so far."""
     survival: float = 1.0
     """The chance that all its guesses so far will be accepted."""
+    skimmed: bool = False
+    """The draft model has left a part of the text out."""
     rates: dict[Hashable, Rate] = field(default_factory=dict)
     bets: dict[int, list[tuple[Offer, Rate]]] = field(default_factory=dict)
     """By position: the offers made there, taken or not, with the rates that they will inform."""
@@ -64,7 +66,9 @@ class HitRates:
         rate = track.rates.get(key)
         if rate is None:
             overall = self._overall.setdefault((track.sampled, key), Rate(prior, PRIOR_WEIGHT))
-            rate = track.rates[key] = Rate(overall.value, min(overall.weight, INHERITED_WEIGHT), overall)
+            # Skimming may have cost the draft model nothing or everything, so other texts say less.
+            weight = min(overall.weight, PRIOR_WEIGHT if track.skimmed else INHERITED_WEIGHT)
+            rate = track.rates[key] = Rate(overall.value, weight, overall)
         return rate
 
     def of_model(self, track: Track) -> Rate:

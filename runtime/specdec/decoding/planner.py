@@ -22,6 +22,8 @@ EXPLORE_EVERY = 24
 OVERLAP_TRIAL_EVERY = 16
 TOKENS_FOR_A_GAIN = 4
 """The draft model gains once in so many tokens: a round makes two or three, and lookup serves some rounds."""
+READING_GAIN = 0.15
+"""The share of time saved by a draft model that has read the whole text, against one that skimmed it."""
 
 
 class Question(NamedTuple):
@@ -30,9 +32,8 @@ class Question(NamedTuple):
     track: Track
     free_rate: float
     """The hit rate of the best offer to be had without it."""
-    lag: int
-    start: int
-    """The draft model has `lag` tokens to read, from this position."""
+    unread: range
+    """The positions that the draft model has to read first."""
     horizon: int
     """The tokens still to come, over which catching up would pay off."""
 
@@ -81,12 +82,16 @@ class Planner:
         later_cost = self._price * self.draft_cost.step if from_model else 0.0
         return self._profit(track, rate, rate, later_cost, enough=0.0) > 0
 
+    def worth_reading(self, unread: range, horizon: int) -> bool:
+        """Should the draft model read all of this, with `horizon` tokens still to come, or skim it?"""
+        return self._price * self.draft_cost.catching_up(len(unread), unread.start) < READING_GAIN * horizon
+
     def worth_asking(self, questions: Sequence[Question]) -> list[bool]:
         """For which sequences to run a step of the draft model. They share that step's cost."""
         step, per_token = self._price * self.draft_cost.step, self._price * self.draft_cost.per_token
         share = step / len(questions)
         gains = []
-        for track, free_rate, lag, start, horizon in questions:
+        for track, free_rate, unread, horizon in questions:
             model_rate = self.hit_rates.of_model(track).value
             high, low = max(free_rate, model_rate), min(free_rate, model_rate)
             with_model = high + 0.5 * low * (1 - high)  # two sources are right more often than either
@@ -94,8 +99,8 @@ class Planner:
             gain = self._profit(track, with_model, high, later_cost)
             if free_rate:
                 gain -= self._profit(track, free_rate, high, later_cost)
-            # Tokens read now need not be read later, so a long lag is an investment for the rounds to come.
-            investment = self._price * self.draft_cost.catching_up(lag, start)
+            # Tokens read now need not be read later, so a backlog is an investment for the rounds to come.
+            investment = self._price * self.draft_cost.catching_up(len(unread), unread.start)
             gains.append(gain - per_token - investment / max(1.0, horizon / TOKENS_FOR_A_GAIN))
         if sum([gain for gain in gains if gain > 0]) > step - per_token:
             self._allowance = 0.0
@@ -105,8 +110,8 @@ class Planner:
     def _probe(self, questions: Sequence[Question]) -> list[bool]:
         """Wake a dormant draft model for one step, if enough time has been put by."""
         answers = [False] * len(questions)
-        for index, (track, _, lag, start, _) in enumerate(questions):
-            seconds = self.draft_cost.step + self.draft_cost.catching_up(lag, start)
+        for index, (track, _, unread, _) in enumerate(questions):
+            seconds = self.draft_cost.step + self.draft_cost.catching_up(len(unread), unread.start)
             if track.width == 1 and self._allowance >= seconds:
                 self._allowance -= seconds
                 self.hit_rates.of_model(track).doubt()

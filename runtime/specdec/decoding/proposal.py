@@ -10,6 +10,9 @@ from specdec.decoding.distribution import Distribution
 if TYPE_CHECKING:
     from specdec.decoding.sequence import Sequence
 
+SKIMMED = 128
+"""The tokens that a draft model reads of a backlog that it skims."""
+
 
 class Offer(NamedTuple):
     """What a drafter could put at a sequence's next position, before anything is drawn.
@@ -50,18 +53,21 @@ class Drafter(Protocol):
         """For each sequence, an offer for the position after `sequence.tokens` and `sequence.guesses`.
 
         Nothing tells a drafter of commits and rejections: it catches up with those lists when asked.
-        What it keeps about one request goes in `sequence.notes`.
+        What it keeps about one request goes in `sequence.notes`, under its origin.
         """
 
 
 class CostlyDrafter(Drafter, Protocol):
     """A drafter that runs a model, and so is asked only when the planner expects that to pay."""
 
-    def lag(self, sequence: Sequence) -> int | None:
-        """How many tokens it has to read before it can offer; None if it cannot serve the sequence.
+    def unread(self, sequence: Sequence) -> range | None:
+        """The positions of its cache that it must fill before it can offer; None if it cannot serve.
 
         One call of `offer` reads no more than fits a pass, and gives None for a sequence still behind.
         """
+
+    def skim(self, sequence: Sequence) -> None:
+        """Leave all but about `SKIMMED` of the unread tokens out. Dropping its notes undoes that."""
 
     def release(self, slot: int) -> None:
         """Forget what is cached for a slot."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from specdec.decoding.planner import Planner, Question
-from specdec.decoding.proposal import CostlyDrafter, Drafter, Guess, Offer
+from specdec.decoding.proposal import SKIMMED, CostlyDrafter, Drafter, Guess, Offer
 from specdec.decoding.sequence import Sequence
 from specdec.errors import SpecdecError
 from specdec.options import MAX_DRAFT_TOKENS
@@ -86,38 +86,56 @@ class Proposer:
         fixed, planned, questions = [], [], []
         for sequence, (_, rate) in choices.items():
             options = sequence.options
-            if options.speculate not in ("auto", drafter.origin) or (lag := drafter.lag(sequence)) is None:
+            if options.speculate not in ("auto", drafter.origin):
                 continue
             if options.draft_tokens:
                 fixed.append(sequence)
                 continue
             length = len(sequence.tokens)
             horizon = min(sequence.max_length - length, max(HORIZON, length - sequence.prompt_length))
-            planned.append(sequence)
-            questions.append(Question(sequence.track, rate, lag, _unread(sequence, lag), horizon))
+            if (unread := self._backlog(drafter, sequence, horizon)) is not None:
+                planned.append(sequence)
+                questions.append(Question(sequence.track, rate, unread, horizon))
         answers = self.planner.worth_asking(questions) if questions else []
         return fixed + [sequence for sequence, asks in zip(planned, answers, strict=True) if asks]
+
+    def _backlog(self, drafter: CostlyDrafter, sequence: Sequence, horizon: int) -> range | None:
+        """What the draft model would read for this sequence: everything, or as little as it can."""
+        track, worth_reading = sequence.track, self.planner.worth_reading
+        if (
+            track.skimmed
+            and not sequence.guesses
+            and worth_reading(range(len(sequence.tokens)), horizon // 2)
+        ):
+            track.skimmed = False  # the answer turns out long
+            del sequence.notes[drafter.origin]
+        unread = drafter.unread(sequence)
+        if unread is None or len(unread) <= 2 * SKIMMED or worth_reading(unread, horizon):
+            return unread
+        track.skimmed = True
+        drafter.skim(sequence)
+        return drafter.unread(sequence)
 
     def _ask_model(self, askers: list[Sequence], choices: dict[Sequence, Choice], alone: bool) -> None:
         drafter = self.model_drafter
         while askers and drafter is not None:
-            lags = [drafter.lag(sequence) or 0 for sequence in askers]
+            backlogs = [drafter.unread(sequence) or range(0) for sequence in askers]
             start = self._clock()
             offers = drafter.offer(askers)
             seconds = self._clock() - start
-            read, behind = sum(lags), []
-            for sequence, lag, offer in zip(askers, lags, offers, strict=True):
+            read, behind = sum(map(len, backlogs)), []
+            for sequence, backlog, offer in zip(askers, backlogs, offers, strict=True):
                 if offer is None:
-                    left = drafter.lag(sequence) or 0
+                    left = len(drafter.unread(sequence) or ())
                     read -= left
-                    if alone and 1 < left < lag:
+                    if alone and 1 < left < len(backlog):
                         behind.append(sequence)
                 elif offer.token is None or sequence.sampler.allows(offer.token):
                     choices[sequence] = self.planner.hit_rates.better(
                         sequence.track, sequence.sampler.position, *choices[sequence], offer
                     )
             if read > 0:
-                self.planner.draft_cost.observe(read, seconds, _unread(askers[0], lags[0]))
+                self.planner.draft_cost.observe(read, seconds, backlogs[0].start)
             askers = behind
 
     def _from_model(self, offer: Offer) -> bool:
@@ -131,8 +149,3 @@ class Proposer:
             sequence.propose(Guess(token, offer.origin, offer.q))
         except SpecdecError as error:
             sequence.fail(error)
-
-
-def _unread(sequence: Sequence, lag: int) -> int:
-    """The first position that a drafter with this lag has not read."""
-    return len(sequence.tokens) + len(sequence.guesses) - lag

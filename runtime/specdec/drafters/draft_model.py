@@ -2,17 +2,28 @@
 
 import math
 from bisect import bisect_right
+from dataclasses import dataclass
 from functools import partial
 
 from specdec.decoding.ledger import Ledger, common_prefix
 from specdec.decoding.proposal import Offer
 from specdec.decoding.sampler import Sampler
 from specdec.decoding.sequence import Sequence
+from specdec.drafters.skimming import skim
 from specdec.errors import SpecdecError
 from specdec.model import Floats, Ids, Model, Row, Scores, fitting, not_a_number
 
 _CONFIDENCE_CLASSES = (0.15, 0.25, 0.35, 0.5, 0.65, 0.8, 0.92, 0.98)
 _PRIORS = (0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.88, 0.94)
+
+
+@dataclass(slots=True)
+class _Notes:
+    text: list[int]
+    """The committed tokens as the draft reads them: without the `skipped` ones."""
+    agreed: int
+    """The draft's cache is known to hold this many of them."""
+    skipped: int = 0
 
 
 class ModelDrafter:
@@ -22,11 +33,16 @@ class ModelDrafter:
         self._model = model
         self._ledger = Ledger(model, prefix_cache)
 
-    def lag(self, sequence: Sequence) -> int | None:
-        length = len(sequence.tokens) + len(sequence.guesses)
+    def unread(self, sequence: Sequence) -> range | None:
+        notes = self._notes(sequence)
+        length = len(notes.text) + len(sequence.guesses)
         if length > self._model.context_length:  # the target goes on alone
             return None
-        return length - self._read(sequence)
+        return range(self._read(sequence, notes), length)
+
+    def skim(self, sequence: Sequence) -> None:
+        notes = self._notes(sequence)
+        notes.skipped += skim(notes.text, notes.agreed)
 
     def offer(self, sequences: list[Sequence]) -> list[Offer | None]:
         model = self._model
@@ -50,25 +66,34 @@ class ModelDrafter:
     def release(self, slot: int) -> None:
         self._ledger.release(slot)
 
-    def _read(self, sequence: Sequence) -> int:
-        """How much of the sequence and its guesses is cached. Never all: the last is to be scored."""
-        tokens, guesses, held = sequence.tokens, sequence.guesses, self._ledger.held[sequence.slot]
-        agreed: int | None = sequence.notes.get(self.origin)
-        if agreed is None:
+    def _notes(self, sequence: Sequence) -> _Notes:
+        """The request's notes, brought up to its committed tokens."""
+        tokens = sequence.tokens
+        notes: _Notes | None = sequence.notes.get(self.origin)
+        if notes is None:
             agreed = self._ledger.adopt(sequence.slot, tokens, sequence.options.cache_key)
-        read = sequence.notes[self.origin] = common_prefix(held, tokens, min(agreed, len(held)))
-        if read == len(tokens):
-            for guess in guesses:
+            notes = sequence.notes[self.origin] = _Notes([], agreed)
+        text, held = notes.text, self._ledger.held[sequence.slot]
+        text += tokens[len(text) + notes.skipped :]
+        notes.agreed = common_prefix(held, text, min(notes.agreed, len(held)))
+        return notes
+
+    def _read(self, sequence: Sequence, notes: _Notes) -> int:
+        """How much of the text and the guesses is cached. Never all: the last is to be scored."""
+        read, held = notes.agreed, self._ledger.held[sequence.slot]
+        if read == len(notes.text):
+            for guess in sequence.guesses:
                 if read == len(held) or held[read] != guess.token:
                     break
                 read += 1
-        return min(read, len(tokens) + len(guesses) - 1)
+        return min(read, len(notes.text) + len(sequence.guesses) - 1)
 
     def _row(self, sequence: Sequence, room: int) -> Row | None:
         """The tokens to read next: all that are unread, if they fit in `room`."""
-        start = self._read(sequence)
-        unread = sequence.tokens[start : start + room + 1]
-        unread += [guess.token for guess in sequence.guesses[max(0, start - len(sequence.tokens)) :]]
+        notes = self._notes(sequence)
+        start = self._read(sequence, notes)
+        unread = notes.text[start : start + room + 1]
+        unread += [guess.token for guess in sequence.guesses[max(0, start - len(notes.text)) :]]
         size = fitting(self._model, len(unread), room)
         if not size or start + len(unread) > self._model.context_length:
             return None

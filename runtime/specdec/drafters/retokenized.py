@@ -13,6 +13,7 @@ from functools import partial
 from specdec.decoding.ledger import Ledger, common_prefix
 from specdec.decoding.proposal import Offer
 from specdec.decoding.sequence import Sequence
+from specdec.drafters.skimming import skim
 from specdec.model import Model, Row, Scores, fitting, not_a_number
 from specdec.text import Tokenizer
 from specdec.text.spelling import Speller
@@ -29,7 +30,7 @@ class _Notes:
 
     ids: list[int]
     settled_ids: int
-    """`ids[:settled_ids]` spell the sequence's first `settled_tokens` tokens, and never change."""
+    """`ids[:settled_ids]` stand for the sequence's first `settled_tokens`, and are not split again."""
     settled_tokens: int = 0
     tail: tuple[int, ...] = ()
     """The target's tokens and guesses that the rest of `ids` spells."""
@@ -52,13 +53,19 @@ class RetokenizedDrafter:
         marked, plain = (draft_tokenizer.encode("a", add_special_tokens=flag) for flag in (True, False))
         self._opening = marked[: marked.index(plain[0])] if plain else []  # its BOS, if it takes one
 
-    def lag(self, sequence: Sequence) -> int | None:
+    def unread(self, sequence: Sequence) -> range | None:
         notes = self._notes(sequence)
         if self._leftover(sequence, notes):
-            return 0
+            return range(0)
         if not 0 < len(notes.ids) <= self._model.context_length:  # the target goes on alone
             return None
-        return len(notes.ids) - self._read(sequence, notes)
+        return range(self._read(sequence, notes), len(notes.ids))
+
+    def skim(self, sequence: Sequence) -> None:
+        notes = self._notes(sequence)
+        read, settled = self._read(sequence, notes), notes.ids[: notes.settled_ids]
+        skim(settled, read)
+        notes.ids[: notes.settled_ids], notes.settled_ids = settled, len(settled)
 
     def offer(self, sequences: list[Sequence]) -> list[Offer | None]:
         model, room = self._model, self._model.max_width
@@ -66,11 +73,11 @@ class RetokenizedDrafter:
         offers: dict[Sequence, Offer | None] = {}
         rows: dict[Sequence, Row] = {}
         for sequence in sequences:
-            lag, notes = self.lag(sequence), self._notes(sequence)
+            unread, notes = self.unread(sequence), self._notes(sequence)
             if leftover := self._leftover(sequence, notes):
                 offers[sequence] = self._translate(leftover, notes.forecast[2], continued=True)
-            elif lag and len(rows) < most_rows and (size := fitting(model, lag, room)):
-                start, wanted = len(notes.ids) - lag, self._wanted(notes) if size == lag else 0
+            elif unread and len(rows) < most_rows and (size := fitting(model, len(unread), room)):
+                start, wanted = unread.start, self._wanted(notes) if size == len(unread) else 0
                 rows[sequence] = Row(sequence.slot, start, notes.ids[start : start + size], wanted)
                 room -= model.padded(size)
         if rows:
