@@ -41,14 +41,14 @@ def write_graph(
 ) -> CacheShape:
     """Write the graph and its weights into `folder`. `advance` is called after each part."""
     folder.mkdir(parents=True)
-    cache = quantizer.cache_type(build)
+    layers = [part for part in parts.values() if isinstance(part, Attention)]
+    cache = quantizer.cache_type(build, layers[0].heads)
     with (folder / WEIGHTS_FILE).open("wb") as weights:
         graph = Graph(weights, build.dtype)
         logits = _Lowering(graph, parts, build, quantizer, cache).run(traced, advance)
         vocab_size = next(part.shape[0] for part in parts.values() if isinstance(part, Product))
         _add_outputs(graph, logits, vocab_size)
         graph.save(folder)
-    layers = [part for part in parts.values() if isinstance(part, Attention)]
     return CacheShape(len(layers), layers[0].kv_heads, layers[0].head_size, cache)
 
 

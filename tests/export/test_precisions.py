@@ -49,12 +49,15 @@ def test_tied_weights_are_stored_once(
     assert len([size for size in sizes if size >= table]) == 1
 
 
-def test_large_keys_keep_an_fp32_cache(tmp_path: Path) -> None:
-    built = tiny.model("qwen2")
-    built.model.layers[1].self_attn.k_proj.bias.data[0] = 300
+@pytest.mark.parametrize(
+    ("key", "context", "cache"), [(1, 64, "float16"), (300, 64, "float32"), (1, 70_000, "float32")]
+)
+def test_large_keys_or_a_long_context_keep_an_fp32_cache(key, context, cache, tmp_path):
+    built = tiny.model("qwen2", max_position_embeddings=context)
+    built.model.layers[1].self_attn.k_proj.bias.data[0] = key
     source = tiny.save(tmp_path / "model", built)
-    manifest = export_bundle(source, tmp_path / "bundle", providers="cpu", precision="int8", max_context=64)
-    assert manifest.target.variants[0].cache.dtype == "float32"
+    manifest = export_bundle(source, tmp_path / "bundle", providers="cpu", precision="int8")
+    assert manifest.target.variants[0].cache.dtype == cache
 
 
 def test_only_a_draft_shares_one_scale_between_tokens(tiny_int8_bundle: Path) -> None:

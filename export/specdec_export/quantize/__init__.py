@@ -25,35 +25,30 @@ class Weights(Protocol):
 class Quantizer:
     """Serves all the builds of one model."""
 
-    def __init__(self, builds: Sequence[Build]) -> None:
+    def __init__(self, builds: Sequence[Build], context_length: int) -> None:
         self.calibration_text = ""
         """If there is one, `observe` sees its activations before the first graph is written."""
         if any(build.quantized for build in builds):
             self.calibration_text = resources.files(__name__).joinpath("calibration.txt").read_text("utf-8")
         self._conditioners: dict[str, conditioning.Conditioner] = {}
-        self._factors: dict[str, Array] = {}
-        self._attention_peak = 0.0
+        self._factors: dict[str, Array | None] = {}
+        self._context_length, self._attention_peak = context_length, 0.0
         self._smooths = any(smoothing.serves(build) for build in builds)
 
     def observe(self, product: Product, weight: Array, inputs: Array) -> None:
         """Called once for each product, in order: its weight [N, K] and its inputs [tokens, K]."""
         if conditioning.pays_for(product):
             self._conditioners[product.name] = conditioning.Conditioner.fit(weight, inputs)
-        elif (
-            self._smooths
-            and product.role != "head"
-            and (factors := smoothing.fit(weight, inputs)) is not None
-        ):
-            self._factors[product.name] = factors
+        elif self._smooths and product.role != "head":
+            self._factors[product.name] = smoothing.fit(weight, inputs)
         if product.role == "qkv":
             self._attention_peak = max(self._attention_peak, cache.peak(product, weight, inputs))
 
-    def cache_type(self, build: Build) -> FloatName:
-        return cache.cache_type(build, self._attention_peak)
+    def cache_type(self, build: Build, heads: int) -> FloatName:
+        return cache.cache_type(build, self._attention_peak, heads * self._context_length)
 
     def lowering(self, graph: Graph, build: Build) -> Weights:
         if not build.quantized:
             return FloatWeights(graph)
-        return CalibratedWeights(
-            graph, build, self._conditioners, self._factors if smoothing.serves(build) else {}
-        )
+        factors = self._factors if smoothing.serves(build) else {}
+        return CalibratedWeights(graph, build, self._conditioners, factors)

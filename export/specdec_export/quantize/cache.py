@@ -12,6 +12,8 @@ from specdec_export.parts import Array, Product
 
 SAFE_PEAK = 64
 """Some ARM processors multiply queries and keys in fp16, where larger ones than this may overflow."""
+MAX_SCORES = 1 << 18
+"""Heads times context. fp16 attention reserves that many floats for each token of a pass."""
 _TOKENS = 128  # the first holds the largest activations
 
 
@@ -20,5 +22,6 @@ def peak(qkv: Product, weight: Array, inputs: Array) -> float:
     return float(np.abs(inputs[:_TOKENS] @ weight.T + (qkv.bias() if qkv.bias else 0)).max())
 
 
-def cache_type(build: Build, largest: float) -> FloatName:
-    return "float16" if build.provider == "cpu" and build.quantized and largest < SAFE_PEAK else build.dtype
+def cache_type(build: Build, largest: float, scores: int) -> FloatName:
+    is_safe = largest < SAFE_PEAK and scores <= MAX_SCORES
+    return "float16" if build.provider == "cpu" and build.quantized and is_safe else build.dtype

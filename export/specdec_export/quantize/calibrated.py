@@ -21,7 +21,7 @@ class CalibratedWeights:
         graph: Graph,
         build: Build,
         conditioners: Mapping[str, Conditioner],
-        factors: Mapping[str, Array],
+        factors: Mapping[str, Array | None],
     ) -> None:
         self._graph, self._build, self._conditioners, self._factors = graph, build, conditioners, factors
         self._others = BlockWeights(graph, build)
