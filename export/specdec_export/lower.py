@@ -42,7 +42,7 @@ def write_graph(
     """Write the graph and its weights into `folder`. `advance` is called after each part."""
     folder.mkdir(parents=True)
     layers = [part for part in parts.values() if isinstance(part, Attention)]
-    cache = quantizer.cache_type(build, layers[0].heads)
+    cache = quantizer.cache_type(build, layers)
     with (folder / WEIGHTS_FILE).open("wb") as weights:
         graph = Graph(weights, build.dtype)
         logits = _Lowering(graph, parts, build, quantizer, cache).run(traced, advance)

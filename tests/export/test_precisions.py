@@ -50,11 +50,17 @@ def test_tied_weights_are_stored_once(
 
 
 @pytest.mark.parametrize(
-    ("key", "context", "cache"), [(1, 64, "float16"), (300, 64, "float32"), (1, 70_000, "float32")]
+    ("family", "parameter", "value", "context", "cache"),
+    [
+        ("qwen2", "k_proj.bias", 1, 64, "float16"),
+        ("qwen2", "k_proj.bias", 300, 64, "float32"),
+        ("qwen3", "k_norm.weight", 30, 64, "float32"),
+        ("qwen2", "k_proj.bias", 1, 70_000, "float32"),
+    ],
 )
-def test_large_keys_or_a_long_context_keep_an_fp32_cache(key, context, cache, tmp_path):
-    built = tiny.model("qwen2", max_position_embeddings=context)
-    built.model.layers[1].self_attn.k_proj.bias.data[0] = key
+def test_large_keys_or_a_long_context_keep_an_fp32_cache(family, parameter, value, context, cache, tmp_path):
+    built = tiny.model(family, max_position_embeddings=context)
+    built.get_parameter(f"model.layers.1.self_attn.{parameter}").data[0] = value
     source = tiny.save(tmp_path / "model", built)
     manifest = export_bundle(source, tmp_path / "bundle", providers="cpu", precision="int8")
     assert manifest.target.variants[0].cache.dtype == cache

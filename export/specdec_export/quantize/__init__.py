@@ -6,7 +6,7 @@ from typing import Protocol
 
 from specdec_export.builds import Build, FloatName
 from specdec_export.graph import Graph
-from specdec_export.parts import Array, Embedding, Product
+from specdec_export.parts import Array, Attention, Embedding, Product
 from specdec_export.quantize import cache, conditioning, smoothing
 from specdec_export.quantize.calibrated import CalibratedWeights
 from specdec_export.quantize.floats import FloatWeights
@@ -44,8 +44,8 @@ class Quantizer:
         if product.role == "qkv":
             self._attention_peak = max(self._attention_peak, cache.peak(product, weight, inputs))
 
-    def cache_type(self, build: Build, heads: int) -> FloatName:
-        return cache.cache_type(build, self._attention_peak, heads * self._context_length)
+    def cache_type(self, build: Build, layers: Sequence[Attention]) -> FloatName:
+        return cache.cache_type(build, layers, self._context_length, self._attention_peak)
 
     def lowering(self, graph: Graph, build: Build) -> Weights:
         if not build.quantized:

@@ -5,15 +5,18 @@ at a long context costs much more than a plain step. Its fp16 attention reads ha
 jump, and on x86 still computes in fp32.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from specdec_export.builds import Build, FloatName
-from specdec_export.parts import Array, Product
+from specdec_export.parts import Array, Attention, Product
 
 SAFE_PEAK = 64
 """Some ARM processors multiply queries and keys in fp16, where larger ones than this may overflow."""
 MAX_SCORES = 1 << 18
 """Heads times context. fp16 attention reserves that many floats for each token of a pass."""
+_NORMALISED_PEAK = 4  # of a channel inside a norm, before its weight
 _TOKENS = 128  # the first holds the largest activations
 
 
@@ -22,6 +25,10 @@ def peak(qkv: Product, weight: Array, inputs: Array) -> float:
     return float(np.abs(inputs[:_TOKENS] @ weight.T + (qkv.bias() if qkv.bias else 0)).max())
 
 
-def cache_type(build: Build, largest: float, scores: int) -> FloatName:
-    is_safe = largest < SAFE_PEAK and scores <= MAX_SCORES
-    return "float16" if build.provider == "cpu" and build.quantized and is_safe else build.dtype
+def cache_type(build: Build, layers: Sequence[Attention], context_length: int, largest: float) -> FloatName:
+    """`largest` is the `peak` over all layers."""
+    if build.provider != "cpu" or not build.quantized or layers[0].heads * context_length > MAX_SCORES:
+        return build.dtype
+    norms = [norm for layer in layers for norm in (layer.query_norm, layer.key_norm) if norm]
+    largest = max([largest, *(_NORMALISED_PEAK * float(np.abs(norm.weight()).max()) for norm in norms)])
+    return "float16" if largest < SAFE_PEAK else build.dtype
