@@ -114,13 +114,13 @@ def test_how_much_of_a_long_prompt_the_draft_reads(per_token, max_tokens, read):
 
 
 def test_a_draft_that_skimmed_reads_it_all_once_the_answer_turns_out_long():
-    loop, prompt = reading(0.005), TEXT[:1000].tolist()
+    loop, prompt = reading(0.007), TEXT[:1000].tolist()
     loop.generate([1], max_tokens=200, speculate="draft")  # it learns what a second is worth
     loop.draft.passes.clear()
-    result = loop.generate(prompt, max_tokens=1800, speculate="draft")
+    result = loop.generate(prompt, max_tokens=2400, speculate="draft")
     (first,) = loop.draft.passes[0]
     assert first.tokens[OPENING:] != prompt[OPENING:SKIMMED]
-    assert loop.draft.cache[first.slot][:2700] == (prompt + result.token_ids)[:2700]
+    assert loop.draft.cache[first.slot][:3300] == (prompt + result.token_ids)[:3300]
 
 
 @pytest.mark.parametrize("prompt", [500, 1000, 2000, 3000, 3900])
