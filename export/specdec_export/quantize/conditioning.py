@@ -46,7 +46,7 @@ class Conditioner:
     @classmethod
     def fit(cls, weight: Array, inputs: Array) -> "Conditioner":
         """From the weight [N, K] and its inputs [tokens, K] on a text."""
-        weight_size = with_floor(np.sqrt(np.einsum("nk,nk->k", weight, weight)))
+        weight_size = column_sizes(weight)
         effect = np.square(inputs * weight_size, dtype=np.float64)
         energy = effect.sum(axis=1, keepdims=True) + 1e-30
         share = effect / energy  # of each channel in each token's output
@@ -65,6 +65,11 @@ class Conditioner:
     def condition(self, weight: Array) -> Array:
         inverse = np.divide(1, self.factors, out=np.zeros_like(self.factors), where=self.factors != 0)
         return ((weight * inverse).reshape(-1, GROUP) @ rotation()).reshape(weight.shape)
+
+
+def column_sizes(weight: Array) -> NDArray[np.floating]:
+    """[N, K] -> [K]: how much each input channel weighs."""
+    return with_floor(np.sqrt(np.einsum("nk,nk->k", weight, weight)))
 
 
 def with_floor(sizes: NDArray[np.floating]) -> NDArray[np.floating]:

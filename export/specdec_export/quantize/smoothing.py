@@ -9,7 +9,7 @@ import numpy as np
 
 from specdec_export.builds import Build
 from specdec_export.parts import Array
-from specdec_export.quantize.conditioning import with_floor
+from specdec_export.quantize.conditioning import column_sizes, with_floor
 
 MAX_ERROR = 0.005
 """Of a token's output, as a share of its energy."""
@@ -21,7 +21,7 @@ def serves(build: Build) -> bool:
 
 def fit(weight: Array, inputs: Array) -> Array | None:
     """Factors [K] for the inputs [tokens, K] of the weight [N, K], or None if too much would be lost."""
-    weight_size = with_floor(np.sqrt(np.einsum("nk,nk->k", weight, weight)))
+    weight_size = column_sizes(weight)
     factors = np.sqrt(weight_size / with_floor(np.abs(inputs).max(axis=0))).astype(np.float32)
     scaled = inputs * factors
     step = (max(scaled.max(), 0) - min(scaled.min(), 0)) / 255
