@@ -96,13 +96,14 @@ class DraftCost:
         self.step = 0.0
         self.per_token = 0.0
 
-    def catching_up(self, tokens: int, start: int) -> float:
-        """What reading `tokens` from position `start` takes, beyond a step."""
-        return self.per_token * self._further(tokens, start)
+    def catching_up(self, positions: range) -> float:
+        """What reading these positions takes, beyond a step."""
+        return self.per_token * self._further(len(positions), positions.start)
 
     def observe(self, tokens: int, seconds: float, start: int = 0) -> None:
         if tokens < self.LONG_PASS or not self.step:
-            self.step = _follow(self.step, max(seconds - self.catching_up(tokens, start), seconds / tokens))
+            beyond = self.catching_up(range(start, start + tokens))
+            self.step = _follow(self.step, max(seconds - beyond, seconds / tokens))
         else:
             beyond = max(seconds - self.step, seconds / 4)
             self.per_token = _follow(self.per_token, beyond / self._further(tokens, start))

@@ -84,7 +84,7 @@ class Planner:
 
     def worth_reading(self, unread: range, horizon: int) -> bool:
         """Should the draft model read all of this, with `horizon` tokens still to come, or skim it?"""
-        return self._price * self.draft_cost.catching_up(len(unread), unread.start) < READING_GAIN * horizon
+        return self._price * self.draft_cost.catching_up(unread) < READING_GAIN * horizon
 
     def worth_asking(self, questions: Sequence[Question]) -> list[bool]:
         """For which sequences to run a step of the draft model. They share that step's cost."""
@@ -100,7 +100,7 @@ class Planner:
             if free_rate:
                 gain -= self._profit(track, free_rate, high, later_cost)
             # Tokens read now need not be read later, so a backlog is an investment for the rounds to come.
-            investment = self._price * self.draft_cost.catching_up(len(unread), unread.start)
+            investment = self._price * self.draft_cost.catching_up(unread)
             gains.append(gain - per_token - investment / max(1.0, horizon / TOKENS_FOR_A_GAIN))
         if sum([gain for gain in gains if gain > 0]) > step - per_token:
             self._allowance = 0.0
@@ -111,7 +111,7 @@ class Planner:
         """Wake a dormant draft model for one step, if enough time has been put by."""
         answers = [False] * len(questions)
         for index, (track, _, unread, _) in enumerate(questions):
-            seconds = self.draft_cost.step + self.draft_cost.catching_up(len(unread), unread.start)
+            seconds = self.draft_cost.step + self.draft_cost.catching_up(unread)
             if track.width == 1 and self._allowance >= seconds:
                 self._allowance -= seconds
                 self.hit_rates.of_model(track).doubt()
