@@ -3,23 +3,25 @@
 Both take the packed projection [T, query + key + value] and return [T, query].
 """
 
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from specdec_export.graph import CONTRIB, Graph
-from specdec_export.operators import normalize
 from specdec_export.parts import Attention, Norm, Rotary
+
+Normalize = Callable[[Norm, str], str]
 
 
 class _Form:
     """What the forms share: the cache's names, and what happens to queries and keys before they meet."""
 
-    fused: bool
-
-    def __init__(self, graph: Graph, slots: int | str, dtype: DTypeLike) -> None:
+    def __init__(self, graph: Graph, slots: int | str, dtype: DTypeLike, normalize: Normalize) -> None:
         self.graph = graph
+        self._normalize = normalize
         self.dtype = np.dtype(dtype)
         """The type of the cache."""
         self._slots = slots
@@ -46,7 +48,7 @@ class _Form:
     def _prepare(self, x: str, heads: int, head_size: int, norm: Norm | None, rotary: Rotary | None) -> str:
         graph = self.graph
         if norm:  # over each head, or over all of them together
-            x = normalize(graph, norm, graph.reshape(x, -1, norm.size), fused=self.fused)
+            x = self._normalize(norm, graph.reshape(x, -1, norm.size))
         if rotary:
             x = self._rotate(graph.reshape(x, -1, heads, head_size), head_size, rotary)
         return graph.reshape(x, -1, heads * head_size) if norm or rotary else x
@@ -74,65 +76,112 @@ class _Form:
         return self._tables[rotary.name, dtype]
 
 
+class AttentionInputs(NamedTuple):
+    """The values that one layer's fused attention reads. Only a ragged batch has the three widths and indices."""
+
+    qkv: str
+    past_key: str
+    past_value: str
+    seqlens_k: str
+    total_sequence_length: str
+    query_seqlens: str = ""
+    spread_index: str = ""
+    cell_of_token: str = ""
+    cos: str = ""
+    sin: str = ""
+
+
+def grouped_query_attention(
+    graph: Graph, inputs: AttentionInputs, cache: DTypeLike, head_size: int, **attributes: Any
+) -> list[str]:
+    """The mixed values [T, query], and the keys and values after the pass."""
+    heads, kv_heads = attributes["num_heads"], attributes["kv_num_heads"]
+    qkv = graph.cast(inputs.qkv, graph.dtype, cache)  # the operator has one type for all
+    if inputs.spread_index:
+        batch = graph.op("Gather", qkv, inputs.spread_index)
+    else:
+        batch = graph.reshape(qkv, 1, -1, (heads + 2 * kv_heads) * head_size)
+    mixed, key, value = graph.ops(
+        "GroupQueryAttention",
+        batch,  # [B, S, query + key + value]
+        *["", ""],  # key and value are packed in
+        inputs.past_key,
+        inputs.past_value,
+        inputs.seqlens_k,
+        inputs.total_sequence_length,
+        inputs.cos,
+        inputs.sin,
+        *[""] * 7,  # inputs 9 to 15: positions, bias, sinks, cache scales, fused norms
+        inputs.query_seqlens,
+        outputs=[True] * 3,
+        domain=CONTRIB,
+        do_rotary=int(bool(inputs.cos)),
+        **attributes,
+    )
+    cells = graph.reshape(mixed, -1, heads * head_size)  # [B * S, query]
+    tokens = graph.op("Gather", cells, inputs.cell_of_token) if inputs.cell_of_token else cells
+    return [graph.cast(tokens, cache, graph.dtype), key, value]
+
+
 class FusedAttention(_Form):
     """GroupQueryAttention, which writes the cache in place."""
 
-    fused = True
-
-    def __init__(self, graph: Graph, cache: DTypeLike, *, ragged: bool) -> None:
-        super().__init__(graph, "slots" if ragged else 1, cache)
+    def __init__(self, graph: Graph, cache: DTypeLike, normalize: Normalize, *, ragged: bool) -> None:
+        super().__init__(graph, "slots" if ragged else 1, cache, normalize)
         self._ragged = ragged
+        self._table_type = self.dtype
 
     def __call__(self, part: Attention, qkv: str) -> str:
         graph, rotary = self.graph, part.rotary
-        # The kernel turns heads only in multiples of 16 channels.
+        # GroupQueryAttention turns heads only in multiples of 16 channels.
         inner = rotary if rotary and part.head_size % 16 == rotary.size % 16 == 0 else None
         outer = None if inner else rotary
         if part.query_norm or part.key_norm or outer:
             qkv = graph.op("Concat", *self._unpack(part, qkv, outer), axis=-1)
-        qkv = graph.cast(qkv, graph.dtype, self.dtype)  # the operator has one type for all
-        if self._ragged:
-            batch = graph.op("Gather", qkv, graph.input("spread_index", np.int32, ["slots", "width"]))
-        else:
-            batch = graph.reshape(qkv, 1, -1, sum(part.sizes))
-        mixed, key, value = graph.ops(
-            "GroupQueryAttention",
-            batch,  # [B, S, query + key + value]
-            *["", ""],  # key and value are packed in
+        inputs = AttentionInputs(
+            qkv,
             self._past(part, "key"),
             self._past(part, "value"),
             graph.input("seqlens_k", np.int32, [self._slots]),
             graph.input("total_sequence_length", np.int32, [1]),
-            *(self._rotary_tables(inner, self.dtype) if inner else ["", ""]),
-            *[""] * 7,  # inputs 9 to 15: positions, bias, sinks, cache scales, fused norms
-            graph.input("query_seqlens", np.int32, ["slots"]) if self._ragged else "",
-            outputs=[True] * 3,
-            domain=CONTRIB,
+            *self._batch_inputs,
+            *(self._rotary_tables(inner, self._table_type) if inner else []),
+        )
+        mixed, key, value = self._attend(part, inputs)
+        self._present(part, "key", key)
+        self._present(part, "value", value)
+        return mixed
+
+    def _attend(self, part: Attention, inputs: AttentionInputs) -> Sequence[str]:
+        return grouped_query_attention(
+            self.graph,
+            inputs,
+            self.dtype,
+            part.head_size,
             num_heads=part.heads,
             kv_num_heads=part.kv_heads,
             scale=part.scale,
-            do_rotary=int(inner is not None),
             local_window_size=part.window,
             softcap=float(part.softcap) if part.softcap else None,
         )
-        self._present(part, "key", key)
-        self._present(part, "value", value)
-        cells = graph.reshape(mixed, -1, part.sizes[0])  # [B * S, query]
-        tokens = graph.op("Gather", cells, self._cell_of_token) if self._ragged else cells
-        return graph.cast(tokens, self.dtype, graph.dtype)
 
     @cached_property
-    def _cell_of_token(self) -> str:
-        return self.graph.reshape(self.graph.input("gather_index", np.int32, [1, "tokens"]), -1)
+    def _batch_inputs(self) -> list[str]:
+        graph = self.graph
+        if not self._ragged:
+            return ["", "", ""]
+        return [
+            graph.input("query_seqlens", np.int32, ["slots"]),
+            graph.input("spread_index", np.int32, ["slots", "width"]),
+            graph.reshape(graph.input("gather_index", np.int32, [1, "tokens"]), -1),
+        ]
 
 
 class StandardAttention(_Form):
     """Standard operators over a cache of fixed capacity, whose unused end is masked."""
 
-    fused = False
-
-    def __init__(self, graph: Graph) -> None:
-        super().__init__(graph, 1, graph.dtype)
+    def __init__(self, graph: Graph, normalize: Normalize) -> None:
+        super().__init__(graph, 1, graph.dtype, normalize)
         self._masks: dict[int | None, str] = {}
         self._targets = ""
 

@@ -18,13 +18,15 @@ class Abilities:
     kind: GraphKind
     ragged: bool
     """Whether attention takes rows of different widths in one pass."""
+    kernel: bool = False
+    """Whether its graphs are written for our own operators, whose activations are always fp32."""
     quantized_activations: FloatName = "float32"
     softcap: bool = True
     """Whether its fused attention can cap the scores. If not, such a model gets the standard graph."""
 
 
 ABILITIES: dict[ProviderName, Abilities] = {
-    "cpu": Abilities(("int8", "int4", "fp32", "fp16"), "fused", ragged=True),
+    "cpu": Abilities(("int8", "int4", "fp32", "fp16"), "fused", ragged=True, kernel=True),
     # CUDA's GroupQueryAttention has no fp32 kernel.
     "cuda": Abilities(
         ("fp16", "bf16", "int8", "int4"), "fused", ragged=True, quantized_activations="float16"
@@ -63,4 +65,9 @@ class Build:
     @property
     def dtype(self) -> FloatName:
         """The type of the activations."""
+        return "float32" if self.abilities.kernel else self.float_type
+
+    @property
+    def float_type(self) -> FloatName:
+        """The type of whatever weights are not quantised."""
         return _FLOATS.get(self.precision, self.abilities.quantized_activations)

@@ -23,7 +23,7 @@ def export_fused(
     checkpoint.check_weights()
     parts = survey(checkpoint)
     traced = trace(checkpoint, parts, scratch)
-    quantizer = Quantizer(job.builds, checkpoint.context_length)
+    quantizer = Quantizer(job.builds)
     calibration = tokenizer.encode(quantizer.calibration_text) if quantizer.calibration_text else []
     with job.bar("reference", len(checkpoint.shapes)) as bar:
         logits = reference_logits(

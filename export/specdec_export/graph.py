@@ -1,7 +1,7 @@
 """Writes an ONNX graph node by node. Weights go to disk as they come, so no model is ever held whole."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -35,6 +35,7 @@ class Graph:
         self.scope = ""
         """Goes before the names of new nodes, so that a profile says which layer is which."""
         self.proto = onnx.GraphProto(name="decoder")
+        self.functions: list[onnx.FunctionProto] = []
         self._weights = weights
         self._names: Counter[str] = Counter()
         self._constants: dict[tuple[object, ...], str] = {}
@@ -51,9 +52,12 @@ class Graph:
         return name
 
     def rename(self, value: str, name: str) -> None:
-        """No node may have read `value` yet."""
-        node = next(node for node in reversed(self.proto.node) if value in node.output)
-        node.output[list(node.output).index(value)] = name
+        for node in reversed(self.proto.node):
+            node.input[:] = [name if read == value else read for read in node.input]
+            if value in node.output:
+                node.output[list(node.output).index(value)] = name
+                return
+        raise KeyError(value)
 
     def op(self, kind: str, *inputs: str, domain: str = "", **attributes: Any) -> str:
         """Add a node with one output. Attributes that are None are left out."""
@@ -66,7 +70,7 @@ class Graph:
         name = self._unique(f"{self.scope}/{kind}")
         names = [f"{name}:{i}" if wanted else "" for i, wanted in enumerate(outputs)]
         given = list(inputs)
-        while not given[-1]:
+        while given and not given[-1]:
             given.pop()
         self.proto.node.append(helper.make_node(kind, given, names, name, domain=domain, **attributes))
         return [name for name in names if name]
@@ -105,17 +109,24 @@ class Graph:
         return value if np.dtype(source) == np.dtype(to) else self.op("Cast", value, to=_code(to))
 
     def save(self, folder: Path, opset: int = OPSET) -> None:
-        opsets = [helper.make_opsetid("", opset)]
-        if any(node.domain == CONTRIB for node in self.proto.node):
-            opsets.append(helper.make_opsetid(CONTRIB, 1))
+        nodes = [*self.proto.node, *(node for function in self.functions for node in function.node)]
         model = helper.make_model(
-            self.proto, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="specdec-export"
+            self.proto,
+            opset_imports=opsets_of(nodes, opset),
+            functions=self.functions,
+            ir_version=_IR_VERSION,
+            producer_name="specdec-export",
         )
         (folder / GRAPH_FILE).write_bytes(model.SerializeToString())
 
     def _unique(self, name: str) -> str:
         self._names[name] += 1
         return name if self._names[name] == 1 else f"{name}_{self._names[name]}"
+
+
+def opsets_of(nodes: Iterable[onnx.NodeProto], opset: int = OPSET) -> list[onnx.OperatorSetIdProto]:
+    others = sorted({node.domain for node in nodes} - {""})
+    return [helper.make_opsetid("", opset), *(helper.make_opsetid(domain, 1) for domain in others)]
 
 
 def _code(dtype: DTypeLike) -> int:

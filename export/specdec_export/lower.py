@@ -13,10 +13,10 @@ from onnx import numpy_helper
 from specdec.bundle import CacheShape, GraphKind
 from specdec.errors import BundleError
 from specdec.model import TOP_CANDIDATES
-from specdec_export.attention import FusedAttention, StandardAttention
-from specdec_export.builds import Build, FloatName
+from specdec_export.builds import Build
 from specdec_export.graph import WEIGHTS_FILE, Graph
-from specdec_export.operators import activate, add_and_normalize, normalize
+from specdec_export.kernel import KernelOperators
+from specdec_export.operators import Operators, StockOperators
 from specdec_export.parts import Attention, Embedding, FeedForward, Norm, Part, Product
 from specdec_export.quantize import Quantizer
 from specdec_export.trace import PLACEHOLDER
@@ -45,23 +45,27 @@ def write_graph(
     cache = quantizer.cache_type(build, layers)
     with (folder / WEIGHTS_FILE).open("wb") as weights:
         graph = Graph(weights, build.dtype)
-        logits = _Lowering(graph, parts, build, quantizer, cache).run(traced, advance)
+        operators: Operators
+        if build.abilities.kernel:
+            operators = KernelOperators(graph, build, quantizer, cache)
+        else:
+            fused, ragged = graph_kind(build, parts) == "fused", build.abilities.ragged
+            operators = StockOperators(
+                graph, quantizer.lowering(graph, build), cache, fused=fused, ragged=ragged
+            )
+        logits = _Lowering(graph, parts, operators).run(traced, advance)
         vocab_size = next(part.shape[0] for part in parts.values() if isinstance(part, Product))
-        _add_outputs(graph, logits, vocab_size)
+        _add_outputs(graph, operators, logits, vocab_size)
+        operators.finish()
         graph.save(folder)
     return CacheShape(len(layers), layers[0].kv_heads, layers[0].head_size, cache)
 
 
 class _Lowering:
-    def __init__(
-        self, graph: Graph, parts: dict[str, Part], build: Build, quantizer: Quantizer, cache: FloatName
-    ) -> None:
+    def __init__(self, graph: Graph, parts: dict[str, Part], operators: Operators) -> None:
         self.graph = graph
         self.parts = parts
-        self.weights = quantizer.lowering(graph, build)
-        self.fused = graph_kind(build, parts) == "fused"
-        ragged = build.abilities.ragged
-        self.attend = FusedAttention(graph, cache, ragged=ragged) if self.fused else StandardAttention(graph)
+        self.operators = operators
         self.dtype = graph.dtype  # float32 from the head on
         self.values: dict[str, str] = {}  # the trace's names -> the graph's
 
@@ -86,10 +90,11 @@ class _Lowering:
                 constants[result] = constants[inputs[0]]
             elif node.op_type in _IDLE:
                 values[result] = values[inputs[0]]
-            elif node.op_type == "Add" and self.fused and result in norms and set(inputs) <= set(values):
+            elif node.op_type == "Add" and result in norms and set(inputs) <= set(values):
                 normed, norm = norms[result]
                 graph.scope = norm.name
-                values[normed], values[result] = add_and_normalize(graph, norm, *(values[x] for x in inputs))
+                terms = [values[x] for x in inputs]
+                values[normed], values[result] = self.operators.add_and_normalize(norm, *terms)
             elif node.op_type in _ELEMENTWISE:
                 operands = [values.get(x) or graph.constant(constants[x], self.dtype) for x in inputs]
                 values[result] = graph.op(node.op_type, *operands)
@@ -104,24 +109,17 @@ class _Lowering:
         return self.parts[node.attribute[0].s.decode()] if node.op_type == PLACEHOLDER else None
 
     def _lower(self, part: Part, x: str) -> str:
-        graph, product = self.graph, self.weights.product
+        graph, operators, product = self.graph, self.operators, self.operators.product
         match part:
             case Embedding():
-                x = self.weights.embedding(part, x)
+                x = operators.embedding(part, x)
                 return x if part.scale == 1 else graph.op("Mul", x, graph.constant(part.scale, graph.dtype))
             case Norm():
-                return normalize(graph, part, x, fused=self.fused)
+                return operators.normalize(part, x)
             case Attention():
-                return product(part.out, self.attend(part, product(part.qkv, x)))
-            case FeedForward() if part.gated:
-                gate, up = graph.split(product(part.up, x), *[part.down.shape[1]] * 2)
-                return product(
-                    part.down, graph.op("Mul", activate(graph, part.activation, gate, fused=self.fused), up)
-                )
+                return product(part.out, operators.attend(part, product(part.qkv, x)))
             case FeedForward():
-                return product(
-                    part.down, activate(graph, part.activation, product(part.up, x), fused=self.fused)
-                )
+                return product(part.down, operators.activated(part, x))
             case Product():
                 wanted = graph.op("Gather", x, graph.input("logit_index", np.int32, ["wanted"]))
                 self.dtype = np.dtype(np.float32)
@@ -142,15 +140,13 @@ def _live_nodes(traced: onnx.GraphProto) -> list[onnx.NodeProto]:
     return nodes[::-1]
 
 
-def _add_outputs(graph: Graph, logits: str, vocab_size: int) -> None:
+def _add_outputs(graph: Graph, operators: Operators, logits: str, vocab_size: int) -> None:
     """Reduce the logits inside the graph, so that a device seldom has to hand over a whole row."""
     graph.scope = "scores"
     count = min(TOP_CANDIDATES, vocab_size)
     logits = graph.output("logits", logits, np.float32, ["wanted", vocab_size])
-    top, ids = graph.ops("TopK", logits, graph.constant([count]), outputs=[True, True], axis=-1)
-    top = graph.output("top_logits", top, np.float32, ["wanted", count])
-    graph.output("top_ids", graph.cast(ids, np.int64, np.int32), np.int32, ["wanted", count])
-    shifted = graph.op("Sub", logits, graph.op("Gather", top, graph.constant([0], np.int32), axis=1))
-    scaled = graph.op("Mul", shifted, graph.input("inverse_temperature", np.float32, ["wanted", 1]))
-    mass = graph.op("ReduceSum", graph.op("Exp", scaled), graph.constant([1]))
+    inverse_temperature = graph.input("inverse_temperature", np.float32, ["wanted", 1])
+    top, ids, mass = operators.reduce_logits(logits, inverse_temperature, count)
+    graph.output("top_logits", top, np.float32, ["wanted", count])
+    graph.output("top_ids", ids, np.int32, ["wanted", count])
     graph.output("mass", mass, np.float32, ["wanted", 1])

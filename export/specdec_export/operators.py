@@ -1,29 +1,105 @@
-"""Norms and activations: as ONNX Runtime's fused operators, or spelled out for the standard graph."""
+"""Each part of a decoder in ONNX Runtime's own operators: fused ones, or standard ONNX alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import numpy as np
 
+from specdec_export.attention import FusedAttention, StandardAttention
+from specdec_export.builds import FloatName
 from specdec_export.graph import CONTRIB, Graph
-from specdec_export.parts import Activation, Norm
+from specdec_export.parts import Activation, Attention, Embedding, FeedForward, Norm, Product
+from specdec_export.quantize import Weights
 
 
-def normalize(graph: Graph, norm: Norm, x: str, *, fused: bool) -> str:
-    weights = _weights(graph, norm)
-    if norm.centred or fused:
-        kind = "LayerNormalization" if norm.centred else "SimplifiedLayerNormalization"
-        return graph.op(kind, x, *weights, axis=-1, epsilon=norm.epsilon, stash_type=1)
+class Operators(Protocol):
+    """Adds nodes to one graph. Values are [T, ...], and of `graph.dtype`."""
+
+    attend: Callable[[Attention, str], str]
+
+    def embedding(self, embedding: Embedding, ids: str) -> str:
+        """Before `embedding.scale`."""
+
+    def product(self, product: Product, x: str) -> str: ...
+
+    def activated(self, part: FeedForward, x: str) -> str:
+        """The input of the down projection."""
+
+    def normalize(self, norm: Norm, x: str) -> str: ...
+
+    def add_and_normalize(self, norm: Norm, x: str, skip: str) -> Sequence[str]:
+        """norm(x + skip) and x + skip."""
+
+    def reduce_logits(self, logits: str, inverse_temperature: str, count: int) -> Sequence[str]:
+        """The `count` largest of each row, their ids, and the softmax denominator."""
+
+    def finish(self) -> None:
+        """Called after the last node."""
+
+
+class StockOperators:
+    def __init__(
+        self, graph: Graph, weights: Weights, cache: FloatName, *, fused: bool, ragged: bool
+    ) -> None:
+        self._graph, self._weights, self._fused = graph, weights, fused
+        self.attend: Callable[[Attention, str], str] = (
+            FusedAttention(graph, cache, self.normalize, ragged=ragged)
+            if fused
+            else StandardAttention(graph, self.normalize)
+        )
+
+    def embedding(self, embedding: Embedding, ids: str) -> str:
+        return self._weights.embedding(embedding, ids)
+
+    def product(self, product: Product, x: str) -> str:
+        return self._weights.product(product, x)
+
+    def activated(self, part: FeedForward, x: str) -> str:
+        graph, up = self._graph, self.product(part.up, x)
+        if not part.gated:
+            return activate(graph, part.activation, up, fused=self._fused)
+        gate, up = graph.split(up, *[part.down.shape[1]] * 2)
+        return graph.op("Mul", activate(graph, part.activation, gate, fused=self._fused), up)
+
+    def normalize(self, norm: Norm, x: str) -> str:
+        weights = norm_weights(self._graph, norm)
+        return normalize(self._graph, x, weights, norm.epsilon, centred=norm.centred, fused=self._fused)
+
+    def add_and_normalize(self, norm: Norm, x: str, skip: str) -> Sequence[str]:
+        graph = self._graph
+        if not self._fused:
+            total = graph.op("Add", x, skip)
+            return self.normalize(norm, total), total
+        kind = "SkipLayerNormalization" if norm.centred else "SkipSimplifiedLayerNormalization"
+        outputs = [True, False, False, True]
+        return graph.ops(
+            kind, x, skip, *norm_weights(graph, norm), outputs=outputs, domain=CONTRIB, epsilon=norm.epsilon
+        )
+
+    def reduce_logits(self, logits: str, inverse_temperature: str, count: int) -> Sequence[str]:
+        return reduce_logits(self._graph, logits, inverse_temperature, count)
+
+    def finish(self) -> None:
+        pass
+
+
+def normalize(
+    graph: Graph, x: str, weights: Sequence[str], epsilon: float, *, centred: bool, fused: bool
+) -> str:
+    if centred or fused:
+        kind = "LayerNormalization" if centred else "SimplifiedLayerNormalization"
+        return graph.op(kind, x, *weights, axis=-1, epsilon=epsilon, stash_type=1)
     x = graph.cast(x, graph.dtype, np.float32)  # squares overflow fp16
     mean = graph.op("ReduceMean", graph.op("Mul", x, x), graph.constant([-1]))
-    root = graph.op("Sqrt", graph.op("Add", mean, graph.constant(norm.epsilon, np.float32)))
+    root = graph.op("Sqrt", graph.op("Add", mean, graph.constant(epsilon, np.float32)))
     return graph.op("Mul", graph.cast(graph.op("Div", x, root), np.float32, graph.dtype), *weights)
 
 
-def add_and_normalize(graph: Graph, norm: Norm, x: str, skip: str) -> list[str]:
-    """norm(x + skip) and x + skip, from one node."""
-    kind = "SkipLayerNormalization" if norm.centred else "SkipSimplifiedLayerNormalization"
-    outputs = [True, False, False, True]
-    return graph.ops(
-        kind, x, skip, *_weights(graph, norm), outputs=outputs, domain=CONTRIB, epsilon=norm.epsilon
-    )
+def reduce_logits(graph: Graph, logits: str, inverse_temperature: str, count: int) -> list[str]:
+    top, ids = graph.ops("TopK", logits, graph.constant([count]), outputs=[True, True], axis=-1)
+    shifted = graph.op("Sub", logits, graph.op("Gather", top, graph.constant([0], np.int32), axis=1))
+    terms = graph.op("Exp", graph.op("Mul", shifted, inverse_temperature))
+    return [top, graph.cast(ids, np.int64, np.int32), graph.op("ReduceSum", terms, graph.constant([1]))]
 
 
 def activate(graph: Graph, activation: Activation, x: str, *, fused: bool) -> str:
@@ -42,7 +118,7 @@ def activate(graph: Graph, activation: Activation, x: str, *, fused: bool) -> st
             return graph.op("Relu", x)
 
 
-def _weights(graph: Graph, norm: Norm) -> list[str]:
+def norm_weights(graph: Graph, norm: Norm) -> list[str]:
     readers = {"weight": norm.weight, "bias": norm.bias}
     return [
         graph.weight(f"{norm.name}.{kind}", read().astype(graph.dtype))

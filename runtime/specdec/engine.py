@@ -44,6 +44,8 @@ class Engine:
         self.context_length: int = target.context_length
         self.reproducible: bool = settings.reproducible and target.reproducible
         """Greedy and seeded texts do not depend on speculation, on other requests, or on timing."""
+        self.kernel: str | None = target.kernel
+        """The variant of specdec's CPU kernel that runs the target. None: ONNX Runtime's own operators."""
         self.max_sequences: int = target.slots
         self.max_queue = settings.max_queue
         self._intake = Intake(self.manifest, tokenizer, self.context_length)

@@ -32,6 +32,8 @@ class Outline:
     outputs: dict[str, Port] = field(default_factory=dict)
     weight_files: dict[str, int] = field(default_factory=dict)
     """Each file of external data, as the graph names it, and the size that it must have at least."""
+    operators: set[tuple[str, str]] = field(default_factory=set)
+    """The domain and type of every node, those inside functions apart."""
     quantised_bits: Counter[int] = field(default_factory=Counter)
     """How many matrix products have weights of each number of bits."""
     readers: Counter[str] = field(default_factory=Counter)
@@ -110,7 +112,8 @@ def read_outline(path: Path) -> Outline:
 
 def parse_outline(data: bytes | mmap.mmap) -> Outline:
     """Raises ValueError on what is not an ONNX model."""
-    graphs = list(_Message(data, 0, len(data)).children(7))  # ModelProto.graph
+    model = _Message(data, 0, len(data))
+    graphs = list(model.children(7))  # ModelProto.graph
     if len(graphs) != 1:
         raise ValueError("it holds no graph")
     graph, outline = graphs[0], Outline()
@@ -118,6 +121,11 @@ def parse_outline(data: bytes | mmap.mmap) -> Outline:
     outline.inputs = {info.text(1): _port(info) for info in graph.children(11) if info.text(1) not in weights}
     outline.outputs = {info.text(1): _port(info) for info in graph.children(12)}
     _survey(graph, outline, 0)
+    inside = Outline(weight_files=outline.weight_files)
+    for function in model.children(25):  # ModelProto.functions
+        _survey_nodes(function.children(7), inside, 0)
+        for default in function.children(11):
+            _survey_attribute(default, inside, 0)
     return outline
 
 
@@ -133,8 +141,13 @@ def _survey(graph: _Message, outline: Outline, depth: int) -> None:
         raise ValueError("its graphs are nested too deeply")
     for tensor in graph.children(5):  # GraphProto.initializer
         _note_file(tensor, outline)
-    for node in graph.children(1):
+    _survey_nodes(graph.children(1), outline, depth)
+
+
+def _survey_nodes(nodes: Iterator[_Message], outline: Outline, depth: int) -> None:
+    for node in nodes:
         operator, inputs = node.text(4), [str(name) for name in node.children(1)]
+        outline.operators.add((node.text(7), operator))
         outline.readers.update(name for name in inputs if name in outline.inputs)
         if operator == "GroupQueryAttention":
             outputs = [str(name) for name in node.children(2)]
@@ -146,10 +159,14 @@ def _survey(graph: _Message, outline: Outline, depth: int) -> None:
                 outline.quantised_bits[attribute.integer(3) or 4] += 1
             if operator == "GroupQueryAttention" and attribute.text(1) == "sliding_window_cache":
                 outline.overwrites_window |= bool(attribute.integer(3))
-            for tensor in attribute.children(5, 10):  # AttributeProto.t and .tensors
-                _note_file(tensor, outline)
-            for branch in attribute.children(6, 11):  # .g and .graphs
-                _survey(branch, outline, depth + 1)
+            _survey_attribute(attribute, outline, depth)
+
+
+def _survey_attribute(attribute: _Message, outline: Outline, depth: int) -> None:
+    for tensor in attribute.children(5, 10):  # AttributeProto.t and .tensors
+        _note_file(tensor, outline)
+    for branch in attribute.children(6, 11):  # .g and .graphs
+        _survey(branch, outline, depth + 1)
 
 
 def _note_file(tensor: _Message, outline: Outline) -> None:

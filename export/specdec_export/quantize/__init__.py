@@ -1,4 +1,4 @@
-"""How weights are stored and multiplied. Every matrix product and embedding of a graph is written here."""
+"""How weights are rounded, and what the calibration text says about that."""
 
 from collections.abc import Sequence
 from importlib import resources
@@ -7,9 +7,17 @@ from typing import Protocol
 from specdec_export.builds import Build, FloatName
 from specdec_export.graph import Graph
 from specdec_export.parts import Array, Attention, Embedding, Product
-from specdec_export.quantize import cache, conditioning, smoothing
+from specdec_export.quantize import cache
+from specdec_export.quantize.blocks import largest_block
 from specdec_export.quantize.calibrated import CalibratedWeights
+from specdec_export.quantize.conditioning import Conditioner
 from specdec_export.quantize.floats import FloatWeights
+from specdec_export.quantize.rounding import Rounded, round_to_nearest
+
+_GROUP_LIMITS = {8: 256, 4: 128}
+"""By bits: how many inputs share a scale in the kernel. Each group costs every row of a pass some arithmetic."""
+_CLIPS = {8: 1.0, 4: 0.9}
+"""Rotated weights are bell-shaped: in 4 bits, finer steps for most are worth clipping a group's largest few."""
 
 
 class Weights(Protocol):
@@ -25,30 +33,33 @@ class Weights(Protocol):
 class Quantizer:
     """Serves all the builds of one model."""
 
-    def __init__(self, builds: Sequence[Build], context_length: int) -> None:
+    def __init__(self, builds: Sequence[Build]) -> None:
         self.calibration_text = ""
         """If there is one, `observe` sees its activations before the first graph is written."""
         if any(build.quantized for build in builds):
             self.calibration_text = resources.files(__name__).joinpath("calibration.txt").read_text("utf-8")
-        self._conditioners: dict[str, conditioning.Conditioner] = {}
-        self._factors: dict[str, Array | None] = {}
-        self._context_length, self._attention_peak = context_length, 0.0
-        self._smooths = any(smoothing.serves(build) for build in builds)
+        self._conditioners: dict[str, Conditioner] = {}
+        self._attention_peak = 0.0
 
     def observe(self, product: Product, weight: Array, inputs: Array) -> None:
         """Called once for each product, in order: its weight [N, K] and its inputs [tokens, K]."""
-        if conditioning.pays_for(product):
-            self._conditioners[product.name] = conditioning.Conditioner.fit(weight, inputs)
-        elif self._smooths and product.role != "head":
-            self._factors[product.name] = smoothing.fit(weight, inputs)
+        self._conditioners[product.name] = Conditioner.fit(weight, inputs)
         if product.role == "qkv":
             self._attention_peak = max(self._attention_peak, cache.peak(product, weight, inputs))
 
     def cache_type(self, build: Build, layers: Sequence[Attention]) -> FloatName:
-        return cache.cache_type(build, layers, self._context_length, self._attention_peak)
+        return cache.cache_type(build, layers, self._attention_peak)
 
     def lowering(self, graph: Graph, build: Build) -> Weights:
-        if not build.quantized:
-            return FloatWeights(graph)
-        factors = self._factors if smoothing.serves(build) else {}
-        return CalibratedWeights(graph, build, self._conditioners, factors)
+        """For a graph of stock operators."""
+        return CalibratedWeights(graph, build, self._conditioners) if build.quantized else FloatWeights(graph)
+
+    def round_for_kernel(
+        self, product: Product, weight: Array, build: Build
+    ) -> tuple[Conditioner, Rounded, int]:
+        """The product's conditioner, its conditioned weight rounded, and to how many bits."""
+        # The errors of a target's head reach the logits undamped.
+        bits = 8 if product.role == "head" and not build.is_draft else build.bits
+        conditioner = self._conditioners[product.name]
+        group = largest_block(len(conditioner.factors), _GROUP_LIMITS[bits])
+        return conditioner, round_to_nearest(conditioner.condition(weight), bits, group, _CLIPS[bits]), bits

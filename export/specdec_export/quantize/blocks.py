@@ -1,4 +1,4 @@
-"""Weights of 8 or 4 bits in symmetric blocks, each with a scale of its own."""
+"""Weights of 8 or 4 bits for ONNX Runtime's MatMulNBits: on GPUs, and in Optimum's stock graphs."""
 
 from typing import NamedTuple
 
@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 from specdec_export.builds import Build
 from specdec_export.graph import CONTRIB, Graph
 from specdec_export.parts import Array, Embedding, Product
+from specdec_export.quantize.conditioning import pad_columns
 from specdec_export.quantize.floats import FloatWeights, add_bias
+from specdec_export.quantize.rounding import round_to_nearest
 
 BLOCK = 32
-_ROWS_AT_ONCE = 64  # keeps the temporaries in the processor's cache
 
 
 class StoredBlocks(NamedTuple):
@@ -27,32 +28,15 @@ def largest_block(columns: int, limit: int) -> int:
     return next((block for block in (256, 128, 64) if block <= limit and columns % block == 0), BLOCK)
 
 
-def round_to_blocks(
-    weight: Array, bits: int, block: int, clip: float = 1.0
-) -> tuple[NDArray[np.uint8], Array]:
+def round_to_blocks(weight: Array, bits: int, block: int) -> tuple[NDArray[np.uint8], Array]:
     """[N, K] -> codes [N, blocks, block * bits / 8] and scales [N, blocks]. Code 2 ** (bits - 1) is zero."""
-    zero = 1 << (bits - 1)
-    codes, scales = [], []
-    for start in range(0, len(weight), _ROWS_AT_ONCE):
-        rows = weight[start : start + _ROWS_AT_ONCE]
-        blocks = np.pad(rows, ((0, 0), (0, -rows.shape[1] % block))).reshape(len(rows), -1, block)
-        # The value farthest from zero takes the lowest code, since that side has one level more.
-        step = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=2, keepdims=True), axis=2) * (
-            clip / -zero
-        )
-        levels = np.rint(blocks / np.where(step == 0, 1, step)).clip(-zero, zero - 1)
-        # Given the levels, the scale of least squared error.
-        norms = np.einsum("nbk,nbk->nb", levels, levels)
-        scales.append(np.einsum("nbk,nbk->nb", levels, blocks) / np.maximum(norms, 1))
-        code = (levels + zero).astype(np.uint8)
-        codes.append(code if bits == 8 else code[..., 0::2] | code[..., 1::2] << 4)
-    return np.concatenate(codes), np.concatenate(scales)
+    codes, scales = round_to_nearest(pad_columns(weight, block), bits, block)
+    codes = codes.reshape(len(codes), -1, block)
+    return codes if bits == 8 else codes[..., 0::2] | codes[..., 1::2] << 4, scales
 
 
-def store_blocks(
-    graph: Graph, name: str, weight: Array, bits: int, block: int, clip: float = 1.0
-) -> StoredBlocks:
-    codes, scales = round_to_blocks(weight, bits, block, clip)
+def store_blocks(graph: Graph, name: str, weight: Array, bits: int, block: int) -> StoredBlocks:
+    codes, scales = round_to_blocks(weight, bits, block)
     names = graph.weight(f"{name}.codes", codes), graph.weight(f"{name}.scales", scales.astype(graph.dtype))
     return StoredBlocks(*names, weight.shape, bits, block)
 

@@ -1,8 +1,8 @@
 """Makes a product safe to round coarsely, and so cheap to verify.
 
-With one scale for a whole row, each further token in a pass costs only integer arithmetic. But activations
-have channels hundreds of times the rest, which would take all of such a row's range. Three changes, none of
-which alters the product, deal with them:
+With one scale for hundreds of inputs, each further token in a pass costs little but integer arithmetic. But
+activations have channels hundreds of times the rest, which would take all of such a group's range. Three
+changes, none of which alters the product, deal with them:
 
 1. The worst channels are set aside and multiplied in floats (after Dettmers et al., LLM.int8()).
 2. The others are scaled, so that weights and activations share the difficulty (Xiao et al., SmoothQuant).
@@ -14,17 +14,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from specdec_export.parts import Array, Product
+from specdec_export.parts import Array
 
 GROUP = 64
 OUTLIERS = 16
-MIN_WEIGHTS = 3 << 20
-"""In a smaller product the further nodes take longer than they save."""
 
 
-def pays_for(product: Product) -> bool:
-    rows, columns = product.shape
-    return rows * columns >= MIN_WEIGHTS and columns % GROUP == 0
+def pad_columns(matrix: Array, multiple: int) -> Array:
+    missing = -matrix.shape[1] % multiple
+    return np.pad(matrix, ((0, 0), (0, missing))) if missing else matrix
 
 
 def rotation() -> Array:
@@ -41,7 +39,7 @@ class Conditioner:
 
     outliers: NDArray[np.int32]
     factors: Array
-    """[K]. Zero for the outliers."""
+    """[K, padded to a multiple of GROUP]. Zero for the outliers and the padding."""
 
     @classmethod
     def fit(cls, weight: Array, inputs: Array) -> "Conditioner":
@@ -58,13 +56,19 @@ class Conditioner:
         input_size = with_floor(np.sqrt((np.square(inputs) * restraint).mean(axis=0)))
         # Random signs, or channels that rise and fall together would add up in one rotated channel.
         signs = np.random.default_rng(0).choice([-1, 1], len(input_size))
-        factors = (signs * np.sqrt(weight_size / input_size)).astype(np.float32)
+        factors = signs * np.sqrt(weight_size / input_size)
+        # Conditioned weights are about 1 in size, so that their scales lie well inside fp16's range.
+        factors *= np.sqrt(np.mean(weight_size * input_size) / len(weight))
         factors[outliers] = 0
-        return cls(outliers, factors)
+        return cls(outliers, pad_columns(factors.astype(np.float32)[None], GROUP)[0])
 
     def condition(self, weight: Array) -> Array:
         inverse = np.divide(1, self.factors, out=np.zeros_like(self.factors), where=self.factors != 0)
-        return ((weight * inverse).reshape(-1, GROUP) @ rotation()).reshape(weight.shape)
+        return _rotate(pad_columns(weight, GROUP) * inverse)
+
+
+def _rotate(rows: Array) -> Array:
+    return (rows.reshape(-1, GROUP) @ rotation()).reshape(rows.shape)
 
 
 def column_sizes(weight: Array) -> NDArray[np.floating]:

@@ -2,6 +2,7 @@
 
 providers, nvidia, tensorrt    what differs between devices, and why one cannot load
 session                        a graph opened on a provider
+kernels                        our own operators for the CPU
 cache, step, decoder           the KV cache, the buffers of one shape of pass, and the pass itself
 stock, stock_cache             the same for graphs that other tools wrote
 padding, probe                 the widths that round alike on this machine

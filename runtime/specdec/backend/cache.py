@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from specdec.backend.device import ONNX_TYPES, STORAGE, Device
+from specdec.backend.kernels import PANEL
 from specdec.bundle import CacheShape
 
 
@@ -60,6 +61,7 @@ class HostCache:
             binding.bind_output(present, "cpu", 0, self._type, shape, base + written * array.strides[0])
 
     def copy(self, source: tuple[int, int], destination: tuple[int, int], length: int) -> bool:
+        length += -length % PANEL  # our CPU kernel interleaves the keys of that many positions
         for array in self._arrays:
             array[destination[1], destination[0], :, :length] = array[source[1], source[0], :, :length]
         return True

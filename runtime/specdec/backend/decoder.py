@@ -40,7 +40,8 @@ class Decoder:
         self.vocab_size, self.slots = entry.vocab_size, settings.slots
         self.context_length = settings.context_of(entry)
         self.cache_dtype: str = variant.cache.dtype
-        self.reproducible = False
+        self.kernel: str | None = None
+        self.width_invariant = self.reproducible = False
         self.captured_widths: tuple[int, ...] = CAPTURED_WIDTHS if capture else ()
         self.device = Device(provider.device, settings.device_id if provider.device_option else 0, session)
 

@@ -14,8 +14,12 @@ class LoadedModel(Model, Protocol):
     """The widths that replay a captured graph. A narrower pass is padded to the next of them."""
     padding: Padding
     cache_dtype: str
+    kernel: str | None
+    """The variant of our CPU kernel that it runs on, or None on ONNX Runtime's own operators."""
+    width_invariant: bool
+    """Every operator of its graph gives the same bits at every width, so there is nothing to probe."""
     reproducible: bool
-    """Its scores were found to be the same to the bit at every width."""
+    """Its scores are known to be the same to the bit at every width."""
 
     def set_padding(self, padding: Padding) -> None: ...
 

@@ -1,6 +1,6 @@
 """Finds the cheapest padding under which a model's scores do not depend on how tokens are cut into passes.
 
-Kernels for one row round differently from those for several, and quantised activations blow that up
+ONNX Runtime's kernels for one row round differently from those for several, and quantised activations blow that up
 until greedy text changes. Which widths agree depends on the kernel and the processor, so we try.
 """
 
@@ -37,6 +37,9 @@ Prints = list[bytes]
 
 def settle_padding(decoder: LoadedModel, files: dict[str, File], settings: LoadSettings) -> None:
     """Give the decoder its padding, from an earlier probe of these weights on this machine if it can."""
+    if decoder.width_invariant:
+        decoder.reproducible = True
+        return
     choices = [*_candidates(decoder), None]
     path = settings.cache_folder / "widths" / _key(decoder, files, settings)
     remembered = _recall(path)
@@ -88,8 +91,8 @@ def digests(scores: Scores) -> Prints:
 
 
 def _candidates(decoder: LoadedModel) -> Iterator[Padding]:
-    # The CPU's attention rounds a lone token differently. In fp16 that shows too seldom for a trial to see.
-    hidden = decoder.provider.on_host and decoder.cache_dtype == "float16"
+    # Stock CPU attention rounds a lone token differently. In fp16 that shows too seldom for a trial to see.
+    hidden = decoder.provider.on_host and not decoder.kernel and decoder.cache_dtype == "float16"
     rules = [rule for rule in RULES if rule(1) > 1 or not hidden]
     yield from rules
     yield from (dataclasses.replace(rule, alone=True) for rule in rules)
@@ -129,6 +132,7 @@ def _key(decoder: LoadedModel, files: dict[str, File], settings: LoadSettings) -
         "runtime": [ort().__version__, ort().get_build_info(), installed("onnxruntime-ep-webgpu")],
         "switches": {name: value for name, value in os.environ.items() if name.startswith(("ORT_", "MLAS_"))},
         "provider": [provider.name, provider.on_host, provider.max_width, decoder.captured_widths],
+        "kernel": decoder.kernel,
         "processor": machine.processor(),
         "gpu": [settings.device_id, repr(nvidia.driver())] if provider.device == "cuda" else None,
         "threads": settings.threads or machine.default_threads(),

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from specdec.backend import nvidia, webgpu
+from specdec.backend.kernels import Kernel
 from specdec.backend.library import ort
 from specdec.backend.machine import default_threads, return_freed_memory
 from specdec.backend.providers import CPU, PROVIDERS, TENSORRT, Provider
@@ -14,7 +15,7 @@ from specdec.backend.settings import LoadSettings, Role
 from specdec.backend.tensorrt import engine_cache
 from specdec.bundle import Bundle, ModelEntry, Variant
 from specdec.errors import BundleError, ProviderError, SpecdecError
-from specdec.outline import read_outline
+from specdec.outline import Outline
 
 SESSION_CONFIG = {
     # The draft's threads and the target's would otherwise spin against each other between passes.
@@ -35,6 +36,7 @@ _OUT_OF_MEMORY = re.compile(
 _BAD_FILE = re.compile(
     "INVALID_PROTOBUF|INVALID_GRAPH|NO_SUCHFILE|Load model from|external.(data|init)", re.I
 )
+_KERNEL_REFUSAL = re.compile(r"\bspecdec\.[A-Z]\w+: ")
 
 
 def model_name(entry: ModelEntry, variant: Variant, role: Role) -> str:
@@ -46,22 +48,24 @@ def open_session(
     bundle: Bundle,
     entry: ModelEntry,
     variant: Variant,
+    outline: Outline,
     provider: Provider,
     settings: LoadSettings,
     role: Role,
     *,
     capture: bool = False,
+    kernel: Kernel | None = None,
 ) -> Any:
     """An `InferenceSession` for the variant's graph, with the model's work on `provider`."""
     name, path = model_name(entry, variant, role), bundle.path(variant.graph)
-    _check_weight_files(bundle, variant, name)
+    _check_weight_files(bundle, variant, outline, name)
     _check_device(provider, settings.device_id)
     options = provider.options_for(settings, capture)
     try:
         with contextlib.ExitStack() as stack:
             if provider.name == TENSORRT.name:
                 options |= stack.enter_context(engine_cache(bundle, entry, variant, settings, role))
-            session = _create(path, provider, settings, options)
+            session = _create(path, provider, settings, options, kernel)
             _check_placement(session, provider, name)
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         raise translate(error, name, provider, "load") from error
@@ -91,13 +95,15 @@ def translate(error: Exception, name: str, provider: Provider, action: str = "ru
     # Source positions and C++ signatures come first, and the cause last.
     cause = " ".join(text.split())
     cause = cause if len(cause) <= 400 else f"...{cause[-400:]}"
-    if action == "load" and _BAD_FILE.search(text):
+    if (action == "load" and _BAD_FILE.search(text)) or _KERNEL_REFUSAL.search(text):
         return BundleError(f"The graph of the {name} is damaged: {cause}\nCopy or export the bundle again.")
     cure = "Turn graph_capture off." if "capture" in text.lower() else "Try another precision or provider."
     return ProviderError(f"The {provider.name} provider cannot {action} the {name}: {cause}\n{cure}")
 
 
-def _create(path: Path, provider: Provider, settings: LoadSettings, options: dict[str, str]) -> Any:
+def _create(
+    path: Path, provider: Provider, settings: LoadSettings, options: dict[str, str], kernel: Kernel | None
+) -> Any:
     config = ort().SessionOptions()
     config.log_severity_level = FATAL_ONLY
     config.intra_op_num_threads = (settings.threads or default_threads()) if provider.on_host else 1
@@ -105,6 +111,8 @@ def _create(path: Path, provider: Provider, settings: LoadSettings, options: dic
     config.enable_mem_pattern = False
     for key, value in SESSION_CONFIG.items():
         config.add_session_config_entry(key, value)
+    if kernel:
+        kernel.register(config)
     first, *others = provider.runtime_names
     providers = None
     if first == webgpu.RUNTIME_NAME:  # a plugin is chosen by its device, not by its name
@@ -121,10 +129,10 @@ def _create(path: Path, provider: Provider, settings: LoadSettings, options: dic
     )
 
 
-def _check_weight_files(bundle: Bundle, variant: Variant, name: str) -> None:
+def _check_weight_files(bundle: Bundle, variant: Variant, outline: Outline, name: str) -> None:
     """A graph names its weight files itself. Only those that the manifest lists beside it are read."""
     listed, folder = bundle.files_of(variant), PurePosixPath(variant.graph).parent
-    for file in read_outline(bundle.path(variant.graph)).weight_files:
+    for file in outline.weight_files:
         if (folder / file).as_posix() not in listed:
             raise BundleError(
                 f"The graph of the {name} reads weights from {file!r:.200}, which is not one of its files.\n"

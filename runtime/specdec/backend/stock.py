@@ -28,6 +28,8 @@ class StockDecoder:
 
     max_rows = 1
     captured_widths: tuple[int, ...] = ()
+    kernel: str | None = None
+    width_invariant = False
 
     def __init__(
         self,
@@ -168,7 +170,7 @@ def load_stock_decoder(
     role: Role,
 ) -> StockDecoder:
     name, outline = model_name(entry, variant, role), read_outline(bundle.path(variant.graph))
-    session = open_session(bundle, entry, variant, provider, settings, role)
+    session = open_session(bundle, entry, variant, outline, provider, settings, role)
     try:
         decoder = StockDecoder(session, outline, name, entry, variant, provider, settings)
     except Exception as error:  # no room for the cache, most likely

@@ -1,0 +1,124 @@
+// specdec.Attention: rotary positions, the cache's update and attention, for a batch of rows of any widths.
+#include <stdlib.h>
+#include <string.h>
+
+#include "node.h"
+
+// Only the stock operators that stand in for this one read TOTAL_LENGTH and GATHER_INDEX.
+enum { QKV, KEYS, VALUES, LAST_POSITIONS, TOTAL_LENGTH, WIDTHS, SPREAD_INDEX, GATHER_INDEX, COS, SIN, INPUTS };
+
+typedef struct {
+    const Variant *variant;
+    Attention attention;
+    Sequence *sequences;
+    Size count;
+    Size blocks;  // of queries, for each key head of the widest sequence
+} Job;
+
+static void store(void *data, size_t task) {
+    const Job *job = data;
+    job->variant->store_head(&job->attention, &job->sequences[task % job->count], task / job->count);
+}
+
+static void attend(void *data, size_t task) {
+    const Job *job = data;
+    const Attention *a = &job->attention;
+    Size pair = task / job->blocks, first_query = task % job->blocks * BLOCK_QUERIES;
+    const Sequence *sequence = &job->sequences[pair % job->count];
+    if (job->blocks == 1) store(data, pair);
+    if (first_query < sequence->width * (a->heads / a->kv_heads))
+        job->variant->attend(a, sequence, pair / job->count, first_query);
+}
+
+static const char *read_shapes(const Call *call, Attention *a) {
+    const Tensor *in = call->inputs, *keys = &in[KEYS];
+    REQUIRE(fits(keys, a->format == FLOAT16 ? HALF : FLOAT, SHAPE(FREE, FREE, FREE, FREE)) &&
+                fits(&in[VALUES], keys->type, keys->rank, keys->shape),
+            "the keys and values are no cache");
+    a->kv_heads = keys->shape[1], a->capacity = keys->shape[2], a->head_size = keys->shape[3];
+    REQUIRE(a->head_size <= MAX_HEAD_SIZE, "the heads are too large");
+    REQUIRE(a->heads > 0 && a->heads < INT32_MAX && a->heads % a->kv_heads == 0, "the heads do not fit the cache");
+    REQUIRE(a->window >= 0, "the window is negative");
+    REQUIRE(fits(&in[QKV], FLOAT, SHAPE(FREE, (a->heads + 2 * a->kv_heads) * a->head_size)),
+            "the projection does not fit the heads");
+    if (a->cos) {
+        REQUIRE(fits(&in[COS], FLOAT, SHAPE(FREE, FREE)) && fits(&in[SIN], FLOAT, 2, in[COS].shape) &&
+                    2 * in[COS].shape[1] <= a->head_size,
+                "the rotary tables do not fit the heads");
+        a->rotary_pairs = in[COS].shape[1];
+    }
+    Size slots = keys->shape[0];
+    REQUIRE(fits(&in[LAST_POSITIONS], INT32, SHAPE(slots)) && fits(&in[WIDTHS], INT32, SHAPE(slots)) &&
+                fits(&in[SPREAD_INDEX], INT32, SHAPE(slots, FREE)),
+            "the lengths do not fit the cache");
+    return NULL;
+}
+
+// Lists the slots that have tokens in this pass.
+static const char *read_sequences(const Call *call, Job *job) {
+    const Tensor *in = call->inputs;
+    const Attention *a = &job->attention;
+    const int32_t *last_positions = in[LAST_POSITIONS].data, *widths = in[WIDTHS].data;
+    Size tokens = in[QKV].shape[0], widest = in[SPREAD_INDEX].shape[1], total = 0;
+    Size limit = smaller(a->capacity / PANEL * PANEL, a->cos ? in[COS].shape[0] : a->capacity);
+    for (Size slot = 0; slot < in[KEYS].shape[0]; slot++) {
+        Size width = widths[slot], end = (Size)last_positions[slot] + 1;
+        if (!width) continue;
+        REQUIRE(width > 0 && width <= widest && width <= end && end <= limit, "a row does not fit the cache");
+        const int32_t *rows = (const int32_t *)in[SPREAD_INDEX].data + slot * widest;
+        for (Size i = 0; i < width; i++) REQUIRE(rows[i] >= 0 && rows[i] < tokens, "a token is out of range");
+        job->sequences[job->count++] = (Sequence){slot, end - width, width, rows};
+        job->blocks = larger(job->blocks, divide_up(width * (a->heads / a->kv_heads), BLOCK_QUERIES));
+        total += width;
+    }
+    REQUIRE(total == tokens, "the rows' widths do not add up to the tokens");
+    return NULL;
+}
+
+// The runtime binds one buffer as both past and present. For any other caller, the past is copied.
+static void *present(Call *call, size_t index, const Tensor *past, Format format) {
+    void *cache = output(call, index, past->rank, past->shape);
+    const int64_t *shape = past->shape;
+    if (cache && cache != past->data)
+        memcpy(cache, past->data, shape[0] * shape[1] * shape[2] * shape[3] * format / 8);
+    return cache;
+}
+
+static const char *run_job(Call *call, Job *job) {
+    const Tensor *in = call->inputs;
+    Attention *a = &job->attention;
+    TRY(read_sequences(call, job));
+    a->y = output(call, 0, SHAPE(in[QKV].shape[0], a->heads * a->head_size));
+    a->keys = present(call, 1, &in[KEYS], a->format);
+    a->values = present(call, 2, &in[VALUES], a->format);
+    REQUIRE(a->y && a->keys && a->values, "an output is missing");
+
+    // Where several tasks read a key head, it must be stored before any of them starts.
+    if (job->blocks > 1) parallel(call, store, job->count * a->kv_heads, job);
+    parallel(call, attend, job->count * a->kv_heads * job->blocks, job);
+    return NULL;
+}
+
+static const char *run(Call *call) {
+    const Tensor *in = call->inputs;
+    Job job = {.variant = call->variant, .attention = {
+        .heads = call->attributes.heads,
+        .window = call->attributes.window,
+        .scale = call->attributes.scale,
+        .softcap = call->attributes.softcap,
+        .cos = in[COS].data,
+        .sin = in[SIN].data,
+        .qkv = in[QKV].data,
+        .format = in[KEYS].type == HALF ? FLOAT16 : FLOAT32,
+    }};
+    TRY(read_shapes(call, &job.attention));
+    REQUIRE(job.sequences = malloc(in[KEYS].shape[0] * sizeof(Sequence)), "out of memory");
+    const char *complaint = run_job(call, &job);
+    free(job.sequences);
+    return complaint;
+}
+
+#define ATTENTION(CACHE)                                                                                      \
+    {"Attention", COS, INPUTS, 3, {FLOAT, CACHE, CACHE, INT32, INT32, INT32, INT32, INT32, FLOAT, FLOAT},     \
+     {FLOAT, CACHE, CACHE}, run}
+const Operator half_attention_operator = ATTENTION(HALF), float_attention_operator = ATTENTION(FLOAT);

@@ -1,0 +1,34 @@
+// The library's entry points.
+#include "node.h"
+
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT __attribute__((visibility("default")))
+#endif
+
+static const Operator *const operators[] = {
+    &linear_operator, &embedding_operator,      &norm_operator,
+    &logits_operator, &half_attention_operator, &float_attention_operator,
+};
+
+// For the runtime, which chooses a variant and then has ONNX Runtime register it on the same thread.
+static _Thread_local const Variant *chosen;
+
+EXPORT const char *specdec_variant_name(int index) { return variant_name(index); }
+
+EXPORT void specdec_choose_variant(const char *name) { chosen = find_variant(name); }
+
+// For ONNX Runtime. A domain must outlive its sessions and nothing tells when they end, so its kilobyte stays.
+EXPORT OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBase *base) {
+    const OrtApi *api = base->GetApi(ORT_VERSION);
+    if (!api) return base->GetApi(1)->CreateStatus(ORT_FAIL, "specdec's kernel needs ONNX Runtime 1.24 or later");
+    const Variant *variant = chosen ? chosen : find_variant(variant_name(0));
+    OrtCustomOpDomain *domain;
+    OrtStatus *status = api->CreateCustomOpDomain("specdec", &domain);
+    for (size_t i = 0; !status && i < sizeof operators / sizeof operators[0]; i++) {
+        const OrtCustomOp *op = describe(operators[i], variant);
+        status = op ? api->CustomOpDomain_Add(domain, op) : api->CreateStatus(ORT_FAIL, "out of memory");
+    }
+    return status ? status : api->AddCustomOpDomain(options, domain);
+}

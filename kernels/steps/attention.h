@@ -1,0 +1,127 @@
+// Attention in two steps: write the new keys and values into the cache, then attend.
+//
+// The softmax is taken online, as in FlashAttention, over spans of CHUNK positions. Spans start at multiples of
+// CHUNK and not at the start of the pass, so a query meets the same sums however the text was cut into passes.
+#pragma once
+
+#include "arithmetic.h"
+
+// One query's softmax so far.
+typedef struct {
+    float lanes[LANES];  // the denominator
+    float most;          // the score that the denominator and the mixed values are relative to
+    Size first, end;     // the positions that it sees
+} Softmax;
+
+// Head `head` of a token's queries, keys and values laid end to end.
+INLINE const float *head_of(const Attention *a, const Sequence *sequence, Size token, Size head) {
+    return a->qkv + (sequence->tokens[token] * (a->heads + 2 * a->kv_heads) + head) * a->head_size;
+}
+
+INLINE void *cache_of(const Attention *a, void *cache, const Sequence *sequence, Size kv_head) {
+    return (void *)skip(cache, a->format, (sequence->slot * a->kv_heads + kv_head) * a->capacity * a->head_size);
+}
+
+INLINE void apply_rotary(const Attention *a, const float *x, Size position, float *restrict y) {
+    Size pairs = a->rotary_pairs;
+    for (Size i = 0; i < pairs; i++) {
+        float cos = a->cos[position * pairs + i], sin = a->sin[position * pairs + i];
+        y[i] = x[i] * cos - x[pairs + i] * sin;
+        y[pairs + i] = x[pairs + i] * cos + x[i] * sin;
+    }
+    for (Size i = 2 * pairs; i < a->head_size; i++) y[i] = x[i];
+}
+
+INLINE void store(void *cache, Format format, Size place, const Size stride, const float *x, Size count) {
+    if (format == FLOAT16)
+        for (Size i = 0; i < count; i++) ((Half *)cache)[place + i * stride] = (Half)x[i];
+    else
+        for (Size i = 0; i < count; i++) ((float *)cache)[place + i * stride] = x[i];
+}
+
+static TARGET void store_head(const Attention *a, const Sequence *sequence, Size kv_head) {
+    void *keys = cache_of(a, a->keys, sequence, kv_head), *values = cache_of(a, a->values, sequence, kv_head);
+    for (Size token = 0; token < sequence->width; token++) {
+        Size position = sequence->start + token, column = position % PANEL, size = a->head_size;
+        float key[MAX_HEAD_SIZE];
+        apply_rotary(a, head_of(a, sequence, token, a->heads + kv_head), position, key);
+        store(keys, a->format, (position - column) * size + column, PANEL, key, size);
+        const float *value = head_of(a, sequence, token, a->heads + a->kv_heads + kv_head);
+        store(values, a->format, position * size, 1, value, size);
+    }
+}
+
+// Turns the scores of the span at `start` into weights, and rescales what is mixed so far to match them.
+INLINE void update_softmax(const Attention *a, Softmax *softmax, Size start, float *restrict scores,
+                           float *restrict mixed) {
+    int from = (int)larger(softmax->first - start, 0), to = (int)smaller(softmax->end - start, CHUNK);
+    if (from >= to) return;
+    if (a->softcap != 0)
+        for (int i = 0; i < CHUNK; i++) scores[i] = a->softcap * hyperbolic_tangent(scores[i] / a->softcap);
+    if (to - from < CHUNK)
+        for (int i = 0; i < CHUNK; i++) scores[i] = i >= from && i < to ? scores[i] : -INFINITY;
+
+    float most = maximum(scores, CHUNK);
+    if (most > softmax->most) {
+        float shrink = exponential(softmax->most - most);
+        for (int i = 0; i < LANES; i++) softmax->lanes[i] *= shrink;
+        for (Size i = 0; i < a->head_size; i++) mixed[i] *= shrink;
+        softmax->most = most;
+    }
+    most = softmax->most;
+    for (int i = 0; i < CHUNK; i++) scores[i] = exponential(scores[i] - most);
+    add_to_lanes(softmax->lanes, scores, CHUNK);
+}
+
+// Up to BLOCK_QUERIES of the queries that share a key head. They count through a token's heads, then the tokens.
+static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_head, Size first_query) {
+    const void *keys = cache_of(a, a->keys, sequence, kv_head), *values = cache_of(a, a->values, sequence, kv_head);
+    Size group = a->heads / a->kv_heads, size = a->head_size;
+    Size count = smaller(BLOCK_QUERIES, sequence->width * group - first_query);
+    _Alignas(64) float queries[MAX_HEAD_SIZE / CHUNK][BLOCK_QUERIES][CHUNK];
+    _Alignas(64) float scores[BLOCK_QUERIES][CHUNK], mixed[BLOCK_QUERIES * MAX_HEAD_SIZE];
+    Softmax softmax[BLOCK_QUERIES];
+
+    for (Size q = 0; q < count; q++) {
+        Size token = (first_query + q) / group, head = kv_head * group + (first_query + q) % group;
+        Size end = sequence->start + token + 1;
+        float query[MAX_HEAD_SIZE];
+        apply_rotary(a, head_of(a, sequence, token, head), end - 1, query);
+        for (Size from = 0; from < size; from += CHUNK)
+            for (Size i = 0; i < smaller(CHUNK, size - from); i++)
+                queries[from / CHUNK][q][i] = query[from + i] * a->scale;
+        softmax[q] = (Softmax){.most = -INFINITY, .first = a->window ? larger(end - a->window, 0) : 0, .end = end};
+    }
+    clear(mixed, count * size);
+
+    Size end = softmax[count - 1].end;
+    for (Size start = softmax[0].first / CHUNK * CHUNK; start < end; start += CHUNK) {
+        for (Size q = 0; q < count; q++) clear(scores[q], CHUNK);
+        for (Size panel = start; panel < smaller(start + CHUNK, end); panel += PANEL)
+            for (Size from = 0; from < size; from += CHUNK)
+                multiply_floats(&(FloatProduct){
+                    count, smaller(CHUNK, size - from), PANEL, (const float *)queries[from / CHUNK], a->format,
+                    skip(keys, a->format, panel * size + from * PANEL), (float *)scores + (panel - start), CHUNK});
+
+        for (Size q = 0; q < count; q++) update_softmax(a, &softmax[q], start, scores[q], mixed + q * size);
+
+        // A hidden value is left out, not weighted by 0: a later guess may have made it infinite.
+        // Queries that see the same part of the span share a product, which in most spans is all of them.
+        for (Size q = 0, next; q < count; q = next) {
+            Size from = larger(softmax[q].first, start), to = smaller(softmax[q].end, start + CHUNK);
+            for (next = q + 1; next < count; next++)
+                if (softmax[next].first > from || smaller(softmax[next].end, start + CHUNK) != to) break;
+            if (from < to)
+                multiply_floats(&(FloatProduct){
+                    next - q, to - from, size, (float *)scores + q * CHUNK + (from - start), a->format,
+                    skip(values, a->format, from * size), mixed + q * size, size});
+        }
+    }
+
+    for (Size q = 0; q < count; q++) {
+        Size token = (first_query + q) / group, head = kv_head * group + (first_query + q) % group;
+        float *y = a->y + (sequence->tokens[token] * a->heads + head) * size;
+        float inverse = 1 / sum_of_lanes(softmax[q].lanes);
+        for (Size i = 0; i < size; i++) y[i] = mixed[q * size + i] * inverse;
+    }
+}

@@ -1,0 +1,96 @@
+// A linear layer in two steps: prepare each row of activations, then multiply each panel of weights.
+#pragma once
+
+#include "norm.h"
+
+// Rounds one group of a row to 8 bits. The scale bounds each pair's sum as well as each value: a pair's product
+// with two unsigned bytes is then at most 255 * 128, so x86's fast 16-bit product (vpmaddubsw) cannot saturate.
+INLINE void quantize_group(const Block *block, Size row, Size index, const float *x, Size group) {
+    int32_t peak = bits_of(1e-30f);  // as bits, under which a NaN wins and so reaches the result
+    for (Size i = 0; i < group; i += 2) {
+        // Neighbours of opposite signs cancel, and then the larger one counts.
+        int32_t sum = bits_of(fabsf(x[i] + x[i + 1])), a = bits_of(fabsf(x[i])), b = bits_of(fabsf(x[i + 1]));
+        int32_t most = a > b ? a : b;
+        most = sum > most ? sum : most;
+        peak = most > peak ? most : peak;
+    }
+    float inverse_step = 127 / float_of(peak);
+    int32_t total = 0;
+    for (Size start = 0; start < group; start += CHUNK) {
+        int8_t *restrict values = (int8_t *)block->values + (index * group + start) * block->rows + row * CHUNK;
+        for (int i = 0; i < CHUNK; i++) {
+            values[i] = (int8_t)bits_of(fmaf(x[start + i], inverse_step, ROUNDER));
+            total += values[i];
+        }
+    }
+    block->steps[index * block->rows + row] = float_of(peak) / 127;
+    block->totals[index * block->rows + row] = total;
+}
+
+// The norm and, for quantised weights, the conditioning: set the outliers aside, scale, rotate and round.
+static TARGET void prepare_row(const Linear *linear, Size index) {
+    const Weights *weights = &linear->weights;
+    const Block *block = &linear->blocks[index / BLOCK_ROWS];
+    const float *x = linear->x + index * linear->inputs;
+    Size row = index % BLOCK_ROWS, group = is_quantized(weights->format) ? weights->group : CHUNK;
+    Moments moments = moments_of(&linear->norm, x, linear->inputs);
+
+    for (Size i = 0; i < weights->outlier_count; i++)
+        normalize_part(&linear->norm, moments, x, weights->outliers[i], 1, &block->outliers[row * CHUNK + i]);
+    for (Size start = 0; start < weights->depth; start += group) {
+        float part[MAX_GROUP];
+        Size count = smaller(group, linear->inputs - start);
+        normalize_part(&linear->norm, moments, x, start, count, part);
+        clear(part + count, group - count);
+        if (!is_quantized(weights->format)) {
+            memcpy((float *)block->values + start * block->rows + row * CHUNK, part, CHUNK * sizeof(float));
+            continue;
+        }
+        for (Size i = 0; i < group; i++) part[i] *= weights->factors[start + i];
+        for (Size i = 0; i < group; i += CHUNK) rotate(part + i);
+        quantize_group(block, row, start / group, part, group);
+    }
+}
+
+// The bias, the activation, the gate and the residual, for one row of a panel.
+INLINE void finish_row(const Linear *linear, Size row, Size panel, float *restrict sums, const Size width) {
+    if (linear->bias)
+        for (Size i = 0; i < PANEL; i++) sums[i] += linear->bias[panel * PANEL + i];
+    activate(linear->activation, sums, width);
+    if (width < PANEL)
+        for (Size i = 0; i < width; i++) sums[i] *= sums[width + i];
+
+    Size count = smaller(width, linear->outputs - panel * width), place = row * linear->outputs + panel * width;
+    if (linear->residual)
+        for (Size i = 0; i < count; i++) sums[i] += linear->residual[place + i];
+    if (count == width) memcpy(linear->y + place, sums, width * sizeof(float));  // a constant size is inlined
+    else memcpy(linear->y + place, sums, count * sizeof(float));
+}
+
+static TARGET void multiply_panel(const Linear *linear, Size index, Size panel) {
+    const Weights *weights = &linear->weights;
+    const Block *block = &linear->blocks[index];
+    _Alignas(64) float sums[BLOCK_ROWS][PANEL];
+    for (Size row = 0; row < block->rows; row++) clear(sums[row], PANEL);
+
+    FloatProduct product = {.rows = block->rows, .columns = PANEL, .sums = (float *)sums, .stride = PANEL};
+    if (is_quantized(weights->format)) {
+        multiply_codes(block, weights, panel, sums);
+    } else {
+        product.depth = CHUNK, product.format = weights->format;
+        for (Size start = 0; start < weights->depth; start += CHUNK) {
+            product.a = (const float *)block->values + start * block->rows;
+            product.b = skip(weights->values, weights->format, (panel * weights->depth + start) * PANEL);
+            multiply_floats(&product);
+        }
+    }
+    if (weights->outlier_count) {
+        product.depth = weights->outlier_count, product.format = FLOAT16;
+        product.a = block->outliers, product.b = weights->outlier_weights + panel * product.depth * PANEL;
+        multiply_floats(&product);
+    }
+    for (Size row = 0; row < block->rows; row++) {
+        if (linear->gated) finish_row(linear, index * BLOCK_ROWS + row, panel, sums[row], PANEL / 2);
+        else finish_row(linear, index * BLOCK_ROWS + row, panel, sums[row], PANEL);
+    }
+}

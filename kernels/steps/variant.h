@@ -1,0 +1,9 @@
+// Compiles every step for the including file's instruction set, as the Variant named VARIANT.
+#pragma once
+
+#include "attention.h"
+#include "embedding.h"
+#include "linear.h"
+#include "logits.h"
+
+const Variant VARIANT = {normalize, prepare_row, multiply_panel, store_head, attend, embed, reduce_logits};

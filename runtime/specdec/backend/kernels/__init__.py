@@ -1,0 +1,75 @@
+"""specdec's CPU kernel: the library of custom operators that is built from `kernels/` on installation.
+
+A graph that uses them also spells each one out in stock operators, so it runs without the library, more slowly.
+"""
+
+import ctypes
+import itertools
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from specdec.errors import ProviderError
+
+DOMAIN = "specdec"
+PANEL = 32
+"""The kernel stores the weights of this many outputs together, and the keys of this many positions."""
+SWITCH = "SPECDEC_KERNEL"
+"""An environment variable: the name of a variant, or "off"."""
+
+_FILE = "libspecdec_kernel.dll" if sys.platform == "win32" else "libspecdec_kernel.so"
+_REFERENCE = "reference"
+_REINSTALL = "Install specdec again with `pip install -v`, which shows why a build fails."
+
+
+class KernelUnavailable(Exception):
+    """The message gives the cause and the cure."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    path: Path
+    variant: str
+    """The instruction set that it uses."""
+
+    def register(self, session_options: Any) -> None:
+        _open(self.path).specdec_choose_variant(self.variant.encode())
+        session_options.register_custom_ops_library(str(self.path))
+
+
+def find_kernel() -> Kernel:
+    """The fastest variant for this processor, or the one that the environment asks for."""
+    asked = os.environ.get(SWITCH, "").strip().lower()
+    if asked == "off":
+        raise KernelUnavailable(f"{SWITCH} is off. Unset it.")
+    path = library_path()
+    names = variants(path)
+    if asked and asked not in names:
+        raise ProviderError(f"{SWITCH} is {asked!r}, but this processor runs {', '.join(names)}, or off.")
+    if not asked and names == [_REFERENCE]:  # which is slower than the stock operators
+        raise KernelUnavailable("this processor has neither AVX2 nor Arm's dot product.")
+    return Kernel(path, asked or names[0])
+
+
+def library_path() -> Path:
+    for folder in __path__:  # an editable installation has two: the source, and what was built
+        if (path := Path(folder, _FILE)).is_file():
+            return path
+    raise KernelUnavailable(f"its library was not built. {_REINSTALL}")
+
+
+def variants(path: Path) -> list[str]:
+    """Those that this processor can run, the fastest first."""
+    names = map(_open(path).specdec_variant_name, itertools.count())
+    return [name.decode() for name in itertools.takewhile(bool, names)]
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(path))
+        library.specdec_variant_name.restype = ctypes.c_char_p
+    except (OSError, AttributeError) as error:
+        raise KernelUnavailable(f"its library does not load ({error}). {_REINSTALL}") from error
+    return library
