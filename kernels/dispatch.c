@@ -34,7 +34,8 @@ static unsigned features(void) {
     __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
     if (!has(saved, ymm_state) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, bit_AVX2)) return 0;
     unsigned found = AVX2;
-    if (has(saved, zmm_state) && has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) found |= AVX512;
+    if (has(saved, zmm_state) && has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL))
+        found |= AVX512;
     if (has(c, bit_AVX512VNNI)) found |= AVX512_VNNI;
     if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, bit_AVXVNNI)) found |= AVX_VNNI;
     return found;
@@ -44,7 +45,8 @@ static unsigned features(void) {
 extern const Variant dotprod_variant;
 enum { DOTPROD = 1 };
 
-static const Choice choices[] = {{"dotprod", &dotprod_variant, DOTPROD}, {"reference", &reference_variant, 0}};
+static const Choice choices[] = {{"dotprod", &dotprod_variant, DOTPROD},
+                                 {"reference", &reference_variant, 0}};
 
 #if defined(__linux__)
 #include <sys/auxv.h>

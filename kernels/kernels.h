@@ -37,12 +37,12 @@ typedef struct {
 typedef struct {
     Format format;
     Size panels, depth;
-    const void *values;           // floats [panels, depth, PANEL], or codes [panels, depth * bits / 32, PANEL, 4]
-    Size group;                   // inputs that share a scale
-    const Half *scales;           // [panels, depth / group, PANEL]
-    const float *factors;         // [depth]: each input is multiplied by its factor before the rotation
-    Size outlier_count;           // at most CHUNK
-    const int32_t *outliers;      // the inputs that are multiplied in floats
+    const void *values;       // floats [panels, depth, PANEL], or codes [panels, depth * bits / 32, PANEL, 4]
+    Size group;               // inputs that share a scale
+    const Half *scales;       // [panels, depth / group, PANEL]
+    const float *factors;     // [depth]: each input is multiplied by its factor before the rotation
+    Size outlier_count;       // at most CHUNK
+    const int32_t *outliers;  // the inputs that are multiplied in floats
     const Half *outlier_weights;  // [panels, outlier_count, PANEL]
 } Weights;
 
@@ -98,7 +98,8 @@ typedef struct {
     void (*store_head)(const Attention *, const Sequence *, Size kv_head);
     void (*attend)(const Attention *, const Sequence *, Size kv_head, Size first_query);
     void (*embed)(const Weights *, Size token, Size size, float *y);
-    float (*reduce_logits)(const float *logits, Size size, float inverse_temperature, float *top, int32_t *ids);
+    float (*reduce_logits)(const float *logits, Size size, float inverse_temperature, float *top,
+                           int32_t *ids);
 } Variant;
 
 // The variant of that name if this processor can run it, else NULL.
@@ -106,6 +107,15 @@ const Variant *find_variant(const char *name);
 
 // The names of the variants that this processor can run, the fastest first and the reference last; then NULL.
 const char *variant_name(int index);
+
+// How far ahead of a stream of weights, keys or values its bytes are asked for.
+enum { CACHE_LINE = 64, PREFETCH_DISTANCE = 4096 };
+
+// Asks for a short array all at once, where reading it would wait for one line after another.
+static inline void prefetch_bytes(const void *start, Size bytes) {
+    for (Size i = 0; i < bytes; i += CACHE_LINE)
+        __builtin_prefetch((const void *)((uintptr_t)start + i), 0, 2);
+}
 
 static inline Size smaller(Size a, Size b) { return a < b ? a : b; }
 static inline Size larger(Size a, Size b) { return a > b ? a : b; }

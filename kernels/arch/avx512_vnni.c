@@ -14,6 +14,8 @@ INLINE Ints dot(Ints sums, Bytes codes, Ints x) {
 
 INLINE Floats fused(Floats a, Floats b, Floats sums) { return _mm512_fmadd_ps(a, b, sums); }
 
-INLINE Floats load_halves(const Half *source) { return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)source)); }
+INLINE Floats load_halves(const Half *source) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)source));
+}
 
 #include "tiles.h"

@@ -14,6 +14,8 @@ INLINE Ints dot(Ints sums, Bytes codes, Ints x) {
 
 INLINE Floats fused(Floats a, Floats b, Floats sums) { return _mm256_fmadd_ps(a, b, sums); }
 
-INLINE Floats load_halves(const Half *source) { return _mm256_cvtph_ps(_mm_loadu_si128((const void *)source)); }
+INLINE Floats load_halves(const Half *source) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const void *)source));
+}
 
 #include "tiles.h"

@@ -13,6 +13,8 @@ INLINE Ints dot(Ints sums, Bytes codes, Ints x) { return vdotq_s32(sums, (int8x1
 
 INLINE Floats fused(Floats a, Floats b, Floats sums) { return vfmaq_f32(sums, a, b); }
 
-INLINE Floats load_halves(const Half *source) { return vcvt_f32_f16((float16x4_t)vld1_u16((const void *)source)); }
+INLINE Floats load_halves(const Half *source) {
+    return vcvt_f32_f16((float16x4_t)vld1_u16((const void *)source));
+}
 
 #include "tiles.h"

@@ -1,37 +1,41 @@
-// The two products for any vector instruction set, a tile of TILE_ROWS rows by TILE_VECTORS vectors at a time.
+// The two products for any vector instruction set, in tiles of TILE_ROWS rows by TILE_VECTORS vectors.
 //
 // A tile's sums stay in registers. The weights are read from memory once, as one forward stream that is
-// prefetched at an even pace, so the arithmetic for a few rows takes place while the next bytes are on their way.
+// prefetched at an even pace. The arithmetic for a few rows thus takes place while the next bytes arrive.
 //
 // The including file defines:
 //   dot(sums, codes, x)    adds to each lane the products of its four unsigned codes and four signed x
 //   fused(a, b, sums)      sums + a * b, rounded once
 //   load_halves(source)    WIDTH fp16 numbers as floats
-// With SIGNED_CODES, `dot` takes its codes as signed. With NARROW_SUMS there are also `narrow_dot`, which sums in
-// 16 bits, and `widen`, which joins a lane's two such sums.
+// With SIGNED_CODES, `dot` takes its codes as signed. With NARROW_SUMS there are also `narrow_dot`, which
+// sums in 16 bits, and `widen`, which joins a lane's two such sums.
 #pragma once
 
-#ifndef PREFETCH_HINT
-#define PREFETCH_HINT 2
-#endif
-#ifndef DIST
-#define DIST 8192
-#endif
-#define UNROLLED _Pragma("GCC unroll 16")
-#define ROLLED _Pragma("GCC unroll 1")
+// Loops over a tile are unrolled, which keeps its arrays in registers. Loops over the inputs are not.
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+#define ROLLED(i, count, step) _Pragma("GCC unroll 1") for (Size i = 0; i < (count); i += (step))
 
-enum { TILE_COLUMNS = TILE_VECTORS * WIDTH, PREFETCH_DISTANCE = DIST, CACHE_LINE = 64 };
+enum { TILE_COLUMNS = TILE_VECTORS * WIDTH };
 
 // Calls `tile` with its number of rows as a constant, so that its loops unroll.
-#define ROW_CASE(rows, tile, ...)                                                                             \
-    case rows:                                                                                                \
-        if (rows <= TILE_ROWS) tile(__VA_ARGS__, rows);                                                       \
+#define ROW_CASE(rows, tile, ...)                       \
+    case rows:                                          \
+        if (rows <= TILE_ROWS) tile(__VA_ARGS__, rows); \
         break;
-#define FOR_ROWS(rows, ...)                                                                                   \
-    switch (rows) {                                                                                           \
-        ROW_CASE(1, __VA_ARGS__) ROW_CASE(2, __VA_ARGS__) ROW_CASE(3, __VA_ARGS__) ROW_CASE(4, __VA_ARGS__)   \
-        ROW_CASE(5, __VA_ARGS__) ROW_CASE(6, __VA_ARGS__) ROW_CASE(7, __VA_ARGS__) ROW_CASE(8, __VA_ARGS__)   \
-        ROW_CASE(9, __VA_ARGS__) ROW_CASE(10, __VA_ARGS__) ROW_CASE(11, __VA_ARGS__) ROW_CASE(12, __VA_ARGS__) \
+#define FOR_ROWS(rows, ...)       \
+    switch (rows) {               \
+        ROW_CASE(1, __VA_ARGS__)  \
+        ROW_CASE(2, __VA_ARGS__)  \
+        ROW_CASE(3, __VA_ARGS__)  \
+        ROW_CASE(4, __VA_ARGS__)  \
+        ROW_CASE(5, __VA_ARGS__)  \
+        ROW_CASE(6, __VA_ARGS__)  \
+        ROW_CASE(7, __VA_ARGS__)  \
+        ROW_CASE(8, __VA_ARGS__)  \
+        ROW_CASE(9, __VA_ARGS__)  \
+        ROW_CASE(10, __VA_ARGS__) \
+        ROW_CASE(11, __VA_ARGS__) \
+        ROW_CASE(12, __VA_ARGS__) \
     }
 
 // Every tile that works on a stretch of weights prefetches its share of a later stretch.
@@ -40,15 +44,17 @@ typedef struct {
     uintptr_t address, pace;
 } Prefetcher;
 
-// Each of `tiles` tiles reads the stretch in steps of `step` bytes.
-INLINE Prefetcher prefetcher_for(const void *stretch, Size step, Size tiles) {
-    return (Prefetcher){(uintptr_t)stretch + PREFETCH_DISTANCE, (uint32_t)(step + tiles - 1) / (uint32_t)tiles};
+// The stretch has `steps` steps of `step` bytes. The first of several tiles runs through it well ahead of the
+// prefetches, which therefore start a whole stretch further on.
+INLINE Prefetcher prefetcher_for(const void *stretch, Size steps, Size step, Size tiles) {
+    Size distance = PREFETCH_DISTANCE + (tiles > 1 ? steps * step : 0);
+    return (Prefetcher){(uintptr_t)stretch + distance, (uint32_t)(step + tiles - 1) / (uint32_t)tiles};
 }
 
-// One step of a tile that reads `bytes` in it.
+// One step of a tile that reads `bytes` in it. They go to the second-level cache, which can await more lines.
 INLINE void prefetch(Prefetcher *ahead, const int bytes) {
-    UNROLLED for (int line = 0; line < bytes; line += CACHE_LINE)
-        __builtin_prefetch((const void *)(ahead->address + line), 0, PREFETCH_HINT);
+    UNROLLED (line, (bytes + CACHE_LINE - 1) / CACHE_LINE)
+        __builtin_prefetch((const void *)(ahead->address + line * CACHE_LINE), 0, 2);
     ahead->address += ahead->pace;
 }
 
@@ -57,35 +63,35 @@ INLINE Size tile_height(Size rows_left) {
     return rows_left <= TILE_ROWS ? rows_left : rows_left < 2 * TILE_ROWS ? rows_left / 2 : TILE_ROWS;
 }
 
-INLINE void float_tile(const FloatProduct *p, Prefetcher *prefetcher, Size row, Size column, const Format format,
-                       const int vectors, const int rows) {
+INLINE void float_tile(const FloatProduct *p, Prefetcher *prefetcher, Size row, Size column,
+                       const Format format, const int vectors, const int rows) {
     float *out = p->sums + row * p->stride + column;
     const float *a = p->a + row * CHUNK;
     const Size depth = p->depth, columns = p->columns, stride = p->stride;
     Prefetcher ahead = *prefetcher;
     Floats sums[TILE_ROWS][TILE_VECTORS], b[TILE_VECTORS];
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = (Floats)load(out + r * stride + v * WIDTH);
-    ROLLED for (Size i = 0; i < depth; i++) {
+    UNROLLED (r, rows)
+        UNROLLED (v, vectors) sums[r][v] = (Floats)load(out + r * stride + v * WIDTH);
+    ROLLED (i, depth, 1) {
         prefetch(&ahead, vectors * WIDTH * format / 8);
-        UNROLLED for (int v = 0; v < vectors; v++) {
+        UNROLLED (v, vectors) {
             Size place = i * columns + column + v * WIDTH;
             b[v] = format == FLOAT16 ? load_halves((const Half *)p->b + place)
                                      : (Floats)load((const float *)p->b + place);
         }
-        UNROLLED for (int r = 0; r < rows; r++) {
+        UNROLLED (r, rows) {
             Floats x = (Floats)broadcast(a + r * CHUNK + i);
-            UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = fused(x, b[v], sums[r][v]);
+            UNROLLED (v, vectors) sums[r][v] = fused(x, b[v], sums[r][v]);
         }
     }
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < vectors; v++) memcpy(out + r * stride + v * WIDTH, &sums[r][v], VECTOR_BYTES);
+    UNROLLED (r, rows)
+        UNROLLED (v, vectors) memcpy(out + r * stride + v * WIDTH, &sums[r][v], VECTOR_BYTES);
     *prefetcher = ahead;
 }
 
 INLINE void float_tiles(const FloatProduct *p, const Format format) {
     Size tiles = divide_up(p->rows, TILE_ROWS) * divide_up(p->columns, TILE_COLUMNS);
-    Prefetcher ahead = prefetcher_for(p->b, p->columns * format / 8, tiles);
+    Prefetcher ahead = prefetcher_for(p->b, p->depth, p->columns * format / 8, tiles);
     for (Size row = 0, rows; row < p->rows; row += rows) {
         rows = tile_height(p->rows - row);
         Size column = 0;
@@ -122,16 +128,16 @@ typedef struct {
 INLINE void add_four(Ints dots[][TILE_VECTORS], const uint8_t *codes, const int8_t *x, const Format format,
                      const int shift, const int rows) {
     Bytes weights[TILE_VECTORS];
-    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
+    UNROLLED (v, TILE_VECTORS) {
         weights[v] = load(codes + v * VECTOR_BYTES);
         if (format == INT4) weights[v] = (Bytes)((Ints)weights[v] >> shift) & 15;
 #ifdef SIGNED_CODES
         else weights[v] ^= 128;
 #endif
     }
-    UNROLLED for (int r = 0; r < rows; r++) {
+    UNROLLED (r, rows) {
         Ints four = broadcast(x + r * CHUNK);
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
+        UNROLLED (v, TILE_VECTORS) {
 #ifdef NARROW_SUMS
             if (format == INT4) dots[r][v] = narrow_dot(dots[r][v], weights[v], four);
             else
@@ -143,7 +149,7 @@ INLINE void add_four(Ints dots[][TILE_VECTORS], const uint8_t *codes, const int8
 
 INLINE void add_chunk(Ints dots[][TILE_VECTORS], Prefetcher *ahead, const uint8_t *codes, const int8_t *x,
                       const Format format, const int rows) {
-    ROLLED for (int i = 0; i < CHUNK; i += 32 / format) {
+    ROLLED (i, CHUNK, 32 / format) {
         const uint8_t *line = codes + i * (PANEL * format / 8);
         prefetch(ahead, 4 * TILE_COLUMNS);
         add_four(dots, line, x + i, format, 0, rows);
@@ -160,8 +166,8 @@ INLINE void code_tile(const Group *group, Prefetcher *prefetcher, float sums[][P
 #endif
     Prefetcher ahead = *prefetcher;
     Ints dots[TILE_ROWS][TILE_VECTORS];
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) dots[r][v] = (Ints){0} - zero * group->totals[row + r];
+    UNROLLED (r, rows)
+        UNROLLED (v, TILE_VECTORS) dots[r][v] = (Ints){0} - zero * group->totals[row + r];
 
     for (Size chunk = 0; chunk < group->chunks; chunk++) {
         const uint8_t *codes = group->codes + chunk * (CHUNK * PANEL * format / 8) + 4 * column;
@@ -170,17 +176,17 @@ INLINE void code_tile(const Group *group, Prefetcher *prefetcher, float sums[][P
         if (format == INT4) {  // a chunk's sum is at most 16 * 15 * 128, which fits
             Ints narrow[TILE_ROWS][TILE_VECTORS] = {0};
             add_chunk(narrow, &ahead, codes, x, format, rows);
-            UNROLLED for (int r = 0; r < rows; r++)
-                UNROLLED for (int v = 0; v < TILE_VECTORS; v++) dots[r][v] += widen(narrow[r][v]);
+            UNROLLED (r, rows)
+                UNROLLED (v, TILE_VECTORS) dots[r][v] += widen(narrow[r][v]);
             continue;
         }
 #endif
         add_chunk(dots, &ahead, codes, x, format, rows);
     }
 
-    UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
+    UNROLLED (v, TILE_VECTORS) {
         Floats scales = load_halves(group->scales + column + v * WIDTH);
-        UNROLLED for (int r = 0; r < rows; r++) {
+        UNROLLED (r, rows) {
             float *out = &sums[row + r][column + v * WIDTH];
             Floats dot = __builtin_convertvector(dots[r][v], Floats);
             Floats sum = fused(dot, scales * group->steps[row + r], (Floats)load(out));
@@ -194,7 +200,7 @@ INLINE void code_tile(const Group *group, Prefetcher *prefetcher, float sums[][P
 INLINE void code_tiles(const Block *block, const Weights *weights, Size panel, float sums[][PANEL],
                        const Format format) {
     Size groups = weights->depth / weights->group;
-    Prefetcher ahead = prefetcher_for(NULL, 4 * PANEL, divide_up(block->rows, TILE_ROWS) * (PANEL / TILE_COLUMNS));
+    Size tiles = divide_up(block->rows, TILE_ROWS) * (PANEL / TILE_COLUMNS);
     for (Size index = 0; index < groups; index++) {
         Group group = {
             .codes = skip(weights->values, format, (panel * groups + index) * weights->group * PANEL),
@@ -206,7 +212,7 @@ INLINE void code_tiles(const Block *block, const Weights *weights, Size panel, f
             .block_rows = block->rows,
         };
         __builtin_prefetch((const void *)((uintptr_t)group.scales + 8 * CACHE_LINE));
-        ahead.address = (uintptr_t)group.codes + PREFETCH_DISTANCE;
+        Prefetcher ahead = prefetcher_for(group.codes, weights->group * format / 32, 4 * PANEL, tiles);
         for (Size row = 0, rows; row < block->rows; row += rows) {
             rows = tile_height(block->rows - row);
             for (Size column = 0; column < PANEL; column += TILE_COLUMNS)
@@ -215,7 +221,8 @@ INLINE void code_tiles(const Block *block, const Weights *weights, Size panel, f
     }
 }
 
-static TARGET void multiply_codes(const Block *block, const Weights *weights, Size panel, float sums[][PANEL]) {
+static TARGET void multiply_codes(const Block *block, const Weights *weights, Size panel,
+                                  float sums[][PANEL]) {
     if (weights->format == INT8) code_tiles(block, weights, panel, sums, INT8);
     else code_tiles(block, weights, panel, sums, INT4);
 }

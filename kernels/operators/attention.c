@@ -5,7 +5,19 @@
 #include "node.h"
 
 // Only the stock operators that stand in for this one read TOTAL_LENGTH and GATHER_INDEX.
-enum { QKV, KEYS, VALUES, LAST_POSITIONS, TOTAL_LENGTH, WIDTHS, SPREAD_INDEX, GATHER_INDEX, COS, SIN, INPUTS };
+enum {
+    QKV,
+    KEYS,
+    VALUES,
+    LAST_POSITIONS,
+    TOTAL_LENGTH,
+    WIDTHS,
+    SPREAD_INDEX,
+    GATHER_INDEX,
+    COS,
+    SIN,
+    INPUTS
+};
 
 typedef struct {
     const Variant *variant;
@@ -37,7 +49,8 @@ static const char *read_shapes(const Call *call, Attention *a) {
             "the keys and values are no cache");
     a->kv_heads = keys->shape[1], a->capacity = keys->shape[2], a->head_size = keys->shape[3];
     REQUIRE(a->head_size <= MAX_HEAD_SIZE, "the heads are too large");
-    REQUIRE(a->heads > 0 && a->heads < INT32_MAX && a->heads % a->kv_heads == 0, "the heads do not fit the cache");
+    REQUIRE(a->heads > 0 && a->heads < INT32_MAX && a->heads % a->kv_heads == 0,
+            "the heads do not fit the cache");
     REQUIRE(a->window >= 0, "the window is negative");
     REQUIRE(fits(&in[QKV], FLOAT, SHAPE(FREE, (a->heads + 2 * a->kv_heads) * a->head_size)),
             "the projection does not fit the heads");
@@ -101,16 +114,17 @@ static const char *run_job(Call *call, Job *job) {
 
 static const char *run(Call *call) {
     const Tensor *in = call->inputs;
-    Job job = {.variant = call->variant, .attention = {
-        .heads = call->attributes.heads,
-        .window = call->attributes.window,
-        .scale = call->attributes.scale,
-        .softcap = call->attributes.softcap,
-        .cos = in[COS].data,
-        .sin = in[SIN].data,
-        .qkv = in[QKV].data,
-        .format = in[KEYS].type == HALF ? FLOAT16 : FLOAT32,
-    }};
+    Job job = {.variant = call->variant,
+               .attention = {
+                   .heads = call->attributes.heads,
+                   .window = call->attributes.window,
+                   .scale = call->attributes.scale,
+                   .softcap = call->attributes.softcap,
+                   .cos = in[COS].data,
+                   .sin = in[SIN].data,
+                   .qkv = in[QKV].data,
+                   .format = in[KEYS].type == HALF ? FLOAT16 : FLOAT32,
+               }};
     TRY(read_shapes(call, &job.attention));
     REQUIRE(job.sequences = malloc(in[KEYS].shape[0] * sizeof(Sequence)), "out of memory");
     const char *complaint = run_job(call, &job);
@@ -118,7 +132,12 @@ static const char *run(Call *call) {
     return complaint;
 }
 
-#define ATTENTION(CACHE)                                                                                      \
-    {"Attention", COS, INPUTS, 3, {FLOAT, CACHE, CACHE, INT32, INT32, INT32, INT32, INT32, FLOAT, FLOAT},     \
-     {FLOAT, CACHE, CACHE}, run}
+#define ATTENTION(CACHE)                                                     \
+    {"Attention",                                                            \
+     COS,                                                                    \
+     INPUTS,                                                                 \
+     3,                                                                      \
+     {FLOAT, CACHE, CACHE, INT32, INT32, INT32, INT32, INT32, FLOAT, FLOAT}, \
+     {FLOAT, CACHE, CACHE},                                                  \
+     run}
 const Operator half_attention_operator = ATTENTION(HALF), float_attention_operator = ATTENTION(FLOAT);

@@ -21,4 +21,5 @@ static const char *run(Call *call) {
     return NULL;
 }
 
-const Operator embedding_operator = {"Embedding", 2, INPUTS, 1, {INT32, ANY, HALF, FLOAT, INT32, HALF}, {FLOAT}, run};
+const Operator embedding_operator = {"Embedding", 2,  INPUTS, 1, {INT32, ANY, HALF, FLOAT, INT32, HALF},
+                                     {FLOAT},     run};

@@ -19,10 +19,12 @@ EXPORT const char *specdec_variant_name(int index) { return variant_name(index);
 
 EXPORT void specdec_choose_variant(const char *name) { chosen = find_variant(name); }
 
-// For ONNX Runtime. A domain must outlive its sessions and nothing tells when they end, so its kilobyte stays.
+// For ONNX Runtime. A domain must outlive its sessions and nothing tells when they end, so its kilobyte
+// stays.
 EXPORT OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBase *base) {
     const OrtApi *api = base->GetApi(ORT_VERSION);
-    if (!api) return base->GetApi(1)->CreateStatus(ORT_FAIL, "specdec's kernel needs ONNX Runtime 1.24 or later");
+    if (!api)
+        return base->GetApi(1)->CreateStatus(ORT_FAIL, "specdec's kernel needs ONNX Runtime 1.24 or later");
     const Variant *variant = chosen ? chosen : find_variant(variant_name(0));
     OrtCustomOpDomain *domain;
     OrtStatus *status = api->CreateCustomOpDomain("specdec", &domain);

@@ -36,31 +36,34 @@ static Block *allocate_blocks(const Weights *weights, Size rows) {
     float *outliers = (float *)(values + rows * row_bytes), *steps = outliers + rows * CHUNK;
     int32_t *totals = (int32_t *)(steps + rows * groups);
     for (Size row = 0; row < rows; row += BLOCK_ROWS)
-        blocks[row / BLOCK_ROWS] = (Block){smaller(BLOCK_ROWS, rows - row), values + row * row_bytes,
-                                           steps + row * groups, totals + row * groups, outliers + row * CHUNK};
+        blocks[row / BLOCK_ROWS] =
+            (Block){smaller(BLOCK_ROWS, rows - row), values + row * row_bytes, steps + row * groups,
+                    totals + row * groups, outliers + row * CHUNK};
     return blocks;
 }
 
 static const char *run(Call *call) {
     const Tensor *in = call->inputs;
     REQUIRE(fits(&in[X], FLOAT, SHAPE(FREE, FREE)), "x is no matrix");
-    Job job = {call->variant, {
-        .rows = in[X].shape[0],
-        .inputs = in[X].shape[1],
-        .outputs = call->attributes.output_size,
-        .x = in[X].data,
-        .bias = in[BIAS].data,
-        .activation = call->attributes.activation,
-        .gated = call->attributes.gated,
-        .residual = in[RESIDUAL].data,
-    }};
+    Job job = {call->variant,
+               {
+                   .rows = in[X].shape[0],
+                   .inputs = in[X].shape[1],
+                   .outputs = call->attributes.output_size,
+                   .x = in[X].data,
+                   .bias = in[BIAS].data,
+                   .activation = call->attributes.activation,
+                   .gated = call->attributes.gated,
+                   .residual = in[RESIDUAL].data,
+               }};
     Linear *linear = &job.linear;
     TRY(read_weights(&in[WEIGHTS], linear->inputs, &linear->weights));
     TRY(read_norm(call, &in[NORM], linear->inputs, &linear->norm));
     Size panels = linear->weights.panels, width = linear->gated ? PANEL / 2 : PANEL;
     REQUIRE(linear->outputs > (panels - 1) * width && linear->outputs <= panels * width,
             "the weights do not fit the outputs");
-    REQUIRE(!linear->bias || fits(&in[BIAS], FLOAT, SHAPE(panels * PANEL)), "the bias does not fit the weights");
+    REQUIRE(!linear->bias || fits(&in[BIAS], FLOAT, SHAPE(panels * PANEL)),
+            "the bias does not fit the weights");
     REQUIRE(!linear->residual || fits(&in[RESIDUAL], FLOAT, SHAPE(linear->rows, linear->outputs)),
             "the residual does not fit the output");
     REQUIRE(linear->y = output(call, 0, SHAPE(linear->rows, linear->outputs)), "there is no output");

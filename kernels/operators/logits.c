@@ -32,4 +32,5 @@ static const char *run(Call *call) {
     return NULL;
 }
 
-const Operator logits_operator = {"ReduceLogits", INPUTS, INPUTS, 3, {FLOAT, FLOAT}, {FLOAT, INT32, FLOAT}, run};
+const Operator logits_operator = {"ReduceLogits",        INPUTS, INPUTS, 3, {FLOAT, FLOAT},
+                                  {FLOAT, INT32, FLOAT}, run};

@@ -27,13 +27,15 @@ bool fits(const Tensor *tensor, ElementType type, size_t rank, const int64_t *sh
 void *output(Call *call, size_t index, size_t rank, const int64_t *shape) {
     OrtValue *value = NULL;
     void *data = NULL;
-    if (!call->status) call->status = call->api->KernelContext_GetOutput(call->context, index, shape, rank, &value);
+    if (!call->status)
+        call->status = call->api->KernelContext_GetOutput(call->context, index, shape, rank, &value);
     if (value) call->status = call->api->GetTensorMutableData(value, &data);
     return data;
 }
 
 void parallel(Call *call, void (*task)(void *, size_t), Size count, void *job) {
-    if (!call->status) call->status = call->api->KernelContext_ParallelFor(call->context, task, count, 0, job);
+    if (!call->status)
+        call->status = call->api->KernelContext_ParallelFor(call->context, task, count, 0, job);
 }
 
 void parallel_if_large(Call *call, void (*task)(void *, size_t), Size count, void *job, Size numbers) {
@@ -56,7 +58,8 @@ static OrtStatus *read_inputs(Call *call) {
         const OrtValue *value = NULL;
         Tensor *input = &call->inputs[i];
         if ((status = api->KernelContext_GetInput(call->context, i, &value)) || !value) continue;
-        status = api->GetTensorElementTypeAndShapeDataReference(value, &input->type, &input->shape, &input->rank);
+        status =
+            api->GetTensorElementTypeAndShapeDataReference(value, &input->type, &input->shape, &input->rank);
         if (!status) status = api->GetTensorMutableData((OrtValue *)value, &input->data);
         if (!status && (uintptr_t)input->data % (input->type == UINT8 ? 1 : input->type == HALF ? 2 : 4))
             status = api->CreateStatus(ORT_INVALID_ARGUMENT, "specdec.Tensor: its data is misaligned");
@@ -78,7 +81,8 @@ static OrtStatus *create(const OrtCustomOp *op, const OrtApi *api, const OrtKern
     Node node = {api, (const Description *)op, {0}};
     Attributes *found = &node.attributes;
 #define READ(type, name) api->ReleaseStatus(api->KernelInfoGetAttribute_##type(info, #name, &found->name))
-    READ(int64, output_size), READ(int64, gated), READ(int64, centred), READ(int64, heads), READ(int64, window);
+    READ(int64, output_size), READ(int64, gated), READ(int64, centred), READ(int64, heads),
+        READ(int64, window);
     READ(float, epsilon), READ(float, scale), READ(float, softcap);
 
     char name[16] = "";

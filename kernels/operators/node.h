@@ -41,18 +41,19 @@ typedef struct {
 extern const Operator linear_operator, embedding_operator, norm_operator, logits_operator;
 extern const Operator half_attention_operator, float_attention_operator;
 
-#define REQUIRE(condition, complaint)                                                                         \
-    do {                                                                                                      \
-        if (!(condition)) return complaint;                                                                   \
+#define REQUIRE(condition, complaint)       \
+    do {                                    \
+        if (!(condition)) return complaint; \
     } while (0)
-#define TRY(expression)                                                                                       \
-    do {                                                                                                      \
-        const char *complaint_ = (expression);                                                                \
-        if (complaint_) return complaint_;                                                                    \
+#define TRY(expression)                        \
+    do {                                       \
+        const char *complaint_ = (expression); \
+        if (complaint_) return complaint_;     \
     } while (0)
 
 enum { FREE = -1 };
-#define SHAPE(...) sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), (int64_t[]){__VA_ARGS__}
+#define SHAPE(...) \
+    sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), (int64_t[]) { __VA_ARGS__ }
 
 // Whether the tensor is there, not empty, and of this type and SHAPE. A FREE size may be any.
 bool fits(const Tensor *tensor, ElementType type, size_t rank, const int64_t *shape);
@@ -63,7 +64,8 @@ void *output(Call *call, size_t index, size_t rank, const int64_t *shape);
 // Runs task(job, 0) to task(job, count - 1) on the session's threads. Each thread takes a run of neighbours.
 void parallel(Call *call, void (*task)(void *, size_t), Size count, void *job);
 
-// The same, on this thread alone if the tasks touch so few numbers in all that sharing them would take longer.
+// The same, on this thread alone if the tasks touch so few numbers in all that sharing them would take
+// longer.
 void parallel_if_large(Call *call, void (*task)(void *, size_t), Size count, void *job, Size numbers);
 
 // From two inputs in a row: weight and bias.
@@ -73,4 +75,4 @@ const char *read_norm(const Call *call, const Tensor *inputs, Size size, Norm *n
 const char *read_weights(const Tensor *inputs, Size size, Weights *weights);
 
 // Joins an operator to a variant, in the form that ONNX Runtime takes. It lasts as long as the process.
-const OrtCustomOp *describe(const Operator *operator, const Variant *variant);
+const OrtCustomOp *describe(const Operator *operator, const Variant * variant);

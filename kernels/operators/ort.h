@@ -1,5 +1,5 @@
-// The little of ONNX Runtime's C API that the operators use. Its wheel has no headers, but the API is a table of
-// functions that only ever grows, so each is declared here by its place in onnxruntime_c_api.h.
+// The little of ONNX Runtime's C API that the operators use. Its wheel has no headers, but the API is a table
+// of functions that only ever grows, so each is declared here by its place in onnxruntime_c_api.h.
 #pragma once
 
 #include <stddef.h>
@@ -17,10 +17,10 @@ typedef struct OrtSessionOptions OrtSessionOptions;
 typedef struct OrtCustomOpDomain OrtCustomOpDomain;
 typedef struct OrtCustomOp OrtCustomOp;
 
-#define AT(place, result, name, ...)                                                                          \
-    struct {                                                                                                  \
-        void *before_##name[place];                                                                           \
-        result (*name)(__VA_ARGS__);                                                                          \
+#define AT(place, result, name, ...) \
+    struct {                         \
+        void *before_##name[place];  \
+        result (*name)(__VA_ARGS__); \
     }
 
 typedef union {
@@ -34,10 +34,11 @@ typedef union {
     AT(87, OrtStatus *, KernelInfoGetAttribute_string, const OrtKernelInfo *, const char *, char *, size_t *);
     AT(88, OrtStatus *, KernelContext_GetInputCount, const OrtKernelContext *, size_t *);
     AT(90, OrtStatus *, KernelContext_GetInput, const OrtKernelContext *, size_t, const OrtValue **);
-    AT(91, OrtStatus *, KernelContext_GetOutput, OrtKernelContext *, size_t, const int64_t *, size_t, OrtValue **);
+    AT(91, OrtStatus *, KernelContext_GetOutput, OrtKernelContext *, size_t, const int64_t *, size_t,
+       OrtValue **);
     AT(93, void, ReleaseStatus, OrtStatus *);
-    AT(274, OrtStatus *, KernelContext_ParallelFor, const OrtKernelContext *, void (*)(void *, size_t), size_t,
-       size_t, void *);
+    AT(274, OrtStatus *, KernelContext_ParallelFor, const OrtKernelContext *, void (*)(void *, size_t),
+       size_t, size_t, void *);
     AT(414, OrtStatus *, GetTensorElementTypeAndShapeDataReference, const OrtValue *, ElementType *,
        const int64_t **, size_t *);
 } OrtApi;

@@ -1,4 +1,5 @@
-// Functions of floats that give the same bits everywhere, which libm's do not, in forms that compilers vectorise.
+// Functions of floats that give the same bits everywhere, which libm's do not, in forms that compilers
+// vectorise.
 #pragma once
 
 #include <math.h>
@@ -50,7 +51,8 @@ INLINE float sum_of_lanes(const float *lanes) {
     return (fours[0] + fours[2]) + (fours[1] + fours[3]);
 }
 
-// Added to a small float, this leaves the nearest integer in the low bits. Unlike a cast, it is defined for NaN.
+// Added to a small float, this leaves the nearest integer in the low bits. Unlike a cast, it is defined for
+// NaN.
 #define ROUNDER 0x1.8p23f
 
 // exp(x) = 2^n * exp(r), with the Taylor series for |r| <= ln(2) / 2. It is 0 below -80, so that no slow
@@ -78,7 +80,8 @@ INLINE float normal_cdf(float x) {
 
 INLINE void activate(Activation activation, float *x, Size count) {
     switch (activation) {
-    case NO_ACTIVATION: break;
+    case NO_ACTIVATION:
+        break;
     case SILU:
         for (Size i = 0; i < count; i++) x[i] /= 1 + exponential(-x[i]);
         break;

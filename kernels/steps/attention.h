@@ -1,7 +1,8 @@
 // Attention in two steps: write the new keys and values into the cache, then attend.
 //
-// The softmax is taken online, as in FlashAttention, over spans of CHUNK positions. Spans start at multiples of
-// CHUNK and not at the start of the pass, so a query meets the same sums however the text was cut into passes.
+// The softmax is taken online, as in FlashAttention, over spans of CHUNK positions. Spans start at multiples
+// of CHUNK and not at the start of the pass, so a query meets the same sums however the text was cut into
+// passes.
 #pragma once
 
 #include "arithmetic.h"
@@ -19,7 +20,8 @@ INLINE const float *head_of(const Attention *a, const Sequence *sequence, Size t
 }
 
 INLINE void *cache_of(const Attention *a, void *cache, const Sequence *sequence, Size kv_head) {
-    return (void *)skip(cache, a->format, (sequence->slot * a->kv_heads + kv_head) * a->capacity * a->head_size);
+    return (void *)skip(cache, a->format,
+                        (sequence->slot * a->kv_heads + kv_head) * a->capacity * a->head_size);
 }
 
 INLINE void apply_rotary(const Attention *a, const float *x, Size position, float *restrict y) {
@@ -41,6 +43,10 @@ INLINE void store(void *cache, Format format, Size place, const Size stride, con
 
 static TARGET void store_head(const Attention *a, const Sequence *sequence, Size kv_head) {
     void *keys = cache_of(a, a->keys, sequence, kv_head), *values = cache_of(a, a->values, sequence, kv_head);
+    Size row_bytes = a->head_size * a->format / 8;
+    prefetch_bytes(skip(keys, a->format, sequence->start / PANEL * PANEL * a->head_size), PANEL * row_bytes);
+    prefetch_bytes(skip(values, a->format, sequence->start * a->head_size),
+                   smaller(sequence->width, PANEL) * row_bytes);
     for (Size token = 0; token < sequence->width; token++) {
         Size position = sequence->start + token, column = position % PANEL, size = a->head_size;
         float key[MAX_HEAD_SIZE];
@@ -73,9 +79,11 @@ INLINE void update_softmax(const Attention *a, Softmax *softmax, Size start, flo
     add_to_lanes(softmax->lanes, scores, CHUNK);
 }
 
-// Up to BLOCK_QUERIES of the queries that share a key head. They count through a token's heads, then the tokens.
+// Up to BLOCK_QUERIES of the queries that share a key head. They count through a token's heads, then the
+// tokens.
 static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_head, Size first_query) {
-    const void *keys = cache_of(a, a->keys, sequence, kv_head), *values = cache_of(a, a->values, sequence, kv_head);
+    const void *keys = cache_of(a, a->keys, sequence, kv_head),
+               *values = cache_of(a, a->values, sequence, kv_head);
     Size group = a->heads / a->kv_heads, size = a->head_size;
     Size count = smaller(BLOCK_QUERIES, sequence->width * group - first_query);
     _Alignas(64) float queries[MAX_HEAD_SIZE / CHUNK][BLOCK_QUERIES][CHUNK];
@@ -90,18 +98,23 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
         for (Size from = 0; from < size; from += CHUNK)
             for (Size i = 0; i < smaller(CHUNK, size - from); i++)
                 queries[from / CHUNK][q][i] = query[from + i] * a->scale;
-        softmax[q] = (Softmax){.most = -INFINITY, .first = a->window ? larger(end - a->window, 0) : 0, .end = end};
+        softmax[q] =
+            (Softmax){.most = -INFINITY, .first = a->window ? larger(end - a->window, 0) : 0, .end = end};
     }
     clear(mixed, count * size);
 
-    Size end = softmax[count - 1].end;
-    for (Size start = softmax[0].first / CHUNK * CHUNK; start < end; start += CHUNK) {
+    Size first = softmax[0].first / CHUNK * CHUNK, end = softmax[count - 1].end;
+    Size opening = smaller(CHUNK, end - first) * size * a->format / 8;  // the products prefetch the rest
+    prefetch_bytes(skip(keys, a->format, first * size), opening);
+    prefetch_bytes(skip(values, a->format, first * size), opening);
+    for (Size start = first; start < end; start += CHUNK) {
         for (Size q = 0; q < count; q++) clear(scores[q], CHUNK);
         for (Size panel = start; panel < smaller(start + CHUNK, end); panel += PANEL)
             for (Size from = 0; from < size; from += CHUNK)
-                multiply_floats(&(FloatProduct){
-                    count, smaller(CHUNK, size - from), PANEL, (const float *)queries[from / CHUNK], a->format,
-                    skip(keys, a->format, panel * size + from * PANEL), (float *)scores + (panel - start), CHUNK});
+                multiply_floats(&(FloatProduct){count, smaller(CHUNK, size - from), PANEL,
+                                                (const float *)queries[from / CHUNK], a->format,
+                                                skip(keys, a->format, panel * size + from * PANEL),
+                                                (float *)scores + (panel - start), CHUNK});
 
         for (Size q = 0; q < count; q++) update_softmax(a, &softmax[q], start, scores[q], mixed + q * size);
 
@@ -112,9 +125,9 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
             for (next = q + 1; next < count; next++)
                 if (softmax[next].first > from || smaller(softmax[next].end, start + CHUNK) != to) break;
             if (from < to)
-                multiply_floats(&(FloatProduct){
-                    next - q, to - from, size, (float *)scores + q * CHUNK + (from - start), a->format,
-                    skip(values, a->format, from * size), mixed + q * size, size});
+                multiply_floats(
+                    &(FloatProduct){next - q, to - from, size, (float *)scores + q * CHUNK + (from - start),
+                                    a->format, skip(values, a->format, from * size), mixed + q * size, size});
         }
     }
 

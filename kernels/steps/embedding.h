@@ -11,12 +11,16 @@ static TARGET void embed(const Weights *weights, Size token, Size size, float *y
         return;
     }
     for (Size start = 0; start < size; start += CHUNK) {  // undoes the conditioning
-        float part[CHUNK], scale = weights->scales[(panel * weights->depth + start) / weights->group * PANEL + column];
+        float part[CHUNK],
+            scale = weights->scales[(panel * weights->depth + start) / weights->group * PANEL + column];
         for (Size i = 0; i < CHUNK; i++)
-            part[i] = (float)(code_at(weights, panel, start + i, column) - zero_point(weights->format)) * scale;
+            part[i] =
+                (float)(code_at(weights, panel, start + i, column) - zero_point(weights->format)) * scale;
         rotate(part);
-        for (Size i = 0; i < smaller(CHUNK, size - start); i++) y[start + i] = part[i] * weights->factors[start + i];
+        for (Size i = 0; i < smaller(CHUNK, size - start); i++)
+            y[start + i] = part[i] * weights->factors[start + i];
     }
     for (Size i = 0; i < weights->outlier_count; i++)
-        y[weights->outliers[i]] += weights->outlier_weights[(panel * weights->outlier_count + i) * PANEL + column];
+        y[weights->outliers[i]] +=
+            weights->outlier_weights[(panel * weights->outlier_count + i) * PANEL + column];
 }

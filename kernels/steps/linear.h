@@ -3,8 +3,9 @@
 
 #include "norm.h"
 
-// Rounds one group of a row to 8 bits. The scale bounds each pair's sum as well as each value: a pair's product
-// with two unsigned bytes is then at most 255 * 128, so x86's fast 16-bit product (vpmaddubsw) cannot saturate.
+// Rounds one group of a row to 8 bits. The scale bounds each pair's sum as well as each value: a pair's
+// product with two unsigned bytes is then at most 255 * 128, so x86's fast 16-bit product (vpmaddubsw) cannot
+// saturate.
 INLINE void quantize_group(const Block *block, Size row, Size index, const float *x, Size group) {
     int32_t peak = bits_of(1e-30f);  // as bits, under which a NaN wins and so reaches the result
     for (Size i = 0; i < group; i += 2) {
@@ -17,7 +18,8 @@ INLINE void quantize_group(const Block *block, Size row, Size index, const float
     float inverse_step = 127 / float_of(peak);
     int32_t total = 0;
     for (Size start = 0; start < group; start += CHUNK) {
-        int8_t *restrict values = (int8_t *)block->values + (index * group + start) * block->rows + row * CHUNK;
+        int8_t *restrict values =
+            (int8_t *)block->values + (index * group + start) * block->rows + row * CHUNK;
         for (int i = 0; i < CHUNK; i++) {
             values[i] = (int8_t)bits_of(fmaf(x[start + i], inverse_step, ROUNDER));
             total += values[i];
@@ -33,6 +35,11 @@ static TARGET void prepare_row(const Linear *linear, Size index) {
     const Block *block = &linear->blocks[index / BLOCK_ROWS];
     const float *x = linear->x + index * linear->inputs;
     Size row = index % BLOCK_ROWS, group = is_quantized(weights->format) ? weights->group : CHUNK;
+    if (index == 0) {  // a pass has swept these out of every cache since their last use
+        if (linear->norm.weight) prefetch_bytes(linear->norm.weight, linear->inputs * sizeof(float));
+        if (weights->factors) prefetch_bytes(weights->factors, weights->depth * sizeof(float));
+        prefetch_bytes(weights->values, PREFETCH_DISTANCE);
+    }
     Moments moments = moments_of(&linear->norm, x, linear->inputs);
 
     for (Size i = 0; i < weights->outlier_count; i++)
@@ -60,7 +67,8 @@ INLINE void finish_row(const Linear *linear, Size row, Size panel, float *restri
     if (width < PANEL)
         for (Size i = 0; i < width; i++) sums[i] *= sums[width + i];
 
-    Size count = smaller(width, linear->outputs - panel * width), place = row * linear->outputs + panel * width;
+    Size count = smaller(width, linear->outputs - panel * width),
+         place = row * linear->outputs + panel * width;
     if (linear->residual)
         for (Size i = 0; i < count; i++) sums[i] += linear->residual[place + i];
     if (count == width) memcpy(linear->y + place, sums, width * sizeof(float));  // a constant size is inlined
@@ -71,7 +79,17 @@ static TARGET void multiply_panel(const Linear *linear, Size index, Size panel) 
     const Weights *weights = &linear->weights;
     const Block *block = &linear->blocks[index];
     _Alignas(64) float sums[BLOCK_ROWS][PANEL];
-    for (Size row = 0; row < block->rows; row++) clear(sums[row], PANEL);
+    Size width = linear->gated ? PANEL / 2 : PANEL;
+    for (Size row = 0; row < block->rows; row++) {
+        clear(sums[row], PANEL);
+        Size place = (index * BLOCK_ROWS + row) * linear->outputs + panel * width;
+        prefetch_bytes(linear->y + place, width * sizeof(float));
+        if (linear->residual) prefetch_bytes(linear->residual + place, width * sizeof(float));
+    }
+    if (weights->outlier_count) {
+        Size count = weights->outlier_count * PANEL;
+        prefetch_bytes(weights->outlier_weights + panel * count, count * sizeof(Half));
+    }
 
     FloatProduct product = {.rows = block->rows, .columns = PANEL, .sums = (float *)sums, .stride = PANEL};
     if (is_quantized(weights->format)) {

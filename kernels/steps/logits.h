@@ -9,7 +9,8 @@ INLINE void find_largest(const float *logits, Size size, float *top, int32_t *id
     Size found = 0;
     for (Size start = 0; start < size; start += CHUNK) {
         Size count = smaller(CHUNK, size - start);
-        if (found == TOP_CANDIDATES && ordered(bits_of(maximum(logits + start, count))) <= keys[found - 1]) continue;
+        if (found == TOP_CANDIDATES && ordered(bits_of(maximum(logits + start, count))) <= keys[found - 1])
+            continue;
         for (Size id = start; id < start + count; id++) {
             int32_t key = ordered(bits_of(logits[id]));
             if (found == TOP_CANDIDATES && key <= keys[found - 1]) continue;
@@ -33,7 +34,8 @@ static TARGET float reduce_logits(const float *logits, Size size, float inverse_
     for (Size start = 0; start < size; start += CHUNK) {
         Size count = smaller(CHUNK, size - start);
         if (count < CHUNK) clear(terms, CHUNK);
-        for (Size i = 0; i < count; i++) terms[i] = exponential((logits[start + i] - most) * inverse_temperature);
+        for (Size i = 0; i < count; i++)
+            terms[i] = exponential((logits[start + i] - most) * inverse_temperature);
         add_to_lanes(lanes, terms, CHUNK);
     }
     return sum_of_lanes(lanes);

@@ -19,7 +19,8 @@ typedef struct {
 static TARGET void multiply_floats(const FloatProduct *product);
 
 // sums += block @ one panel of quantised weights
-static TARGET void multiply_codes(const Block *block, const Weights *weights, Size panel, float sums[][PANEL]);
+static TARGET void multiply_codes(const Block *block, const Weights *weights, Size panel,
+                                  float sums[][PANEL]);
 
 INLINE float float_at(const void *array, Format format, Size index) {
     return format == FLOAT16 ? (float)((const Half *)array)[index] : ((const float *)array)[index];
