@@ -77,7 +77,7 @@ class _Form:
 
 
 class AttentionInputs(NamedTuple):
-    """The values that one layer's fused attention reads. Only a ragged batch has the three widths and indices."""
+    """The values that one layer's fused attention reads. "" is one left out."""
 
     qkv: str
     past_key: str

@@ -20,13 +20,17 @@ class Abilities:
     """Whether attention takes rows of different widths in one pass."""
     kernel: bool = False
     """Whether its graphs are written for our own operators, whose activations are always fp32."""
+    draft_precision: Precision | None = None
+    """A draft's default, where it is not the target's."""
     quantized_activations: FloatName = "float32"
     softcap: bool = True
     """Whether its fused attention can cap the scores. If not, such a model gets the standard graph."""
 
 
 ABILITIES: dict[ProviderName, Abilities] = {
-    "cpu": Abilities(("int8", "int4", "fp32", "fp16"), "fused", ragged=True, kernel=True),
+    "cpu": Abilities(
+        ("int8", "int4", "fp32", "fp16"), "fused", ragged=True, kernel=True, draft_precision="int4"
+    ),
     # CUDA's GroupQueryAttention has no fp32 kernel.
     "cuda": Abilities(
         ("fp16", "bf16", "int8", "int4"), "fused", ragged=True, quantized_activations="float16"

@@ -32,7 +32,8 @@ def plan_builds(
 
 def _build(provider: ProviderName, choice: dict[ProviderName | None, Precision], is_draft: bool) -> Build:
     able = ABILITIES[provider].precisions
-    precision = choice.get(provider) or choice.get(None) or able[0]
+    default = (ABILITIES[provider].draft_precision if is_draft else None) or able[0]
+    precision = choice.get(provider) or choice.get(None) or default
     if precision not in able:
         flag = "--draft-precision" if is_draft else "--precision"
         raise BundleError(

@@ -90,22 +90,25 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_logits_equal_transformers(case: str, tmp_path: Path) -> None:
+def test_logits_equal_transformers(case: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     model_type, fields = CASES[case]
     model = tiny.model(model_type, **fields)
     manifest = export_bundle(
         tiny.save(tmp_path / "model", model),
         tmp_path / "bundle",
-        providers=["cpu", "tensorrt"],
+        providers=["cpu", "tensorrt", "webgpu"],
         precision="fp32",
     )
     assert [(v.kind, v.check.status) for v in manifest.target.variants] == [
         ("fused", "passed"),
         ("standard", "passed"),
+        ("standard" if model_type == "gemma2" else "fused", "passed"),
     ]
     ids = text_ids(64)  # five windows
-    for graph in ("cpu", "tensorrt"):
+    for graph, kernel in (("cpu", ""), ("cpu", "off"), ("tensorrt", "off"), ("webgpu", "off")):
+        monkeypatch.setenv("SPECDEC_KERNEL", kernel)
         with decoder(tmp_path / "bundle", graph) as ours:
+            assert (ours.kernel is None) == (kernel == "off")
             np.testing.assert_allclose(drive(ours, ids), expected(model, ids), atol=5e-4)
 
 
@@ -181,8 +184,15 @@ def test_a_ragged_batch_equals_its_rows_alone(tiny_bundle: Path) -> None:
     np.testing.assert_allclose(together, np.concatenate([alone[3:10], alone[20:22]]), atol=1e-4)
 
 
-def test_a_llama_layer_has_ten_nodes_and_three_that_pad_the_batch(tiny_bundle: Path) -> None:
+def test_a_llama_layer_has_five_nodes_on_the_cpu(tiny_bundle: Path) -> None:
     graph = onnx.load(tiny_bundle / "target/cpu-fp32/model.onnx", load_external_data=False).graph
+    layer = Counter(node.op_type for node in graph.node if node.name.startswith("model.layers.1."))
+    assert layer == {"Linear": 4, "Attention": 1}
+
+
+def test_on_a_gpu_it_has_ten_and_three_that_pad_the_batch(tiny_bundle: Path, tmp_path: Path) -> None:
+    export_bundle(tiny_bundle.parent / "target", tmp_path / "bundle", providers="cuda")
+    graph = onnx.load(tmp_path / "bundle/target/cuda-fp16/model.onnx", load_external_data=False).graph
     assert Counter(node.op_type for node in graph.node if node.name.startswith("model.layers.1.")) == {
         "SkipSimplifiedLayerNormalization": 2,
         "MatMul": 4,

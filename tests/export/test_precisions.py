@@ -17,9 +17,10 @@ from specdec.backend import PROVIDERS
 from specdec.bundle import Bundle
 from specdec.errors import BundleError
 from specdec.model import Model, Row, Scores
-from specdec_export import check, export_bundle, lower, survey
+from specdec_export import check, export_bundle, survey
 from specdec_export.checkpoint import Checkpoint
 from specdec_export.graph import GRAPH_FILE, Graph
+from specdec_export.operators import reduce_logits
 from specdec_export.parts import products_of
 from specdec_export.plan import plan_builds
 from specdec_export.reference import reference_logits
@@ -55,21 +56,15 @@ def test_tied_weights_are_stored_once(
         ("qwen2", "k_proj.bias", 1, 64, "float16"),
         ("qwen2", "k_proj.bias", 300, 64, "float32"),
         ("qwen3", "k_norm.weight", 30, 64, "float32"),
-        ("qwen2", "k_proj.bias", 1, 70_000, "float32"),
+        ("qwen2", "k_proj.bias", 1, 70_000, "float16"),
     ],
 )
-def test_large_keys_or_a_long_context_keep_an_fp32_cache(family, parameter, value, context, cache, tmp_path):
+def test_only_large_keys_keep_an_fp32_cache(family, parameter, value, context, cache, tmp_path):
     built = tiny.model(family, max_position_embeddings=context)
     built.get_parameter(f"model.layers.1.self_attn.{parameter}").data[0] = value
     source = tiny.save(tmp_path / "model", built)
     manifest = export_bundle(source, tmp_path / "bundle", providers="cpu", precision="int8")
     assert manifest.target.variants[0].cache.dtype == cache
-
-
-def test_only_a_draft_shares_one_scale_between_tokens(tiny_int8_bundle: Path) -> None:
-    for role, shares in (("target", False), ("draft", True)):
-        graph = onnx.load(tiny_int8_bundle / role / "cpu-int8" / GRAPH_FILE, load_external_data=False).graph
-        assert any(node.op_type == "DynamicQuantizeMatMul" for node in graph.node) == shares
 
 
 @without_gpu
@@ -86,10 +81,10 @@ def test_a_gpu_graph_is_checked_on_the_cpu_or_recorded_as_not_run(tied: Path, tm
 
 @without_gpu
 def test_precisions_default_by_provider_and_the_draft_has_its_own() -> None:
-    assert [[b.name for b in builds] for builds in plan_builds((), (), ())] == [["cpu-int8"]] * 2
+    assert [[b.name for b in builds] for builds in plan_builds((), (), ())] == [["cpu-int8"], ["cpu-int4"]]
     target, draft = plan_builds(["cpu", "cuda", "webgpu"], ["fp32", "cuda=int4"], "webgpu=int8")
     assert [build.name for build in target] == ["cpu-fp32", "cuda-int4", "webgpu-fp32"]
-    assert [build.name for build in draft] == ["cpu-int8", "cuda-fp16", "webgpu-int8"]
+    assert [build.name for build in draft] == ["cpu-int4", "cuda-fp16", "webgpu-int8"]
 
 
 @pytest.mark.parametrize(
@@ -204,7 +199,9 @@ def test_calibration_shows_each_product_its_own_inputs(tiny_bundle: Path) -> Non
 @pytest.mark.parametrize("position", [0, 100, 1002])
 def test_one_bad_logit_makes_the_mass_nan(poison: float, position: int, tmp_path: Path) -> None:
     graph = Graph(io.BytesIO(), "float32")
-    lower._add_outputs(graph, graph.op("Identity", graph.input("x", np.float32, ["wanted", 1003])), 1003)
+    x = graph.input("x", np.float32, ["wanted", 1003])
+    *_, mass = reduce_logits(graph, x, graph.input("inverse_temperature", np.float32, ["wanted", 1]), 64)
+    graph.output("mass", mass, np.float32, ["wanted", 1])
     graph.save(tmp_path)
     logits = np.random.default_rng(0).standard_normal((2, 1003), np.float32)
     logits[1, position] = poison

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from specdec_export.quantize import smoothing
 from specdec_export.quantize.blocks import round_to_blocks
 from specdec_export.quantize.conditioning import GROUP, Conditioner, rotation
+from specdec_export.quantize.rounding import round_to_nearest, round_with_feedback
 
 RANDOM = np.random.default_rng(0)
 WEIGHT = RANDOM.normal(size=(96, 256)).astype(np.float32)
@@ -36,13 +36,20 @@ def test_conditioning_removes_most_of_the_error_of_one_scale_a_row():
     )
 
 
-def test_smoothing_takes_loud_channels_but_not_one_token_that_drowns_the_rest():
-    factors = smoothing.fit(WEIGHT, SEEN)
-    scaled, exact = UNSEEN * factors, UNSEEN @ WEIGHT.T
-    step = np.ptp(scaled) / 255
-    rounded = (np.rint(scaled / step) * step) @ (WEIGHT / factors).T
-    assert np.var(rounded - exact) < smoothing.MAX_ERROR * np.var(exact)
-    assert smoothing.fit(WEIGHT, np.vstack([1000 * SEEN[:1], SEEN])) is None
+def test_feedback_beats_rounding_to_nearest_on_unseen_inputs_that_are_correlated():
+    random = np.random.default_rng(1)
+    common = random.normal(size=(2, 200, 16)) @ random.normal(size=(16, 256))
+    seen, unseen = (common + random.normal(size=common.shape)).astype(np.float32)
+    weight = np.vstack([WEIGHT, np.zeros((1, 256), np.float32)])
+
+    def error(rounded):
+        restored = (rounded.codes - 8.0) * rounded.scales.repeat(64, axis=1)
+        assert rounded.codes.max() == 15 and not restored[-1].any()
+        return np.var(unseen @ (restored - weight).T)
+
+    assert (
+        error(round_with_feedback(weight, seen, 4, 64, 0.9)) < error(round_to_nearest(weight, 4, 64, 0.9)) / 4
+    )
 
 
 @pytest.mark.parametrize(("bits", "bound"), [(8, 0.007), (4, 0.1)])

@@ -46,7 +46,7 @@ def code_panels(
 
 
 def in_panel_order(rows: NDArray[Any], *, gated: bool) -> NDArray[Any]:
-    """[N, ...] -> [panels * PANEL, ...]. With a gate, a panel holds 16 of its rows and the 16 that they gate."""
+    """[N, ...] -> [panels * PANEL, ...]. A gated panel holds 16 gates, then the 16 rows that they gate."""
     parts = rows.reshape(2 if gated else 1, -1, *rows.shape[1:])
     width = PANEL // len(parts)
     if missing := -parts.shape[1] % width:

@@ -10,14 +10,14 @@ from specdec_export.parts import Array, Attention, Embedding, Product
 from specdec_export.quantize import cache
 from specdec_export.quantize.blocks import largest_block
 from specdec_export.quantize.calibrated import CalibratedWeights
-from specdec_export.quantize.conditioning import Conditioner
+from specdec_export.quantize.conditioning import OUTLIERS, Conditioner
 from specdec_export.quantize.floats import FloatWeights
-from specdec_export.quantize.rounding import Rounded, round_to_nearest
+from specdec_export.quantize.rounding import Rounded, round_to_nearest, round_with_feedback
 
 _GROUP_LIMITS = {8: 256, 4: 128}
-"""By bits: how many inputs share a scale in the kernel. Each group costs every row of a pass some arithmetic."""
+"""By bits: how many inputs share a scale in the kernel. Each group costs every row some arithmetic."""
 _CLIPS = {8: 1.0, 4: 0.9}
-"""Rotated weights are bell-shaped: in 4 bits, finer steps for most are worth clipping a group's largest few."""
+"""Rotated weights are bell-shaped: in 4 bits, finer steps are worth clipping a group's largest few."""
 
 
 class Weights(Protocol):
@@ -40,10 +40,19 @@ class Quantizer:
             self.calibration_text = resources.files(__name__).joinpath("calibration.txt").read_text("utf-8")
         self._conditioners: dict[str, Conditioner] = {}
         self._attention_peak = 0.0
+        draft_bits = [build.bits for build in builds if build.is_draft and build.abilities.kernel]
+        # Floats would be a twentieth of a small draft's bytes, and in 8 bits it guesses as well without.
+        self._outliers = 0 if draft_bits == [8] else OUTLIERS
+        # Only a draft is small enough to keep every product's inputs, and to round with feedback in seconds.
+        self._keeps_inputs = draft_bits == [4]
+        self._inputs: dict[str, Array] = {}
 
     def observe(self, product: Product, weight: Array, inputs: Array) -> None:
         """Called once for each product, in order: its weight [N, K] and its inputs [tokens, K]."""
-        self._conditioners[product.name] = Conditioner.fit(weight, inputs)
+        conditioner = Conditioner.fit(weight, inputs, OUTLIERS if product.role == "head" else self._outliers)
+        self._conditioners[product.name] = conditioner
+        if self._keeps_inputs:
+            self._inputs[product.name] = conditioner.condition_inputs(inputs)
         if product.role == "qkv":
             self._attention_peak = max(self._attention_peak, cache.peak(product, weight, inputs))
 
@@ -62,4 +71,7 @@ class Quantizer:
         bits = 8 if product.role == "head" and not build.is_draft else build.bits
         conditioner = self._conditioners[product.name]
         group = largest_block(len(conditioner.factors), _GROUP_LIMITS[bits])
-        return conditioner, round_to_nearest(conditioner.condition(weight), bits, group, _CLIPS[bits]), bits
+        conditioned, inputs = conditioner.condition(weight), self._inputs.get(product.name)
+        if inputs is None:
+            return conditioner, round_to_nearest(conditioned, bits, group, _CLIPS[bits]), bits
+        return conditioner, round_with_feedback(conditioned, inputs, bits, group, _CLIPS[bits]), bits

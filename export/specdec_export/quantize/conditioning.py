@@ -42,7 +42,7 @@ class Conditioner:
     """[K, padded to a multiple of GROUP]. Zero for the outliers and the padding."""
 
     @classmethod
-    def fit(cls, weight: Array, inputs: Array) -> "Conditioner":
+    def fit(cls, weight: Array, inputs: Array, outlier_count: int = OUTLIERS) -> "Conditioner":
         """From the weight [N, K] and its inputs [tokens, K] on a text."""
         weight_size = column_sizes(weight)
         effect = np.square(inputs * weight_size, dtype=np.float64)
@@ -50,10 +50,9 @@ class Conditioner:
         share = effect / energy  # of each channel in each token's output
         # A text's first token has massive channels of its own, and every later token attends to it.
         rank = share.mean(axis=0) + 0.2 * share[0] + 0.02 * share.max(axis=0)
-        outliers = np.sort(np.argsort(-rank, kind="stable")[:OUTLIERS]).astype(np.int32)
+        outliers = np.sort(np.argsort(-rank, kind="stable")[:outlier_count]).astype(np.int32)
 
-        restraint = np.minimum(1, 4 * np.median(energy) / energy)  # no such token may set the scales alone
-        input_size = with_floor(np.sqrt((np.square(inputs) * restraint).mean(axis=0)))
+        input_size = with_floor(np.sqrt((np.square(inputs) * _restraint(energy)).mean(axis=0)))
         # Random signs, or channels that rise and fall together would add up in one rotated channel.
         signs = np.random.default_rng(0).choice([-1, 1], len(input_size))
         factors = signs * np.sqrt(weight_size / input_size)
@@ -65,6 +64,17 @@ class Conditioner:
     def condition(self, weight: Array) -> Array:
         inverse = np.divide(1, self.factors, out=np.zeros_like(self.factors), where=self.factors != 0)
         return _rotate(pad_columns(weight, GROUP) * inverse)
+
+    def condition_inputs(self, inputs: Array) -> Array:
+        """[tokens, K] as the conditioned weight meets them, with the loudest tokens turned down."""
+        rotated = _rotate(pad_columns(inputs, GROUP) * self.factors)
+        energy = np.square(rotated).sum(axis=1, keepdims=True) + 1e-30
+        return np.asarray(rotated * np.sqrt(_restraint(energy)), np.float32)
+
+
+def _restraint(energy: NDArray[np.floating]) -> NDArray[np.floating]:
+    """A weight for each token, so that no massive one decides alone."""
+    return np.minimum(1, 4 * np.median(energy) / energy)
 
 
 def _rotate(rows: Array) -> Array:

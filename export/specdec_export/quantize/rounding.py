@@ -3,11 +3,14 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from specdec_export.parts import Array
 
 _ROWS_AT_ONCE = 64  # keeps the temporaries in the processor's cache
+_DAMPING = 0.3
+"""Far more than GPTQ's usual 0.01, since a few hundred tokens show only some of the inputs' correlations."""
 
 
 class Rounded(NamedTuple):
@@ -31,6 +34,28 @@ def round_to_nearest(weight: Array, bits: int, group: int, clip: float = 1.0) ->
         scales.append(np.einsum("ngk,ngk->ng", levels, groups) / np.maximum(norms, 1))
         codes.append((levels + zero).astype(np.uint8).reshape(rows.shape))
     return Rounded(np.concatenate(codes), np.concatenate(scales))
+
+
+def round_with_feedback(weight: Array, inputs: Array, bits: int, group: int, clip: float) -> Rounded:
+    """GPTQ (Frantar et al., 2023): later columns make up for each one's error on `inputs` [tokens, K]."""
+    zero, columns = 1 << (bits - 1), np.ascontiguousarray(weight.T)
+    hessian = torch.from_numpy(inputs.T @ inputs)
+    hessian.diagonal().add_(_DAMPING * hessian.diagonal().mean() + 1e-12)
+    # `cholesky_ex` lets a damaged checkpoint's NaN through, for the self-check to report.
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky_ex(hessian).L)
+    # Row i says how the columns from i on best absorb an error in column i.
+    spread = torch.linalg.cholesky_ex(inverse, upper=True).L.numpy()
+    codes, scales = np.empty(columns.shape, np.uint8), []
+    for start in range(0, len(columns), group):
+        end = start + group
+        scales.append(_steps(columns[start:end], zero, clip, axis=0)[0])
+        step, errors = np.where(scales[-1] == 0, 1, scales[-1]), np.zeros_like(columns[start:end])
+        for i in range(start, end):
+            column = columns[i] - spread[start:i, i] @ errors[: i - start]
+            levels = np.rint(column / step).clip(-zero, zero - 1)
+            codes[i], errors[i - start] = levels + zero, (column - levels * scales[-1]) / spread[i, i]
+        columns[end:] -= spread[start:end, end:].T @ errors
+    return Rounded(np.ascontiguousarray(codes.T), np.stack(scales, axis=1))
 
 
 def _steps(groups: Array, zero: int, clip: float, axis: int = -1) -> Array:
