@@ -17,6 +17,7 @@ class Rounding:
     """A model whose logits are off in the last bit whenever `quirk(widths, wanted)` differs."""
 
     vocab_size, context_length, slots, provider = 100, 100, 2, PROVIDERS["cpu"]
+    kernel = None
 
     def __init__(self, quirk, cache_dtype="float32"):
         self.quirk, self.cache_dtype = quirk, cache_dtype
@@ -91,7 +92,9 @@ def assert_cuts_agree(model, length):
 
 
 @pytest.mark.parametrize("name", ["tiny_bundle", "tiny_int8_bundle"])
-def test_the_rule_holds_far_beyond_what_the_probe_tried(request, name):
+def test_the_rule_holds_far_beyond_what_the_probe_tried(request, name, monkeypatch):
+    request.getfixturevalue(name)
+    monkeypatch.setenv("SPECDEC_KERNEL", "off")
     assert_cuts_agree(load(request.getfixturevalue(name), slots=3, reproducible=True), 512)
 
 
@@ -104,6 +107,7 @@ def test_it_holds_on_a_real_model_at_a_long_context(smollm2_bundle):
 def test_a_result_is_remembered_for_the_same_weights_and_threads(
     full_bundle, tiny_int8_bundle, tmp_path, monkeypatch
 ):
+    monkeypatch.setenv("SPECDEC_KERNEL", "off")  # the kernel needs no probe
     results = iter([Padding(multiple=4), Padding(least=2), None, Padding()])
     monkeypatch.setattr(probe, "find_padding", lambda model: next(results))
 
@@ -118,6 +122,7 @@ def test_a_result_is_remembered_for_the_same_weights_and_threads(
     assert loaded() == (1, True)
 
 
-def test_a_cache_folder_that_cannot_be_made_is_harmless(full_bundle, tmp_path):
+def test_a_cache_folder_that_cannot_be_made_is_harmless(full_bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPECDEC_KERNEL", "off")
     (tmp_path / "file").touch()
     assert load(full_bundle, reproducible=True, cache_dir=tmp_path / "file" / "cache").reproducible

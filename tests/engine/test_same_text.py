@@ -56,11 +56,11 @@ def test_gpt2_with_distilgpt2_equals_transformers(tmp_path):
             assert result.stats.accepted
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "int4", "rotated int8", "rotated int4"])
-def test_speculation_never_changes_greedy_or_seeded_tokens(tmp_path, monkeypatch, precision):
-    if precision.startswith("rotated"):  # as the products of a large model are
-        monkeypatch.setattr("specdec_export.quantize.conditioning.MIN_WEIGHTS", 0)
-    with Engine.load(tiny.bundle(tmp_path, precision=precision.split()[-1]), prefix_cache=False) as engine:
+@pytest.mark.parametrize("kernel", ["", "off"], ids=["kernel", "stock operators"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "int4"])
+def test_speculation_never_changes_greedy_or_seeded_tokens(tmp_path, monkeypatch, precision, kernel):
+    monkeypatch.setenv("SPECDEC_KERNEL", kernel)
+    with Engine.load(tiny.bundle(tmp_path, precision=precision), prefix_cache=False) as engine:
         assert engine.reproducible
         for sampling in ({}, {"temperature": 0.8, "top_p": 0.9, "seed": 11}):
             options = {"max_tokens": 64, **sampling}

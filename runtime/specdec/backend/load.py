@@ -3,7 +3,7 @@
 import logging
 
 from specdec.backend.decoder import Decoder
-from specdec.backend.kernels import DOMAIN, Kernel, KernelUnavailable, find_kernel
+from specdec.backend.kernels import Kernel, KernelUnavailable, find_kernel, is_width_invariant, uses_kernel
 from specdec.backend.loaded import LoadedModel
 from specdec.backend.probe import settle_padding
 from specdec.backend.providers import Provider, pick_variant
@@ -11,12 +11,9 @@ from specdec.backend.session import model_name, open_session, translate
 from specdec.backend.settings import LoadSettings, Role
 from specdec.backend.stock import load_stock_decoder
 from specdec.bundle import Bundle, ModelEntry, Variant
-from specdec.outline import Outline, read_outline
+from specdec.outline import read_outline
 
 logger = logging.getLogger(__name__)
-
-_EXACT_OPERATORS = frozenset({"Add", "Sub", "Mul", "Div", "Concat", "Gather", "Reshape", "Split"})
-"""Stock operators that only move numbers, or round each one on its own as IEEE 754 prescribes."""
 
 
 def load_decoder(
@@ -47,7 +44,7 @@ def _load_exported(
     # A standard graph works out shapes on the host, which a captured graph cannot do.
     capture = settings.graph_capture and provider.capture_option is not None and variant.kind == "fused"
     outline = read_outline(bundle.path(variant.graph))
-    kernel = _kernel_for(outline, name) if provider.name == "cpu" else None
+    kernel = _kernel_for(name) if uses_kernel(outline) else None
     session = open_session(
         bundle, entry, variant, outline, provider, settings, role, capture=capture, kernel=kernel
     )
@@ -56,16 +53,11 @@ def _load_exported(
     except Exception as error:  # no room for the cache, most likely
         raise translate(error, name, provider, "load") from error
     if kernel:
-        decoder.kernel = kernel.variant
-        decoder.width_invariant = all(
-            d == DOMAIN or kind in _EXACT_OPERATORS for d, kind in outline.operators
-        )
+        decoder.kernel, decoder.width_invariant = kernel.variant, is_width_invariant(outline)
     return decoder
 
 
-def _kernel_for(outline: Outline, name: str) -> Kernel | None:
-    if all(domain != DOMAIN for domain, _ in outline.operators):
-        return None
+def _kernel_for(name: str) -> Kernel | None:
     try:
         return find_kernel()
     except KernelUnavailable as cause:

@@ -1,7 +1,7 @@
 """Finds the cheapest padding under which a model's scores do not depend on how tokens are cut into passes.
 
-ONNX Runtime's kernels for one row round differently from those for several, and quantised activations blow that up
-until greedy text changes. Which widths agree depends on the kernel and the processor, so we try.
+ONNX Runtime's kernels round one row differently from several, and quantised activations blow that up until
+greedy text changes. Which widths agree depends on the kernel and the processor, so we try.
 """
 
 import contextlib

@@ -27,6 +27,7 @@ class Loaded:
     manifest: Manifest
     provider: str
     reproducible: bool
+    kernel: str | None
 
 
 class Worker:
@@ -88,7 +89,7 @@ def _serve(pipe: Connection, bundle: str, load: dict[str, Any]) -> None:
     with contextlib.suppress(EOFError, ConnectionError):  # the parent has gone
         try:
             with Engine.load(bundle, **load) as engine:
-                pipe.send(Loaded(engine.manifest, engine.provider, engine.reproducible))
+                pipe.send(Loaded(engine.manifest, engine.provider, engine.reproducible, engine.kernel))
                 while True:
                     function, args, kwargs = pipe.recv()
                     pipe.send(function(engine, *args, **kwargs))

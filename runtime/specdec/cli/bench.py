@@ -149,6 +149,7 @@ def _report(runs: list[Run], contenders: dict[str, Mode], request: dict[str, Any
         "target": loaded.manifest.target.source,
         "drafts": drafts,
         "provider": loaded.provider,
+        "kernel": loaded.kernel,
         "reproducible": loaded.reproducible,
         "baseline": names[0],
         "summary": [dataclasses.asdict(row) for row in rows],
@@ -183,8 +184,11 @@ def _describe(report: dict[str, Any]) -> str:
         for row in report["summary"]
     ]
     count = report["summary"][-1]["prompts"]
+    where = report["provider"]
+    if where == "cpu":
+        where += f" ({report['kernel']} kernel)" if report["kernel"] else " (without specdec's kernel)"
     lines = [
-        f"{report['target']} on {report['provider']}: {count} prompts, "
+        f"{report['target']} on {where}: {count} prompts, "
         f"up to {report['max_tokens']} new tokens, speed-up against {report['baseline']}.",
         "",
         table(header, rows),

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from specdec.backend import LoadedModel, pick_variant
+from specdec.backend.kernels import uses_kernel
 from specdec.backend.session import nodes_left_over
-from specdec.bundle import Bundle, ModelEntry
+from specdec.bundle import Bundle, ModelEntry, Variant
 from specdec.doctor.finding import Finding
 from specdec.doctor.machine import check_machine
 from specdec.doctor.scores import check_idle_slots, check_passes, check_reference, read_reference
@@ -14,6 +15,7 @@ from specdec.doctor.speed import PROMPTS, check_costs, check_speculation
 from specdec.engine import Engine
 from specdec.errors import SpecdecError
 from specdec.loading import EngineSettings, load_models, open_bundle
+from specdec.outline import read_outline
 from specdec.text import Tokenizer
 
 
@@ -61,6 +63,8 @@ def _check_model(bundle: Bundle, entry: ModelEntry, model: LoadedModel, role: st
     data = {"provider": model.provider.name, "graph": variant.graph, "captured_widths": model.captured_widths}
     yield Finding(role, "ok", summary, data)
     yield _check_nodes(model, f"{role} nodes")
+    if model.provider.name == "cpu" and variant.kind == "fused":
+        yield _check_kernel(bundle, variant, model, f"{role} kernel")
     text = reference.tokens if reference else _sample(bundle, entry)
     if model.slots > 1 and model.context_length > 2:
         yield check_idle_slots(model, variant, text, f"{role} slots")
@@ -77,6 +81,16 @@ def _check_nodes(model: LoadedModel, check: str) -> Finding:
     ]
     summary = "; ".join(parts) or f"all on {model.provider.name}"
     return Finding(check, "warning" if left else "ok", summary, {name: dict(n) for name, n in left.items()})
+
+
+def _check_kernel(bundle: Bundle, variant: Variant, model: LoadedModel, check: str) -> Finding:
+    data = {"variant": model.kernel}
+    if model.kernel:
+        return Finding(check, "ok", f"runs on specdec's kernel ({model.kernel})", data)
+    if uses_kernel(read_outline(bundle.path(variant.graph))):
+        return Finding(check, "warning", "runs on stock operators, which is slower", data)
+    advice = "its graph is not written for specdec's kernel. A new export with --provider cpu runs faster."
+    return Finding(check, "note", advice, data)
 
 
 def _sample(bundle: Bundle, entry: ModelEntry) -> list[int]:

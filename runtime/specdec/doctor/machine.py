@@ -4,6 +4,7 @@ import platform
 from collections.abc import Iterator
 
 from specdec.backend import PROVIDERS, available_memory, default_threads, machine, nvidia
+from specdec.backend.kernels import KernelUnavailable, find_kernel
 from specdec.backend.library import WHEELS, installed, ort
 from specdec.doctor.finding import Finding, Status
 
@@ -22,6 +23,7 @@ def check_machine(asked: set[str]) -> Iterator[Finding]:
     name, threads, memory = machine.processor()["name"], default_threads(), available_memory()
     summary = f"{name}, {threads} threads, {memory / 1e9:.1f} GB"
     yield Finding("processor", "ok", summary, {"name": name, "threads": threads, "memory": memory})
+    yield _check_kernel()
     if driver := nvidia.driver():
         cuda = ".".join(map(str, driver.cuda))
         for index, gpu in enumerate(driver.gpus):
@@ -38,3 +40,12 @@ def check_machine(asked: set[str]) -> Iterator[Finding]:
         elif name == "cuda" and nvidia.gpus():
             status = "warning"
         yield Finding(f"provider {name}", status, obstacle or "can load", {"usable": obstacle is None})
+
+
+def _check_kernel() -> Finding:
+    try:
+        variant = find_kernel().variant
+    except KernelUnavailable as cause:
+        summary = f"CPU graphs run more slowly, without specdec's kernel: {cause}"
+        return Finding("kernel", "warning", summary, {"variant": None})
+    return Finding("kernel", "ok", variant, {"variant": variant})

@@ -39,6 +39,7 @@ def create_app(engine: Engine, settings: ServerSettings | None = None) -> FastAP
         "chat": engine.tokenizer.has_chat_template,
         "tools": engine.tokenizer.takes_tools,
         "provider": engine.provider,
+        "kernel": engine.kernel,
         "reproducible": engine.reproducible,
     }
 

@@ -1,6 +1,6 @@
 """specdec's CPU kernel: the library of custom operators that is built from `kernels/` on installation.
 
-A graph that uses them also spells each one out in stock operators, so it runs without the library, more slowly.
+A graph also spells each of them out in stock operators, so it runs without the library, more slowly.
 """
 
 import ctypes
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from specdec.errors import ProviderError
+from specdec.outline import Outline
 
 DOMAIN = "specdec"
 PANEL = 32
@@ -22,6 +23,8 @@ SWITCH = "SPECDEC_KERNEL"
 _FILE = "libspecdec_kernel.dll" if sys.platform == "win32" else "libspecdec_kernel.so"
 _REFERENCE = "reference"
 _REINSTALL = "Install specdec again with `pip install -v`, which shows why a build fails."
+_EXACT_OPERATORS = frozenset({"Add", "Sub", "Mul", "Div", "Concat", "Gather", "Reshape", "Split"})
+"""Stock operators that only move numbers, or round each one on its own as IEEE 754 prescribes."""
 
 
 class KernelUnavailable(Exception):
@@ -37,6 +40,15 @@ class Kernel:
     def register(self, session_options: Any) -> None:
         _open(self.path).specdec_choose_variant(self.variant.encode())
         session_options.register_custom_ops_library(str(self.path))
+
+
+def uses_kernel(graph: Outline) -> bool:
+    return any(domain == DOMAIN for domain, _ in graph.operators)
+
+
+def is_width_invariant(graph: Outline) -> bool:
+    """Whether, on the kernel, a token's scores have the same bits in a pass of any shape."""
+    return all(domain == DOMAIN or kind in _EXACT_OPERATORS for domain, kind in graph.operators)
 
 
 def find_kernel() -> Kernel:
