@@ -3,6 +3,7 @@
 FROM python:3.12-slim-bookworm AS build
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
+COPY kernels kernels
 COPY runtime runtime
 COPY export export
 RUN python -m venv /opt/specdec && /opt/specdec/bin/pip install --no-cache-dir ".[cpu,serve,json]"

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from specdec import Engine
+from specdec.backend.kernels import library_path
 
 pytestmark = pytest.mark.install
 
@@ -85,7 +86,9 @@ def test_the_wheel_has_every_file_of_both_packages(built):
         if path.is_file() and "__pycache__" not in path.parts
     }
     with zipfile.ZipFile(built["wheel"]) as wheel:
-        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == sources
+        names = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    assert names == sources | {f"specdec/backend/kernels/{library_path().name}"}
+    assert "-py3-none-" in built["wheel"].name
     assert {"specdec/py.typed", "specdec_export/py.typed"} <= sources
 
 

@@ -1,0 +1,200 @@
+// Holds variants to the reference, to the bit, on seeded random cases. For each it prints the name and a
+// digest of all results, which must be the same on every architecture. Each array is allocated at its exact
+// size, so that the address sanitiser sees any step outside it.
+//
+// It tries the variants that the processor can run or, with -DEMULATED=name_variant, that one alone.
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "../../kernels/kernels.h"
+
+extern const Variant reference_variant;
+
+enum { CASES = 48 };
+static uint64_t state, digest;
+static void *arrays[64];
+static int array_count;
+
+static Size below(Size limit) {
+    state = state * 6364136223846793005u + 1442695040888963407u;
+    return (Size)(state >> 33) % limit;
+}
+
+static void *array(Size bytes) { return arrays[array_count++] = calloc(1, bytes); }
+
+static void *numbers(Format format, Size count, float spread) {
+    void *values = array(count * format / 8);
+    for (Size i = 0; i < count; i++) {
+        float value = (float)(below(4001) - 2000) * spread / 2000;
+        if (format == FLOAT16) ((Half *)values)[i] = (Half)value;
+        else ((float *)values)[i] = value;
+    }
+    return values;
+}
+
+static float *floats(Size count, float spread) { return numbers(FLOAT32, count, spread); }
+
+static void record(const void *result, Size bytes) {
+    for (Size i = 0; i < bytes; i++) digest = (digest ^ ((const uint8_t *)result)[i]) * 1099511628211u;
+}
+
+static Norm some_norm(Size size) {
+    Norm norm = {.epsilon = 1e-5f, .centred = below(2)};
+    norm.weight = floats(size, 2);
+    if (norm.centred) norm.bias = floats(size, 1);
+    return norm;
+}
+
+// `extreme` codes are all the largest, which makes a product saturate if anything can.
+static Weights some_weights(Format format, Size group, Size inputs, bool extreme) {
+    Weights w = {.format = format, .panels = 1 + below(3), .depth = divide_up(inputs, CHUNK) * CHUNK};
+    Size count = w.panels * w.depth * PANEL;
+    if (!is_quantized(format)) {
+        w.values = numbers(format, count, 1);
+        return w;
+    }
+    uint8_t *codes = array(count * format / 8);
+    for (Size i = 0; i < count * format / 8; i++) codes[i] = extreme ? 255 : (uint8_t)below(256);
+    w.values = codes, w.group = group;
+    w.scales = numbers(FLOAT16, count / group, 0.01f);
+    w.factors = floats(w.depth, 2);
+    if (below(3)) {
+        w.outlier_count = 1 + below(CHUNK);
+        int32_t *outliers = array(w.outlier_count * sizeof(int32_t));
+        for (Size i = 0; i < w.outlier_count; i++) outliers[i] = (int32_t)below(inputs);
+        w.outliers = outliers;
+        w.outlier_weights = numbers(FLOAT16, w.panels * w.outlier_count * PANEL, 1);
+    }
+    return w;
+}
+
+static void linear(const Variant *variant, int index, Format format) {
+    // Every height of tile, and then several blocks.
+    Linear l = {.rows = index < 26 ? index + 1 : 27 + below(2 * BLOCK_ROWS)};
+    Size group = is_quantized(format) ? CHUNK * (1 + below(4)) : CHUNK;
+    l.inputs = group * (1 + below(2));
+    l.inputs -= below(2) ? below(CHUNK) : 0;
+    l.weights = some_weights(format, group, l.inputs, index % 5 == 0);
+    l.gated = below(2), l.activation = (Activation)below(RELU + 1);
+    l.outputs = l.weights.panels * (l.gated ? PANEL / 2 : PANEL) - below(3);
+    float *x = floats(l.rows * l.inputs, 3);
+    if (l.rows > 2) {  // a row of zeros, and one that the rotation spreads into equal neighbours
+        memset(x, 0, 2 * l.inputs * sizeof(float));
+        x[l.inputs] = 1000;
+    }
+    l.x = x;
+    if (below(2)) l.norm = some_norm(l.inputs);
+    if (below(2)) l.bias = floats(l.weights.panels * PANEL, 1);
+    if (below(2)) l.residual = floats(l.rows * l.outputs, 1);
+    l.y = array(l.rows * l.outputs * sizeof(float));
+
+    Size blocks = divide_up(l.rows, BLOCK_ROWS), depth = l.weights.depth;
+    l.blocks = array(blocks * sizeof(Block));
+    for (Size i = 0; i < blocks; i++) {
+        Size rows = smaller(BLOCK_ROWS, l.rows - i * BLOCK_ROWS), scales = rows * depth / group * 4;
+        l.blocks[i] = (Block){rows, array(rows * depth * (is_quantized(format) ? 1 : 4)), array(scales),
+                              array(scales), array(rows * CHUNK * sizeof(float))};
+    }
+    for (Size row = 0; row < l.rows; row++) variant->prepare_row(&l, row);
+    for (Size i = 0; i < blocks; i++)
+        for (Size panel = 0; panel < l.weights.panels; panel++) variant->multiply_panel(&l, i, panel);
+    record(l.y, l.rows * l.outputs * sizeof(float));
+
+    float *row = array(l.inputs * sizeof(float));
+    variant->embed(&l.weights, below(l.weights.panels * PANEL), l.inputs, row);
+    record(row, l.inputs * sizeof(float));
+}
+
+static void attention(const Variant *variant, int index, Format format) {
+    static const Size head_sizes[] = {8, 16, 24, 64, 80, 128, 20, MAX_HEAD_SIZE};
+    Attention a = {
+        .kv_heads = 1 + below(2), .head_size = head_sizes[index % 8], .format = format, .scale = 0.3f};
+    Size group = 1 + below(3), width = 1 + below(a.head_size > 128 ? 3 : 24),
+         start = below(3) ? below(150) : 0;
+    a.heads = a.kv_heads * group, a.capacity = divide_up(start + width, PANEL) * PANEL;
+    a.window = below(2) ? 1 + below(80) : 0;
+    a.softcap = below(3) ? 0 : 5;
+    a.rotary_pairs = below(3) * a.head_size / 4;
+    if (a.rotary_pairs) {
+        a.cos = floats((start + width) * a.rotary_pairs, 1);
+        a.sin = floats((start + width) * a.rotary_pairs, 1);
+    }
+    Size cache = a.kv_heads * a.capacity * a.head_size, results = width * a.heads * a.head_size;
+    a.qkv = floats(width * (a.heads + 2 * a.kv_heads) * a.head_size, 3);
+    a.keys = numbers(format, cache, 3);
+    a.values = numbers(format, cache, 3);
+    a.y = array(results * sizeof(float));
+    int32_t *tokens = array(width * sizeof(int32_t));
+    for (Size i = 0; i < width; i++) tokens[i] = (int32_t)(width - 1 - i);
+
+    Sequence sequence = {0, start, width, tokens};
+    for (Size head = 0; head < a.kv_heads; head++) {
+        variant->store_head(&a, &sequence, head);
+        for (Size q = 0; q < width * group; q += BLOCK_QUERIES) variant->attend(&a, &sequence, head, q);
+    }
+    record(a.y, results * sizeof(float));
+    record(a.keys, cache * format / 8);
+    record(a.values, cache * format / 8);
+}
+
+static void row_steps(const Variant *variant, int index, Format format) {
+    Size size = 1 + below(index % 2 ? 100 : 3000), count = smaller(size, TOP_CANDIDATES);
+    float *x = floats(size, 60), *y = array(size * sizeof(float)), *top = array(count * sizeof(float));
+    Norm norm = some_norm(size);
+    variant->normalize(&norm, x, size, y);
+    record(y, size * sizeof(float));
+
+    int32_t *ids = array(count * sizeof(int32_t));
+    if (size > 1) x[below(size)] = -INFINITY;
+    float denominator = variant->reduce_logits(x, size, 1.25f, top, ids);
+    record(&denominator, sizeof denominator);
+    record(top, count * sizeof(float));
+    record(ids, count * sizeof(int32_t));
+}
+
+static const struct {
+    const char *name;
+    void (*run)(const Variant *, int, Format);
+    Format format;
+} kinds[] = {
+    {"linear", linear, INT4},          {"linear", linear, INT8},          {"linear", linear, FLOAT16},
+    {"linear", linear, FLOAT32},       {"attention", attention, FLOAT16}, {"attention", attention, FLOAT32},
+    {"row steps", row_steps, FLOAT32},
+};
+enum { KINDS = sizeof kinds / sizeof kinds[0] };
+
+static uint64_t run_case(const Variant *variant, int kind, int index) {
+    state = (uint64_t)(1000 * kind + index) * 0x9e3779b97f4a7c15u, digest = 0;
+    kinds[kind].run(variant, index, kinds[kind].format);
+    while (array_count) free(arrays[--array_count]);
+    return digest;
+}
+
+static void compare(const char *name, const Variant *variant) {
+    static uint64_t expected[KINDS][CASES];
+    uint64_t total = 0;
+    for (int kind = 0; kind < KINDS; kind++)
+        for (int index = 0; index < CASES; index++) {
+            uint64_t *wanted = &expected[kind][index];
+            if (!*wanted) *wanted = run_case(&reference_variant, kind, index);
+            if (variant != &reference_variant && run_case(variant, kind, index) != *wanted) {
+                fprintf(stderr, "%s differs: %s in %d bits, case %d\n", name, kinds[kind].name,
+                        kinds[kind].format, index);
+                exit(1);
+            }
+            total = total * 31 + *wanted;
+        }
+    printf("%s %llx\n", name, (unsigned long long)total);
+}
+
+int main(void) {
+#ifdef EMULATED
+    extern const Variant EMULATED;
+    compare("emulated", &EMULATED);
+#else
+    for (int i = 0; variant_name(i); i++) compare(variant_name(i), find_variant(variant_name(i)));
+#endif
+    return 0;
+}
