@@ -35,6 +35,7 @@ Speeds = dict[str, dict[int, float]]
 
 ROWS = ("clients", "plain", "library", "second-turn")
 AUTO, OFF, PLAIN, LIBRARY = "specdec", "specdec, speculate=off", "specdec, plain unpadded", "specdec library"
+BASELINE = "baseline"
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Setup:
     history_tokens: int
     context: int
     threads: int
+    baseline: tuple[Path, Path] | None
     llama_server: Path | None
     llama_settings: tuple[str, ...]
     gguf: Path | None
@@ -120,6 +122,10 @@ def start_contenders(setup: Setup, stack: contextlib.ExitStack) -> tuple[LiveSer
         contenders[AUTO] = functools.partial(ask_specdec, ours, "auto")
     if "clients" in setup.rows:
         contenders[OFF] = functools.partial(ask_specdec, ours, "off")
+        if setup.baseline:
+            python, bundle = setup.baseline
+            other = stack.enter_context(specdec_server(bundle, *flags, python=python))
+            contenders[BASELINE] = functools.partial(ask_specdec, other, "auto")
         for setting in setup.llama_settings if setup.llama_server else ():
             peer = stack.enter_context(llama_server(setup, setting))
             contenders[f"llama-server, {setting}"] = functools.partial(ask_llama, peer)
@@ -197,6 +203,8 @@ def ratios(speeds: Speeds, second_turn: dict[str, float]) -> dict[str, float]:
             found[f"{clients} at once, against the best peer ({best})"] = speed / speeds[best][clients]
         if OFF in speeds:
             found[f"{clients} at once, against speculate=off"] = speed / speeds[OFF][clients]
+        if BASELINE in speeds:
+            found[f"{clients} at once, against the baseline"] = speed / speeds[BASELINE][clients]
     if PLAIN in speeds:
         found[f"{max(ours)} at once, against unpadded plain decoding of 1"] = (
             ours[max(ours)] / speeds[PLAIN][1]
@@ -249,6 +257,12 @@ COUNT = click.IntRange(1)
 @click.option("--history-tokens", type=COUNT, default=1000, help="Length of the first turn of the chat.")
 @click.option("--context", type=COUNT, default=2048, help="Tokens a slot.")
 @click.option("--threads", type=COUNT, default=2)
+@click.option(
+    "--baseline",
+    type=(FILE, FILE),
+    metavar="PYTHON BUNDLE",
+    help="Another installation of specdec, and its bundle.",
+)
 @click.option("--llama-server", type=FILE, help="The program.")
 @click.option(
     "--llama-setting",

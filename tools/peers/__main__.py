@@ -14,7 +14,7 @@ from specdec.errors import SpecdecError
 from specdec.text import Tokenizer
 
 from .chart import svg
-from .race import CONTENDERS, PEERS, SETTINGS, Race, lengthen, precision_of, read_runs
+from .race import BASELINE, CONTENDERS, PEERS, SETTINGS, Race, lengthen, precision_of, read_runs
 from .report import figures, markdown
 from .workshop import GGUF_TYPES, Workshop, set_up
 
@@ -116,10 +116,16 @@ def tune(
     "-c",
     "--contender",
     "names",
-    type=click.Choice(CONTENDERS),
+    type=click.Choice([name for name in CONTENDERS if name != BASELINE]),
     multiple=True,
     default=["plain", "specdec", *PEERS],
     help="Repeatable. A bare genai or llama is its tuned setting.",
+)
+@click.option(
+    "--baseline",
+    type=(EXISTING, EXISTING),
+    metavar="PYTHON BUNDLE",
+    help="Also run another installation of specdec, such as the last release, on a bundle of its own.",
 )
 @prompt_options(limit=None)
 @click.option("--pad-to", type=click.IntRange(1), help="Lengthen each prompt to about this many tokens.")
@@ -131,6 +137,7 @@ def run(
     output: Path,
     resume: bool,
     names: tuple[str, ...],
+    baseline: tuple[Path, Path] | None,
     prompts: Path | None,
     tasks: tuple[str, ...],
     limit: int | None,
@@ -145,7 +152,8 @@ def run(
     if pad_to:
         others, tokenizer = load_questions(prompts), Tokenizer.load(shop.target)
         questions = [lengthen(question, others, tokenizer, pad_to) for question in questions]
-    race = Race(shop, precision_of(bundle), threads, max_tokens, questions)
+    race = Race(shop, precision_of(bundle), threads, max_tokens, questions, baseline)
+    names += (BASELINE,) if baseline else ()
     runs = race.run(list(dict.fromkeys(map(race.best, names))), bundle, output, resume and output.exists())
     click.echo(markdown(figures(runs)))
 

@@ -15,6 +15,8 @@ COLOURS = {
     "specdec": "#0072b2",
     "specdec-sampled": "#56b4e9",
     "specdec-seeded": "#a6d8f5",
+    "specdec-fixed": "#004466",
+    "baseline": "#cc79a7",
     "genai": "#e69f00",
     "llama": "#009e73",
 }

@@ -1,20 +1,14 @@
 """onnxruntime-genai as a contender."""
 
 import json
-import os
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import click
-
-from specdec.bench.turns import Timing
-
-from .workshop import HERE, Workshop
+from .piped import Piped, piped
+from .workshop import Workshop
 
 # Arguments of `set_speculative_options`. It cannot combine a draft model with lookup.
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -25,22 +19,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class Genai:
-    process: "subprocess.Popen[str]"
-
-    def run(self, prompt: list[int], max_tokens: int) -> Timing:
-        print(json.dumps({"prompt": prompt, "max_tokens": max_tokens}), file=self.process.stdin, flush=True)
-        return Timing(**self.reply())
-
-    def reply(self) -> Any:
-        if not (self.process.stdout and (line := self.process.stdout.readline())):
-            raise click.ClickException("onnxruntime-genai stopped. Its own message is above.")
-        return json.loads(line)
-
-
 @contextmanager
-def start(shop: Workshop, precision: str, setting: str, threads: int, context: int) -> Iterator[Genai]:
+def start(shop: Workshop, precision: str, setting: str, threads: int, context: int) -> Iterator[Piped]:
     """`context` has no use here: this peer sizes its cache for each request."""
     with tempfile.TemporaryDirectory(dir=shop.folder) as folder:
         config = _link_model(shop, "target", precision, threads, Path(folder))
@@ -49,22 +29,9 @@ def start(shop: Workshop, precision: str, setting: str, threads: int, context: i
                 "decoder"
             ]
         Path(folder, "genai_config.json").write_text(json.dumps(config), encoding="utf-8")
-        command = [
-            str(shop.python),
-            "-P",
-            str(HERE / "genai_worker.py"),
-            folder,
-            json.dumps(SETTINGS[setting]),
-        ]
-        environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
-        pipe = subprocess.PIPE
-        with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as process:
-            try:
-                contender = Genai(process)
-                contender.reply()
-                yield contender
-            finally:
-                process.terminate()
+        options = json.dumps(SETTINGS[setting])
+        with piped("onnxruntime-genai", shop.python, "genai_worker.py", folder, options) as contender:
+            yield contender
 
 
 def _link_model(shop: Workshop, role: str, precision: str, threads: int, folder: Path) -> Any:

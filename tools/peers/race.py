@@ -20,6 +20,7 @@ from specdec.text import Tokenizer
 from specdec.text.files import read_jsonl
 
 from . import genai, llama
+from .piped import piped
 from .workshop import Workshop
 
 Start = Callable[[Workshop, str, str, int, int], AbstractContextManager[Contender]]
@@ -38,7 +39,8 @@ OURS: dict[str, tuple[bool, dict[str, Any]]] = {
     "specdec-sampled": (True, _SAMPLED),
     "specdec-seeded": (True, _SAMPLED | {"seed": 0}),
 }
-CONTENDERS = [*OURS, *PEERS, *(f"{peer}:{setting}" for peer in PEERS for setting in SETTINGS[peer])]
+BASELINE = "baseline"
+CONTENDERS = [*OURS, BASELINE, *PEERS, *(f"{peer}:{setting}" for peer in PEERS for setting in SETTINGS[peer])]
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Race:
     threads: int
     max_tokens: int
     questions: Sequence[Question]
+    baseline: tuple[Path, Path] | None = None
+    """The Python of another installation of specdec, and a bundle for it."""
 
     def tune(self, peer: str, settings: Sequence[str]) -> None:
         """Let a peer's settings take turns, and record each one's speed."""
@@ -103,6 +107,10 @@ class Race:
                     load = {"provider": "cpu", "threads": self.threads, "reproducible": reproducible}
                     workers[reproducible] = stack.enter_context(Worker(str(bundle), load))
                 contenders[name] = Mode(workers[reproducible], options)
+            elif name == BASELINE and self.baseline:
+                python, its_bundle = self.baseline
+                process = piped("The baseline", python, "baseline_worker.py", its_bundle, self.threads)
+                contenders[name] = stack.enter_context(process)
             else:
                 peer, setting = name.split(":")
                 started = PEERS[peer](self.shop, self.precision, setting, self.threads, context)
