@@ -1,6 +1,6 @@
 """Where a round's time goes: the target, the draft, and the Python around them.
 
-python tools/profile_round.py BUNDLE      a real bundle, with its cost curve and the bandwidth limit
+python tools/profile_round.py BUNDLE      a real bundle
 python tools/profile_round.py             host time alone, on small random models with 150,000 tokens
 """
 
@@ -10,17 +10,12 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from specdec import Engine, backend
+from specdec import Engine
 from specdec.backend.library import ort
-from specdec.bundle import Bundle
 from specdec.decoding.scheduler import Scheduler
-from specdec.model import Row
 from specdec.options import Prompt, RequestOptions
 
 PROMPT = [{"role": "user", "content": "Explain how a lock on a canal lifts a boat, step by step."}]
@@ -90,38 +85,6 @@ def random_bundle(folder: Path) -> Path:
     return folder / "bundle"
 
 
-def print_cost_curve(path: str) -> None:
-    bundle = Bundle.open(path)
-    target, cpu = bundle.manifest.target, backend.choose_provider("cpu")
-    model = backend.load_decoder(bundle, target, cpu, backend.LoadSettings(reproducible=False), "target")
-    widths, filled = (1, 2, 3, 5, 8, 16), 0
-    for past in (200, min(4000, target.context_length - 16)):
-        while filled < past:
-            model.forward([Row(0, filled, [1] * min(200, past - filled), 0)])
-            filled += min(200, past - filled)
-        times = [[_seconds(model.forward, [Row(0, past, [1] * n, n)]) for n in widths] for _ in range(9)]
-        curve = " / ".join(f"{1000 * seconds:.1f}" for seconds in np.median(times, axis=0))
-        print(f"ms at widths {widths} after {past} tokens: {curve}")
-    model.close()
-    size = sum(file.size for file in bundle.files_of(backend.pick_variant(target, cpu)).values())
-    speed = bandwidth()
-    print(f"{size / 1e9:.2f} GB of weights at {speed / 1e9:.1f} GB/s take {1000 * size / speed:.1f} ms")
-
-
-def bandwidth() -> float:
-    """Bytes a second that all threads together read from memory."""
-    arrays = [np.ones(1 << 28, np.int32) for _ in range(backend.default_threads())]
-    with ThreadPoolExecutor(len(arrays)) as pool:
-        seconds = min(_seconds(lambda: list(pool.map(np.max, arrays))) for _ in range(9))
-    return sum(array.nbytes for array in arrays) / seconds
-
-
-def _seconds(function: Callable[..., object], *arguments: object) -> float:
-    start = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - start
-
-
 def main() -> None:
     stopwatch, path = Stopwatch(), sys.argv[1] if len(sys.argv) > 1 else None
     with tempfile.TemporaryDirectory() as folder, Engine.load(path or random_bundle(Path(folder))) as engine:
@@ -130,8 +93,6 @@ def main() -> None:
             stopwatch.report(engine, PROMPT, f"4 guesses, {name}", four | sampling)
         if path:
             stopwatch.report(engine, PROMPT, "planner, greedy", {"max_tokens": 96, "temperature": 0})
-    if path:
-        print_cost_curve(path)
 
 
 if __name__ == "__main__":

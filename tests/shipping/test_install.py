@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from specdec import Engine
-from specdec.backend.kernels import library_path
+from specdec.backend.kernels import find_kernel, library_path
 
 pytestmark = pytest.mark.install
 
@@ -23,16 +23,25 @@ SCRIPTS = "Scripts" if os.name == "nt" else "bin"
 ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"} | {"UV_PYTHON_DOWNLOADS": "never"}
 
 
-def run(*command, cwd=None, stdin=""):
+def run(*command, cwd=None, stdin="", **variables):
+    env = ENVIRONMENT | variables
     done = subprocess.run(
-        list(map(str, command)), cwd=cwd, env=ENVIRONMENT, input=stdin, capture_output=True, encoding="utf-8"
+        list(map(str, command)), cwd=cwd, env=env, input=stdin, capture_output=True, encoding="utf-8"
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
-def uv(*arguments):
-    return run(sys.executable, "-m", "uv", *arguments)
+def uv(*arguments, **variables):
+    return run(sys.executable, "-m", "uv", *arguments, **variables)
+
+
+def path_without_compilers(folder):
+    """A PATH of the shell and git alone."""
+    folder.mkdir()
+    for program in ("sh", "uname", "git", "git-upload-pack"):
+        (folder / program).symlink_to(shutil.which(program))
+    return str(folder)
 
 
 def find_python(version):
@@ -52,8 +61,12 @@ class Site:
         self.folder = folder
         uv("venv", "--python", python, folder)
 
-    def install(self, *arguments):
-        uv("pip", "install", "--python", self.folder, *arguments)
+    def install(self, *arguments, **variables):
+        uv("pip", "install", "--python", self.folder, *arguments, **variables)
+
+    def kernel(self, bundle):
+        program = "import specdec, sys; print(specdec.Engine.load(sys.argv[1]).kernel)"
+        return self.run("python", "-c", program, bundle).strip()
 
     def run(self, program, *arguments, stdin=""):
         return run(self.folder / SCRIPTS / program, *arguments, cwd=self.folder, stdin=stdin)
@@ -99,7 +112,9 @@ def test_each_form_installs_lean_and_generates(form, built, tiny_bundle, expecte
     site = Site(tmp_path / "site")
     url = f"git+{ROOT.as_uri()}" if form == "git" else built[form].as_uri()
     # pip compiles what it installs, and that takes room. Once is enough to weigh it.
-    site.install(f"specdec-onnx[cpu] @ {url}", *["--compile-bytecode"] * (form == "wheel"))
+    flags = ["--compile-bytecode"] * (form == "wheel")
+    site.install(f"specdec-onnx[cpu] @ {url}", *flags, PATH=path_without_compilers(tmp_path / "bin"))
+    assert site.kernel(tiny_bundle) == find_kernel().variant
     assert site.generate(tiny_bundle)["token_ids"] == expected
 
     packages = {
@@ -109,6 +124,15 @@ def test_each_form_installs_lean_and_generates(form, built, tiny_bundle, expecte
     assert not packages & {"torch", "transformers", "optimum", "optimum-onnx", "onnx", "onnx-ir"}
     files = [Path(folder, name) for folder, _, names in os.walk(site.folder) for name in names]
     assert sum(path.lstat().st_size for path in files) < 250e6
+
+
+def test_a_failed_build_installs_without_the_kernel_and_says_so(built, tiny_bundle, expected, tmp_path):
+    site = Site(tmp_path / "site")
+    broken = f"--config-setting=cmake.define.CMAKE_C_COMPILER={shutil.which('false')}"
+    site.install(f"specdec-onnx[cpu] @ {built['sdist'].as_uri()}", broken)
+    assert site.kernel(tiny_bundle) == "None"
+    assert "its library was not built" in site.run("specdec", "doctor")
+    assert site.generate(tiny_bundle)["token_ids"] == expected
 
 
 def test_a_missing_extra_is_named(built, tiny_bundle, tmp_path):

@@ -32,7 +32,7 @@ def code_panels(
     codes = rounded.codes
     if bits == 4:  # so that one mask and one shift each give four inputs in a row
         eights = codes.reshape(len(codes), -1, 2, 4)
-        codes = (eights[:, :, 0] | eights[:, :, 1] << 4).reshape(len(codes), -1)
+        codes = (eights[:, :, 0] | eights[:, :, 1] << np.uint8(4)).reshape(len(codes), -1)
     fours = _columns_of_panels(codes.view(np.uint32), np.uint32, gated)
     panels = Panels(
         fours[..., None].view(np.uint8),

@@ -32,7 +32,7 @@ def round_to_blocks(weight: Array, bits: int, block: int) -> tuple[NDArray[np.ui
     """[N, K] -> codes [N, blocks, block * bits / 8] and scales [N, blocks]. Code 2 ** (bits - 1) is zero."""
     codes, scales = round_to_nearest(pad_columns(weight, block), bits, block)
     codes = codes.reshape(len(codes), -1, block)
-    return codes if bits == 8 else codes[..., 0::2] | codes[..., 1::2] << 4, scales
+    return codes if bits == 8 else codes[..., 0::2] | codes[..., 1::2] << np.uint8(4), scales
 
 
 def store_blocks(graph: Graph, name: str, weight: Array, bits: int, block: int) -> StoredBlocks:

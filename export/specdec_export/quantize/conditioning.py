@@ -74,7 +74,7 @@ class Conditioner:
 
 def _restraint(energy: NDArray[np.floating]) -> NDArray[np.floating]:
     """A weight for each token, so that no massive one decides alone."""
-    return np.minimum(1, 4 * np.median(energy) / energy)
+    return np.asarray(np.minimum(1, 4 * np.median(energy) / energy))
 
 
 def _rotate(rows: Array) -> Array:
