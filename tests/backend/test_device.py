@@ -112,6 +112,7 @@ def test_a_round_never_fetches_a_whole_row(full_bundle, monkeypatch, sampling):
 )
 def test_doctor_catches_the_providers_silent_faults(full_bundle, monkeypatch, webgpu, lifted, failing):
     monkeypatch.setitem(PROVIDERS, "webgpu", dataclasses.replace(webgpu, **lifted))
+    monkeypatch.setenv("SPECDEC_KERNEL", "off")  # so that the device gets the attention of the CPU's graph
     failed = set()
     load = {"max_context": 128, "max_sequences": 2, "graph_capture": False, "reproducible": False}
     for finding in examine(full_bundle, provider="webgpu", **load):

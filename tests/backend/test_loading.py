@@ -79,12 +79,14 @@ def test_onnx_runtimes_own_fallback_is_caught(full_bundle):
         load_decoder(bundle, bundle.manifest.target, absent, LoadSettings(), "target")
 
 
-def test_a_provider_that_leaves_the_work_to_the_cpu_is_caught(full_bundle):
+@pytest.mark.parametrize(("kernel", "left"), [("", "Attention, Linear"), ("off", ".*GroupQueryAttention")])
+def test_a_provider_that_leaves_the_work_to_the_cpu_is_caught(full_bundle, monkeypatch, kernel, left):
+    monkeypatch.setenv("SPECDEC_KERNEL", kernel)
     idle = dataclasses.replace(PROVIDERS["cpu"], runtime_names=("AzureExecutionProvider",))  # takes no node
     if idle.runtime_names[0] not in ort().get_available_providers():
         pytest.skip("this build lacks it")
     bundle = Bundle.open(full_bundle)
-    with pytest.raises(ProviderError, match=r"would leave .*GroupQueryAttention"):
+    with pytest.raises(ProviderError, match=f"would leave {left}"):
         load_decoder(bundle, bundle.manifest.target, idle, LoadSettings(), "target")
 
 

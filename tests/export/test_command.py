@@ -65,7 +65,7 @@ def test_flags_overrule_a_recipe(tiny_bundle: Path, tmp_path: Path) -> None:
     models = Bundle.open(tmp_path / "out").manifest.models
     assert [(m.source, m.variants[0].precision, m.context_length) for m in models] == [
         ("target", "fp32", 32),
-        ("draft", "int8", 32),
+        ("draft", "int4", 32),
     ]
 
 

@@ -36,11 +36,12 @@ def tied(tmp_path_factory: pytest.TempPathFactory) -> Path:
 
 @pytest.mark.parametrize(
     ("precision", "bytes_a_weight", "cache"),
-    [("fp32", 4, "float32"), ("fp16", 2, "float16"), ("int8", 1, "float16"), ("int4", 0.5, "float16")],
+    [("fp32", 4, "float32"), ("fp16", 2, "float16"), ("int8", 1, "float16"), ("int4", 1, "float16")],
 )
 def test_tied_weights_are_stored_once(
     tied: Path, precision: str, bytes_a_weight: float, cache: str, tmp_path: Path
 ) -> None:
+    """In int4 too the head has 8 bits."""
     manifest = export_bundle(tied, tmp_path / "bundle", providers="cpu", precision=precision, max_context=64)
     (variant,) = manifest.target.variants
     assert (variant.precision, variant.cache.dtype) == (precision, cache)

@@ -37,9 +37,9 @@ def uv(*arguments, **variables):
 
 
 def path_without_compilers(folder):
-    """A PATH of the shell and git alone."""
+    """A PATH of git and what its scripts need."""
     folder.mkdir()
-    for program in ("sh", "uname", "git", "git-upload-pack"):
+    for program in ("git", "git-upload-pack", "sh", "uname", "sed", "basename"):
         (folder / program).symlink_to(shutil.which(program))
     return str(folder)
 

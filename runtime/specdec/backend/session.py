@@ -26,7 +26,9 @@ SESSION_CONFIG = {
 }
 FATAL_ONLY = 4  # every error reaches us as an exception; ONNX Runtime need not print it too
 
-HEAVY_OPERATORS = frozenset({"GroupQueryAttention", "MatMul", "MatMulNBits", "FusedMatMul", "Gemm"})
+HEAVY_OPERATORS = frozenset(
+    {"Attention", "GroupQueryAttention", "Linear", "MatMul", "MatMulNBits", "FusedMatMul", "Gemm"}
+)
 """With one of these on the CPU, the model does not run on the device in any useful sense."""
 
 _OUT_OF_MEMORY = re.compile(
