@@ -84,10 +84,16 @@ typedef struct {
     float *y;      // [tokens, heads * head_size]
 } Attention;
 
-// One sequence's part of a pass.
 typedef struct {
-    Size slot, start, width;
-    const int32_t *tokens;  // [width]: rows of `qkv` and `y`
+    Size row;  // of `qkv` and `y`
+    Size position;
+} Token;
+
+// One sequence's part of a pass: `width` tokens from `start` on, and then alternatives up to `count`.
+// An alternative stands in for the token at its position, but no other token sees it and it is not cached.
+typedef struct {
+    Size slot, start, width, count;
+    Token *tokens;
 } Sequence;
 
 // The steps, compiled for one instruction set. Each call is one thread's task.

@@ -60,6 +60,7 @@ class ScriptedModel:
         self.cost, self.clock = cost or (lambda width, context: 0.01), Clock()
         self.name, self.context_length, self.slots = "scripted model", 4096, 4
         self.max_rows, self.max_width, self.max_wanted = 64, 128, 64
+        self.takes_alternatives = least == 1
         vars(self).update(limits)
         self.cache = [[] for _ in range(self.slots)]
         self.passes, self.rows_fetched = [], 0
@@ -68,20 +69,24 @@ class ScriptedModel:
         return max(width, self.least)
 
     def forward(self, rows):
-        width = sum(self.padded(len(row.tokens)) for row in rows)
+        width = sum(self.padded(len(row.tokens)) + len(row.alternatives) for row in rows)
         assert 0 < len({row.slot for row in rows}) == len(rows) <= self.max_rows
-        assert width <= self.max_width and sum(row.wanted for row in rows) <= self.max_wanted
+        assert width <= self.max_width
+        assert sum(row.wanted + len(row.alternatives) for row in rows) <= self.max_wanted
         self.passes.append(rows)
         self.clock.now += self.cost(width, sum(row.start for row in rows))
         if self.sleep:
             time.sleep(self.sleep)
         logits, temperatures = [], []
-        for slot, start, tokens, wanted, temperature in rows:
+        for slot, start, tokens, wanted, temperature, alternatives in rows:
             assert start <= len(self.cache[slot]) and start + len(tokens) <= self.context_length
             assert all(0 <= token < self.vocab_size for token in tokens)
             text = self.cache[slot] = self.cache[slot][:start] + list(tokens)
             logits += [self.logits(text[:end]) for end in range(len(text) - wanted + 1, len(text) + 1)]
-            temperatures += [temperature] * wanted
+            for position, token in alternatives:
+                assert self.takes_alternatives and start <= position < len(text) and token < self.vocab_size
+                logits.append(self.logits([*text[:position], token]))
+            temperatures += [temperature] * (wanted + len(alternatives))
         logits = np.array(logits, float).reshape(-1, self.vocab_size)
         ids = np.argsort(logits, axis=1, kind="stable")[:, ::-1][:, : self.top]  # ties: the highest id first
         shifted = (logits - logits.max(axis=1, keepdims=True)) / np.array(temperatures).reshape(-1, 1)

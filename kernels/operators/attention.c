@@ -4,7 +4,7 @@
 
 #include "node.h"
 
-// Only the stock operators that stand in for this one read TOTAL_LENGTH and GATHER_INDEX.
+// Only the stock operators that stand in for this one read TOTAL_LENGTH.
 enum {
     QKV,
     KEYS,
@@ -38,7 +38,7 @@ static void attend(void *data, size_t task) {
     Size pair = task / job->blocks, first_query = task % job->blocks * BLOCK_QUERIES;
     const Sequence *sequence = &job->sequences[pair % job->count];
     if (job->blocks == 1) store(data, pair);
-    if (first_query < sequence->width * (a->heads / a->kv_heads))
+    if (first_query < sequence->count * (a->heads / a->kv_heads))
         job->variant->attend(a, sequence, pair / job->count, first_query);
 }
 
@@ -64,14 +64,17 @@ static const char *read_shapes(const Call *call, Attention *a) {
     REQUIRE(fits(&in[LAST_POSITIONS], INT32, SHAPE(slots)) && fits(&in[WIDTHS], INT32, SHAPE(slots)) &&
                 fits(&in[SPREAD_INDEX], INT32, SHAPE(slots, FREE)),
             "the lengths do not fit the cache");
+    REQUIRE(fits(&in[GATHER_INDEX], INT32, SHAPE(in[QKV].shape[0])), "the cells do not fit the tokens");
     return NULL;
 }
 
-// Lists the slots that have tokens in this pass.
-static const char *read_sequences(const Call *call, Job *job) {
+// Lists the slots that have tokens in this pass. Each token names its cell in a batch of [slots, widest], and
+// each cell names its token. A token whose cell names another is an alternative to that one.
+static const char *read_sequences(const Call *call, Job *job, Token *listed) {
     const Tensor *in = call->inputs;
     const Attention *a = &job->attention;
     const int32_t *last_positions = in[LAST_POSITIONS].data, *widths = in[WIDTHS].data;
+    const int32_t *cells = in[GATHER_INDEX].data;
     Size tokens = in[QKV].shape[0], widest = in[SPREAD_INDEX].shape[1], total = 0;
     Size limit = smaller(a->capacity / PANEL * PANEL, a->cos ? in[COS].shape[0] : a->capacity);
     for (Size slot = 0; slot < in[KEYS].shape[0]; slot++) {
@@ -79,10 +82,21 @@ static const char *read_sequences(const Call *call, Job *job) {
         if (!width) continue;
         REQUIRE(width > 0 && width <= widest && width <= end && end <= limit, "a row does not fit the cache");
         const int32_t *rows = (const int32_t *)in[SPREAD_INDEX].data + slot * widest;
-        for (Size i = 0; i < width; i++) REQUIRE(rows[i] >= 0 && rows[i] < tokens, "a token is out of range");
-        job->sequences[job->count++] = (Sequence){slot, end - width, width, rows};
-        job->blocks = larger(job->blocks, divide_up(width * (a->heads / a->kv_heads), BLOCK_QUERIES));
-        total += width;
+        Sequence *sequence = &job->sequences[job->count++];
+        *sequence = (Sequence){slot, end - width, width, 0, listed + total};
+        for (Size i = 0; i < width; i++) {
+            REQUIRE(rows[i] >= 0 && rows[i] < tokens, "a token is out of range");
+            REQUIRE(cells[rows[i]] == slot * widest + i, "a token and its cell do not name each other");
+            sequence->tokens[sequence->count++] = (Token){rows[i], sequence->start + i};
+        }
+        for (Size row = 0; row < tokens; row++) {  // a token has one cell, so none is listed twice
+            Size i = cells[row] - slot * widest;
+            if (i >= 0 && i < width && rows[i] != row)
+                sequence->tokens[sequence->count++] = (Token){row, sequence->start + i};
+        }
+        job->blocks =
+            larger(job->blocks, divide_up(sequence->count * (a->heads / a->kv_heads), BLOCK_QUERIES));
+        total += sequence->count;
     }
     REQUIRE(total == tokens, "the rows' widths do not add up to the tokens");
     return NULL;
@@ -97,10 +111,10 @@ static void *present(Call *call, size_t index, const Tensor *past, Format format
     return cache;
 }
 
-static const char *run_job(Call *call, Job *job) {
+static const char *run_job(Call *call, Job *job, Token *tokens) {
     const Tensor *in = call->inputs;
     Attention *a = &job->attention;
-    TRY(read_sequences(call, job));
+    TRY(read_sequences(call, job, tokens));
     a->y = output(call, 0, SHAPE(in[QKV].shape[0], a->heads * a->head_size));
     a->keys = present(call, 1, &in[KEYS], a->format);
     a->values = present(call, 2, &in[VALUES], a->format);
@@ -126,8 +140,10 @@ static const char *run(Call *call) {
                    .format = in[KEYS].type == HALF ? FLOAT16 : FLOAT32,
                }};
     TRY(read_shapes(call, &job.attention));
-    REQUIRE(job.sequences = malloc(in[KEYS].shape[0] * sizeof(Sequence)), "out of memory");
-    const char *complaint = run_job(call, &job);
+    job.sequences = malloc(in[KEYS].shape[0] * sizeof(Sequence));
+    Token *tokens = malloc(in[QKV].shape[0] * sizeof(Token));
+    const char *complaint = job.sequences && tokens ? run_job(call, &job, tokens) : "out of memory";
+    free(tokens);
     free(job.sequences);
     return complaint;
 }

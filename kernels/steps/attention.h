@@ -12,11 +12,12 @@ typedef struct {
     float lanes[LANES];  // the denominator
     float most;          // the score that the denominator and the mixed values are relative to
     Size first, end;     // the positions that it sees
+    Size cached_end;     // an alternative sees itself, and not the cache, at its own position
 } Softmax;
 
 // Head `head` of a token's queries, keys and values laid end to end.
 INLINE const float *head_of(const Attention *a, const Sequence *sequence, Size token, Size head) {
-    return a->qkv + (sequence->tokens[token] * (a->heads + 2 * a->kv_heads) + head) * a->head_size;
+    return a->qkv + (sequence->tokens[token].row * (a->heads + 2 * a->kv_heads) + head) * a->head_size;
 }
 
 INLINE void *cache_of(const Attention *a, void *cache, const Sequence *sequence, Size kv_head) {
@@ -79,31 +80,59 @@ INLINE void update_softmax(const Attention *a, Softmax *softmax, Size start, flo
     add_to_lanes(softmax->lanes, scores, CHUNK);
 }
 
+// A key or value as the cache would give it back.
+INLINE float as_cached(const Attention *a, float x) { return a->format == FLOAT16 ? (float)(Half)x : x; }
+
+// An alternative's score for its own key, by the very operations that `multiply_floats` would take.
+INLINE float own_score(const Attention *a, const Sequence *sequence, Size token, Size kv_head,
+                       float queries[][BLOCK_QUERIES][CHUNK], Size q) {
+    float key[MAX_HEAD_SIZE], score = 0;
+    apply_rotary(a, head_of(a, sequence, token, a->heads + kv_head), sequence->tokens[token].position, key);
+    for (Size i = 0; i < a->head_size; i++)
+        score = fmaf(queries[i / CHUNK][q][i % CHUNK], as_cached(a, key[i]), score);
+    return score;
+}
+
+// The same for its own value, which is the last that it sees.
+INLINE void mix_own_value(const Attention *a, const Sequence *sequence, Size token, Size kv_head,
+                          float weight, float *restrict mixed) {
+    const float *value = head_of(a, sequence, token, a->heads + a->kv_heads + kv_head);
+    for (Size i = 0; i < a->head_size; i++) mixed[i] = fmaf(weight, as_cached(a, value[i]), mixed[i]);
+}
+
+// Whether the query is an alternative whose own position lies in the span at `start`.
+INLINE bool meets_itself(const Softmax *softmax, Size start) {
+    return softmax->cached_end < softmax->end && softmax->cached_end / CHUNK * CHUNK == start;
+}
+
 // Up to BLOCK_QUERIES of the queries that share a key head. They count through a token's heads, then the
 // tokens.
 static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_head, Size first_query) {
     const void *keys = cache_of(a, a->keys, sequence, kv_head),
                *values = cache_of(a, a->values, sequence, kv_head);
     Size group = a->heads / a->kv_heads, size = a->head_size;
-    Size count = smaller(BLOCK_QUERIES, sequence->width * group - first_query);
+    Size count = smaller(BLOCK_QUERIES, sequence->count * group - first_query);
     _Alignas(64) float queries[MAX_HEAD_SIZE / CHUNK][BLOCK_QUERIES][CHUNK];
     _Alignas(64) float scores[BLOCK_QUERIES][CHUNK], mixed[BLOCK_QUERIES * MAX_HEAD_SIZE];
     Softmax softmax[BLOCK_QUERIES];
+    Size first = PTRDIFF_MAX, end = 0;  // the positions that any of them sees
 
     for (Size q = 0; q < count; q++) {
         Size token = (first_query + q) / group, head = kv_head * group + (first_query + q) % group;
-        Size end = sequence->start + token + 1;
+        Size position = sequence->tokens[token].position;
         float query[MAX_HEAD_SIZE];
-        apply_rotary(a, head_of(a, sequence, token, head), end - 1, query);
+        apply_rotary(a, head_of(a, sequence, token, head), position, query);
         for (Size from = 0; from < size; from += CHUNK)
             for (Size i = 0; i < smaller(CHUNK, size - from); i++)
                 queries[from / CHUNK][q][i] = query[from + i] * a->scale;
-        softmax[q] =
-            (Softmax){.most = -INFINITY, .first = a->window ? larger(end - a->window, 0) : 0, .end = end};
+        softmax[q] = (Softmax){.most = -INFINITY,
+                               .first = a->window ? larger(position + 1 - a->window, 0) : 0,
+                               .end = position + 1,
+                               .cached_end = position + (token < sequence->width)};
+        first = smaller(first, softmax[q].first / CHUNK * CHUNK), end = larger(end, softmax[q].end);
     }
     clear(mixed, count * size);
 
-    Size first = softmax[0].first / CHUNK * CHUNK, end = softmax[count - 1].end;
     Size opening = smaller(CHUNK, end - first) * size * a->format / 8;  // the products prefetch the rest
     prefetch_bytes(skip(keys, a->format, first * size), opening);
     prefetch_bytes(skip(values, a->format, first * size), opening);
@@ -116,24 +145,35 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
                                                 skip(keys, a->format, panel * size + from * PANEL),
                                                 (float *)scores + (panel - start), CHUNK});
 
-        for (Size q = 0; q < count; q++) update_softmax(a, &softmax[q], start, scores[q], mixed + q * size);
+        for (Size q = 0; q < count; q++) {
+            if (meets_itself(&softmax[q], start))
+                scores[q][softmax[q].cached_end - start] =
+                    own_score(a, sequence, (first_query + q) / group, kv_head, queries, q);
+            update_softmax(a, &softmax[q], start, scores[q], mixed + q * size);
+        }
 
         // A hidden value is left out, not weighted by 0: a later guess may have made it infinite.
         // Queries that see the same part of the span share a product, which in most spans is all of them.
         for (Size q = 0, next; q < count; q = next) {
-            Size from = larger(softmax[q].first, start), to = smaller(softmax[q].end, start + CHUNK);
+            Size from = larger(softmax[q].first, start), to = smaller(softmax[q].cached_end, start + CHUNK);
             for (next = q + 1; next < count; next++)
-                if (softmax[next].first > from || smaller(softmax[next].end, start + CHUNK) != to) break;
+                if (larger(softmax[next].first, start) != from ||
+                    smaller(softmax[next].cached_end, start + CHUNK) != to)
+                    break;
             if (from < to)
                 multiply_floats(
                     &(FloatProduct){next - q, to - from, size, (float *)scores + q * CHUNK + (from - start),
                                     a->format, skip(values, a->format, from * size), mixed + q * size, size});
         }
+        for (Size q = 0; q < count; q++)
+            if (meets_itself(&softmax[q], start))
+                mix_own_value(a, sequence, (first_query + q) / group, kv_head,
+                              scores[q][softmax[q].cached_end - start], mixed + q * size);
     }
 
     for (Size q = 0; q < count; q++) {
         Size token = (first_query + q) / group, head = kv_head * group + (first_query + q) % group;
-        float *y = a->y + (sequence->tokens[token] * a->heads + head) * size;
+        float *y = a->y + (sequence->tokens[token].row * a->heads + head) * size;
         float inverse = 1 / sum_of_lanes(softmax[q].lanes);
         for (Size i = 0; i < size; i++) y[i] = mixed[q * size + i] * inverse;
     }

@@ -15,6 +15,13 @@ TOP_CANDIDATES = 64
 """How many of the largest logits a graph reports for each position."""
 
 
+class Alternative(NamedTuple):
+    """A second guess for one position of a row. It is scored as if it stood there, but is not cached."""
+
+    position: int
+    token: int
+
+
 class Row(NamedTuple):
     """One sequence's part of a forward pass."""
 
@@ -26,6 +33,8 @@ class Row(NamedTuple):
     """How many of the last positions need scores. 0 in the middle of a prefill."""
     temperature: float = 1.0
     """The temperature, above 0, at which `Scores.mass` is summed."""
+    alternatives: Sequence[Alternative] = ()
+    """Each counts as a wanted token of the pass. Their scores follow those of the row's own positions."""
 
 
 class Scores(NamedTuple):
@@ -55,6 +64,10 @@ class Model(Protocol):
     """Tokens in one pass, all rows together, each counted as `padded` says."""
     max_wanted: int
     """Wanted positions in one pass, all rows together."""
+
+    @property
+    def takes_alternatives(self) -> bool:
+        """Whether a row may have any. Such a model pads nothing."""
 
     def padded(self, width: int) -> int:
         """The width at which a row of `width` tokens really runs."""

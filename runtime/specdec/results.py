@@ -21,6 +21,7 @@ class Stats:
     rounds: int = 0
     """Passes of the target that gave tokens. The last pass of the prefill is the first."""
     drafted: int = 0
+    """Guesses verified, alternatives included."""
     accepted: int = 0
     time_to_first_token: float = 0.0
     """Seconds, the wait in the queue included."""
@@ -47,7 +48,7 @@ class Chunk:
     pieces: list[str] = field(default_factory=list)
     """For each token, the text that it released. They join to `text`."""
     rejected: list[int] = field(default_factory=list)
-    """The guesses that the round threw away. They stood where its last token stands."""
+    """The guesses that the round threw away, if they stood where its last token stands."""
     logprobs: list[TokenLogprobs] | None = None
 
 

@@ -121,18 +121,20 @@ static void attention(const Variant *variant, int index, Format format) {
         a.cos = floats((start + width) * a.rotary_pairs, 1);
         a.sin = floats((start + width) * a.rotary_pairs, 1);
     }
-    Size cache = a.kv_heads * a.capacity * a.head_size, results = width * a.heads * a.head_size;
-    a.qkv = floats(width * (a.heads + 2 * a.kv_heads) * a.head_size, 3);
+    Size cache = a.kv_heads * a.capacity * a.head_size, count = width + below(4);
+    Size results = count * a.heads * a.head_size;
+    a.qkv = floats(count * (a.heads + 2 * a.kv_heads) * a.head_size, 3);
     a.keys = numbers(format, cache, 3);
     a.values = numbers(format, cache, 3);
     a.y = array(results * sizeof(float));
-    int32_t *tokens = array(width * sizeof(int32_t));
-    for (Size i = 0; i < width; i++) tokens[i] = (int32_t)(width - 1 - i);
+    Token *tokens = array(count * sizeof(Token));
+    for (Size i = 0; i < count; i++)
+        tokens[i] = (Token){count - 1 - i, start + (i < width ? i : below(width))};
 
-    Sequence sequence = {0, start, width, tokens};
+    Sequence sequence = {0, start, width, count, tokens};
     for (Size head = 0; head < a.kv_heads; head++) {
         variant->store_head(&a, &sequence, head);
-        for (Size q = 0; q < width * group; q += BLOCK_QUERIES) variant->attend(&a, &sequence, head, q);
+        for (Size q = 0; q < count * group; q += BLOCK_QUERIES) variant->attend(&a, &sequence, head, q);
     }
     record(a.y, results * sizeof(float));
     record(a.keys, cache * format / 8);

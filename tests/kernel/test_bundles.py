@@ -13,14 +13,14 @@ import pytest
 from click.testing import CliRunner
 
 import tiny
-from backend.support import altered, load
+from backend.support import all_logits, altered, load
 from backend.test_probe import assert_cuts_agree, prints
 from exported import drive, expected, scores, text_ids
 from specdec import BundleError, Engine, ProviderError
 from specdec.backend import kernels, probe
 from specdec.backend.padding import Padding
 from specdec.cli.main import main
-from specdec.model import Row
+from specdec.model import Alternative, Row
 from specdec_export import export_bundle
 
 # No size is a multiple of a panel or a chunk.
@@ -56,6 +56,33 @@ def test_every_width_and_batch_gives_the_same_bits_with_no_padding_and_no_probe(
     model = load(odd[1], slots=3, reproducible=True, threads=2)
     assert model.kernel == kernels.find_kernel().variant and model.padding == Padding()
     assert_cuts_agree(model, 512)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3", "gemma3_text"])
+def test_alternatives_get_the_bits_of_plain_steps(family, tmp_path):
+    source = tiny.checkpoint(tmp_path / "model", family)
+    export_bundle(source, tmp_path / "bundle", providers="cpu", precision="int8")
+    model, text = load(tmp_path / "bundle", slots=3), random.Random(0).choices(range(250), k=68)
+    model.forward([Row(0, 0, text[:61], 0), Row(2, 0, text[:20], 0)])
+    rows = [
+        Row(2, 20, text[20:23], 2, 1.0, [Alternative(22, 5)]),
+        Row(0, 61, text[61:], 7, 1.0, [Alternative(67, 9), Alternative(62, 8), Alternative(64, 7)]),
+    ]
+    found, wanted = all_logits(model.forward(rows)), []
+    for row in rows:
+        end = row.start + len(row.tokens)
+        wanted += [text[:length] for length in range(end - row.wanted + 1, end + 1)]
+        wanted += [[*text[:position], token] for position, token in row.alternatives]
+    for logits, tokens in zip(found, wanted, strict=True):
+        np.testing.assert_array_equal(logits, model.forward([Row(1, 0, tokens, 1)]).logits(0))
+
+
+def test_stock_operators_are_given_no_alternatives(tiny_int8_bundle, monkeypatch):
+    monkeypatch.setenv("SPECDEC_KERNEL", "off")
+    model = load(tiny_int8_bundle)
+    assert not model.takes_alternatives
+    with pytest.raises(ValueError, match="cannot score the alternatives"):
+        model.forward([Row(0, 0, [1, 2], 2, 1.0, [Alternative(1, 3)])])
 
 
 def test_every_installed_variant_and_thread_count_gives_the_same_bits(odd, monkeypatch):

@@ -104,7 +104,7 @@ ATTENTION = Node(
         "total": ints([150]),
         "widths": ints([150, 0, 2]),
         "spread": ints([range(2, 152), [0] * 150, [0, 1] + [0] * 148]),
-        "gather": ints([0]),
+        "gather": ints([300, 301, *range(150)]),
         "cos": np.cos(ANGLES),
         "sin": np.sin(ANGLES),
     },
@@ -182,6 +182,23 @@ def test_attention_over_several_spans(window, softcap):
     assert np.isnan(keys[1]).all()
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize(("window", "softcap"), [(None, None), (70, None), (1, 2.0)])
+def test_an_alternative_gets_the_bits_of_a_token_in_its_place_and_leaves_no_trace(dtype, window, softcap):
+    caches = {name: ATTENTION.inputs[name].astype(dtype) for name in ("keys", "cached_values")}
+    node = ATTENTION.changed(**caches, window=window, softcap=softcap)
+    qkv, gather = node.inputs["qkv"], node.inputs["gather"]
+    rows = [151, 2, 66, 1, 65, 66, 0]  # both ends of a row and of a span, and one place twice
+    others = normal(len(rows), qkv.shape[1])
+    y, *presents = node.changed(qkv=np.vstack([qkv, others]), gather=ints([*gather, *gather[rows]])).run()
+    for with_them, without in zip([y[:152], *presents], node.run(), strict=True):
+        np.testing.assert_array_equal(with_them, without)
+    for row, other, result in zip(rows, others, y[152:], strict=True):
+        in_place = qkv.copy()
+        in_place[row] = other
+        np.testing.assert_array_equal(result, node.changed(qkv=in_place).run()[0][row])
+
+
 def test_an_overflowing_guess_leaves_the_tokens_before_it_alone():
     qkv = ATTENTION.inputs["qkv"].copy()
     qkv[[1, 151]] = 1e30
@@ -236,6 +253,8 @@ def test_one_bad_logit_makes_the_denominator_nan(poison, position):
         (ATTENTION, {"cos": normal(100, 4), "sin": normal(100, 4)}, "does not fit the cache"),
         (ATTENTION, {"sin": None}, "rotary tables"),
         (ATTENTION, {"widths": ints([150, 0, 1])}, "do not add up"),
+        (ATTENTION, {"gather": ints(range(151))}, "cells do not fit"),
+        (ATTENTION, {"gather": ints(range(152))}, "do not name each other"),
         (ATTENTION, {"spread": ints([[152] * 150] * 3)}, "out of range"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

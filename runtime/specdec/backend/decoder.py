@@ -82,14 +82,19 @@ class Decoder:
         self.max_rows = 1 if padding.fixed or padding.alone else self._rows
         self._lone_steps.clear()
 
+    @property
+    def takes_alternatives(self) -> bool:
+        """Only our kernel's attention knows them, and only its bits are known to be those of a plain step."""
+        return self.width_invariant and self.provider.on_host and self.padding == Padding()
+
     def padded(self, width: int) -> int:
         return self._widths[width] if width <= self.max_width else self.padding(width)
 
     def forward(self, rows: Sequence[Row]) -> Scores:
-        if len(rows) != 1 or self._least_total:
+        if len(rows) != 1 or self._least_total or rows[0].alternatives:
             return self._forward_batch(rows)
         # The same as below for a row that has its binding to itself, in a few microseconds.
-        slot, start, tokens, wanted, temperature = row = rows[0]
+        slot, start, tokens, wanted, temperature, _ = row = rows[0]
         self._check(row)
         width = len(tokens)
         key = (slot, self._sides[slot], width, wanted)
@@ -111,11 +116,12 @@ class Decoder:
             self._check(row)
         step = self._step_for(rows)
         widths = [self._widths[len(row.tokens)] for row in rows]
-        layout = [(row.slot, len(row.tokens), row.wanted, row.temperature) for row in rows], widths
+        places = [[position - row.start for position, _ in row.alternatives] for row in rows]
+        layout = [(row.slot, len(row.tokens), row.wanted, row.temperature) for row in rows], widths, places
         if step.layout != layout:
             step.arrange(rows, widths)
             step.layout = layout
-        step.write_tokens(*itertools.chain.from_iterable(row.tokens for row in rows))
+        step.write_tokens(*itertools.chain.from_iterable(map(_all_tokens, rows)))
         # An idle slot has width 0 and keeps its length, which the operator wants to be 1 at least.
         span, offset = step.shape.span, 0
         ends = [max(self._lengths[slot], 1) for slot in span]
@@ -123,10 +129,13 @@ class Decoder:
             ends[row.slot - span.start] = row.start + width
             step.positions[offset : offset + width] = self._positions[row.start : row.start + width]
             offset += width
+            for position, _ in row.alternatives:
+                step.positions[offset] = position
+                offset += 1
         for index, end in enumerate(ends):
             step.last_positions[index] = end - 1
         step.total_length[0] = max(self._least_total, *ends)
-        return self._run(step, rows, sum(row.wanted for row in rows))
+        return self._run(step, rows, _wanted(rows))
 
     def _run(self, step: Step, rows: Sequence[Row], wanted: int) -> Scores:
         try:
@@ -168,11 +177,15 @@ class Decoder:
         del self._cache, self._outputs
 
     def _check(self, row: Row) -> None:
-        slot, start, tokens, wanted, _ = row
+        slot, start, tokens, wanted, _, alternatives = row
         if not (0 <= slot < self.slots and 0 <= start <= self._lengths[slot]):
             raise ValueError(f"position {start} lies past the end of slot {slot} of the {self.name}")
         if not 0 <= wanted <= len(tokens) <= self.context_length - start or not len(tokens):
             raise ValueError(f"{len(tokens)} tokens at {start}, {wanted} wanted, do not fit the {self.name}")
+        if alternatives:
+            if not self.takes_alternatives or any(not 0 <= p - start < len(tokens) for p, _ in alternatives):
+                raise ValueError(f"the {self.name} cannot score the alternatives {alternatives}")
+            tokens = _all_tokens(row)
         if max(tokens) >= self.vocab_size or min(tokens) < 0:  # a quantised embedding would answer with zeros
             raise ValueError(f"a token lies outside the vocabulary of the {self.name}")
 
@@ -186,8 +199,8 @@ class Decoder:
         if self.session is None:
             raise ProviderError(f"The {self.name} has been closed. Load it again.")
         slots = {row.slot for row in rows}
-        widths = [self.padded(len(row.tokens)) for row in rows]
-        tokens, wanted = sum(widths), sum(row.wanted for row in rows)
+        widths = [self.padded(len(row.tokens)) + len(row.alternatives) for row in rows]
+        tokens, wanted = sum(widths), _wanted(rows)
         if (
             not 0 < len(slots) == len(rows) <= self.max_rows
             or tokens > self.max_width
@@ -224,3 +237,11 @@ class Decoder:
         places = zip(names, self.session.get_input_memory_infos(), strict=True)
         on_host = {name for name, place in places if place.name.lower().startswith("cpu")}
         return {name: None if name in on_host else self.device for name in sorted(inputs)}
+
+
+def _all_tokens(row: Row) -> list[int]:
+    return [*row.tokens, *[token for _, token in row.alternatives]]
+
+
+def _wanted(rows: Sequence[Row]) -> int:
+    return sum([row.wanted + len(row.alternatives) for row in rows])

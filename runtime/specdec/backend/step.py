@@ -119,12 +119,22 @@ class Step:
             arrays["spread_index"][batch, :width] = _COUNTING[offset : offset + width]
             arrays["gather_index"][0, offset : offset + width] = _COUNTING[:width] + batch * widest
             index[wanted : wanted + row.wanted] = _COUNTING[end - row.wanted : end]
-            heat[wanted : wanted + row.wanted] = min(1 / row.temperature, _LARGEST)
+            heat[wanted : wanted + row.wanted + len(row.alternatives)] = min(1 / row.temperature, _LARGEST)
             offset, wanted = offset + width, wanted + row.wanted
+            for position, _ in row.alternatives:  # it names the cell of the token that it stands in for
+                arrays["gather_index"][0, offset], index[wanted] = (
+                    batch * widest + position - row.start,
+                    offset,
+                )
+                offset, wanted = offset + 1, wanted + 1
         index[wanted:], heat[wanted:] = 0, 1
         # The padding is token 0. It follows the real tokens, so none of them attends to it.
-        sizes = zip((len(row.tokens) for row in rows), widths, strict=True)
-        packer = struct.Struct("".join(f"{real}I{4 * (width - real)}x" for real, width in sizes))
+        packer = struct.Struct(
+            "".join(
+                f"{len(row.tokens)}I{4 * (width - len(row.tokens))}x{len(row.alternatives)}I"
+                for row, width in zip(rows, widths, strict=True)
+            )
+        )
         self.write_tokens = functools.partial(packer.pack_into, self.ids, 0)
 
     def run(self) -> None:

@@ -29,7 +29,7 @@ class StockDecoder:
     max_rows = 1
     captured_widths: tuple[int, ...] = ()
     kernel: str | None = None
-    width_invariant = False
+    width_invariant = takes_alternatives = False
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class StockDecoder:
 
     def forward(self, rows: Sequence[Row]) -> Scores:
         self._check(rows)
-        slot, start, tokens, wanted, temperature = rows[0]
+        slot, start, tokens, wanted, temperature, _ = rows[0]
         count, width = len(tokens), self.padding(len(tokens))
         values = {
             "input_ids": np.pad(np.asarray(tokens), (0, width - count)),
@@ -111,7 +111,7 @@ class StockDecoder:
             raise ProviderError(f"The {self.name} has been closed. Load it again.")
         if len(rows) != 1:
             raise ValueError(f"the {self.name} takes one row a pass, not {len(rows)}")
-        slot, start, tokens, wanted, _ = rows[0]
+        slot, start, tokens, wanted, *_ = rows[0]
         if not (0 <= slot < self.slots and 0 <= start <= self._lengths[slot]):
             raise ValueError(f"position {start} lies past the end of slot {slot} of the {self.name}")
         if not 0 <= wanted <= len(tokens) <= min(self.max_width, self.context_length - start) or not len(

@@ -1,5 +1,6 @@
 """How often each class of offer turns out right, learned as the text goes."""
 
+from bisect import bisect_right
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ PRIOR_WEIGHT = 4
 """A drafter's prior counts as this many outcomes."""
 INHERITED_WEIGHT = 20
 """What other requests have shown counts as this many outcomes, at most, in a new one."""
+_RUNNER_UP_CLASSES = (0.04, 0.08, 0.15, 0.25)
 
 
 @dataclass(slots=True)
@@ -93,7 +95,7 @@ class HitRates:
         bets = track.bets[position]
         agreement = None if free is None or model.token is None else free.token == model.token
         rate = self.get(track, (model.origin, model.evidence, agreement), model.prior)
-        bets += (model, rate), (model, self.of_model(track))
+        bets += (model, self.of_model(track)), (model, rate)
         if free is None or free.token is None:
             return model, rate.value
         if model.belief is not None:
@@ -104,3 +106,18 @@ class HitRates:
             bets.append((free, seconded))
             free_rate = seconded.value
         return (free, free_rate) if free_rate > rate.value else (model, rate.value)
+
+    def rivals(self, track: Track, position: int, taken: int) -> list[tuple[Offer, float]]:
+        """The other tokens in view at a position, with their hit rates: offers that lost, and runners-up."""
+        bets = track.bets[position]
+        offers = {offer.origin: (offer, rate.value) for offer, rate in bets}  # the last bet knows most
+        by_token = {offer.token: (offer, rate) for offer, rate in offers.values()}
+        for offer, _ in offers.values():
+            for token, probability in offer.runners_up:
+                if token not in by_token:
+                    level = bisect_right(_RUNNER_UP_CLASSES, probability)
+                    runner_up = Offer(offer.origin, token, ("runner-up", level), probability)
+                    rate = self.get(track, (runner_up.origin, runner_up.evidence), runner_up.prior)
+                    bets.append((runner_up, rate))
+                    by_token[token] = runner_up, rate.value
+        return [rival for token, rival in by_token.items() if token != taken]

@@ -82,6 +82,19 @@ class Planner:
         later_cost = self._price * self.draft_cost.step if from_model else 0.0
         return self._profit(track, rate, rate, later_cost, enough=0.0) > 0
 
+    def add_alternatives(self, chances: Sequence[float]) -> int:
+        """How many alternatives are worth a row each, given their chances of a hit, the highest first."""
+        curve, width = self._curve, self.width
+        count, best, earned = 0, 0.0, 0.0
+        for rows, chance in enumerate(chances[: len(curve) - 1 - width], 1):
+            earned += chance
+            cost = self._row_price * (curve[width + rows] - curve[width])
+            # One that hits is not in the cache, so it takes a row of the next pass too.
+            if (profit := earned - cost - earned * cost / rows) > best:
+                count, best = rows, profit
+        self.width += count
+        return count
+
     def worth_reading(self, unread: range, horizon: int) -> bool:
         """Should the draft model read all of this, with `horizon` tokens still to come, or skim it?"""
         return self._price * self.draft_cost.catching_up(unread) < READING_GAIN * horizon

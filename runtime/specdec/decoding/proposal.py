@@ -30,6 +30,8 @@ class Offer(NamedTuple):
     q: Distribution | None = None
     belief: Callable[[int], float] | None = None
     """A model's probability for any token: a second opinion on the other drafters' offers."""
+    runners_up: tuple[tuple[int, float], ...] = ()
+    """A model's next likeliest tokens after `token`, with its probabilities for them."""
 
     def hit(self, token: int, p: float) -> float:
         """Given the target's `token`, which had probability `p`: an unbiased estimate of acceptance."""

@@ -1,11 +1,13 @@
 """Step one, speculate: grow each sequence's proposal from the drafters' offers, a position at a time."""
 
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from specdec.decoding.planner import Planner, Question
 from specdec.decoding.proposal import SKIMMED, CostlyDrafter, Drafter, Guess, Offer
 from specdec.decoding.sequence import Sequence
 from specdec.errors import SpecdecError
+from specdec.model import Alternative
 from specdec.options import MAX_DRAFT_TOKENS
 
 HORIZON = 96
@@ -13,6 +15,18 @@ HORIZON = 96
 
 Choice = tuple[Offer | None, float]
 """The best offer for a position, and its hit rate."""
+LEAST_CHANCE = 0.02
+"""Even a row that the planner takes for free costs the host some time."""
+
+
+class Rival(NamedTuple):
+    """A token that could be verified as an alternative to a guess."""
+
+    chance: float
+    """That the guesses before its position are accepted, and the target then chooses it."""
+    sequence: Sequence
+    alternative: Alternative
+    origin: str
 
 
 class Proposer:
@@ -27,9 +41,10 @@ class Proposer:
         self._free_drafters = list(free_drafters)
         self._clock = clock
 
-    def propose(self, sequences: list[Sequence], room: int, alone: bool) -> None:
+    def propose(self, sequences: list[Sequence], room: int, alone: bool, alternatives: bool) -> None:
         """Add up to `room` guesses in all. If `alone`, nobody waits on the draft's prefill."""
         planner = self.planner
+        rivals: list[Rival] = []
         growing = [sequence for sequence in sequences if sequence.options.speculate != "off"]
         while room > 0 and (growing := [sequence for sequence in growing if self._can_grow(sequence)]):
             choices = {sequence: self._free_choice(sequence) for sequence in growing}
@@ -48,10 +63,16 @@ class Proposer:
                 if sequence.options.draft_tokens or planner.worth_verifying(
                     track, rate, self._from_model(offer)
                 ):
+                    if alternatives:
+                        rivals += self._rivals(sequence, offer)
                     self._take(sequence, offer)
                     planner.add(track, rate)
                     growing.append(sequence)
                     room -= 1
+
+        rivals.sort(key=lambda rival: -rival.chance)
+        for rival in rivals[: planner.add_alternatives([rival.chance for rival in rivals[:room]])]:
+            rival.sequence.alternatives[rival.alternative] = rival.origin
 
     def run_ahead(self, sequence: Sequence, steps: int) -> None:
         """Guess on while the target verifies, as if it were going to accept everything."""
@@ -63,6 +84,20 @@ class Proposer:
             if (offer := choices[sequence][0]) is None:
                 return
             self._take(sequence, offer)
+
+    def _rivals(self, sequence: Sequence, taken: Offer) -> list[Rival]:
+        """Choosing among them looks at the guess, which rejection sampling forbids."""
+        sampler, options, track = sequence.sampler, sequence.options, sequence.track
+        if taken.token is None or options.draft_tokens or not (sampler.greedy or options.seed is not None):
+            return []
+        return [
+            Rival(chance, sequence, Alternative(sampler.position, token), offer.origin)
+            for offer, rate in self.planner.hit_rates.rivals(track, sampler.position, taken.token)
+            if (chance := track.survival * rate) >= LEAST_CHANCE
+            and (token := offer.token) is not None
+            and token < sampler.vocab_size
+            and token not in sequence.end_tokens
+        ]
 
     def _can_grow(self, sequence: Sequence) -> bool:
         fixed = sequence.options.draft_tokens

@@ -15,7 +15,7 @@ from specdec.decoding.proposer import Proposer
 from specdec.decoding.sampler import logprobs
 from specdec.decoding.sequence import Sequence
 from specdec.errors import SpecdecError
-from specdec.model import Row, Scores, fitting, not_a_number
+from specdec.model import Alternative, Row, Scores, fitting, not_a_number
 from specdec.results import Stats
 
 SHARED_PREFILL = 64
@@ -47,10 +47,10 @@ class Round:
             prefill_width = sum([self.target.model.padded(len(row.tokens)) for row in prefills.values()])
             planner.begin([sequence.track for sequence in decoding], context, prefill_width)
             room = self.target.model.max_wanted - len(prefills) - sum([s.track.width for s in decoding])
-            self.proposer.propose(decoding, room, alone)
+            self.proposer.propose(decoding, room, alone, self.target.model.takes_alternatives)
 
         # 2. Verify: one pass scores the last token and every guess after it.
-        rows = {sequence: _verify_row(sequence) for sequence in decoding} | prefills
+        rows = {sequence: self._verify_row(sequence) for sequence in decoding} | prefills
         steps_ahead = self._steps_ahead(decoding[0]) if self._beside and decoding and alone else 0
         verify_start = self.clock()
         scores = self._verify(rows, steps_ahead)
@@ -67,7 +67,7 @@ class Round:
                         sequence.slot
                     )  # what it holds may be NaN, and so is no prefix to reuse
                     sequence.fail(error)
-            index += row.wanted
+            index += row.wanted + len(row.alternatives)
 
         if steps_ahead:
             decoding[0].stats.overlapped_rounds += 1
@@ -80,25 +80,33 @@ class Round:
 
     def _accept(self, sequence: Sequence, scores: Scores, first: int, count: int) -> None:
         """Commit the guesses that the target agrees with, and then one token of its own."""
-        sampler, wanted_logprobs = sequence.sampler, sequence.options.logprobs
         guesses, sequence.guesses = sequence.guesses, []
-        sampler.rewind(len(sequence.tokens))
+        alternatives, sequence.alternatives = sequence.alternatives, {}
+        sequence.sampler.rewind(len(sequence.tokens))
         accepted = 0
         for index in range(first, first + count):
-            if not math.isfinite(scores.mass.item(index)):
-                raise not_a_number(self.target.model)
             guess = guesses[accepted] if accepted < len(guesses) else None
-            token, p = sampler.choose(scores, index, guess)
-            sequence.track.settle(sampler.position, token, p)
+            token = self._choose(sequence, scores, index, guess)
+            choice = Alternative(len(sequence.tokens), token)
             if hit := (guess is not None and token == guess.token):
                 origin = guesses[accepted].origin
                 accepted += 1
             else:
-                origin = "corrected" if guess else "bonus" if guesses else "target"
-            report = None if wanted_logprobs is None else logprobs(scores, index, token, wanted_logprobs)
-            sequence.commit(token, origin, report)
+                origin = alternatives.get(choice, "corrected" if guess else "bonus" if guesses else "target")
+            _commit(sequence, scores, index, token, origin)
             if not hit or sequence.finish_reason:
                 break
+
+        # Guesses past the end of the text count nowhere, nor do those past the pass.
+        verified = guesses[: accepted if hit else max(count - 1, accepted + 1)]
+        origins = [guess.origin for guess in verified]
+        hits, rejected = origins[:accepted], [guess.token for guess in verified[accepted:]]
+        if choice in alternatives:  # the pass has scored the position after it too
+            hits, rejected = [*hits, origin], []
+            sequence.track.bets.clear()
+            if not sequence.finish_reason:
+                index = first + count + list(alternatives).index(choice)
+                _commit(sequence, scores, index, self._choose(sequence, scores, index, None), "bonus")
 
         if hit and not sequence.finish_reason:
             # Even the guess at the bonus position held, so those drafted beyond it open the next proposal.
@@ -106,10 +114,27 @@ class Round:
                 sequence.propose(guess)
         else:
             sequence.track.bets.clear()
-        # Guesses past the end of the text count nowhere, nor do those past the pass.
-        verified = guesses[: accepted if hit else max(count - 1, accepted + 1)]
-        _count(sequence.stats, verified, accepted)
-        sequence.publish(self.clock(), [guess.token for guess in verified[accepted:]])
+        _count(sequence.stats, [*origins, *alternatives.values()], hits)
+        sequence.publish(self.clock(), rejected)
+
+    def _choose(self, sequence: Sequence, scores: Scores, index: int, guess: Guess | None) -> int:
+        if not math.isfinite(scores.mass.item(index)):
+            raise not_a_number(self.target.model)
+        token, p = sequence.sampler.choose(scores, index, guess)
+        sequence.track.settle(sequence.sampler.position, token, p)
+        return token
+
+    def _uncached(self, sequence: Sequence) -> list[int]:
+        """The last committed token, and the one before it if that was an alternative."""
+        tokens, held = sequence.tokens, self.target.held[sequence.slot]
+        return tokens[-1:] if held[len(tokens) - 2] == tokens[-2] else tokens[-2:]
+
+    def _verify_row(self, sequence: Sequence) -> Row:
+        """Starting at the last committed token is the whole rollback: rejected guesses are written over."""
+        uncached, guesses = self._uncached(sequence), [guess.token for guess in sequence.guesses]
+        start, temperature = len(sequence.tokens) - len(uncached), sequence.sampler.temperature
+        alternatives = tuple(sequence.alternatives)
+        return Row(sequence.slot, start, uncached + guesses, 1 + len(guesses), temperature, alternatives)
 
     def _fit(self, sequences: list[Sequence]) -> tuple[list[Sequence], dict[Sequence, Row]]:
         """Share out one pass: the sequences that decode in it, and a chunk for each that prefills."""
@@ -132,8 +157,10 @@ class Round:
                         wanted - 1,
                         prefill_width - size,
                     )
-            elif (size := 1 + len(sequence.guesses)) <= wanted and model.padded(size) <= width:
-                sequence.track.width, sequence.track.survival = size, CARRIED_RATE ** (size - 1)
+                continue
+            size = len(self._uncached(sequence)) + len(sequence.guesses)
+            if size <= wanted and model.padded(size) <= width:
+                sequence.track.width, sequence.track.survival = size, CARRIED_RATE ** len(sequence.guesses)
                 decoding.append(sequence)
                 width, wanted = width - model.padded(size), wanted - size
         return decoding, prefills
@@ -156,17 +183,19 @@ class Round:
         return scores
 
 
-def _verify_row(sequence: Sequence) -> Row:
-    """Starting at the last committed token is the whole rollback: rejected guesses are written over."""
-    tokens = [sequence.tokens[-1], *[guess.token for guess in sequence.guesses]]
-    return Row(sequence.slot, len(sequence.tokens) - 1, tokens, len(tokens), sequence.sampler.temperature)
+def _commit(sequence: Sequence, scores: Scores, index: int, token: int, origin: str) -> None:
+    count = sequence.options.logprobs
+    sequence.commit(token, origin, None if count is None else logprobs(scores, index, token, count))
 
 
-def _count(stats: Stats, verified: list[Guess], accepted: int) -> None:
+def _count(stats: Stats, verified: list[str], accepted: list[str]) -> None:
+    """Both lists hold the origins of guesses."""
     stats.rounds += 1
     stats.drafted += len(verified)
-    stats.accepted += accepted
+    stats.accepted += len(accepted)
     stats.draft_lengths[len(verified)] = stats.draft_lengths.get(len(verified), 0) + 1
-    for place, guess in enumerate(verified):
-        stats.drafted_by[guess.origin] = stats.drafted_by.get(guess.origin, 0) + 1
-        stats.accepted_by[guess.origin] = stats.accepted_by.get(guess.origin, 0) + (place < accepted)
+    for origin in verified:
+        stats.drafted_by[origin] = stats.drafted_by.get(origin, 0) + 1
+        stats.accepted_by.setdefault(origin, 0)
+    for origin in accepted:
+        stats.accepted_by[origin] += 1

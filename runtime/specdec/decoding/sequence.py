@@ -7,6 +7,7 @@ from specdec.decoding.hit_rates import Track
 from specdec.decoding.proposal import Guess
 from specdec.decoding.sampler import Sampler
 from specdec.errors import SpecdecError
+from specdec.model import Alternative
 from specdec.results import Chunk, Result, Stats, TokenLogprobs
 
 Event = Chunk | Result | SpecdecError
@@ -39,6 +40,8 @@ class Sequence:
         """The prompt and what has been committed."""
         self.guesses: list[Guess] = []
         """The proposal: what may follow `tokens`, not yet verified."""
+        self.alternatives: dict[Alternative, str] = {}
+        """Second guesses for some of the proposal's positions, with their origins. Nothing follows them."""
         self.sampler, self.options, self.end_tokens = sampler, sampler.options, end_tokens
         self.prompt_length = len(self.tokens)
         self.max_length = min(
