@@ -21,7 +21,7 @@ class Abilities:
     kernel: bool = False
     """Whether its graphs are written for our own operators, whose activations are always fp32."""
     draft_precision: Precision | None = None
-    """A draft's default, where it is not the target's."""
+    """A draft's default, where it is not the target's. A draft that it harms gets the target's after all."""
     quantized_activations: FloatName = "float32"
     softcap: bool = True
     """Whether its fused attention can cap the scores. If not, such a model gets the standard graph."""
@@ -49,6 +49,13 @@ class Build:
     provider: ProviderName
     precision: Precision
     is_draft: bool = False
+    tentative: bool = False
+    """Nobody asked for this precision, and it is coarser than the provider's default."""
+
+    @property
+    def cautious(self) -> "Build":
+        """This build, or the one that replaces it if it is tentative."""
+        return Build(self.provider, self.abilities.precisions[0], self.is_draft) if self.tentative else self
 
     @property
     def name(self) -> str:

@@ -28,6 +28,10 @@ _SINGLE_STEPS = 6
 _WIDE_STEP = 8
 
 
+class BrokenGraph(BundleError):
+    """Its logits are too far from transformers' to be of use."""
+
+
 @dataclass(frozen=True)
 class Reference:
     token_ids: Sequence[int]
@@ -72,7 +76,7 @@ def judge(model: Model, reference: Reference, precision: Precision) -> Check:
         error = float(np.std(logits - expected, axis=1).mean() / (np.std(expected, axis=1).mean() + 1e-9))
         if not error <= MAX_ERROR[precision]:
             cure = "Report this, with its config.json." if precision == "fp32" else "Try a higher precision."
-            raise BundleError(
+            raise BrokenGraph(
                 f"The {model.name} fails its self-check: in {stage}, its logits differ from transformers' by "
                 f"{error:.1%} of their spread. {cure}"
             )

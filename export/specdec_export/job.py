@@ -1,7 +1,7 @@
 """One model's share of an export."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tqdm import tqdm
@@ -31,6 +31,10 @@ class Job:
         return obstacle_to_fusing(self.checkpoint.config)
 
     @property
+    def cautious(self) -> "Job":
+        return replace(self, builds=tuple(build.cautious for build in self.builds))
+
+    @property
     def disk_bytes(self) -> int:
         """About how much its graphs take; rather too much than too little."""
         checkpoint = self.checkpoint
@@ -43,7 +47,7 @@ class Job:
             count * (build.bits + 1) / 8 + embedding * 4 * (not checkpoint.tied)  # a bit a weight for scales
             if build.quantized
             else count * build.bits / 8
-            for build in self.builds
+            for build in self.cautious.builds
         ]
         return int(sum(size + tables + _SMALL_FILES_BYTES for size in sizes))
 

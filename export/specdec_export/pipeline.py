@@ -1,5 +1,6 @@
 """The export from end to end: first what is cheap to refuse, then each model's graphs and their checks."""
 
+import contextlib
 import dataclasses
 import logging
 import os
@@ -13,7 +14,7 @@ from specdec.errors import BundleError
 from specdec.hf_config import end_tokens, sampling_defaults
 from specdec.staging import staged
 from specdec.text import Tokenizer
-from specdec_export.check import Reference, check_variant
+from specdec_export.check import BrokenGraph, Reference, check_variant
 from specdec_export.configuration import rotary_switch
 from specdec_export.fused import export_fused
 from specdec_export.job import Job
@@ -38,7 +39,7 @@ def write_bundle(jobs: Sequence[Job], output: str | os.PathLike[str], *, force: 
         tokenizers = _write_tokenizers(jobs, folder, scratch)
         ends = end_tokens(settings, Tokenizer.load(folder / tokenizers[0]))
         target, *draft = (
-            _export_model(job, folder, scratch / job.role, tokenizer)
+            _export_coarsest(job, folder, scratch / job.role, tokenizer)
             for job, tokenizer in zip(jobs, tokenizers, strict=True)
         )
         shutil.rmtree(scratch)
@@ -96,6 +97,20 @@ def _write_tokenizers(jobs: Sequence[Job], folder: Path, scratch: Path) -> list[
             "The draft has another tokenizer. The text stays exact, but fewer guesses will be accepted."
         )
     return names
+
+
+def _export_coarsest(job: Job, folder: Path, scratch: Path, tokenizer_name: str) -> ModelEntry:
+    """A tentative precision is kept only on our kernel, where it is faster, and if it passes its check."""
+    tentative = {build.provider for build in job.builds if build.tentative}
+    if tentative and not job.obstacle:
+        with contextlib.suppress(BrokenGraph):
+            entry = _export_model(job, folder, scratch, tokenizer_name)
+            if all(v.check.status != "lossy" for v in entry.variants if v.provider in tentative):
+                return entry
+        log.info("The %s loses too much in that precision, so it is exported again in a finer one.", job.role)
+        shutil.rmtree(folder / job.role)
+        shutil.rmtree(scratch)
+    return _export_model(job.cautious, folder, scratch, tokenizer_name)
 
 
 def _export_model(job: Job, folder: Path, scratch: Path, tokenizer_name: str) -> ModelEntry:

@@ -32,8 +32,10 @@ def plan_builds(
 
 def _build(provider: ProviderName, choice: dict[ProviderName | None, Precision], is_draft: bool) -> Build:
     able = ABILITIES[provider].precisions
-    default = (ABILITIES[provider].draft_precision if is_draft else None) or able[0]
-    precision = choice.get(provider) or choice.get(None) or default
+    asked = choice.get(provider) or choice.get(None)
+    if is_draft and not asked and (coarse := ABILITIES[provider].draft_precision):
+        return Build(provider, coarse, is_draft, tentative=True)
+    precision = asked or able[0]
     if precision not in able:
         flag = "--draft-precision" if is_draft else "--precision"
         raise BundleError(

@@ -209,3 +209,28 @@ def test_one_bad_logit_makes_the_mass_nan(poison: float, position: int, tmp_path
     feed = {"x": logits, "inverse_temperature": np.ones((2, 1), np.float32)}
     (mass,) = onnxruntime.InferenceSession(tmp_path / GRAPH_FILE).run(["mass"], feed)
     assert np.isnan(mass[:, 0]).tolist() == [False, True]
+
+
+@pytest.mark.parametrize(("limits", "status"), [("MAX_KL", "lossy"), ("MAX_ERROR", "broken")])
+def test_a_draft_that_int4_harms_is_int8_unless_int4_was_asked_for(limits, status, tmp_path, monkeypatch):
+    source = tiny.checkpoint(tmp_path / "model")
+
+    def draft(**options):
+        manifest = export_bundle(
+            source, tmp_path / "out", draft=source, providers="cpu", force=True, **options
+        )
+        (variant,) = manifest.draft.variants
+        assert [path.name for path in (tmp_path / "out" / "draft").glob("cpu-*")] == [
+            f"cpu-{variant.precision}"
+        ]
+        return variant
+
+    monkeypatch.setitem(check.MAX_KL, "int4", 10)
+    assert draft().precision == "int4"
+    monkeypatch.setitem(getattr(check, limits), "int4", 1e-6)
+    assert draft().precision == "int8"
+    if status == "lossy":
+        assert draft(draft_precision="int4").check.status == "lossy"
+    else:
+        with pytest.raises(BundleError, match="fails its self-check"):
+            draft(draft_precision="int4")
