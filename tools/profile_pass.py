@@ -20,13 +20,13 @@ import numpy as np
 
 from specdec import backend
 from specdec.bench.summary import table
+from specdec.bench.turns import SETTLE_SECONDS
 from specdec.bundle import Bundle
 from specdec.model import Row
 
 WIDTHS = (1, 2, 4, 8, 12, 16)
 CONTEXTS = (200, 4000)
 TURNS = 15
-SETTLE_SECONDS = 0.05  # ONNX Runtime's threads spin for a while after a pass, which would slow the read
 
 
 @contextmanager

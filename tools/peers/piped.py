@@ -13,6 +13,8 @@ import click
 
 from specdec.bench.turns import Timing
 
+from .workshop import HERE
+
 
 @dataclass(frozen=True)
 class Piped:
@@ -32,7 +34,7 @@ class Piped:
 @contextmanager
 def piped(name: str, python: Path, script: str, *arguments: object) -> Iterator[Piped]:
     """Runs a script of this folder, which writes one line when it has loaded."""
-    command = list(map(str, [python, "-P", Path(__file__).with_name(script), *arguments]))
+    command = list(map(str, [python, "-P", HERE / script, *arguments]))
     environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as process:
