@@ -122,10 +122,8 @@ class Step:
             heat[wanted : wanted + row.wanted + len(row.alternatives)] = min(1 / row.temperature, _LARGEST)
             offset, wanted = offset + width, wanted + row.wanted
             for position, _ in row.alternatives:  # it names the cell of the token that it stands in for
-                arrays["gather_index"][0, offset], index[wanted] = (
-                    batch * widest + position - row.start,
-                    offset,
-                )
+                arrays["gather_index"][0, offset] = batch * widest + position - row.start
+                index[wanted] = offset
                 offset, wanted = offset + 1, wanted + 1
         index[wanted:], heat[wanted:] = 0, 1
         # The padding is token 0. It follows the real tokens, so none of them attends to it.

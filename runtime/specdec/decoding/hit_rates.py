@@ -12,6 +12,7 @@ PRIOR_WEIGHT = 4
 """A drafter's prior counts as this many outcomes."""
 INHERITED_WEIGHT = 20
 """What other requests have shown counts as this many outcomes, at most, in a new one."""
+_LEAST_PROBABILITY = 0.02
 _RUNNER_UP_CLASSES = (0.04, 0.08, 0.15, 0.25)
 
 
@@ -113,8 +114,8 @@ class HitRates:
         offers = {offer.origin: (offer, rate.value) for offer, rate in bets}  # the last bet knows most
         by_token = {offer.token: (offer, rate) for offer, rate in offers.values()}
         for offer, _ in offers.values():
-            for token, probability in offer.runners_up:
-                if token not in by_token:
+            for token, probability in offer.leaders():
+                if token not in by_token and probability >= _LEAST_PROBABILITY:
                     level = bisect_right(_RUNNER_UP_CLASSES, probability)
                     runner_up = Offer(offer.origin, token, ("runner-up", level), probability)
                     rate = self.get(track, (runner_up.origin, runner_up.evidence), runner_up.prior)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from specdec.decoding.distribution import Distribution
@@ -30,8 +30,8 @@ class Offer(NamedTuple):
     q: Distribution | None = None
     belief: Callable[[int], float] | None = None
     """A model's probability for any token: a second opinion on the other drafters' offers."""
-    runners_up: tuple[tuple[int, float], ...] = ()
-    """A model's next likeliest tokens after `token`, with its probabilities for them."""
+    leaders: Callable[[], Iterable[tuple[int, float]]] = tuple
+    """A model's few likeliest tokens, with their probabilities. Only a search for alternatives asks."""
 
     def hit(self, token: int, p: float) -> float:
         """Given the target's `token`, which had probability `p`: an unbiased estimate of acceptance."""

@@ -103,7 +103,7 @@ class Round:
         hits, rejected = origins[:accepted], [guess.token for guess in verified[accepted:]]
         if choice in alternatives:  # the pass has scored the position after it too
             hits, rejected = [*hits, origin], []
-            sequence.track.bets.clear()
+            sequence.track.bets.clear()  # those further on were made after another token
             if not sequence.finish_reason:
                 index = first + count + list(alternatives).index(choice)
                 _commit(sequence, scores, index, self._choose(sequence, scores, index, None), "bonus")

@@ -20,7 +20,6 @@ _CONFIDENCE_CLASSES = (0.15, 0.25, 0.35, 0.5, 0.65, 0.8, 0.92, 0.98)
 _PRIORS = (0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.88, 0.94)
 _LEADERS = 5
 """The guess and its runners-up."""
-_LEAST_PROBABILITY = 0.02
 
 
 @dataclass(slots=True)
@@ -112,26 +111,31 @@ class ModelDrafter:
         if not math.isfinite(mass):
             raise not_a_number(self._model)
         q, token = None, None
-        leaders: Iterable[tuple[int, float]]
         if sampler.is_plain_greedy:
             token, confidence = scores.top_ids.item(index, 0), 1 / mass
             belief = partial(_belief_from_scores, scores, index)
-            top = scores.top_logits[index, :_LEADERS].tolist()
-            probabilities = [math.exp(logit - top[0]) / mass for logit in top]
-            leaders = zip(scores.top_ids[index, :_LEADERS].tolist(), probabilities, strict=True)
+            leaders = partial(_leaders_from_scores, scores, index)
         elif (view := sampler.draft_view(scores, index)) is not None:
             ids, weights, q = view
             weights = weights / weights.sum()
             leader = weights.argmax()
             confidence, belief = float(weights[leader]), partial(_belief, ids, weights)
             token = int(ids[leader]) if q is None else None
-            order = np.argsort(-weights)[:_LEADERS]
-            leaders = zip(ids[order].tolist(), weights[order].tolist(), strict=True)
+            leaders = partial(_leaders, ids, weights)
         else:
             return None
         level = bisect_right(_CONFIDENCE_CLASSES, confidence)
-        runners_up = tuple([(t, p) for t, p in leaders if t != token and p >= _LEAST_PROBABILITY])
-        return Offer(self.origin, token, level, _PRIORS[level], q, belief, runners_up)
+        return Offer(self.origin, token, level, _PRIORS[level], q, belief, leaders)
+
+
+def _leaders(ids: Ids, weights: Floats) -> Iterable[tuple[int, float]]:
+    order = np.argsort(-weights)[:_LEADERS]
+    return zip(ids[order].tolist(), weights[order].tolist(), strict=True)
+
+
+def _leaders_from_scores(scores: Scores, index: int) -> Iterable[tuple[int, float]]:
+    tokens = scores.top_ids[index, :_LEADERS].tolist()
+    return [(token, _belief_from_scores(scores, index, token)) for token in tokens]
 
 
 def _belief(ids: Ids, weights: Floats, token: int) -> float:
