@@ -16,7 +16,7 @@ from specdec_export.parts import Attention, Norm, Rotary
 Normalize = Callable[[Norm, str], str]
 
 
-class _Form:
+class AttentionForm:
     """What the forms share: the cache's names, and what happens to queries and keys before they meet."""
 
     def __init__(self, graph: Graph, slots: int | str, dtype: DTypeLike, normalize: Normalize) -> None:
@@ -36,6 +36,23 @@ class _Form:
 
     def _shape(self, part: Attention) -> list[int | str]:
         return [self._slots, part.kv_heads, "capacity", part.head_size]
+
+    @staticmethod
+    def _place_rotary(part: Attention) -> tuple[Rotary | None, Rotary | None]:
+        """(inside, outside) the fused operator, which turns heads only in multiples of 16 channels."""
+        rotary = part.rotary
+        return (rotary, None) if rotary and part.head_size % 16 == rotary.size % 16 == 0 else (None, rotary)
+
+    @staticmethod
+    def _attributes(part: Attention) -> dict[str, Any]:
+        """Those that GroupQueryAttention and PagedAttention have in common."""
+        return {
+            "num_heads": part.heads,
+            "kv_num_heads": part.kv_heads,
+            "scale": part.scale,
+            "local_window_size": part.window,
+            "softcap": float(part.softcap) if part.softcap else None,
+        }
 
     def _unpack(self, part: Attention, qkv: str, rotary: Rotary | None) -> list[str]:
         query, key, value = self.graph.split(qkv, *part.sizes)
@@ -123,7 +140,7 @@ def grouped_query_attention(
     return [graph.cast(tokens, cache, graph.dtype), key, value]
 
 
-class FusedAttention(_Form):
+class FusedAttention(AttentionForm):
     """GroupQueryAttention, which writes the cache in place."""
 
     def __init__(self, graph: Graph, cache: DTypeLike, normalize: Normalize, *, ragged: bool) -> None:
@@ -132,10 +149,7 @@ class FusedAttention(_Form):
         self._table_type = self.dtype
 
     def __call__(self, part: Attention, qkv: str) -> str:
-        graph, rotary = self.graph, part.rotary
-        # GroupQueryAttention turns heads only in multiples of 16 channels.
-        inner = rotary if rotary and part.head_size % 16 == rotary.size % 16 == 0 else None
-        outer = None if inner else rotary
+        graph, (inner, outer) = self.graph, self._place_rotary(part)
         if part.query_norm or part.key_norm or outer:
             qkv = graph.op("Concat", *self._unpack(part, qkv, outer), axis=-1)
         inputs = AttentionInputs(
@@ -154,15 +168,7 @@ class FusedAttention(_Form):
 
     def _attend(self, part: Attention, inputs: AttentionInputs) -> Sequence[str]:
         return grouped_query_attention(
-            self.graph,
-            inputs,
-            self.dtype,
-            part.head_size,
-            num_heads=part.heads,
-            kv_num_heads=part.kv_heads,
-            scale=part.scale,
-            local_window_size=part.window,
-            softcap=float(part.softcap) if part.softcap else None,
+            self.graph, inputs, self.dtype, part.head_size, **self._attributes(part)
         )
 
     @cached_property
@@ -177,7 +183,7 @@ class FusedAttention(_Form):
         ]
 
 
-class StandardAttention(_Form):
+class StandardAttention(AttentionForm):
     """Standard operators over a cache of fixed capacity, whose unused end is masked."""
 
     def __init__(self, graph: Graph, normalize: Normalize) -> None:

@@ -1,6 +1,6 @@
 """Which graphs to write: one for each model and provider. What a provider can run is data here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from specdec.bundle import GraphKind, Precision, ProviderName
@@ -20,9 +20,12 @@ class Abilities:
     """Whether attention takes rows of different widths in one pass."""
     kernel: bool = False
     """Whether its graphs are written for our own operators, whose activations are always fp32."""
+    paged: bool = False
+    """Whether it gets a second graph, with a paged cache."""
     draft_precision: Precision | None = None
     """A draft's default, where it is not the target's. A draft that it harms gets the target's after all."""
-    quantized_activations: FloatName = "float32"
+    quantized_activations: tuple[FloatName, ...] = ("float32",)
+    """The types that quantised weights can be multiplied in. The checkpoint's own is taken, else the first."""
     softcap: bool = True
     """Whether its fused attention can cap the scores. If not, such a model gets the standard graph."""
 
@@ -33,7 +36,11 @@ ABILITIES: dict[ProviderName, Abilities] = {
     ),
     # CUDA's GroupQueryAttention has no fp32 kernel.
     "cuda": Abilities(
-        ("fp16", "bf16", "int8", "int4"), "fused", ragged=True, quantized_activations="float16"
+        ("fp16", "bf16", "int8", "int4"),
+        "fused",
+        ragged=True,
+        paged=True,
+        quantized_activations=("float16", "bfloat16"),
     ),
     # TensorRT parses neither GroupQueryAttention nor MatMulNBits.
     "tensorrt": Abilities(("fp16", "bf16", "fp32"), "standard", ragged=False),
@@ -51,11 +58,15 @@ class Build:
     is_draft: bool = False
     tentative: bool = False
     """Nobody asked for this precision, and it is coarser than the provider's default."""
+    trained_in: str = "float32"
+    """The type of the checkpoint's weights. A model trained in bf16 may overflow in fp16."""
 
     @property
     def cautious(self) -> "Build":
         """This build, or the one that replaces it if it is tentative."""
-        return Build(self.provider, self.abilities.precisions[0], self.is_draft) if self.tentative else self
+        return (
+            replace(self, precision=self.abilities.precisions[0], tentative=False) if self.tentative else self
+        )
 
     @property
     def name(self) -> str:
@@ -81,4 +92,7 @@ class Build:
     @property
     def float_type(self) -> FloatName:
         """The type of whatever weights are not quantised."""
-        return _FLOATS.get(self.precision, self.abilities.quantized_activations)
+        able = self.abilities.quantized_activations
+        return _FLOATS.get(self.precision) or next(
+            (name for name in able if name == self.trained_in), able[0]
+        )

@@ -124,7 +124,7 @@ def _provider_for(variant: Variant) -> Provider:
 def _obstacle(variant: Variant, provider: Provider, size: int) -> str | None:
     if not provider.on_host:
         return None
-    if variant.precision == "bf16":
+    if variant.cache.dtype == "bfloat16":
         return "bf16 needs a GPU, and this machine has none that loads"
     needed = size * (3 if variant.precision == "fp16" else 1)  # the CPU widens fp16 weights as it loads them
     if needed > available_memory():

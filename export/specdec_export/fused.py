@@ -1,6 +1,7 @@
 """Exports a model of a known family: the reference, one trace, and a graph for each provider."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from specdec.bundle import Check, Variant
@@ -35,7 +36,8 @@ def export_fused(
             advance=bar.update,
         )
     variants = []
-    for build in job.builds:
+    trained_in = str(checkpoint.config.dtype).removeprefix("torch.")
+    for build in (replace(build, trained_in=trained_in) for build in job.builds):
         home = f"{job.role}/{build.name}"
         with job.bar(f"write {build.name}", len(parts)) as bar:
             cache = write_graph(folder / home, traced, parts, build, quantizer, bar.update)

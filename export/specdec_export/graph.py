@@ -35,6 +35,8 @@ class Graph:
         self.scope = ""
         """Goes before the names of new nodes, so that a profile says which layer is which."""
         self.proto = onnx.GraphProto(name="decoder")
+        self.others: dict[str, onnx.GraphProto] = {}
+        """Further graphs over the same weights, by the name of their file."""
         self.functions: list[onnx.FunctionProto] = []
         self._weights = weights
         self._names: Counter[str] = Counter()
@@ -109,15 +111,16 @@ class Graph:
         return value if np.dtype(source) == np.dtype(to) else self.op("Cast", value, to=_code(to))
 
     def save(self, folder: Path, opset: int = OPSET) -> None:
-        nodes = [*self.proto.node, *(node for function in self.functions for node in function.node)]
-        model = helper.make_model(
-            self.proto,
-            opset_imports=opsets_of(nodes, opset),
-            functions=self.functions,
-            ir_version=_IR_VERSION,
-            producer_name="specdec-export",
-        )
-        (folder / GRAPH_FILE).write_bytes(model.SerializeToString())
+        for file, proto in ({GRAPH_FILE: self.proto} | self.others).items():
+            nodes = [*proto.node, *(node for function in self.functions for node in function.node)]
+            model = helper.make_model(
+                proto,
+                opset_imports=opsets_of(nodes, opset),
+                functions=self.functions,
+                ir_version=_IR_VERSION,
+                producer_name="specdec-export",
+            )
+            (folder / file).write_bytes(model.SerializeToString())
 
     def _unique(self, name: str) -> str:
         self._names[name] += 1

@@ -17,9 +17,9 @@ from specdec_export.builds import Build
 from specdec_export.graph import WEIGHTS_FILE, Graph
 from specdec_export.kernel import KernelOperators
 from specdec_export.operators import Operators, StockOperators
-from specdec_export.parts import Attention, Embedding, FeedForward, Norm, Part, Product
+from specdec_export.paged import PagedOperators
+from specdec_export.parts import PLACEHOLDER, Attention, Embedding, FeedForward, Norm, Part, Product
 from specdec_export.quantize import Quantizer
-from specdec_export.trace import PLACEHOLDER
 
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Tanh"}
 # Between the parts, these only restate the shape or the type that a value already has.
@@ -48,6 +48,8 @@ def write_graph(
         operators: Operators
         if build.abilities.kernel:
             operators = KernelOperators(graph, build, quantizer, cache)
+        elif build.abilities.paged:
+            operators = PagedOperators(graph, quantizer.lowering(graph, build), cache)
         else:
             fused, ragged = graph_kind(build, parts) == "fused", build.abilities.ragged
             operators = StockOperators(
@@ -71,16 +73,16 @@ class _Lowering:
 
     def run(self, traced: onnx.GraphProto, advance: Callable[[], object]) -> str:
         graph, values = self.graph, self.values
-        nodes = _live_nodes(traced)
+        nodes = live_nodes(traced)
         constants = {
             n.output[0]: numpy_helper.to_array(n.attribute[0].t) for n in nodes if n.op_type == "Constant"
         }
         norms = {n.input[0]: (n.output[0], part) for n in nodes if isinstance(part := self._part(n), Norm)}
         for value in traced.input:
-            if any(value.name in _data_inputs(node) for node in nodes):
+            if any(value.name in data_inputs(node) for node in nodes):
                 values[value.name] = graph.reshape(graph.input(value.name, np.int32, [1, "tokens"]), -1)
         for node in nodes:
-            result, inputs = node.output[0], _data_inputs(node)
+            result, inputs = node.output[0], data_inputs(node)
             if part := self._part(node):
                 if result not in values:  # else it is a norm that went with its Add
                     graph.scope = node.attribute[0].s.decode()
@@ -126,16 +128,16 @@ class _Lowering:
                 return graph.cast(product(part, wanted), graph.dtype, np.float32)
 
 
-def _data_inputs(node: onnx.NodeProto) -> list[str]:
+def data_inputs(node: onnx.NodeProto) -> list[str]:
     return list(node.input[:1] if node.op_type in _IDLE else node.input)
 
 
-def _live_nodes(traced: onnx.GraphProto) -> list[onnx.NodeProto]:
+def live_nodes(traced: onnx.GraphProto) -> list[onnx.NodeProto]:
     """The nodes whose values reach the logits, in order. That leaves out all arithmetic on shapes."""
     needed, nodes = {traced.output[0].name}, []
     for node in reversed(traced.node):
         if needed.intersection(node.output):
-            needed.update(_data_inputs(node))
+            needed.update(data_inputs(node))
             nodes.append(node)
     return nodes[::-1]
 

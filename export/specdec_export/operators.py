@@ -55,10 +55,14 @@ class StockOperators:
         return self._weights.product(product, x)
 
     def activated(self, part: FeedForward, x: str) -> str:
-        graph, up = self._graph, self.product(part.up, x)
-        if not part.gated:
-            return activate(graph, part.activation, up, fused=self._fused)
-        gate, up = graph.split(up, *[part.down.shape[1]] * 2)
+        up = self.product(part.up, x)
+        if part.gated:
+            return self._gated(part, up)
+        return activate(self._graph, part.activation, up, fused=self._fused)
+
+    def _gated(self, part: FeedForward, gate_and_up: str) -> str:
+        graph = self._graph
+        gate, up = graph.split(gate_and_up, *[part.down.shape[1]] * 2)
         return graph.op("Mul", activate(graph, part.activation, gate, fused=self._fused), up)
 
     def normalize(self, norm: Norm, x: str) -> str:

@@ -12,6 +12,9 @@ Reader = Callable[[], Array]
 Role = Literal["qkv", "o", "gate_up", "down", "head", "other"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
+PLACEHOLDER = "Part"
+"""The type of the node that stands for a part in a trace."""
+
 
 @dataclass(frozen=True)
 class Product:

@@ -15,9 +15,7 @@ from optimum.exporters.onnx import OnnxConfig, export
 from optimum.utils import NormalizedConfig
 
 from specdec_export.checkpoint import Checkpoint
-from specdec_export.parts import Attention, Part
-
-PLACEHOLDER = "Part"
+from specdec_export.parts import PLACEHOLDER, Attention, Part
 
 
 def trace(checkpoint: Checkpoint, parts: dict[str, Part], scratch: Path) -> onnx.GraphProto:

@@ -18,6 +18,10 @@ MAX_MANIFEST_BYTES = 4 << 20
 
 MAX_STEP = 256
 """The widest pass. Caches and position tables reach this far past the context, for padding."""
+PAGED_GRAPH = "paged.onnx"
+"""A second graph that may lie beside a variant's own, over the same weights."""
+BLOCK_SIZE = 256
+"""Tokens in a block of a paged cache: the least that flash attention takes for every size of head."""
 
 ProviderName = Literal["cpu", "cuda", "tensorrt", "webgpu"]
 Precision = Literal["fp32", "fp16", "bf16", "int8", "int4"]

@@ -42,7 +42,7 @@ class Engine:
         self.tokenizer = tokenizer
         self.provider: str = models.provider
         self.context_length: int = target.context_length
-        self.reproducible: bool = settings.reproducible and target.reproducible
+        self.reproducible: bool = target.reproducible
         """Greedy and seeded texts do not depend on speculation, on other requests, or on timing."""
         self.kernel: str | None = target.kernel
         """The variant of specdec's CPU kernel that runs the target. None: ONNX Runtime's own operators."""
@@ -70,7 +70,7 @@ class Engine:
         *,
         provider: str = "auto",
         threads: int | None = None,
-        reproducible: bool = True,
+        reproducible: bool | None = None,
         prefix_cache: bool = True,
         draft_provider: str | None = None,
         draft_threads: int | None = None,
@@ -81,6 +81,7 @@ class Engine:
         cache_dir: str | os.PathLike[str] | None = None,
         max_queue: int = 64,
         graph_capture: bool = True,
+        paged_cache: bool = True,
     ) -> Self:
         """Open a bundle from a folder or a hub id. docs/python.md explains the arguments."""
         settings = EngineSettings(
@@ -91,6 +92,7 @@ class Engine:
             reproducible=reproducible,
             prefix_cache=prefix_cache,
             graph_capture=graph_capture,
+            paged_cache=paged_cache,
             device_id=device_id,
             max_context=max_context,
             max_sequences=max_sequences,

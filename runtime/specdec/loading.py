@@ -6,13 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from specdec import backend
-from specdec.bundle import MAX_STEP, Bundle, ModelEntry
+from specdec.bundle import Bundle, ModelEntry
 from specdec.errors import BundleError, InvalidRequest
 from specdec.options import check_number
-
-DEFAULT_SEQUENCES = 8
-DEVICE_CACHE_BYTES = 4 << 30
-"""What the caches may take on a GPU when neither a limit nor their size is given."""
+from specdec.sizing import Wishes, footprint, size_caches
 
 _HUB_ID = re.compile(r"(?!models/)\w[\w.-]*/\w[\w.-]*")
 
@@ -25,9 +22,10 @@ class EngineSettings:
     draft_provider: str | None
     threads: int | None
     draft_threads: int | None
-    reproducible: bool
+    reproducible: bool | None
     prefix_cache: bool
     graph_capture: bool
+    paged_cache: bool
     device_id: int
     max_context: int | None
     max_sequences: int | None
@@ -88,20 +86,34 @@ def load_models(bundle: Bundle, settings: EngineSettings) -> Models:
             "The bundle has no draft model. Leave draft_provider out, or export with --draft."
         )
 
-    slots, context, token_budget = _size_caches(bundle, placed, settings)
     shared = backend.LoadSettings(
         threads=settings.threads,
         device_id=settings.device_id,
-        memory_limit=None if provider.on_host else settings.memory_limit,
         cache_dir=settings.cache_dir,
         graph_capture=settings.graph_capture,
+        paged_cache=settings.paged_cache,
         reproducible=settings.reproducible,
-        slots=slots,
-        context_length=context,
     )
-    target_model, draft_model = backend.load_decoder(bundle, target, provider, shared, "target"), None
+    wishes = Wishes(settings.max_context, settings.max_sequences, settings.memory_limit)
+    size = size_caches(bundle, placed, wishes, shared)
+    shared = replace(
+        shared,
+        slots=size.slots,
+        context_length=size.context,
+        cache_tokens=size.tokens if size.paged else None,
+    )
+
+    def own_settings(entry: ModelEntry, where: backend.Provider) -> backend.LoadSettings:
+        """Under a limit, each model's arena gets what was set aside for it."""
+        if where.on_host or settings.memory_limit is None:
+            return shared
+        positions = shared.max_wanted(shared.paged_cache)
+        return replace(shared, memory_limit=footprint(bundle, entry, where, positions))
+
+    target_model = backend.load_decoder(bundle, target, provider, own_settings(target, provider), "target")
+    draft_model = None
     if draft is not None:
-        own = replace(shared, threads=settings.draft_threads or settings.threads)
+        own = replace(own_settings(draft, draft_provider), threads=settings.draft_threads or settings.threads)
         try:
             draft_model = backend.load_decoder(bundle, draft, draft_provider, own, "draft")
         except BaseException:
@@ -109,45 +121,7 @@ def load_models(bundle: Bundle, settings: EngineSettings) -> Models:
             raise
     split_threads = provider.on_host and settings.draft_threads is not None
     side_by_side = draft is not None and (provider.device != draft_provider.device or split_threads)
-    return Models(bundle, provider.name, target_model, draft_model, token_budget, side_by_side)
-
-
-def _size_caches(
-    bundle: Bundle, placed: list[tuple[ModelEntry, backend.Provider]], settings: EngineSettings
-) -> tuple[int, int, int]:
-    """The slots, the context of each, and the tokens that all may hold together."""
-    target, provider = placed[0]
-    variants = [
-        backend.pick_variant(entry, where) for entry, where in placed if where.device == provider.device
-    ]
-    per_token = sum(v.cache.bytes_per_token * (1 if v.kind == "fused" else 2) for v in variants)
-    context = min(settings.max_context or target.context_length, target.context_length)
-
-    if provider.on_host:
-        # Pages are touched only when used, so slots are cheap and the scheduler shares out the budget.
-        budget = (settings.memory_limit or backend.available_memory() // 2) // per_token
-        fits = budget
-        overcommit = 4 if os.name == "posix" else 1  # Windows charges for untouched pages too
-        slots = settings.max_sequences or max(1, min(DEFAULT_SEQUENCES, overcommit * budget // context))
-    else:
-        weights = sum(file.size for variant in variants for file in bundle.files_of(variant).values())
-        if settings.memory_limit is not None:
-            budget = max(0, settings.memory_limit - weights) // per_token
-        elif settings.max_context is not None:
-            budget = max(
-                DEVICE_CACHE_BYTES // per_token, (settings.max_sequences or 1) * (context + MAX_STEP)
-            )
-        else:
-            budget = DEVICE_CACHE_BYTES // per_token
-        slots = settings.max_sequences or max(1, min(DEFAULT_SEQUENCES, budget // (context + MAX_STEP)))
-        fits = budget // slots - MAX_STEP
-
-    if fits < (context if settings.max_context else 2):
-        raise InvalidRequest(
-            f"The memory for the cache holds a context of {max(fits, 0)} tokens, at {per_token} bytes each. "
-            "Raise memory_limit, or lower max_context or max_sequences."
-        )
-    return slots, min(context, fits), budget
+    return Models(bundle, provider.name, target_model, draft_model, size.tokens, side_by_side)
 
 
 def _download(repository: str, cache_folder: Path) -> Path:

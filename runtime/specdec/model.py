@@ -47,6 +47,8 @@ class Scores(NamedTuple):
     """[positions]: sum(exp((logits - max) / temperature)). NaN where the logits hold NaN or +inf."""
     logits: Callable[[int], Floats]
     """The whole row of one position. On a device this is a copy over the bus."""
+    on_device: bool = False
+    """A whole row is dear, so it is worth some work to do without."""
 
 
 class Model(Protocol):

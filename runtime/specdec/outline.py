@@ -32,6 +32,9 @@ class Outline:
     outputs: dict[str, Port] = field(default_factory=dict)
     weight_files: dict[str, int] = field(default_factory=dict)
     """Each file of external data, as the graph names it, and the size that it must have at least."""
+    weight_bytes: int = 0
+    """Of all the tensors in those files."""
+    largest_weight_bytes: int = 0
     operators: set[tuple[str, str]] = field(default_factory=set)
     """The domain and type of every node, those inside functions apart."""
     quantised_bits: Counter[int] = field(default_factory=Counter)
@@ -172,5 +175,8 @@ def _survey_attribute(attribute: _Message, outline: Outline, depth: int) -> None
 def _note_file(tensor: _Message, outline: Outline) -> None:
     if tensor.integer(14) == 1:  # TensorProto.data_location is EXTERNAL
         entries = {entry.text(1): entry.text(2) for entry in tensor.children(13)}
-        name, end = entries.get("location", ""), int(entries.get("offset", 0)) + int(entries.get("length", 0))
+        name, size = entries.get("location", ""), int(entries.get("length", 0))
+        end = int(entries.get("offset", 0)) + size
+        outline.weight_bytes += size
+        outline.largest_weight_bytes = max(size, outline.largest_weight_bytes)
         outline.weight_files[name] = max(end, outline.weight_files.get(name, 0))

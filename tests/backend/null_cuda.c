@@ -76,6 +76,7 @@ int cudaMemcpyAsync(void *to, const void *from, size_t size, int direction) {
     memmove(to, from, size);
     return 0;
 }
+int cudaMemsetAsync(void *to, int value, size_t size) { memset(to, value, size); return 0; }
 int cudaMemcpy(void *to, const void *from, size_t size, int direction) {
     return capturing ? NOT_WHILE_CAPTURING : cudaMemcpyAsync(to, from, size, direction);
 }

@@ -13,6 +13,8 @@ from specdec_export.quantize.floats import FloatWeights, add_bias
 from specdec_export.quantize.rounding import round_to_nearest
 
 BLOCK = 32
+CUDA_ROWS = 64
+"""CUDA's quantised kernels want a multiple of this many outputs. Other weights are expanded in every pass."""
 
 
 class StoredBlocks(NamedTuple):
@@ -64,12 +66,14 @@ class BlockWeights:
         self._stored: dict[str, StoredBlocks] = {}
 
     def product(self, product: Product, x: str) -> str:
-        return add_bias(
-            self._graph, product, block_product(self._graph, self._build, x, self._store(product))
-        )
+        graph, stored, rows = self._graph, self._store(product), product.shape[0]
+        y = block_product(graph, self._build, x, stored)
+        if stored.shape[0] > rows:
+            y = graph.op("Slice", y, graph.constant([0]), graph.constant([rows]), graph.constant([1]))
+        return add_bias(graph, product, y)
 
     def embedding(self, embedding: Embedding, ids: str) -> str:
-        graph, (rows, columns) = self._graph, embedding.shape
+        graph, columns = self._graph, embedding.shape[1]
         if embedding.tied_to is None or columns % BLOCK:
             return FloatWeights(graph).embedding(embedding, ids)
         stored = self._store(embedding.tied_to)
@@ -77,7 +81,7 @@ class BlockWeights:
             "GatherBlockQuantized",
             stored.codes,
             ids,
-            graph.reshape(stored.scales, rows, -1, 1),
+            graph.reshape(stored.scales, stored.shape[0], -1, 1),
             domain=CONTRIB,
             bits=stored.bits,
             block_size=stored.block,
@@ -93,7 +97,8 @@ class BlockWeights:
                 bits = 8  # its errors reach the logits undamped
             if build.provider == "cpu" and (build.is_draft or product.role == "head"):
                 block = largest_block(product.shape[1], 128 if bits == 8 else 64)  # faster, a little coarser
-            self._stored[product.name] = store_blocks(
-                self._graph, product.name, product.weight(), bits, block
-            )
+            weight = product.weight()
+            if build.provider == "cuda" and product.role == "head" and (missing := -len(weight) % CUDA_ROWS):
+                weight = np.pad(weight, ((0, missing), (0, 0)))
+            self._stored[product.name] = store_blocks(self._graph, product.name, weight, bits, block)
         return self._stored[product.name]

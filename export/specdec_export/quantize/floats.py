@@ -8,14 +8,17 @@ class FloatWeights:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._tied: dict[str, str] = {}
+        self._stored: dict[str, str] = {}
 
     def product(self, product: Product, x: str) -> str:
         graph = self._graph
         if product.name in self._tied:  # stored as the embedding wants it, [N, K]
             y = graph.op("Gemm", x, self._tied[product.name], transB=1)
         else:
-            weight = product.weight().T.astype(graph.dtype, order="C")
-            y = graph.op("MatMul", x, graph.weight(f"{product.name}.weight", weight))
+            if product.name not in self._stored:
+                weight = product.weight().T.astype(graph.dtype, order="C")
+                self._stored[product.name] = graph.weight(f"{product.name}.weight", weight)
+            y = graph.op("MatMul", x, self._stored[product.name])
         return add_bias(graph, product, y)
 
     def embedding(self, embedding: Embedding, ids: str) -> str:

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from specdec_export.parts import Array
@@ -38,6 +37,8 @@ def round_to_nearest(weight: Array, bits: int, group: int, clip: float = 1.0) ->
 
 def round_with_feedback(weight: Array, inputs: Array, bits: int, group: int, clip: float) -> Rounded:
     """GPTQ (Frantar et al., 2023): later columns make up for each one's error on `inputs` [tokens, K]."""
+    import torch  # here, so that a graph can be written without it
+
     zero, columns = 1 << (bits - 1), np.ascontiguousarray(weight.T)
     hessian = torch.from_numpy(inputs.T @ inputs)
     hessian.diagonal().add_(_DAMPING * hessian.diagonal().mean() + 1e-12)

@@ -15,10 +15,11 @@ from specdec.backend.kernels import PANEL
 from specdec.bundle import CacheShape
 
 
-def cache_names(layers: int) -> list[tuple[str, str]]:
+def cache_names(layers: int, paged: bool = False) -> list[tuple[str, str]]:
     """(input, output) for each tensor of the cache."""
     parts = [f"{layer}.{part}" for layer in range(layers) for part in ("key", "value")]
-    return [(f"past_key_values.{part}", f"present.{part}") for part in parts]
+    past, present = ("past_blocks", "present_blocks") if paged else ("past_key_values", "present")
+    return [(f"{past}.{part}", f"{present}.{part}") for part in parts]
 
 
 class Cache(Protocol):

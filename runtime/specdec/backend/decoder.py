@@ -1,4 +1,4 @@
-"""One decoder for every provider: `specdec.model.Model` over a fused or a standard graph."""
+"""`specdec.model.Model` over a graph whose cache has a whole context for each slot, on any provider."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from specdec.backend.cache import Cache, DeviceCache, HostCache
-from specdec.backend.device import Device
-from specdec.backend.graph import RAGGED_INPUTS, Shape, check_graph
+from specdec.backend.cache import Cache
+from specdec.backend.graph import Shape
 from specdec.backend.padding import Padding
 from specdec.backend.providers import CAPTURED_WIDTHS, Provider
+from specdec.backend.rows import all_tokens, check_row, closed, positions_up_to
+from specdec.backend.runner import Runner
 from specdec.backend.session import translate
 from specdec.backend.settings import MAX_WANTED, LoadSettings
-from specdec.backend.step import UNCAPTURED, DeviceOutputs, HostOutputs, Outputs, Step
+from specdec.backend.step import Step
 from specdec.bundle import ModelEntry, Variant
-from specdec.errors import ProviderError
 from specdec.model import Row, Scores
 
 MAX_STEPS = 256
@@ -29,13 +29,18 @@ class Decoder:
     def __init__(
         self,
         session: Any,
+        runner: Runner,
+        cache: Cache,
         name: str,
         entry: ModelEntry,
         variant: Variant,
         provider: Provider,
         settings: LoadSettings,
+        rows: int,
         capture: bool,
     ) -> None:
+        """`rows` is how many sequences the graph can take in a pass."""
+        inputs = {argument.name for argument in session.get_inputs()}
         self.session, self.name, self.provider = session, name, provider
         self.vocab_size, self.slots = entry.vocab_size, settings.slots
         self.context_length = settings.context_of(entry)
@@ -43,27 +48,14 @@ class Decoder:
         self.kernel: str | None = None
         self.width_invariant = self.reproducible = False
         self.captured_widths: tuple[int, ...] = CAPTURED_WIDTHS if capture else ()
-        self.device = Device(provider.device, settings.device_id if provider.device_option else 0, session)
-
-        inputs, capacity = check_graph(session, entry, variant, name), settings.capacity_of(entry)
-        ragged = provider.ragged and inputs >= RAGGED_INPUTS
-        self._rows = self.slots if ragged else 1
+        self._runner, self._cache, self._rows, self.meter = runner, cache, rows, runner.meter
         self._two_sided = variant.kind == "standard"
-        self._places = self._input_places(inputs)
+        capacity = settings.capacity_of(entry)
         # A captured graph freezes the total length if the host reads it, so there it is the loosest bound.
-        self._least_total = capacity if ragged and not provider.on_host else 0
-        self._cache: Cache
-        self._outputs: Outputs
-        sides = 2 if self._two_sided else 1
-        if provider.on_host:
-            self._cache = HostCache(variant.cache, self.slots, capacity, sides)
-            self._outputs = HostOutputs(self.vocab_size, MAX_WANTED)
-        else:
-            self._cache = DeviceCache(variant.cache, self.slots, capacity, sides, self.device, self._rows)
-            self._outputs = DeviceOutputs(self.vocab_size, self.device)
-
-        # Padding may lie past the context, where a learned position has no embedding.
-        self._positions = np.arange(capacity).clip(max=self.context_length - 1).astype(np.int32).data
+        self._least_total = (
+            capacity if not provider.on_host and provider.ragged and "query_seqlens" in inputs else 0
+        )
+        self._positions = positions_up_to(capacity, self.context_length).data
         self._has_positions = "position_ids" in inputs
         self._lengths = [0] * self.slots
         self._sides = [0] * self.slots
@@ -90,12 +82,23 @@ class Decoder:
     def padded(self, width: int) -> int:
         return self._widths[width] if width <= self.max_width else self.padding(width)
 
+    def warm_up(self) -> None:
+        """On CUDA, run the widest pass, which sizes the arena, and capture each graph that may be needed."""
+        if not self.provider.own_stream:
+            return
+        widest = min(self.max_width, self.context_length)
+        self.forward([Row(0, 0, [0] * widest, min(widest, self.max_wanted))])
+        for slot in range(self.slots):
+            for width in {min(width, widest) for width in self.captured_widths}:
+                self.forward([Row(slot, 0, [0] * width, 1)])
+            self.release(slot)
+
     def forward(self, rows: Sequence[Row]) -> Scores:
         if len(rows) != 1 or self._least_total or rows[0].alternatives:
             return self._forward_batch(rows)
         # The same as below for a row that has its binding to itself, in a few microseconds.
         slot, start, tokens, wanted, temperature, _ = row = rows[0]
-        self._check(row)
+        check_row(self, row, self._lengths)
         width = len(tokens)
         key = (slot, self._sides[slot], width, wanted)
         step = self._lone_steps.get(key)
@@ -113,7 +116,7 @@ class Decoder:
 
     def _forward_batch(self, rows: Sequence[Row]) -> Scores:
         for row in rows:
-            self._check(row)
+            check_row(self, row, self._lengths)
         step = self._step_for(rows)
         widths = [self._widths[len(row.tokens)] for row in rows]
         places = [[position - row.start for position, _ in row.alternatives] for row in rows]
@@ -121,7 +124,7 @@ class Decoder:
         if step.layout != layout:
             step.arrange(rows, widths)
             step.layout = layout
-        step.write_tokens(*itertools.chain.from_iterable(map(_all_tokens, rows)))
+        step.write_tokens(*itertools.chain.from_iterable(map(all_tokens, rows)))
         # An idle slot has width 0 and keeps its length, which the operator wants to be 1 at least.
         span, offset = step.shape.span, 0
         ends = [max(self._lengths[slot], 1) for slot in span]
@@ -139,8 +142,7 @@ class Decoder:
 
     def _run(self, step: Step, rows: Sequence[Row], wanted: int) -> Scores:
         try:
-            step.run()
-            scores = self._outputs.read(step.shape.wanted, wanted)
+            scores = step.run(wanted)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             for row in rows:  # the pass may have written anything from `start` on
                 self._lengths[row.slot] = row.start
@@ -173,21 +175,10 @@ class Decoder:
             return
         for steps in (self._lone_steps, self._steps, self._captured):
             steps.clear()
-        self.session = self.device.session = None
-        del self._cache, self._outputs
-
-    def _check(self, row: Row) -> None:
-        slot, start, tokens, wanted, _, alternatives = row
-        if not (0 <= slot < self.slots and 0 <= start <= self._lengths[slot]):
-            raise ValueError(f"position {start} lies past the end of slot {slot} of the {self.name}")
-        if not 0 <= wanted <= len(tokens) <= self.context_length - start or not len(tokens):
-            raise ValueError(f"{len(tokens)} tokens at {start}, {wanted} wanted, do not fit the {self.name}")
-        if alternatives:
-            if not self.takes_alternatives or any(not 0 <= p - start < len(tokens) for p, _ in alternatives):
-                raise ValueError(f"the {self.name} cannot score the alternatives {alternatives}")
-            tokens = _all_tokens(row)
-        if max(tokens) >= self.vocab_size or min(tokens) < 0:  # a quantised embedding would answer with zeros
-            raise ValueError(f"a token lies outside the vocabulary of the {self.name}")
+        self.session = None
+        del self._cache
+        self._runner.close()
+        del self._runner
 
     def _turn(self, slot: int, scores: Scores) -> None:
         self._sides[slot] ^= 1
@@ -197,7 +188,7 @@ class Decoder:
 
     def _step_for(self, rows: Sequence[Row]) -> Step:
         if self.session is None:
-            raise ProviderError(f"The {self.name} has been closed. Load it again.")
+            raise closed(self)
         slots = {row.slot for row in rows}
         widths = [self.padded(len(row.tokens)) + len(row.alternatives) for row in rows]
         tokens, wanted = sum(widths), _wanted(rows)
@@ -222,25 +213,13 @@ class Decoder:
         return step
 
     def _bind(self, shape: Shape, captured: bool) -> Step:
-        graph_id = len(self._captured) + 1 if captured else UNCAPTURED
+        def bind_cache(binding: Any) -> None:
+            self._cache.bind(binding, shape.span, shape.side)
+
         try:
-            step = Step(self.session, shape, self._places, graph_id)
-            self._cache.bind(step.binding, shape.span, shape.side)
-            self._outputs.bind(step.binding, shape.wanted)
+            return Step(shape, self._runner.bind(shape.inputs(), shape.wanted, bind_cache, captured))
         except Exception as error:
             raise translate(error, self.name, self.provider) from error
-        return step
-
-    def _input_places(self, inputs: set[str]) -> dict[str, Device | None]:
-        """Each input goes where the graph reads it. Bound anywhere else, it is copied once and goes stale."""
-        names = [argument.name for argument in self.session.get_inputs()]
-        places = zip(names, self.session.get_input_memory_infos(), strict=True)
-        on_host = {name for name, place in places if place.name.lower().startswith("cpu")}
-        return {name: None if name in on_host else self.device for name in sorted(inputs)}
-
-
-def _all_tokens(row: Row) -> list[int]:
-    return [*row.tokens, *[token for _, token in row.alternatives]]
 
 
 def _wanted(rows: Sequence[Row]) -> int:

@@ -1,7 +1,7 @@
 """Buffers in a device's memory, and a count of the bytes that cross the bus."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,21 @@ STORAGE = {"float32": np.float32, "int32": np.int32, "float16": np.float16, "bfl
 
 
 @dataclass
+class Meter:
+    """What a model's passes have cost so far."""
+
+    uploaded: int = 0
+    downloaded: int = 0
+    seconds: float = 0.0
+    """From the launch of each pass to its end. The rest of a round is host time."""
+
+
+@dataclass
 class Device:
     kind: str
     index: int
     session: Any = None
-    uploaded: int = 0
-    downloaded: int = 0
+    meter: Meter = field(default_factory=Meter)
 
     def allocate(self, shape: Sequence[int], dtype: str) -> Any:
         """An `OrtValue` outside the session's arena, where a captured graph's scratch could overlap it."""
@@ -45,10 +54,10 @@ class Device:
         value.update_inplace(zeros)
 
     def upload(self, value: Any, array: NDArray[Any]) -> None:
-        self.uploaded += array.nbytes
+        self.meter.uploaded += array.nbytes
         value.update_inplace(array)
 
     def download(self, value: Any) -> NDArray[Any]:
         array: NDArray[Any] = value.numpy()
-        self.downloaded += array.nbytes
+        self.meter.downloaded += array.nbytes
         return array

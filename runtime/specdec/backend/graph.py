@@ -1,17 +1,24 @@
 """A session whose inputs and outputs have been checked against the manifest and docs/bundle.md."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from specdec.backend.cache import cache_names
-from specdec.bundle import ModelEntry, Variant
+from specdec.bundle import BLOCK_SIZE, ModelEntry, Variant
 from specdec.errors import BundleError
 from specdec.model import TOP_CANDIDATES
 
 RAGGED_INPUTS = {"query_seqlens", "spread_index", "gather_index"}
 _COMMON_INPUTS = {"input_ids", "logit_index", "inverse_temperature"}
-_REQUIRED = {"fused": {"seqlens_k", "total_sequence_length"}, "standard": {"past_length"}}
+_REQUIRED = {
+    "fused": {"seqlens_k", "total_sequence_length"},
+    "standard": {"past_length"},
+    "paged": {"row_offsets", "past_lengths", "block_table", "attention_bounds"},
+}
 _TYPE_NAMES = {"float32": "float", "float16": "float16", "bfloat16": "bfloat16", "int32": "int32"}
+
+Types = Mapping[str, tuple[tuple[int, ...], str]]
+"""The shape and the element type of some tensors, by name."""
 
 
 class Shape(NamedTuple):
@@ -27,13 +34,10 @@ class Shape(NamedTuple):
     wanted: int
     """R, padding included."""
 
-    def inputs(self) -> dict[str, tuple[tuple[int, ...], str]]:
+    def inputs(self) -> Types:
         slots = len(self.span)
         return {
-            "input_ids": ((1, self.tokens), "int32"),
-            "position_ids": ((1, self.tokens), "int32"),
-            "logit_index": ((self.wanted,), "int32"),
-            "inverse_temperature": ((self.wanted, 1), "float32"),
+            **_token_inputs(self.tokens, self.wanted),
             "seqlens_k": ((slots,), "int32"),
             "total_sequence_length": ((1,), "int32"),
             "query_seqlens": ((slots,), "int32"),
@@ -43,7 +47,35 @@ class Shape(NamedTuple):
         }
 
 
-def output_types(wanted: int, vocab_size: int) -> dict[str, tuple[tuple[int, ...], str]]:
+class PagedShape(NamedTuple):
+    """The same for a paged graph."""
+
+    tokens: int
+    rows: int
+    blocks: int
+    """The width of the block table."""
+    wanted: int
+
+    def inputs(self) -> Types:
+        return {
+            **_token_inputs(self.tokens, self.wanted),
+            "row_offsets": ((self.rows + 1,), "int32"),
+            "past_lengths": ((self.rows,), "int32"),
+            "block_table": ((self.rows, self.blocks), "int32"),
+            "attention_bounds": ((3,), "int32"),
+        }
+
+
+def _token_inputs(tokens: int, wanted: int) -> Types:
+    return {
+        "input_ids": ((1, tokens), "int32"),
+        "position_ids": ((1, tokens), "int32"),
+        "logit_index": ((wanted,), "int32"),
+        "inverse_temperature": ((wanted, 1), "float32"),
+    }
+
+
+def output_types(wanted: int, vocab_size: int) -> Types:
     top = min(TOP_CANDIDATES, vocab_size)
     return {
         "top_ids": ((wanted, top), "int32"),
@@ -53,7 +85,9 @@ def output_types(wanted: int, vocab_size: int) -> dict[str, tuple[tuple[int, ...
     }
 
 
-def check_graph(session: Any, entry: ModelEntry, variant: Variant, name: str) -> set[str]:
+def check_graph(
+    session: Any, entry: ModelEntry, variant: Variant, name: str, paged: bool = False
+) -> set[str]:
     """The graph's inputs, cache apart. Buffers are bound by address, so their sizes must be right."""
 
     def mismatch(what: str) -> BundleError:
@@ -72,18 +106,20 @@ def check_graph(session: Any, entry: ModelEntry, variant: Variant, name: str) ->
     inputs = {argument.name: argument for argument in session.get_inputs()}
     outputs = {argument.name: argument for argument in session.get_outputs()}
     cache = variant.cache
-    if sum(key.startswith("past_key_values.") for key in inputs) != 2 * cache.layers:
+    if sum(key.startswith(("past_key_values.", "past_blocks.")) for key in inputs) != 2 * cache.layers:
         raise mismatch(f"its cache does not have {cache.layers} layers")
-    pairs, results = cache_names(cache.layers), output_types(1, entry.vocab_size)
-    pasts, known = {past for past, _ in pairs}, Shape(range(1), 0, 1, 1, 1).inputs()
-    missing = (_COMMON_INPUTS | _REQUIRED[variant.kind] | pasts) - inputs.keys()
+    pairs, results = cache_names(cache.layers, paged), output_types(1, entry.vocab_size)
+    pasts = {past for past, _ in pairs}
+    known = (PagedShape(1, 1, 1, 1) if paged else Shape(range(1), 0, 1, 1, 1)).inputs()
+    missing = (_COMMON_INPUTS | _REQUIRED["paged" if paged else variant.kind] | pasts) - inputs.keys()
     missing |= {*results, *(present for _, present in pairs)} - outputs.keys()
     if missing:
         raise mismatch(f"it lacks {min(missing)!r}")
     if unknown := inputs.keys() - pasts - known.keys():
         raise mismatch(f"it has an unknown input {min(unknown)!r}")
+    middle = (BLOCK_SIZE, cache.heads) if paged else (cache.heads, None)
     for past in pasts:
-        check(inputs[past], (None, cache.heads, None, cache.head_size), cache.dtype)
+        check(inputs[past], (None, *middle, cache.head_size), cache.dtype)
     for key, (shape, dtype) in results.items():
         check(outputs[key], (None, shape[1]), dtype)
     return inputs.keys() - pasts

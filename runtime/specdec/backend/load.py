@@ -1,35 +1,64 @@
 """From a bundle's entry to a model that is ready to run."""
 
+import contextlib
 import logging
+from pathlib import PurePosixPath
+from typing import Any
 
+from specdec.backend import nvidia
+from specdec.backend.blocks import pool_size
+from specdec.backend.cache import Cache, DeviceCache, HostCache
+from specdec.backend.cuda.cache import CudaBlockPool, CudaCache
+from specdec.backend.cuda.runner import CudaRunner
+from specdec.backend.cuda.runtime import Stream
 from specdec.backend.decoder import Decoder
+from specdec.backend.device import Device
+from specdec.backend.graph import RAGGED_INPUTS, check_graph
 from specdec.backend.kernels import Kernel, KernelUnavailable, find_kernel, is_width_invariant, uses_kernel
 from specdec.backend.loaded import LoadedModel
+from specdec.backend.paged import PagedDecoder
 from specdec.backend.probe import settle_padding
 from specdec.backend.providers import Provider, pick_variant
-from specdec.backend.session import model_name, open_session, translate
-from specdec.backend.settings import LoadSettings, Role
+from specdec.backend.runner import DeviceOutputs, HostOutputs, Runner, SessionRunner
+from specdec.backend.session import check_device, model_name, open_session, translate
+from specdec.backend.settings import MAX_WANTED, LoadSettings, Role
 from specdec.backend.stock import load_stock_decoder
-from specdec.bundle import Bundle, ModelEntry, Variant
+from specdec.bundle import PAGED_GRAPH, Bundle, ModelEntry, Variant
 from specdec.outline import read_outline
 
 logger = logging.getLogger(__name__)
+
+_FLASH_CAPABILITY, _FLASH_HEAD_SIZE = 8, 256  # without flash attention, a paged cache is copied in every pass
 
 
 def load_decoder(
     bundle: Bundle, entry: ModelEntry, provider: Provider, settings: LoadSettings, role: Role
 ) -> LoadedModel:
     variant = pick_variant(entry, provider)
+    check_device(provider, settings.device_id, variant)
     load = load_stock_decoder if variant.kind == "stock" else _load_exported
     model: LoadedModel = load(bundle, entry, variant, provider, settings, role)
-    # A draft's rounding changes only how many guesses are accepted, never the text.
-    if settings.reproducible and role == "target":
-        settle_padding(model, bundle.files_of(variant), settings)
-        if model.reproducible:
-            logger.debug("The %s gives the same scores with %s.", model.name, model.padding)
-        else:
-            logger.warning("The %s rounds differently from pass to pass: a text may not repeat.", model.name)
+    try:
+        # A draft's rounding changes only how many guesses are accepted, never the text.
+        if settings.reproducible is not False and role == "target":
+            settle_padding(model, bundle.files_of(variant), settings)
+            _report_padding(model, settings)
+        model.warm_up()
+    except BaseException:
+        model.close()
+        raise
     return model
+
+
+def paged_graph(bundle: Bundle, variant: Variant, provider: Provider, settings: LoadSettings) -> str | None:
+    """The variant's paged graph, if it has one that is to be used here."""
+    name = PurePosixPath(variant.graph).with_name(PAGED_GRAPH).as_posix()
+    if not (provider.paged and settings.paged_cache and name in bundle.manifest.files):
+        return None
+    capability = nvidia.gpus()[settings.device_id].version
+    return (
+        name if capability[0] >= _FLASH_CAPABILITY and variant.cache.head_size <= _FLASH_HEAD_SIZE else None
+    )
 
 
 def _load_exported(
@@ -39,22 +68,74 @@ def _load_exported(
     provider: Provider,
     settings: LoadSettings,
     role: Role,
-) -> Decoder:
-    name = model_name(entry, variant, role)
+) -> Decoder | PagedDecoder:
+    name, paged = model_name(entry, variant, role), paged_graph(bundle, variant, provider, settings)
     # A standard graph works out shapes on the host, which a captured graph cannot do.
-    capture = settings.graph_capture and provider.capture_option is not None and variant.kind == "fused"
-    outline = read_outline(bundle.path(variant.graph))
+    capture = settings.graph_capture and provider.captures and variant.kind != "standard"
+    outline = read_outline(bundle.path(paged or variant.graph))
     kernel = _kernel_for(name) if uses_kernel(outline) else None
-    session = open_session(
-        bundle, entry, variant, outline, provider, settings, role, capture=capture, kernel=kernel
-    )
-    try:
-        decoder = Decoder(session, name, entry, variant, provider, settings, capture)
-    except Exception as error:  # no room for the cache, most likely
-        raise translate(error, name, provider, "load") from error
+    with contextlib.ExitStack() as on_failure:
+        try:
+            stream = Stream(settings.device_id) if provider.own_stream else None
+            if stream:
+                on_failure.callback(stream.close)
+            arguments = (bundle, entry, variant, outline, provider, settings, role)
+            session = open_session(*arguments, graph=paged, capture=capture, kernel=kernel, stream=stream)
+            inputs = check_graph(session, entry, variant, name, paged is not None)
+            decoder: Decoder | PagedDecoder
+            if stream and paged:
+                runner = CudaRunner(session, stream, entry.vocab_size, settings.max_wanted(paged=True))
+                blocks = pool_size(settings.slots, settings.context_of(entry), settings.cache_tokens)
+                pool = CudaBlockPool(variant.cache, blocks, stream)
+                decoder = PagedDecoder(session, runner, pool, name, entry, variant, provider, settings)
+            else:
+                rows = settings.slots if provider.ragged and inputs >= RAGGED_INPUTS else 1
+                buffers = _slot_buffers(session, stream, entry, variant, provider, settings, rows)
+                decoder = Decoder(session, *buffers, name, entry, variant, provider, settings, rows, capture)
+        except Exception as error:  # no room for the cache, most likely
+            raise translate(error, name, provider, "load") from error
+        on_failure.pop_all()
     if kernel:
         decoder.kernel, decoder.width_invariant = kernel.variant, is_width_invariant(outline)
     return decoder
+
+
+def _slot_buffers(
+    session: Any,
+    stream: Stream | None,
+    entry: ModelEntry,
+    variant: Variant,
+    provider: Provider,
+    settings: LoadSettings,
+    rows: int,
+) -> tuple[Runner, Cache]:
+    """The buffers of a model whose cache has a whole context for each slot."""
+    sizes = (
+        variant.cache,
+        settings.slots,
+        settings.capacity_of(entry),
+        2 if variant.kind == "standard" else 1,
+    )
+    if stream:
+        return CudaRunner(session, stream, entry.vocab_size, MAX_WANTED), CudaCache(*sizes, stream)
+    device = Device(provider.device, settings.device_id if provider.device_option else 0, session)
+    if provider.on_host:
+        return SessionRunner(session, device, HostOutputs(entry.vocab_size, MAX_WANTED)), HostCache(*sizes)
+    runner = SessionRunner(session, device, DeviceOutputs(entry.vocab_size, device))
+    return runner, DeviceCache(*sizes, device, rows)
+
+
+def _report_padding(model: LoadedModel, settings: LoadSettings) -> None:
+    if model.reproducible:
+        logger.debug("The %s gives the same scores with %s.", model.name, model.padding)
+    elif settings.insists_on_same_text(model.provider.on_host):
+        logger.warning("The %s rounds differently from pass to pass: a text may not repeat.", model.name)
+    else:
+        logger.warning(
+            "The %s runs at full speed, so a greedy or seeded text may differ between runs where two tokens "
+            "nearly tie. reproducible=True (--reproducible) prevents that, at some cost.",
+            model.name,
+        )
 
 
 def _kernel_for(name: str) -> Kernel | None:

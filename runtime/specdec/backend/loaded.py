@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+from specdec.backend.device import Meter
 from specdec.backend.padding import Padding
 from specdec.backend.providers import Provider
 from specdec.model import Model
@@ -12,6 +13,7 @@ class LoadedModel(Model, Protocol):
     provider: Provider
     captured_widths: tuple[int, ...]
     """The widths that replay a captured graph. A narrower pass is padded to the next of them."""
+    meter: Meter
     padding: Padding
     cache_dtype: str
     kernel: str | None
@@ -22,5 +24,8 @@ class LoadedModel(Model, Protocol):
     """Its scores are known to be the same to the bit at every width."""
 
     def set_padding(self, padding: Padding) -> None: ...
+
+    def warm_up(self) -> None:
+        """Do now what a first pass of each shape would do later. It comes after `set_padding`."""
 
     def close(self) -> None: ...

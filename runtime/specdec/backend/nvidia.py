@@ -16,6 +16,8 @@ from specdec.backend.library import WHEELS, installed, ort
 
 CUDA_MAJOR = 13
 MINIMUM_DRIVER = 580
+BUILT_FOR = ((7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (12, 0))
+"""The compute capabilities that the onnxruntime-gpu wheel has machine code for. It has no PTX."""
 
 _WINDOWS = sys.platform == "win32"
 DRIVER = "nvcuda.dll" if _WINDOWS else "libcuda.so.1"
@@ -36,6 +38,11 @@ class Gpu:
     name: str
     capability: str
     memory: int
+
+    @property
+    def version(self) -> tuple[int, int]:
+        major, minor = self.capability.split(".")
+        return int(major), int(minor)
 
 
 @dataclass(frozen=True)
@@ -63,20 +70,45 @@ def gpus() -> tuple[Gpu, ...]:
     return found.gpus if found else ()
 
 
+def unfit(gpu: Gpu, dtype: str = "float16") -> str | None:
+    """Why this card cannot run a graph with activations of that type: the cause, and then the cure."""
+    major, minor = gpu.version
+    card = f"the {gpu.name} has compute capability {gpu.capability}"
+    # Machine code also runs on the later minor versions of its own generation.
+    if "onnxruntime-gpu" in installed(*WHEELS) and not any(major == a and minor >= b for a, b in BUILT_FOR):
+        known = ", ".join(f"{a}.{b}" for a, b in BUILT_FOR)
+        return (
+            f"{card}, and onnxruntime-gpu has code only for {known}.\n"
+            "Choose another GPU with device_id, or take the cpu provider."
+        )
+    if dtype == "bfloat16" and major < 8:
+        return f"{card}, and bf16 needs 8.0.\nExport the bundle again with --precision fp16."
+    return None
+
+
 def tensorrt_version() -> int | None:
     library = _load(TENSORRT_LIBRARIES[0], _tensorrt_folder())
     return int(library.getInferLibVersion()) if library else None
 
 
 def cuda_obstacle() -> str | None:
-    return _explain(_wheel_faults("gpu") or _driver_faults() + _cuda_faults(CUDA_LIBRARIES, "gpu"))
+    faults = _wheel_faults("gpu") or _driver_faults() + _cuda_faults(CUDA_LIBRARIES, "gpu")
+    return _explain(faults) or _no_card_fits()
 
 
 def tensorrt_obstacle() -> str | None:
-    return _explain(
-        _wheel_faults("tensorrt")
-        or _driver_faults() + _cuda_faults((*CUDA_LIBRARIES, CUDNN), "tensorrt") + _tensorrt_faults()
+    return (
+        _explain(
+            _wheel_faults("tensorrt")
+            or _driver_faults() + _cuda_faults((*CUDA_LIBRARIES, CUDNN), "tensorrt") + _tensorrt_faults()
+        )
+        or _no_card_fits()
     )
+
+
+def _no_card_fits() -> str | None:
+    faults = [unfit(gpu) for gpu in gpus()]
+    return faults[0] if faults and all(faults) else None
 
 
 _Faults = list[tuple[str, str]]  # (cause, cure)

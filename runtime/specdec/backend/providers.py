@@ -31,17 +31,24 @@ class Provider:
     """It honours `query_seqlens`, so several sequences can share a pass."""
     fixed_width: int = 16
     """The width of every pass, where no two widths round alike."""
+    paged: bool = False
+    """It has PagedAttention."""
+    own_stream: bool = False
+    """It runs on a CUDA stream of ours, where we capture and copy ourselves."""
+    captures: bool = False
     capture_option: str | None = None
-    """The option that turns graph capture on."""
+    """The option that turns ONNX Runtime's own graph capture on."""
     options: Mapping[str, str] = field(default_factory=dict)
+    session_config: Mapping[str, str] = field(default_factory=dict)
     device_option: str | None = None
     memory_option: str | None = None
     obstacle: Callable[[], str | None] = lambda: None
     """Why it cannot load here: a line with the cause, and a line with the cure."""
 
-    def options_for(self, settings: LoadSettings, capture: bool) -> dict[str, str]:
+    def options_for(self, settings: LoadSettings, capture: bool, stream: int | None = None) -> dict[str, str]:
         chosen = [
-            (self.device_option, settings.device_id),
+            ("user_compute_stream", stream),
+            (self.device_option, settings.device_id or None),  # naming it makes ONNX Runtime print a warning
             (self.memory_option, settings.memory_limit),
             (self.capture_option, 1 if capture else None),
         ]
@@ -63,9 +70,12 @@ CUDA = Provider(
     device="cuda",
     graphs=("cuda", "tensorrt"),
     ragged=True,
-    capture_option="enable_cuda_graph",
+    paged=True,
+    own_stream=True,
+    captures=True,
     # By default fp32 products are rounded to 10 bits, and the arena doubles whenever it grows.
     options={"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested"},
+    session_config={"ep.cuda.fpa_intb_gemm": "1"},
     device_option="device_id",
     memory_option="gpu_mem_limit",
     obstacle=nvidia.cuda_obstacle,
@@ -76,6 +86,7 @@ TENSORRT = Provider(
     ("TensorrtExecutionProvider", "CUDAExecutionProvider"),
     device="cuda",
     graphs=("tensorrt",),
+    own_stream=True,
     device_option="device_id",
     memory_option="trt_max_workspace_size",
     obstacle=nvidia.tensorrt_obstacle,
@@ -87,6 +98,7 @@ WEBGPU = Provider(
     device="webgpu",
     graphs=("webgpu", "tensorrt"),
     max_width=28,
+    captures=True,
     capture_option="enableGraphCapture",
     obstacle=webgpu.webgpu_obstacle,
 )

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from specdec.backend import nvidia, webgpu
+from specdec.backend.cuda.runtime import Stream
 from specdec.backend.kernels import Kernel
 from specdec.backend.library import ort
 from specdec.backend.machine import default_threads, return_freed_memory
@@ -27,7 +28,16 @@ SESSION_CONFIG = {
 FATAL_ONLY = 4  # every error reaches us as an exception; ONNX Runtime need not print it too
 
 HEAVY_OPERATORS = frozenset(
-    {"Attention", "GroupQueryAttention", "Linear", "MatMul", "MatMulNBits", "FusedMatMul", "Gemm"}
+    {
+        "Attention",
+        "GroupQueryAttention",
+        "PagedAttention",
+        "Linear",
+        "MatMul",
+        "MatMulNBits",
+        "FusedMatMul",
+        "Gemm",
+    }
 )
 """With one of these on the CPU, the model does not run on the device in any useful sense."""
 
@@ -55,14 +65,15 @@ def open_session(
     settings: LoadSettings,
     role: Role,
     *,
+    graph: str | None = None,
     capture: bool = False,
     kernel: Kernel | None = None,
+    stream: Stream | None = None,
 ) -> Any:
-    """An `InferenceSession` for the variant's graph, with the model's work on `provider`."""
-    name, path = model_name(entry, variant, role), bundle.path(variant.graph)
+    """An `InferenceSession` for the variant's graph, or for another `graph` beside it, with the model's work on `provider`."""
+    name, path = model_name(entry, variant, role), bundle.path(graph or variant.graph)
     _check_weight_files(bundle, variant, outline, name)
-    _check_device(provider, settings.device_id)
-    options = provider.options_for(settings, capture)
+    options = provider.options_for(settings, capture, stream.handle if stream else None)
     try:
         with contextlib.ExitStack() as stack:
             if provider.name == TENSORRT.name:
@@ -111,7 +122,7 @@ def _create(
     config.intra_op_num_threads = (settings.threads or default_threads()) if provider.on_host else 1
     # A pattern is kept for every set of input shapes ever seen, and batches have thousands.
     config.enable_mem_pattern = False
-    for key, value in SESSION_CONFIG.items():
+    for key, value in (SESSION_CONFIG | dict(provider.session_config)).items():
         config.add_session_config_entry(key, value)
     if kernel:
         kernel.register(config)
@@ -121,9 +132,10 @@ def _create(
         config.add_provider_for_devices([webgpu.adapters()[settings.device_id]], options)
     else:
         helpers = [p for p in PROVIDERS.values() if p.runtime_names[0] in others]
+        stream = {key: value for key, value in options.items() if key == "user_compute_stream"}
         providers = [
             (first, options),
-            *((p.runtime_names[0], p.options_for(settings, False)) for p in helpers),
+            *((p.runtime_names[0], p.options_for(settings, False) | stream) for p in helpers),
         ]
     # A graph's metadata could otherwise set session options, and a bundle is not trusted.
     return ort().InferenceSession(
@@ -142,12 +154,14 @@ def _check_weight_files(bundle: Bundle, variant: Variant, outline: Outline, name
             )
 
 
-def _check_device(provider: Provider, device_id: int) -> None:
+def check_device(provider: Provider, device_id: int, variant: Variant) -> None:
     listings = {"cuda": nvidia.gpus, "webgpu": webgpu.adapters}
     if provider.device in listings and not 0 <= device_id < (count := len(listings[provider.device]())):
         raise ProviderError(
             f"There is no {provider.name} device {device_id}: this machine has {count}. Ids start at 0."
         )
+    if provider.device == "cuda" and (fault := nvidia.unfit(nvidia.gpus()[device_id], variant.cache.dtype)):
+        raise ProviderError(f"The {provider.name} provider cannot load: {fault}")
 
 
 def _check_placement(session: Any, provider: Provider, name: str) -> None:

@@ -20,18 +20,32 @@ class LoadSettings:
     """None: as many as this process may use."""
     device_id: int = 0
     memory_limit: int | None = None
-    """Bytes that one model's weights and scratch may take on a GPU."""
+    """Bytes that one model's weights and scratch may take on a GPU. Its cache is counted apart."""
     cache_dir: str | os.PathLike[str] | None = None
     """Where TensorRT engines and the width probe's results are kept. None: the user's cache folder."""
     graph_capture: bool = True
-    reproducible: bool = True
+    paged_cache: bool = True
+    reproducible: bool | None = None
+    """None: on the CPU as True, and on a device only if that is nearly free."""
     slots: int = 1
     context_length: int | None = None
     """None, or more than the model has: the model's own."""
+    cache_tokens: int | None = None
+    """What a paged cache holds for all slots together. None: a whole context for each."""
 
     @property
     def cache_folder(self) -> Path:
         return Path(self.cache_dir) if self.cache_dir is not None else default_cache_dir()
+
+    def insists_on_same_text(self, on_host: bool) -> bool:
+        return on_host if self.reproducible is None else self.reproducible
+
+    def max_wanted(self, paged: bool) -> int:
+        """A paged graph serves many sequences at once, and leaves room for three guesses in each."""
+        wanted = MAX_WANTED
+        while paged and wanted < min(4 * self.slots, MAX_STEP):
+            wanted *= 2
+        return wanted
 
     def context_of(self, entry: ModelEntry) -> int:
         return min(self.context_length or entry.context_length, entry.context_length)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specdec.backend.cache import DeviceCache, HostCache, cache_names
-from specdec.backend.device import Device
+from specdec.backend.device import Device, Meter
 from specdec.backend.padding import Padding
 from specdec.backend.providers import Provider
 from specdec.backend.session import model_name, open_session, translate
@@ -44,7 +44,7 @@ class StockDecoder:
         self.session, self.name, self.provider = session, name, provider
         self.vocab_size, self.slots = entry.vocab_size, settings.slots
         self.cache_dtype: str = variant.cache.dtype
-        self.reproducible = False
+        self.reproducible, self.meter = False, Meter()
         self._asked_context, self._graph_context = settings.context_of(entry), entry.context_length
         self._types = _fed_inputs(outline, variant, name)
         self._lengths = [0] * self.slots
@@ -69,6 +69,9 @@ class StockDecoder:
 
     def padded(self, width: int) -> int:
         return self.padding(width)
+
+    def warm_up(self) -> None:
+        """Nothing is captured."""
 
     def forward(self, rows: Sequence[Row]) -> Scores:
         self._check(rows)

@@ -82,9 +82,14 @@ ENGINE_FLAGS = dict(
         _flag("max_sequences", int, "Requests that run at once."),
         _flag("memory_limit", Size(), "Memory budget, such as 4GB."),
         _flag("cache_dir", click.Path(file_okay=False, path_type=Path), "Where TensorRT engines are kept."),
-        _flag("reproducible", bool, "Pad steps so that speculation never changes the text. Default: on."),
+        _flag(
+            "reproducible",
+            bool,
+            "The same text at any cost. Default: on, but on a GPU only where it is free.",
+        ),
         _flag("prefix_cache", bool, "Reuse the cache of a prompt's known beginning. Default: on."),
         _flag("graph_capture", bool, "Replay captured GPU graphs. Default: on."),
+        _flag("paged_cache", bool, "On CUDA, take the cache in blocks as tokens arrive. Default: on."),
     ]
 )
 

@@ -10,6 +10,7 @@ from specdec.decoding.distribution import Chance, Distribution, RandomChance, ra
 from specdec.decoding.filters import Candidates, best, filtered, filtered_row
 from specdec.decoding.processors import Grammar, processors_for
 from specdec.decoding.proposal import Guess
+from specdec.decoding.tail import SplitDistribution
 from specdec.errors import InvalidRequest
 from specdec.model import Floats, Ids, Scores
 from specdec.options import Options
@@ -35,6 +36,8 @@ class Sampler:
         self.position = self._prompt_length = len(prompt)
         self._processors = processors_for(options, prompt, vocab_size, grammar)
         self._only_lowered = all(processor.only_lowers for processor in self._processors)
+        truncates = options.top_k or options.top_p < 1 or options.min_p
+        self._keeps_every_token = not (truncates or self._processors)
         self.chance = chance or RandomChance()
 
     def advance(self, token: int) -> None:
@@ -54,6 +57,9 @@ class Sampler:
         """The target's token at this position, and its p. A guess is accepted exactly if it is that token."""
         if self.greedy:
             return self._best(scores, index), 1.0
+        if scores.on_device and self._keeps_every_token:
+            split = SplitDistribution(scores, index, self.temperature, self.vocab_size)
+            return self._choose_untruncated(split, guess)
         p = self.target_distribution(scores, index)
         if self.options.seed is not None:
             token = int(p.ids[self._race(p).argmax()])
@@ -63,6 +69,15 @@ class Sampler:
             token = acceptance.resolve(
                 guess.token, p, guess.q or Distribution.point(guess.token), self.chance
             )
+        return token, p.probability(token)
+
+    def _choose_untruncated(self, p: SplitDistribution, guess: Guess | None) -> tuple[int, float]:
+        if self.options.seed is not None:
+            token = p.race(self._race)
+        elif guess is None:
+            token = p.draw(self.chance)
+        else:
+            token = p.resolve(guess.token, guess.q or Distribution.point(guess.token), self.chance)
         return token, p.probability(token)
 
     def target_distribution(self, scores: Scores, index: int) -> Distribution:

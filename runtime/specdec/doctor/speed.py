@@ -4,7 +4,8 @@ import time
 from collections.abc import Iterator
 from typing import Literal
 
-from specdec.backend import Decoder, LoadedModel
+from specdec.backend import LoadedModel
+from specdec.backend.stock import StockDecoder
 from specdec.doctor.finding import Finding
 from specdec.engine import Engine
 from specdec.model import Row
@@ -38,12 +39,12 @@ def check_costs(model: LoadedModel, text: list[int], role: str) -> Iterator[Find
     summary = f"{' / '.join(f'{c:.3g}' for c in costs.values())} ms at widths {' / '.join(map(str, costs))}"
     yield Finding(f"{role} cost", "ok", summary, {"milliseconds": costs, "past": past})
 
-    if isinstance(model, Decoder) and not model.provider.on_host and len(tokens) > past + 1:
-        device, width = model.device, min(5, len(tokens) - past - 1)
+    if not isinstance(model, StockDecoder) and not model.provider.on_host and len(tokens) > past + 1:
+        meter, width = model.meter, min(5, len(tokens) - past - 1)
         model.forward([Row(0, past, tokens[past : past + width], width)])
-        before = device.uploaded, device.downloaded
+        before = meter.uploaded, meter.downloaded
         model.forward([Row(0, past + 1, tokens[past + 1 : past + 1 + width], width)])
-        up, down = device.uploaded - before[0], device.downloaded - before[1]
+        up, down = meter.uploaded - before[0], meter.downloaded - before[1]
         summary = f"{up} bytes to the device and {down} back in a pass of {width} tokens"
         yield Finding(f"{role} traffic", "ok", summary, {"width": width, "uploaded": up, "downloaded": down})
     model.release(0)

@@ -1,0 +1,47 @@
+"""python -m tools.gpu_check -o report.json"""
+
+import argparse
+import fnmatch
+import sys
+import tempfile
+from pathlib import Path
+
+from tools.gpu_check import plan
+from tools.gpu_check.bench import Bench
+from tools.gpu_check.runner import Report, run
+
+from specdec.backend import PROVIDERS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tools.gpu_check", description="See docs/gpu.md.")
+    parser.add_argument("-o", "--output", type=Path, required=True, help="the report, as JSON")
+    parser.add_argument("--provider", choices=["cuda", "cpu"], default="cuda", help="cpu implies --small")
+    parser.add_argument("--small", action="store_true", help="tiny models in place of the 8B and the 1B")
+    parser.add_argument(
+        "--only", action="append", metavar="PATTERN", help="checks by name, as in 'logits: *'"
+    )
+    parser.add_argument("--minutes", type=float, default=7.5, help="checks that do not fit are left out")
+    arguments = parser.parse_args()
+    if obstacle := PROVIDERS[arguments.provider].obstacle():
+        sys.exit(f"No GPU to check: {' '.join(obstacle.splitlines())}")
+
+    with tempfile.TemporaryDirectory(prefix="specdec-gpu-check-") as work:
+        bench = Bench(
+            Path(work).resolve(), arguments.provider, arguments.small or arguments.provider == "cpu"
+        )
+        patterns, checks = arguments.only or ["*"], list(plan.checks(bench))
+        for pattern in patterns:
+            if not fnmatch.filter([check.name for check in checks], pattern):
+                parser.error(f"no check matches {pattern!r}. They are: {'; '.join(c.name for c in checks)}")
+        try:
+            report = Report(arguments.output, bench)
+        except OSError as error:
+            parser.error(f"cannot write the report: {error}")
+        chosen = [check for check in checks if any(fnmatch.fnmatch(check.name, p) for p in patterns)]
+        run(bench, chosen, report, 60 * arguments.minutes)
+    sys.exit(any(row["status"] != "ok" for row in report.checks.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""Writes blueprints.json: each model's trace and parts, which take transformers and Optimum to find.
+
+python -m tools.gpu_check.record        after a change to the exporter's tracing or to its parts
+"""
+
+import dataclasses
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from onnx import numpy_helper
+from tools.gpu_check.blueprints import CONTEXT, FILE
+from transformers import AutoConfig
+
+from specdec_export.checkpoint import Checkpoint
+from specdec_export.lower import data_inputs, live_nodes
+from specdec_export.source import Source
+from specdec_export.survey import survey
+from specdec_export.trace import trace
+
+
+def _sizes(layers: int, hidden: int, inner: int, heads: int, kv_heads: int, vocab: int) -> dict[str, Any]:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab,
+        "max_position_embeddings": CONTEXT,
+        "pad_token_id": 0,
+    }
+
+
+_TINY = _sizes(2, 256, 512, 4, 2, 1024)
+_UNGROUPED = _TINY | {"num_key_value_heads": 4}
+_WINDOW = {"sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"]}
+
+MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "llama": ("llama", _TINY | {"head_dim": 128, "tie_word_embeddings": True}),
+    "mistral": ("mistral", _TINY | {"sliding_window": 48}),
+    "qwen2": ("qwen2", _TINY),
+    "qwen3": ("qwen3", _TINY | {"head_dim": 128}),
+    "smollm3": ("smollm3", _TINY | {"no_rope_layer_interval": 2}),
+    "granite": ("granite", _TINY | {"residual_multiplier": 0.5, "attention_multiplier": 0.1}),
+    "olmo2": ("olmo2", _TINY),
+    "gemma2": ("gemma2", _TINY | _WINDOW | {"head_dim": 256, "attn_logit_softcapping": 3.0}),
+    "gemma3_text": ("gemma3_text", _TINY | _WINDOW | {"head_dim": 256}),
+    "phi3": ("phi3", _TINY | {"hidden_size": 384, "partial_rotary_factor": 0.5}),
+    "gpt2": ("gpt2", _UNGROUPED | {"vocab_size": 1003}),
+    "gpt_neox": ("gpt_neox", _UNGROUPED | {"hidden_size": 320}),
+    # The shapes of Llama 3.1 8B and Llama 3.2 1B, and stand-ins for them that any machine can run.
+    "8B": ("llama", _sizes(32, 4096, 14336, 32, 8, 128256)),
+    "1B": ("llama", _sizes(16, 2048, 8192, 32, 8, 128256) | {"tie_word_embeddings": True}),
+    "small target": ("llama", _sizes(2, 128, 256, 2, 1, 1024)),
+    "small draft": ("llama", _sizes(1, 64, 128, 1, 1, 1024) | {"tie_word_embeddings": True}),
+}
+
+
+def record(name: str) -> dict[str, Any]:
+    family, fields = MODELS[name]
+    with tempfile.TemporaryDirectory() as folder:
+        AutoConfig.for_model(family, **fields).save_pretrained(folder)
+        checkpoint = Checkpoint(Source.find(folder, None, progress=False))
+        parts = survey(checkpoint)
+        traced = trace(checkpoint, parts, Path(folder))
+    numbers = {value.name: value.name for value in traced.input}
+    nodes = []
+    for node in live_nodes(traced):
+        numbers[node.output[0]] = str(len(numbers))
+        detail = None
+        if node.op_type == "Constant":
+            detail = numpy_helper.to_array(node.attribute[0].t).tolist()
+        elif node.domain:
+            detail = node.attribute[0].s.decode()
+        nodes.append([node.op_type, [numbers[x] for x in data_inputs(node)], numbers[node.output[0]], detail])
+    blueprint = {"family": family, "nodes": nodes, "parts": {path: _plain(p) for path, p in parts.items()}}
+    return dict(json.loads(json.dumps(blueprint)))
+
+
+def _plain(value: Any) -> Any:
+    """A part as its class's name and its fields. A way to read weights becomes True."""
+    if dataclasses.is_dataclass(value):
+        return {type(value).__name__: [_plain(getattr(value, f.name)) for f in dataclasses.fields(value)]}
+    return True if callable(value) else value
+
+
+if __name__ == "__main__":
+    lines = (f"{json.dumps(name)}:{json.dumps(record(name), separators=(',', ':'))}" for name in MODELS)
+    FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")

@@ -1,0 +1,38 @@
+"""Scripted acceptance. Two random models never agree, so their passes run and then their choice is replaced."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from tools.gpu_check.blueprints import CONTEXT
+
+from specdec.model import Model, Row, Scores
+
+
+def random_text(vocab_size: int, length: int = CONTEXT + 1, seed: int = 0) -> list[int]:
+    return list(np.random.default_rng(seed).integers(vocab_size, size=length).tolist())
+
+
+def with_errors(text: Sequence[int], acceptance: float, vocab_size: int) -> list[int]:
+    """Each token stays with that probability, whatever became of the others."""
+    kept = np.random.default_rng(1).random(len(text)) < acceptance
+    return [token if keep else (token + 1) % vocab_size for token, keep in zip(text, kept, strict=True)]
+
+
+class Scripted:
+    """A model whose likeliest token for position n is `text[n]`, or with no text, its own."""
+
+    def __init__(self, model: Model, text: Sequence[int] = ()) -> None:
+        vars(self).update({name: getattr(model, name) for name in dir(model) if name[0] != "_"})
+        del self.forward  # so that the one below is found
+        self.text, self._forward = text, model.forward
+
+    def forward(self, rows: Sequence[Row]) -> Scores:
+        scores, index = self._forward(rows), 0
+        for row in rows if self.text else ():
+            end = row.start + len(row.tokens) + 1
+            for position in range(end - row.wanted, end):
+                scores.top_ids[index, 0] = self.text[position]
+                scores.top_logits[index, 0] += 1  # no tie
+                scores.mass[index] = 1.5  # a confidence that tells the planner nothing
+                index += 1
+        return scores
