@@ -6,11 +6,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tools.gpu_check import plan
-from tools.gpu_check.bench import Bench
-from tools.gpu_check.runner import Report, run
-
 from specdec.backend import PROVIDERS
+
+from . import plan
+from .bench import Bench
+from .runner import Report, run
 
 
 def main() -> None:

@@ -5,14 +5,14 @@ import logging
 from pathlib import Path
 from typing import Any, cast
 
-from tools.gpu_check.bundles import Model, bundle
-
 from specdec import Engine
 from specdec.backend import PROVIDERS, LoadedModel, LoadSettings, load_decoder
 from specdec.bundle import Bundle, Precision, ProviderName
 from specdec.loading import EngineSettings, Models, load_models
 from specdec.text import Tokenizer
 from specdec_export.builds import Build
+
+from .bundles import Model, bundle
 
 Figures = dict[str, Any]
 
@@ -47,7 +47,7 @@ class Bench:
 
     def decoder(self, model: Model, provider: str | None = None, **settings: Any) -> LoadedModel:
         opened = self.bundle(model)
-        chosen = LoadSettings(**{"reproducible": False, "cache_dir": self.work / "cache"} | settings)
+        chosen = LoadSettings(reproducible=False, cache_dir=self.work / "cache", **settings)
         return load_decoder(
             opened, opened.manifest.target, PROVIDERS[provider or self.provider], chosen, "target"
         )

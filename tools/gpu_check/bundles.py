@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import tokenizers
-from tools.gpu_check.blueprints import CONTEXT, SHARED, blueprint, families
 
 from specdec.bundle import Bundle, Check, File, Manifest, ModelEntry, SamplingDefaults, Variant
 from specdec_export.builds import Build
@@ -14,6 +13,8 @@ from specdec_export.graph import GRAPH_FILE, WEIGHTS_FILE
 from specdec_export.lower import graph_kind, write_graph
 from specdec_export.parts import Product, products_of
 from specdec_export.quantize import Quantizer
+
+from .blueprints import CONTEXT, SHARED, blueprint, families
 
 Model = tuple[str, Build]
 """A blueprint's name, and the graph to make of it."""

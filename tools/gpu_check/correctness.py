@@ -4,20 +4,21 @@ import ctypes
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tools.gpu_check.bench import Bench, Failure, Figures
-from tools.gpu_check.bundles import Model
-from tools.gpu_check.script import Scripted, random_text, with_errors
 
 from specdec.backend import PROVIDERS, LoadedModel
 from specdec.backend.cuda.runtime import TO_HOST, CudaError, cudart, free_memory
 from specdec.bundle import Precision
 from specdec.model import Row
-from specdec.options import RequestOptions
 from specdec.sizing import footprint
 from specdec_export.builds import Build
+
+from .bench import Bench, Failure, Figures
+from .bundles import Model
+from .script import Scripted, random_text, with_errors
 
 Logits = NDArray[np.float32]
 
@@ -167,7 +168,7 @@ def same_text(bench: Bench, models: list[Model]) -> Figures:
     vocab_size, draft = loaded.target.vocab_size, Scripted(loaded.draft)
     prompt, other = (random_text(vocab_size, bench.scaled(4000), seed) for seed in (2, 3))
     figures: Figures = {"prompt": len(prompt), "padding": str(loaded.target.padding)}
-    samplings: dict[str, RequestOptions] = {
+    samplings: dict[str, dict[str, Any]] = {
         "greedy": {"temperature": 0},
         "seeded": {"temperature": 1, "seed": 1},
     }

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from tools.gpu_check import correctness, speed
-from tools.gpu_check.bench import Bench, Figures
-from tools.gpu_check.blueprints import families
-from tools.gpu_check.bundles import Model
-
+from specdec.bundle import Precision
 from specdec_export.builds import Build
+
+from . import correctness, speed
+from .bench import Bench, Figures
+from .blueprints import families
+from .bundles import Model
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,13 @@ class Check:
     """Further models that it needs written."""
     alone: bool = True
     """It measures time or memory, so nothing may run beside it."""
-    session_config: Mapping[str, str] = field(default_factory=dict)
+    tuning: Mapping[str, str] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
 def checks(bench: Bench) -> Iterator[Check]:
     on_gpu = bench.provider == "cuda"
+    precision: Precision
     builds = [build for build in correctness.BUILDS if on_gpu or build.dtype != "bfloat16"]
     for family in families():
         models = [(family, build) for build in builds]
@@ -59,4 +61,4 @@ def checks(bench: Bench) -> Iterator[Check]:
     yield Check("setting: no cuDNN attention", speed.passes, [target], environment=no_cudnn)
     for precision in ("int8", "int4"):
         name, off = f"setting: no fpa_intb_gemm, {precision}", {"ep.cuda.fpa_intb_gemm": "0"}
-        yield Check(name, speed.passes, [bench.target(precision)], session_config=off)
+        yield Check(name, speed.passes, [bench.target(precision)], tuning=off)

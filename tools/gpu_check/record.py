@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from onnx import numpy_helper
-from tools.gpu_check.blueprints import CONTEXT, FILE
 from transformers import AutoConfig
 
 from specdec_export.checkpoint import Checkpoint
@@ -18,6 +17,8 @@ from specdec_export.lower import data_inputs, live_nodes
 from specdec_export.source import Source
 from specdec_export.survey import survey
 from specdec_export.trace import trace
+
+from .blueprints import CONTEXT, FILE
 
 
 def _sizes(layers: int, hidden: int, inner: int, heads: int, kv_heads: int, vocab: int) -> dict[str, Any]:

@@ -12,12 +12,12 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from tools.gpu_check import plan
-from tools.gpu_check.bench import Bench, Failure, Figures
-from tools.gpu_check.bundles import write_model, write_tokenizer
-
 from specdec.backend import PROVIDERS, default_threads, machine, nvidia
 from specdec.backend.library import ort
+
+from . import plan
+from .bench import Bench, Failure, Figures
+from .bundles import write_model, write_tokenizer
 
 LONGEST_CHECK = 150
 """Seconds, after which a check is stopped."""
@@ -95,8 +95,8 @@ def _write_models(bench: Bench, models: list[Any]) -> None:
 def _run_check(bench: Bench, check: plan.Check) -> Figures:
     os.environ.update(check.environment)
     provider = PROVIDERS[bench.provider]
-    config = {**provider.session_config, **check.session_config}
-    PROVIDERS[bench.provider] = dataclasses.replace(provider, session_config=config)
+    config = {**provider.tuning, **check.tuning}
+    PROVIDERS[bench.provider] = dataclasses.replace(provider, tuning=config)
     return check.run(bench, check.models)
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
-from tools.gpu_check.blueprints import CONTEXT
 
 from specdec.model import Model, Row, Scores
+
+from .blueprints import CONTEXT
 
 
 def random_text(vocab_size: int, length: int = CONTEXT + 1, seed: int = 0) -> list[int]:

@@ -7,10 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from tools.gpu_check.bench import Bench, Figures
-from tools.gpu_check.blueprints import blueprint
-from tools.gpu_check.bundles import Model
-from tools.gpu_check.script import Scripted, random_text, with_errors
 
 from specdec import Engine
 from specdec.backend import LoadedModel
@@ -18,6 +14,11 @@ from specdec.backend.cuda.runtime import ON_DEVICE, Stream
 from specdec.model import Row
 from specdec.options import RequestOptions
 from specdec.outline import read_outline
+
+from .bench import Bench, Figures
+from .blueprints import blueprint
+from .bundles import Model
+from .script import Scripted, random_text, with_errors
 
 WIDTHS = (1, 2, 4, 8, 16, 32, 64)
 PROMPT = 256

@@ -16,6 +16,8 @@ class Padding:
     """Every pass is exactly `least` wide."""
     alone: bool = False
     """Neighbours in a pass change the rounding, so sequences take turns."""
+    ladder: tuple[int, ...] = ()
+    """For a paged graph, which pads a whole pass and no row: the only widths that it may have."""
 
     def __call__(self, width: int) -> int:
         # Attention cuts a wide pass into blocks. If a lone row rounds differently, none may be left over.
@@ -32,6 +34,8 @@ class Padding:
         return [next((b for b in usable if b >= width), self(width)) for width in range(widest + 1)]
 
     def __str__(self) -> str:
+        if self.ladder:
+            return f"passes of {' or '.join(map(str, self.ladder))} tokens"
         if self.fixed:
             return f"every pass {self.least} wide"
         rule = f"widths of {self.least} or more" if self.least > 1 else "any width"

@@ -1,34 +1,32 @@
-"""`specdec.model.Model` over a paged graph: any sequences share a pass, and all decoding is captured.
+"""`specdec.model.Model` over a paged graph.
 
-While decoding, each token is shown to the operator as a row of its own, with its sequence's block table. The
-operator stores all new keys before it attends, so a token still sees those before it in the pass. Only rows
-of one token reach the kernels that split a long context across the GPU. And the number of tokens is then all
-that tells one pass from another, so a few captured graphs serve every batch.
+Sequences are told apart by their block tables alone, and a pass is padded to one of a few widths. So a few
+dozen shapes serve every batch and every prefill, and all are captured at load.
 """
 
-import bisect
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
 
-from specdec.backend.blocks import SCRATCH, BlockPool, BlockTables, blocks_for
+from specdec.backend.blocks import BlockPool, BlockTables, blocks_for
 from specdec.backend.graph import PagedShape
 from specdec.backend.padding import Padding
+from specdec.backend.paged_steps import RowStep, TokenStep
 from specdec.backend.providers import Provider
 from specdec.backend.rows import check_row, closed, positions_up_to
 from specdec.backend.runner import Pass, Runner
 from specdec.backend.session import translate
 from specdec.backend.settings import LoadSettings
-from specdec.backend.step import COUNTING, inverse
 from specdec.bundle import BLOCK_SIZE, ModelEntry, Variant
 from specdec.model import Row, Scores
 
 DECODING_WIDTHS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-"""A decoding pass is padded to the next of these, all rows together."""
+PREFILL_WIDTHS = (64, 128, 192, 256)
 LONGEST_DRAFT = 32
 """A row with more tokens is a chunk of a prefill."""
-MAX_PREFILL_SHAPES = 64
-"""Bindings kept for passes that are not captured."""
+STEADY_PADDINGS = (Padding(ladder=(16, 64, 256)), Padding(ladder=(64, 256)), Padding(ladder=(64,)))
+"""For repeatable bits, the cheapest first. Which widths agree depends on the matrix kernels."""
 
 
 class PagedDecoder:
@@ -49,43 +47,48 @@ class PagedDecoder:
         settings: LoadSettings,
     ) -> None:
         self.session, self.name, self.provider, self.meter = session, name, provider, runner.meter
-        self.vocab_size, self.slots = entry.vocab_size, settings.slots
-        self.context_length = settings.context_of(entry)
+        self.vocab_size, self.slots, self.max_rows = entry.vocab_size, settings.slots, settings.slots
+        self.context_length, self.max_wanted = settings.context_of(entry), settings.max_wanted(paged=True)
         self.cache_dtype: str = variant.cache.dtype
         self.reproducible = False
-        self.max_rows, self.max_width, self.max_wanted = (
-            self.slots,
-            provider.max_width,
-            settings.max_wanted(True),
-        )
         self.tables = BlockTables(pool, self.slots, self.context_length)
         self._runner, self._pool, self._capture = runner, pool, settings.graph_capture
-        self._widths = tuple(width for width in DECODING_WIDTHS if width <= self.max_wanted)
-        self.captured_widths = self._widths if self._capture else ()
+        self._most_wanted = self.max_wanted
         self._bounds = context_bounds(self.context_length)
         self._positions = positions_up_to(self.context_length, self.context_length)
         self._lengths = [0] * self.slots
         self._spoiled: set[int] = set()
-        self._decoding: dict[tuple[int, int], _DecodingStep] = {}
-        self._prefills: dict[PagedShape, Pass] = {}
-        self.padding = Padding()
+        self._token_steps: dict[tuple[int, int], TokenStep] = {}
+        self._row_steps: dict[PagedShape, RowStep] = {}
+        self.set_padding(Padding())
 
     def set_padding(self, padding: Padding) -> None:
-        self.padding = padding
+        """Under a ladder of widths, every pass is a `RowStep`."""
+        self.padding, self._row_widths = padding, padding.ladder or PREFILL_WIDTHS
+        self.max_width = self._row_widths[-1]
+        self.max_wanted = min(self._most_wanted, self.max_width)
+        self._token_widths = () if padding.ladder else [w for w in DECODING_WIDTHS if w <= self.max_wanted]
+        self.captured_widths = tuple(sorted({*self._token_widths, *self._row_widths})) * self._capture
 
     def padded(self, width: int) -> int:
         """A row is never padded, only a pass."""
         return width
 
     def warm_up(self) -> None:
-        """Run every shape of decoding, so that nothing is captured later. The widest sizes the arena."""
-        widest = min(self.max_width, self.context_length)
-        self.forward([Row(0, 0, [0] * widest, min(widest, self.max_wanted))])
-        self.release(0)
+        """Run every shape on padding alone. The widest comes first, so the others fit in its scratch memory."""
         try:
-            for width in reversed(self._widths):
-                for bound in reversed(range(len(self._bounds))):
-                    self._decoding_step(width, bound).run(0)
+            steps: list[RowStep | TokenStep] = [
+                self._row_step(width, rows, wanted)
+                for width in reversed(self._row_widths)
+                for rows, wanted in ((self.slots, self.max_wanted), (1, 1))
+            ]
+            bounds = range(len(self._bounds))
+            steps += [
+                self._token_step(width, bound) for width in self._token_widths[::-1] for bound in bounds
+            ]
+            for step in steps:
+                step.write([])
+                step.run(0)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise translate(error, self.name, self.provider, "load") from error
 
@@ -98,28 +101,25 @@ class PagedDecoder:
             width = len(row.tokens)
             tokens, wanted = tokens + width, wanted + row.wanted
             widest, longest = max(widest, width), max(longest, row.start + width)
-        if (
-            not 0 < len({row.slot for row in rows}) == len(rows)
-            or tokens > self.max_width
-            or wanted > self.max_wanted
-        ):
+        distinct = len(rows) == 1 or 0 < len({row.slot for row in rows}) == len(rows)
+        if not distinct or tokens > self.max_width or wanted > self.max_wanted:
             raise ValueError(
-                f"{len(rows)} rows, {tokens} tokens, {wanted} wanted, are no pass of the {self.name}"
+                f"{len(rows)} rows of {tokens} tokens, {wanted} wanted, are no pass of the {self.name}"
             )
         try:
             for row in rows:
-                self._lengths[row.slot] = (
-                    row.start
-                )  # a pass that fails may have written anything from here on
+                self._lengths[row.slot] = row.start  # a pass that fails may have written anything from here
                 self.tables.reserve(row.slot, row.start, row.start + len(row.tokens))
-            if widest <= LONGEST_DRAFT and tokens <= self._widths[-1]:
-                width = self._widths[bisect.bisect_left(self._widths, tokens)]
-                step = self._decoding_step(width, bisect.bisect_left(self._bounds, longest))
-                step.write(rows, self.tables.array)
-                scores = step.run(wanted)
+            step: RowStep | TokenStep
+            if self._token_widths and widest <= LONGEST_DRAFT and tokens <= self.max_wanted:
+                step = self._token_step(
+                    _next_of(self._token_widths, tokens), bisect_left(self._bounds, longest)
+                )
             else:
-                scores = self._prefill(rows, tokens, wanted, widest, longest)
-        except Exception as error:  # ONNX Runtime's errors share no narrower base
+                step = self._row_step(_next_of(self._row_widths, tokens), len(rows), wanted)
+            step.write(rows)
+            scores = step.run(wanted)
+        except Exception as error:
             raise translate(error, self.name, self.provider) from error
         for row in rows:
             self._lengths[row.slot] = row.start + len(row.tokens)
@@ -142,81 +142,40 @@ class PagedDecoder:
 
     def close(self) -> None:
         """Free the weights and the cache now. Bindings go first: they point into both."""
-        self._decoding.clear()
-        self._prefills.clear()
+        self._token_steps.clear()
+        self._row_steps.clear()
         self.session = None
         self._runner.close()
 
-    def _decoding_step(self, width: int, bound: int) -> "_DecodingStep":
-        step = self._decoding.get((width, bound))
+    def _token_step(self, width: int, bound: int) -> TokenStep:
+        step = self._token_steps.get((width, bound))
         if step is None:
-            shape = PagedShape(width, width, blocks_for(self._bounds[bound]), width)
-            buffers = self._runner.bind(shape.inputs(), width, self._pool.bind, self._capture)
-            shortest = self._bounds[bound - 1] + 1 if bound else 0
-            step = self._decoding[width, bound] = _DecodingStep(
-                buffers, self._bounds[bound], shortest, self._positions
-            )
+            contexts = range(self._bounds[bound - 1] + 1 if bound else 1, self._bounds[bound] + 1)
+            buffers = self._bind(PagedShape(width, width, blocks_for(contexts[-1]), width))
+            step = TokenStep(buffers, self.tables.array, self._positions, contexts)
+            self._token_steps[width, bound] = step
         return step
 
-    def _prefill(self, rows: Sequence[Row], tokens: int, wanted: int, widest: int, longest: int) -> Scores:
-        buffers = self._prefill_pass(
-            PagedShape(tokens, len(rows), self.tables.array.shape[1], max(wanted, 1))
-        )
-        arrays, offset, scored = buffers.arrays, 0, 0
-        for index, (slot, start, ids, count, temperature, _) in enumerate(rows):
-            end = offset + len(ids)
-            arrays["input_ids"][0, offset:end] = ids
-            arrays["position_ids"][0, offset:end] = self._positions[start : start + len(ids)]
-            arrays["row_offsets"][index + 1], arrays["past_lengths"][index] = end, start
-            arrays["block_table"][index] = self.tables.array[slot]
-            arrays["logit_index"][scored : scored + count] = COUNTING[end - count : end]
-            arrays["inverse_temperature"][scored : scored + count] = inverse(temperature)
-            offset, scored = end, scored + count
-        arrays["attention_bounds"][:] = widest, longest, longest
-        return buffers.run(wanted)
+    def _row_step(self, width: int, rows: int, wanted: int) -> RowStep:
+        """A lone prefill has a shape of its own, since idle rows and unwanted logits cost a little."""
+        scored = 1 if rows == 1 and wanted <= 1 and not self.padding.ladder else min(width, self.max_wanted)
+        rows = 1 if rows == 1 and (scored == 1 or self.padding.ladder) else min(width, self.slots)
+        shape = PagedShape(width, rows + 1, self.tables.array.shape[1], scored)
+        if shape not in self._row_steps:
+            self._row_steps[shape] = RowStep(self._bind(shape), self.tables.array, self._positions)
+        return self._row_steps[shape]
 
-    def _prefill_pass(self, shape: PagedShape) -> Pass:
-        buffers = self._prefills.pop(shape, None) or self._runner.bind(
-            shape.inputs(), shape.wanted, self._pool.bind, False
-        )
-        self._prefills[shape] = buffers  # the most recently used comes last
-        if len(self._prefills) > MAX_PREFILL_SHAPES:
-            del self._prefills[next(iter(self._prefills))]
-        return buffers
+    def _bind(self, shape: PagedShape) -> Pass:
+        return self._runner.bind(shape.inputs(), shape.wanted, self._pool.bind, self._capture)
 
 
 def context_bounds(context: int) -> list[int]:
-    """Each width is captured for contexts up to each of these, since attention shares out its work by it."""
+    """Decoding is captured for contexts up to each of these, since attention shares out its work by them."""
     bounds = [2 * BLOCK_SIZE]
     while bounds[-1] < context:
         bounds.append(4 * bounds[-1])
     return [*bounds[:-1], context]
 
 
-class _DecodingStep:
-    """A pass whose every token is a row. One that is padding stands at position 0 of the scratch block."""
-
-    def __init__(self, buffers: Pass, longest: int, shortest: int, positions: Any) -> None:
-        arrays, self.run, self._counting = buffers.arrays, buffers.run, positions
-        self._ids, self._positions = arrays["input_ids"][0], arrays["position_ids"][0]
-        self._past, self._table = arrays["past_lengths"], arrays["block_table"]
-        self._index, self._heat = arrays["logit_index"], arrays["inverse_temperature"]
-        arrays["row_offsets"][:] = COUNTING[: len(self._ids) + 1]
-        arrays["attention_bounds"][:] = 1, longest, shortest
-        self._table.fill(SCRATCH)
-        self._used = 0
-
-    def write(self, rows: Sequence[Row], tables: Any) -> None:
-        offset = scored = 0
-        blocks = self._table.shape[1]
-        for slot, start, tokens, wanted, temperature, _ in rows:
-            end = offset + len(tokens)
-            self._ids[offset:end] = tokens
-            self._past[offset:end] = self._counting[start : start + end - offset]
-            self._table[offset:end] = tables[slot, :blocks]
-            self._index[scored : scored + wanted] = COUNTING[end - wanted : end]
-            self._heat[scored : scored + wanted] = inverse(temperature)
-            offset, scored = end, scored + wanted
-        if offset < self._used:
-            self._past[offset:], self._table[offset:] = 0, SCRATCH
-        self._positions[:], self._used = self._past, offset
+def _next_of(widths: Sequence[int], tokens: int) -> int:
+    return widths[bisect_left(widths, tokens)]

@@ -18,11 +18,12 @@ from specdec.backend import machine, nvidia
 from specdec.backend.library import installed, ort
 from specdec.backend.loaded import LoadedModel
 from specdec.backend.padding import Padding
+from specdec.backend.paged import STEADY_PADDINGS, PagedDecoder
 from specdec.backend.settings import LoadSettings
 from specdec.bundle import File
 from specdec.model import Model, Row, Scores
 
-VERSION = 3
+VERSION = 4
 """Raise it with any change to the trials, so that remembered results are not used."""
 
 RULES = (Padding(), Padding(least=2), Padding(multiple=2), Padding(multiple=4))
@@ -30,6 +31,8 @@ PIECES = ((2, 2), (1, 1), (3, 3), (5, 1), (12, 11), (1, 1))
 """(width, wanted) of passes that follow one another, so that each token also meets another row offset."""
 LENGTH = sum(width for width, _ in PIECES)
 TEMPERATURE = 0.7
+LONG_CONTEXT = 4100
+"""A GPU picks other attention kernels for a long context, so there the trials are also made after this."""
 
 Prints = list[bytes]
 """For each position, a digest of every bit of its scores."""
@@ -40,33 +43,41 @@ def settle_padding(decoder: LoadedModel, files: dict[str, File], settings: LoadS
     if decoder.width_invariant:
         decoder.reproducible = True
         return
-    choices = [*_candidates(decoder), None]
+    insist = settings.insists_on_same_text(decoder.provider.on_host)
+    choices = [*_candidates(decoder, insist), None]
+    if choices == [None]:
+        return
     path = settings.cache_folder / "widths" / _key(decoder, files, settings)
     remembered = _recall(path)
     found = [choice for choice in choices if str(choice) == remembered]
-    padding = found[0] if found else find_padding(decoder)
+    padding = found[0] if found else find_padding(decoder, insist)
     if not found:
         _remember(path, str(padding))
     decoder.set_padding(padding or Padding())
     decoder.reproducible = padding is not None
 
 
-def find_padding(decoder: LoadedModel) -> Padding | None:
+def find_padding(decoder: LoadedModel, insist: bool = True) -> Padding | None:
     """The first candidate under which everything agrees. It leaves the slots empty."""
     tokens = np.random.default_rng(0).integers(decoder.vocab_size, size=LENGTH).tolist()
     tokens = tokens[: decoder.context_length]
-    references: dict[tuple[int, int], Prints] = {}
+    references: dict[tuple[int, ...], Prints] = {}
     verdicts: dict[Padding, bool] = {}
     try:
-        for padding in _candidates(decoder):
+        for padding in _candidates(decoder, insist):
             decoder.set_padding(padding)
-            shape = (decoder.max_wanted, decoder.padded(len(tokens)))  # most rules run the reference alike
+            shape = (
+                decoder.max_wanted,
+                decoder.padded(len(tokens)),
+                *padding.ladder,
+            )  # most rules run the reference alike
             if shape not in references:
                 references[shape] = score_text(decoder, tokens, decoder.max_wanted)
             rule = dataclasses.replace(padding, alone=False)
             if rule not in verdicts:
                 verdicts[rule] = _widths_agree(decoder, tokens, references[shape])
-            if verdicts[rule] and _neighbours_agree(decoder, tokens, references[shape]):
+            agrees = verdicts[rule] and _neighbours_agree(decoder, tokens, references[shape])
+            if agrees and (decoder.provider.device != "cuda" or _long_contexts_agree(decoder)):
                 return padding
         return None
     finally:
@@ -90,17 +101,42 @@ def digests(scores: Scores) -> Prints:
     ]
 
 
-def _candidates(decoder: LoadedModel) -> Iterator[Padding]:
+def _candidates(decoder: LoadedModel, insist: bool) -> Iterator[Padding]:
+    """Unless we insist, only those that are nearly free. The others can cost a multiple."""
+    if isinstance(decoder, PagedDecoder):
+        yield from STEADY_PADDINGS * insist
+        return
     # Stock CPU attention rounds a lone token differently. In fp16 that shows too seldom for a trial to see.
     hidden = decoder.provider.on_host and not decoder.kernel and decoder.cache_dtype == "float16"
     rules = [rule for rule in RULES if rule(1) > 1 or not hidden]
     yield from rules
-    yield from (dataclasses.replace(rule, alone=True) for rule in rules)
-    yield Padding(least=decoder.provider.fixed_width, fixed=True)
+    if insist:
+        yield from (dataclasses.replace(rule, alone=True) for rule in rules)
+        yield Padding(least=decoder.provider.fixed_width, fixed=True)
 
 
-def _widths_agree(model: Model, tokens: Sequence[int], reference: Prints) -> bool:
-    start = 0
+def _long_contexts_agree(model: Model) -> bool:
+    """Read a long text in the widest passes. Read it again in narrower ones, and end it in the narrowest."""
+    length = min(LONG_CONTEXT, model.context_length)
+    tokens = np.random.default_rng(1).integers(model.vocab_size, size=length).tolist()
+    end = max(0, length - LENGTH)
+
+    def read(text: list[int], width: int) -> Prints:
+        """The prints of the last pass. The first pass takes the remainder, so that the last is full."""
+        prints: Prints = []
+        for stop in reversed(range(len(text), 0, -width)):
+            piece = text[max(0, stop - width) : stop]
+            wanted = min(len(piece), LENGTH, model.max_wanted) * (stop == len(text))
+            prints = digests(model.forward([Row(0, stop - len(piece), piece, wanted, TEMPERATURE)]))
+        return prints
+
+    widest = read(tokens, model.max_width)
+    read(tokens[:end], min(61, model.max_width))
+    reference = [b""] * end + score_text(model, tokens, model.max_wanted, end)
+    return reference[-len(widest) :] == widest and _widths_agree(model, tokens, reference, end)
+
+
+def _widths_agree(model: Model, tokens: Sequence[int], reference: Prints, start: int = 0) -> bool:
     for width, wanted in PIECES:
         width, wanted = min(width, model.max_wanted), min(wanted, model.max_wanted)
         end = start + width
@@ -133,6 +169,8 @@ def _key(decoder: LoadedModel, files: dict[str, File], settings: LoadSettings) -
         "switches": {name: value for name, value in os.environ.items() if name.startswith(("ORT_", "MLAS_"))},
         "provider": [provider.name, provider.on_host, provider.max_width, decoder.captured_widths],
         "kernel": decoder.kernel,
+        "graph": type(decoder).__name__,
+        "insist": settings.insists_on_same_text(provider.on_host),
         "processor": machine.processor(),
         "gpu": [settings.device_id, repr(nvidia.driver())] if provider.device == "cuda" else None,
         "threads": settings.threads or machine.default_threads(),

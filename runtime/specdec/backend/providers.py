@@ -39,7 +39,8 @@ class Provider:
     capture_option: str | None = None
     """The option that turns ONNX Runtime's own graph capture on."""
     options: Mapping[str, str] = field(default_factory=dict)
-    session_config: Mapping[str, str] = field(default_factory=dict)
+    tuning: Mapping[str, str] = field(default_factory=dict)
+    """Session settings that pick kernels by timing them, so that two loads may round differently."""
     device_option: str | None = None
     memory_option: str | None = None
     obstacle: Callable[[], str | None] = lambda: None
@@ -75,7 +76,7 @@ CUDA = Provider(
     captures=True,
     # By default fp32 products are rounded to 10 bits, and the arena doubles whenever it grows.
     options={"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested"},
-    session_config={"ep.cuda.fpa_intb_gemm": "1"},
+    tuning={"ep.cuda.fpa_intb_gemm": "1"},
     device_option="device_id",
     memory_option="gpu_mem_limit",
     obstacle=nvidia.cuda_obstacle,

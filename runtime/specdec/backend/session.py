@@ -78,7 +78,7 @@ def open_session(
         with contextlib.ExitStack() as stack:
             if provider.name == TENSORRT.name:
                 options |= stack.enter_context(engine_cache(bundle, entry, variant, settings, role))
-            session = _create(path, provider, settings, options, kernel)
+            session = _create(path, provider, settings, options, kernel, role)
             _check_placement(session, provider, name)
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         raise translate(error, name, provider, "load") from error
@@ -115,14 +115,20 @@ def translate(error: Exception, name: str, provider: Provider, action: str = "ru
 
 
 def _create(
-    path: Path, provider: Provider, settings: LoadSettings, options: dict[str, str], kernel: Kernel | None
+    path: Path,
+    provider: Provider,
+    settings: LoadSettings,
+    options: dict[str, str],
+    kernel: Kernel | None,
+    role: Role,
 ) -> Any:
     config = ort().SessionOptions()
     config.log_severity_level = FATAL_ONLY
     config.intra_op_num_threads = (settings.threads or default_threads()) if provider.on_host else 1
     # A pattern is kept for every set of input shapes ever seen, and batches have thousands.
     config.enable_mem_pattern = False
-    for key, value in (SESSION_CONFIG | dict(provider.session_config)).items():
+    tuning = {} if settings.reproducible and role == "target" else provider.tuning
+    for key, value in {**SESSION_CONFIG, **tuning}.items():
         config.add_session_config_entry(key, value)
     if kernel:
         kernel.register(config)

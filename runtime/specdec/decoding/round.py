@@ -118,7 +118,7 @@ class Round:
         sequence.publish(self.clock(), rejected)
 
     def _choose(self, sequence: Sequence, scores: Scores, index: int, guess: Guess | None) -> int:
-        if not math.isfinite(scores.mass.item(index)):
+        if not 0 < scores.mass.item(index) < math.inf:
             raise not_a_number(self.target.model)
         token, p = sequence.sampler.choose(scores, index, guess)
         sequence.track.settle(sequence.sampler.position, token, p)

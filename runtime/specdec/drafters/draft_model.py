@@ -108,7 +108,7 @@ class ModelDrafter:
 
     def _offer(self, sampler: Sampler, scores: Scores, index: int) -> Offer | None:
         mass = scores.mass.item(index)
-        if not math.isfinite(mass):
+        if not 0 < mass < math.inf:
             raise not_a_number(self._model)
         q, token = None, None
         if sampler.is_plain_greedy:

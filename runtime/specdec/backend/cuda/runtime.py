@@ -97,7 +97,7 @@ class Stream:
     def allocate_pinned(self, size: int) -> NDArray[np.uint8]:
         """Host memory that a captured graph can copy from and to. It is gone after `close`."""
         address = self._own(self._cuda.cudaFreeHost, self._cuda.cudaMallocHost, size)
-        array = np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        array = np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
         array.fill(0)
         return array
 
