@@ -12,6 +12,7 @@ from pathlib import Path
 from specdec.bundle import Manifest, ModelEntry, write_manifest
 from specdec.errors import BundleError
 from specdec.hf_config import end_tokens, sampling_defaults
+from specdec.licenses import Credit, carry_license
 from specdec.staging import staged
 from specdec.text import Tokenizer
 from specdec_export.check import BrokenGraph, Reference, check_variant
@@ -36,6 +37,8 @@ def write_bundle(jobs: Sequence[Job], output: str | os.PathLike[str], *, force: 
     with staged(output, force=force, needs_bytes=_disk_bytes(jobs, output)) as folder:
         scratch = folder / "scratch"  # in here, it goes with everything else if the export fails
         scratch.mkdir()
+        for job in jobs:
+            _carry_licenses(job, folder)
         tokenizers = _write_tokenizers(jobs, folder, scratch)
         ends = end_tokens(settings, Tokenizer.load(folder / tokenizers[0]))
         target, *draft = (
@@ -81,6 +84,14 @@ def _disk_bytes(jobs: Sequence[Job], output: str | os.PathLike[str]) -> int:
         )
     nearest = next(parent for parent in Path(os.path.realpath(output), "_").parents if os.path.exists(parent))
     return bundle + downloads * (nearest.stat().st_dev == cache.stat().st_dev)
+
+
+def _carry_licenses(job: Job, folder: Path) -> None:
+    """An adapter is merged into its base model, so the terms of both apply."""
+    source, base = job.checkpoint.source, job.checkpoint.base
+    carry_license(source.folder, folder, Credit(job.role, source.name, source.revision))
+    if base is not source:
+        carry_license(base.folder, folder, Credit(f"{job.role}-base", base.name, base.revision))
 
 
 def _write_tokenizers(jobs: Sequence[Job], folder: Path, scratch: Path) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from specdec.errors import BundleError
+from specdec.licenses import CARD, LICENSE_FILES
 
 _SMALL_FILES = (
     "*config.json",
@@ -19,6 +20,8 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
+    CARD,
+    *LICENSE_FILES,
 )
 
 
@@ -35,7 +38,7 @@ class Source:
     def find(
         cls, name: str | os.PathLike[str], revision: str | None = None, *, progress: bool = False
     ) -> "Source":
-        """Locate a checkpoint, and fetch its configuration and tokenizer."""
+        """Locate a checkpoint, and fetch its configuration, tokenizer and licence."""
         text = os.fspath(name)
         if os.path.isdir(text):
             if revision:

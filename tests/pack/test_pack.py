@@ -40,6 +40,7 @@ def test_the_manifest_describes_the_graph(source, tmp_path):
     assert {name.rpartition("/")[2] for name in manifest.files} == {
         "model.onnx",
         "model.onnx.data",
+        "source.json",
         "tokenizer.json",
         "tokenizer_config.json",
     }

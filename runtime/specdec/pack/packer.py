@@ -10,6 +10,7 @@ from typing import Literal
 from specdec import hf_config
 from specdec.bundle import Check, Manifest, ModelEntry, ProviderName, Variant, write_manifest
 from specdec.errors import BundleError
+from specdec.licenses import Credit, carry_license
 from specdec.pack.source import Source, read_source
 from specdec.staging import staged
 from specdec.text import Tokenizer
@@ -49,6 +50,8 @@ def pack(
                 tokenizer = "draft-tokenizer"
                 hf_config.copy_tokenizer(sources[1].folder, folder / tokenizer)
             draft_entry = _place(sources[1], folder, "draft", tokenizer, providers, move=False)
+        for role, source in zip(("target", "draft"), sources, strict=False):
+            carry_license(source.folder, folder, Credit(role, source.folder.resolve().name, None))
         return write_manifest(folder, Manifest(target_entry, draft_entry, end_tokens, sampling))
 
 
