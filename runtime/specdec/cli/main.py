@@ -18,6 +18,7 @@ COMMANDS = {
     "doctor": "Check the installation and a bundle.",
     "warmup": "Build TensorRT engines ahead of time.",
     "pack": "Make a bundle from existing ONNX decoders.",
+    "push": "Publish a bundle on the Hugging Face hub.",
 }
 
 

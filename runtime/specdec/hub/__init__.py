@@ -1,0 +1,1 @@
+"""Bundles on the Hugging Face hub: the way there, the model card, and the way back."""
