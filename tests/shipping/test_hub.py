@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 from importlib.metadata import entry_points
@@ -193,3 +194,11 @@ def test_an_altered_file_stops_the_push_before_anything_is_made(hub, run, bundle
     (bundle / bundles.GRAPH).write_text("WEIGHTS")  # of the same size
     assert f"{bundles.GRAPH!r} differs from its hash" in run("specdec", "push", bundle, NAME, code=1).stderr
     assert hub.repositories == {}
+
+
+def test_a_hub_out_of_reach_is_told_briefly(run, bundle):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        error = run("specdec", "push", bundle, NAME, code=1, HF_ENDPOINT=address).stderr.splitlines()[-1]
+    assert "refused" in error and len(error) < 200

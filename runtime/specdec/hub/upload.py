@@ -92,11 +92,9 @@ def _explained(repository: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each major release of huggingface_hub has another HTTP client's errors
-        response = getattr(error, "response", None)
-        if response is None:  # a failed upload of one file is wrapped in a RuntimeError
-            response = getattr(error.__cause__, "response", None)
-        status = getattr(response, "status_code", None)
-        reason = " ".join(str(getattr(error, "server_message", None) or error).split())[:300].rstrip(".")
+        cause = _first_cause(error)
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        reason = " ".join(str(getattr(cause, "server_message", None) or cause).split())[:300].rstrip(".")
         if status == 401:
             message = f"The hub does not accept the token. {_LOG_IN}"
         elif status == 403:
@@ -107,7 +105,7 @@ def _explained(repository: str) -> Iterator[None]:
             message = (
                 f"{repository!r} was made or changed by someone else meanwhile. Look at it, and push again."
             )
-        elif isinstance(error, ValueError) and CARD in reason:
+        elif isinstance(error, ValueError) and CARD in str(error):
             message = f"The hub refuses the model card ({reason}). Give --license or --card."
         else:
             message = (
@@ -115,3 +113,10 @@ def _explained(repository: str) -> Iterator[None]:
                 "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, and push again."
             )
         raise BundleError(message) from error
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """The hub's own answer, or else the system's error, under the layers that wrap it."""
+    while getattr(error, "response", None) is None and (inner := error.__cause__ or error.__context__):
+        error = inner
+    return error
