@@ -24,6 +24,7 @@ def test_an_image_serves_on_its_provider_without_root_or_torch(provider, extra):
     ]
     assert re.findall(r"^USER (.*)", text, re.M) == ["10001"]
     assert "/bundle:ro" in text
+    assert "HF_HOME=/cache/" in text  # the user has no home folder
     assert (f"driver {MINIMUM_DRIVER}" in text) == (provider != "cpu")
 
     command, *arguments = json.loads(re.search(r"^CMD (.*)", text, re.M)[1])
