@@ -1,0 +1,20 @@
+"""The parts of a decoder, as TensorRT's parser takes them from release 10.15 on."""
+
+from specdec_export.builds import Build
+from specdec_export.graph import Graph
+from specdec_export.operators import StockOperators
+from specdec_export.quantize.floats import FloatWeights
+from specdec_export.tensorrt.attention import InPlaceAttention
+from specdec_export.tensorrt.weights import DequantizedWeights
+
+TENSORRT_OPSET = 24
+"""The first with TensorScatter."""
+
+
+class TensorRTOperators(StockOperators):
+    """Norms and activations are the standard graph's, since TensorRT fuses those by itself."""
+
+    def __init__(self, graph: Graph, build: Build) -> None:
+        weights = DequantizedWeights(graph, build) if build.quantized else FloatWeights(graph)
+        super().__init__(graph, weights, build.dtype, fused=False, ragged=True)
+        self.attend = InPlaceAttention(graph, self.normalize)
