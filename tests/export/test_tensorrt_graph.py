@@ -30,17 +30,13 @@ from specdec_export.trace import trace
 CAPACITY, SLOTS = 128, 3
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12}
 FAMILIES = {
-    "llama": {"attention_bias": True, "head_dim": 32, "tie_word_embeddings": True},
+    "llama": {"attention_bias": True, "hidden_size": 128, "tie_word_embeddings": True},
     "gemma2": {"head_dim": 32, "query_pre_attn_scalar": 20, "attn_logit_softcapping": 2.0, **MIXED},
     "gemma3_text": {"head_dim": 32, **MIXED},
     "olmo2": {},
     "gpt_neox": {"intermediate_size": 128, "rotary_pct": 0.25},
     "gpt2": {},
 }
-
-
-def build(dtype: str, bits: int | None = None, *, is_draft: bool = False) -> Any:
-    return SimpleNamespace(dtype=dtype, bits=bits, quantized=bits is not None, is_draft=is_draft)
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +56,8 @@ def export(tmp_path_factory: pytest.TempPathFactory) -> Any:
         (model, parts, nodes), folder = traced(family), tmp_path_factory.mktemp("graph")
         with (folder / WEIGHTS_FILE).open("wb") as weights:
             graph = Graph(weights, dtype)
-            operators = TensorRTOperators(graph, build(dtype, bits))
+            build: Any = SimpleNamespace(dtype=dtype, bits=bits, quantized=bits is not None)
+            operators = TensorRTOperators(graph, build)
             logits = _Lowering(graph, parts, operators).run(nodes, lambda: None)
             _add_outputs(graph, operators, logits, tiny.VOCAB_SIZE)
             graph.save(folder, TENSORRT_OPSET)
@@ -166,12 +163,12 @@ def test_fp16_activations_stay_near_transformers(
     assert least < np.std(Driver(folder).run({1: (0, ids)}) - wanted) / np.std(wanted) < most
 
 
-def stored(folder: Path, weight: np.ndarray, role: Any, chosen: Any) -> dict[str, np.ndarray]:
+def stored(folder: Path, weight: np.ndarray, role: Any, dtype: Any, bits: int) -> dict[str, np.ndarray]:
     """What a product's weight becomes, as the onnx package reads it back."""
     with (folder / WEIGHTS_FILE).open("wb") as weights:
-        graph = Graph(weights, chosen.dtype)
+        graph = Graph(weights, dtype)
         product = Product("w", role, None, weight.shape, lambda: weight, None)
-        DequantizedWeights(graph, chosen).product(product, "x")
+        DequantizedWeights(graph, bits).product(product, "x")
         graph.save(folder, TENSORRT_OPSET)
     return {t.name: numpy_helper.to_array(t) for t in onnx.load(folder / GRAPH_FILE).graph.initializer}
 
@@ -184,7 +181,7 @@ def test_weights_have_positive_scales_and_keep_their_values(
     weight = np.random.default_rng(0).normal(size=(100, 192)).astype(np.float32)
     weight[3], weight[4], weight[5] = 0, 1e-9 * weight[4], -np.abs(weight[5])
     weight[6] *= 5e-5  # its scales are subnormal in fp16, and so round coarsely
-    tensors = stored(tmp_path, weight, "down", build(dtype, bits))
+    tensors = stored(tmp_path, weight, "down", dtype, bits)
     codes, scales = tensors["w.codes"], tensors["w.scales"].astype(np.float32)
     assert codes.dtype == (ml_dtypes.int4 if bits == 4 else ml_dtypes.float8_e4m3fn)
     assert scales.min() > 0
@@ -193,15 +190,13 @@ def test_weights_have_positive_scales_and_keep_their_values(
 
 
 @pytest.mark.parametrize(
-    ("role", "is_draft", "columns", "floats"),
-    [("head", False, 64, True), ("head", True, 64, False), ("down", True, 96, True)],
+    ("role", "columns", "bits", "floats"),
+    [("head", 64, 8, True), ("down", 96, 4, True), ("down", 96, 8, False)],
 )
-def test_a_targets_head_and_a_weight_with_a_part_block_stay_floats(
-    role: str, is_draft: bool, columns: int, floats: bool, tmp_path: Path
+def test_the_head_and_a_weight_with_a_part_block_stay_floats(
+    role: str, columns: int, bits: int, floats: bool, tmp_path: Path
 ) -> None:
-    tensors = stored(
-        tmp_path, np.ones((8, columns), np.float32), role, build("float16", 4, is_draft=is_draft)
-    )
+    tensors = stored(tmp_path, np.ones((8, columns), np.float32), role, "float16", bits)
     assert ("w.weight" in tensors) == floats
 
 
@@ -216,7 +211,9 @@ def test_the_launcher_has_the_graphs_inputs_and_outputs_and_no_weights(export: A
 
 def build_engine(folder: Path) -> tuple[Any, str]:
     """The network as TensorRT-RTX parsed it, and the log of its build for an Ada GPU."""
-    trt, lines = pytest.importorskip("tensorrt_rtx"), []
+    import tensorrt_rtx as trt
+
+    lines = []
 
     class Log(trt.ILogger):
         def log(self, _: Any, message: str) -> None:
@@ -265,3 +262,5 @@ def test_tensorrt_rtx_builds_an_engine(
     assert network.layers.count("KV_CACHE_UPDATE") == 4 and not network.on_host
     if fused:
         assert len(re.findall(r"^Name: _gemm_mha", log, re.M)) == 2
+    if bits:  # each of the eight products is one layer with its dequantisation
+        assert len(re.findall(r"^Name: \w+CastMulCastFc", log, re.M)) == 8

@@ -8,29 +8,28 @@ import numpy as np
 import onnx
 from numpy.typing import DTypeLike, NDArray
 
-from specdec_export.builds import Build
 from specdec_export.graph import Graph
 from specdec_export.parts import Array, Product
 from specdec_export.quantize.floats import FloatWeights, add_bias
 
 INT4_BLOCK = 64
-_FP8_LARGEST = float(ml_dtypes.finfo(ml_dtypes.float8_e4m3fn).max)
+_FP8_LARGEST = 448.0
 _CLIPS = (1.0, 0.92, 0.84)
 """How much of a block's range the 16 levels may span. Each block takes the one with the least error."""
 _ROWS_AT_ONCE = 64  # keeps the temporaries in the processor's cache
 
 
 class DequantizedWeights(FloatWeights):
-    """INT4 in a build of 4 bits, and FP8 in one of 8. Embeddings stay floats."""
+    """4 bits mean INT4, and 8 mean FP8. Embeddings and the head stay floats."""
 
-    def __init__(self, graph: Graph, build: Build) -> None:
+    def __init__(self, graph: Graph, bits: int) -> None:
         super().__init__(graph)
-        self._build = build
+        self._bits = bits
 
     def product(self, product: Product, x: str) -> str:
-        graph, int4 = self._graph, self._build.bits == 4
-        # The errors of a target's head would reach the logits undamped.
-        if (product.role == "head" and not self._build.is_draft) or (int4 and product.shape[1] % INT4_BLOCK):
+        graph, int4 = self._graph, self._bits == 4
+        # The head's errors would reach the logits undamped.
+        if product.role == "head" or (int4 and product.shape[1] % INT4_BLOCK):
             return super().product(product, x)
         weight = self._int4(product) if int4 else self._fp8(product)
         return add_bias(graph, product, graph.op("MatMul", x, weight))
