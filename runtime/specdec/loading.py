@@ -3,11 +3,11 @@
 import os
 import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from specdec import backend
 from specdec.bundle import Bundle, ModelEntry
 from specdec.errors import BundleError, InvalidRequest
+from specdec.hub.download import download
 from specdec.options import check_number
 from specdec.sizing import Wishes, footprint, size_caches
 
@@ -67,7 +67,7 @@ def open_bundle(name: str | os.PathLike[str], settings: EngineSettings) -> Bundl
     if not isinstance(name, str | os.PathLike):
         raise BundleError(f"A bundle is given as a path or a hub id, not as {type(name).__name__}.")
     if isinstance(name, str) and _HUB_ID.fullmatch(name) and not os.path.exists(os.path.dirname(name)):
-        return Bundle.open(_download(name, backend.LoadSettings(cache_dir=settings.cache_dir).cache_folder))
+        return download(name, backend.LoadSettings(cache_dir=settings.cache_dir).cache_folder)
     return Bundle.open(name)
 
 
@@ -122,19 +122,3 @@ def load_models(bundle: Bundle, settings: EngineSettings) -> Models:
     split_threads = provider.on_host and settings.draft_threads is not None
     side_by_side = draft is not None and (provider.device != draft_provider.device or split_threads)
     return Models(bundle, provider.name, target_model, draft_model, size.tokens, side_by_side)
-
-
-def _download(repository: str, cache_folder: Path) -> Path:
-    from huggingface_hub import hf_hub_download, snapshot_download  # comes with tokenizers
-
-    # Not the hub's own cache, whose links ONNX Runtime refuses to follow.
-    folder = cache_folder / "bundles" / repository
-    try:
-        hf_hub_download(repository, "specdec.json", local_dir=folder)  # before gigabytes of something else
-        snapshot_download(repository, local_dir=folder)
-    except Exception as error:
-        raise BundleError(
-            f"{repository!r} is not a folder here, nor a bundle on the hub ({type(error).__name__}). "
-            "Check the path, or make a bundle with specdec-export."
-        ) from error
-    return folder

@@ -30,6 +30,11 @@ BUILDS = [
     *(Build("cuda", bits, trained_in=kind) for bits in ("int8", "int4") for kind in LIMITS),  # type: ignore[arg-type]
 ]
 _LENGTH = 640
+_FORMS: dict[str, dict[str, Any]] = {
+    "paged by token": {"drafts_by_token": True},
+    "paged by row": {"drafts_by_token": False},
+    "contiguous": {"paged_cache": False},
+}
 
 
 def reference_of(model: Model) -> Model:
@@ -45,12 +50,13 @@ def logits(bench: Bench, models: list[Model]) -> Figures:
     faults = []
     for model in models:
         build = model[1]
+        paged = PROVIDERS[bench.provider].paged and build.abilities.paged
         reference = bench.decoder(reference_of(model), "cpu", threads=1, context_length=_LENGTH)
         first, second = (random_text(reference.vocab_size, _LENGTH, seed) for seed in (0, 1))
         texts = [first, second, first[:300] + second[300:]]
         expected = [_read_whole(reference, text) for text in texts]
-        for paged in (True, False) if PROVIDERS[bench.provider].paged else (False,):
-            decoder = bench.decoder(model, slots=3, context_length=_LENGTH, paged_cache=paged, threads=1)
+        for form, settings in _FORMS.items() if paged else [("contiguous", {})]:
+            decoder = bench.decoder(model, slots=3, context_length=_LENGTH, threads=1, **settings)
             errors: dict[str, float] = {}
             for stage, rows, found in _stages(decoder, texts):
                 right = np.concatenate(
@@ -59,7 +65,7 @@ def logits(bench: Bench, models: list[Model]) -> Figures:
                 error = np.nan_to_num(np.std(found - right, axis=1) / np.std(right, axis=1), nan=1e9).max()
                 errors[stage] = max(errors.get(stage, 0), round(float(error), 4))
             decoder.close()
-            label = f"{build.precision} in {build.dtype}, {'paged' if paged else 'contiguous'}"
+            label = f"{build.precision} in {build.dtype}, {form}"
             figures[label] = errors
             faults += [f"{stage} ({label})" for stage, error in errors.items() if error > LIMITS[build.dtype]]
     if faults:
@@ -122,14 +128,19 @@ def capture(bench: Bench, models: list[Model]) -> Figures:
     runs = []
     try:
         for captured in (True, False):
-            decoder = bench.decoder(models[0], slots=3, context_length=_LENGTH, graph_capture=captured)
+            settings = {"graph_capture": captured, "drafts_by_token": True}
+            decoder = bench.decoder(models[0], slots=3, context_length=_LENGTH, **settings)
             texts = [random_text(decoder.vocab_size, _LENGTH)] * 3
             with ThreadPoolExecutor(1) as elsewhere:
                 runs.append(elsewhere.submit(list, _stages(decoder, texts)).result())
             decoder.close()
     finally:
         neighbour.stop()
-    differing = sum(a.tobytes() != b.tobytes() for (*_, a), (*_, b) in zip(*runs, strict=True))
+    differing = {
+        f"{index}: {stage}": float(np.abs(a - b).max())
+        for index, ((stage, _, a), (*_, b)) in enumerate(zip(*runs, strict=True))
+        if a.tobytes() != b.tobytes()
+    }
     figures = {"passes": len(runs[0]), "differing": differing, "calls of the host program": neighbour.calls}
     if differing or neighbour.error:
         raise Failure(neighbour.error or "a replay differs from a plain run", figures)

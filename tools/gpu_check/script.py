@@ -23,8 +23,9 @@ class Scripted:
     """A model whose likeliest token for position n is `text[n]`, or with no text, its own."""
 
     def __init__(self, model: Model, text: Sequence[int] = ()) -> None:
-        vars(self).update({name: getattr(model, name) for name in dir(model) if name[0] != "_"})
-        del self.forward  # so that the one below is found
+        # Copies are quicker to read than a delegate. A copy of the session would keep its weights alive.
+        names = [name for name in dir(model) if name[0] != "_" and name not in ("session", "forward")]
+        vars(self).update({name: getattr(model, name) for name in names})
         self.text, self._forward = text, model.forward
 
     def forward(self, rows: Sequence[Row]) -> Scores:

@@ -30,6 +30,7 @@ def passes(bench: Bench, models: list[Model], **settings: Any) -> Figures:
     model = bench.decoder(models[0], slots=8, **settings)
     figures: Figures = {"load, s": round(time.perf_counter() - start, 1)}
     figures["read of the weights, ms"] = _rounded(1000 * _bytes_read(bench, models[0]) / _bandwidth(bench))
+    figures["guesses verified by token"] = getattr(model, "drafts_by_token", None)
     text, long = random_text(model.vocab_size), bench.scaled(4000)
     prefill = functools.partial(_prefill, model, text[: bench.scaled(2048)])
     figures["prefill, tokens/s"] = round(bench.scaled(2048) / _median_seconds(prefill, 2))
@@ -51,17 +52,17 @@ def rounds(bench: Bench, models: list[Model], acceptances: tuple[float, ...], **
     vocab_size, meters = loaded.target.vocab_size, (loaded.target.meter, loaded.draft.meter)
     text = random_text(vocab_size)
     target, draft = Scripted(loaded.target, text), Scripted(loaded.draft)
-    prompts = [random_text(vocab_size, bench.scaled(PROMPT), seed) for seed in range(1, 33)]
+    # The script goes by position, so prompts of one length would all meet its errors in the same round.
+    prompts = [random_text(vocab_size, bench.scaled(PROMPT - 4 * index), 1 + index) for index in range(32)]
 
-    def alone(engine: Engine, **options: Any) -> Figures:
-        """From the second round on, so that no prefill counts."""
-        engine.generate(prompts[0], max_tokens=bench.scaled(150), **options)  # the planner learns
-        engine.generate(prompts[0], max_tokens=2, **options)
+    def alone(engine: Engine, tokens: int = 150, **options: Any) -> Figures:
+        """The prompt is in the cache by then, so no prefill counts."""
+        engine.generate(prompts[0], max_tokens=bench.scaled(tokens // 4), **options)  # the planner learns
         before = [
             sum(vars(meter)[name] for meter in meters) for name in ("seconds", "uploaded", "downloaded")
         ]
         start = time.perf_counter()
-        result = engine.generate(prompts[0], max_tokens=bench.scaled(400), **options)
+        result = engine.generate(prompts[0], max_tokens=bench.scaled(tokens), **options)
         seconds, count = time.perf_counter() - start, result.stats.rounds
         after = [sum(vars(meter)[name] for meter in meters) for name in ("seconds", "uploaded", "downloaded")]
         busy, up, down = np.subtract(after, before)
@@ -78,9 +79,9 @@ def rounds(bench: Bench, models: list[Model], acceptances: tuple[float, ...], **
 
     def together(engine: Engine, count: int, **options: Any) -> float:
         """Tokens a second over all requests, whose prompts are in the cache."""
-        engine.generate_batch(prompts[:count], max_tokens=bench.scaled(40), **options)
+        engine.generate_batch(prompts[:count], max_tokens=bench.scaled(96), **options)
         start = time.perf_counter()
-        results = engine.generate_batch(prompts[:count], max_tokens=bench.scaled(128), **options)
+        results = engine.generate_batch(prompts[:count], max_tokens=bench.scaled(192), **options)
         return _rounded(sum(len(result.token_ids) for result in results) / (time.perf_counter() - start))
 
     off: RequestOptions = {"temperature": 0, "speculate": "off"}
@@ -89,15 +90,18 @@ def rounds(bench: Bench, models: list[Model], acceptances: tuple[float, ...], **
         figures: Figures = {"reproducible": engine.reproducible, "plain": alone(engine, **off)}
         for acceptance in acceptances:
             draft.text = with_errors(text, acceptance, vocab_size)
-            run = figures[f"scripted acceptance {acceptance}"] = alone(engine, **on)
+            run = figures[f"scripted acceptance {acceptance}"] = alone(engine, 600, **on)
             run["speed-up"] = _rounded(run["tokens/s"] / figures["plain"]["tokens/s"])
         if not loaded.side_by_side:
             draft.text = with_errors(text, 0.7, vocab_size)
             figures["tokens/s by requests: plain, scripted acceptance 0.7"] = {
                 count: [together(engine, count, **options) for options in (off, on)] for count in (1, 8, 32)
             }
+            if bench.small and bench.provider == "cuda":  # the null driver has no logits to sample from
+                return figures
             target.text = draft.text = ()
-            figures["untruncated sampling, 4 guesses"] = alone(
+            figures["untruncated sampling, plain"] = alone(engine, temperature=1, speculate="off")
+            figures["untruncated sampling, 4 wrong guesses"] = alone(
                 engine, temperature=1, speculate="draft", draft_tokens=4
             )
     return figures

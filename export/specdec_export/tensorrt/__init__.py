@@ -3,10 +3,8 @@
 operators    the parts of the decoder
 attention    a ragged batch over a cache that is updated in place
 weights      INT4 and FP8 products
-launcher     the graph through which ONNX Runtime runs an engine that is already built
 """
 
-from specdec_export.tensorrt.launcher import write_launcher
 from specdec_export.tensorrt.operators import TENSORRT_OPSET, TensorRTOperators
 
-__all__ = ["TENSORRT_OPSET", "TensorRTOperators", "write_launcher"]
+__all__ = ["TENSORRT_OPSET", "TensorRTOperators"]

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from specdec_export.attention import Normalize, _Form
+from specdec_export.attention import AttentionForm, Normalize
 from specdec_export.graph import Graph
 from specdec_export.parts import Attention
 
@@ -16,7 +16,7 @@ _MASKED = -60000.0
 """Finite in fp16, so that a padding cell which sees no key gives no NaN."""
 
 
-class InPlaceAttention(_Form):
+class InPlaceAttention(AttentionForm):
     """B slots of S cells each attend to the first L positions of the cache, where L is `key_positions`' size.
 
     Every slot writes all S cells from its start on. Those past its width are zeros.

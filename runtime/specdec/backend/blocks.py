@@ -39,6 +39,8 @@ class BlockTables:
     def __init__(self, pool: BlockPool, slots: int, context: int) -> None:
         self.array = np.full((slots, blocks_for(context)), SCRATCH, np.int32)
         """The tables as the operator reads them."""
+        self.changes = 0
+        """Rises whenever a table may have changed."""
         self._pool = pool
         self._tables: list[list[int]] = [[] for _ in range(slots)]
         self._users = [0] * pool.blocks
@@ -88,6 +90,7 @@ class BlockTables:
 
     def _cut(self, slot: int, count: int) -> None:
         table = self._tables[slot]
+        self.changes += 1
         while len(table) > count:
             block = table.pop()
             self.array[slot, len(table)] = SCRATCH

@@ -11,8 +11,6 @@ from specdec.model import Model
 class LoadedModel(Model, Protocol):
     session: Any
     provider: Provider
-    captured_widths: tuple[int, ...]
-    """The widths that replay a captured graph. A narrower pass is padded to the next of them."""
     meter: Meter
     padding: Padding
     cache_dtype: str
@@ -22,6 +20,10 @@ class LoadedModel(Model, Protocol):
     """Every operator of its graph gives the same bits at every width, so there is nothing to probe."""
     reproducible: bool
     """Its scores are known to be the same to the bit at every width."""
+
+    @property
+    def captured_widths(self) -> tuple[int, ...]:
+        """The widths that replay a captured graph. A narrower pass is padded to the next of them."""
 
     def set_padding(self, padding: Padding) -> None: ...
 

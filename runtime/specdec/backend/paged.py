@@ -5,6 +5,7 @@ dozen shapes serve every batch and every prefill, and all are captured at load.
 """
 
 import math
+import time
 from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
@@ -21,8 +22,12 @@ from specdec.backend.settings import LoadSettings
 from specdec.bundle import BLOCK_SIZE, ModelEntry, Variant
 from specdec.model import Row, Scores
 
-DECODING_WIDTHS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+WIDTHS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
+"""A pass is padded to the next of these, all rows together. Each costs some tenths of a second at load."""
 PREFILL_WIDTHS = (64, 128, 192, 256)
+NARROW = 8
+"""A wider pass fills the GPU by itself, so it needs fewer shapes for short contexts."""
+TIMED_CONTEXT = 4096
 LONGEST_DRAFT = 32
 """A row with more tokens is a chunk of a prefill."""
 STEADY_PADDINGS = (Padding(ladder=(16, 64, 256)), Padding(ladder=(64, 256)), Padding(ladder=(64,)))
@@ -53,7 +58,9 @@ class PagedDecoder:
         self.reproducible = False
         self.tables = BlockTables(pool, self.slots, self.context_length)
         self._runner, self._pool, self._capture = runner, pool, settings.graph_capture
-        self._most_wanted = self.max_wanted
+        self._most_wanted, self._settings = self.max_wanted, settings
+        self.drafts_by_token = settings.drafts_by_token is not False
+        """Whether a pass with guesses is a `TokenStep`, as one with a token for each sequence always is."""
         self._bounds = context_bounds(self.context_length)
         self._positions = positions_up_to(self.context_length, self.context_length)
         self._lengths = [0] * self.slots
@@ -64,33 +71,48 @@ class PagedDecoder:
 
     def set_padding(self, padding: Padding) -> None:
         """Under a ladder of widths, every pass is a `RowStep`."""
-        self.padding, self._row_widths = padding, padding.ladder or PREFILL_WIDTHS
-        self.max_width = self._row_widths[-1]
+        self.padding = padding
+        self.max_width = (padding.ladder or WIDTHS)[-1]
         self.max_wanted = min(self._most_wanted, self.max_width)
-        self._token_widths = () if padding.ladder else [w for w in DECODING_WIDTHS if w <= self.max_wanted]
-        self.captured_widths = tuple(sorted({*self._token_widths, *self._row_widths})) * self._capture
+        self._token_widths = [] if padding.ladder else [width for width in WIDTHS if width <= self.max_wanted]
+        self._row_widths = padding.ladder or (PREFILL_WIDTHS if self.drafts_by_token else WIDTHS[1:])
+
+    @property
+    def captured_widths(self) -> tuple[int, ...]:
+        return tuple(sorted({*self._token_widths, *self._row_widths})) if self._capture else ()
 
     def padded(self, width: int) -> int:
         """A row is never padded, only a pass."""
         return width
 
     def warm_up(self) -> None:
-        """Run every shape on padding alone. The widest comes first, so the others fit in its scratch memory."""
+        """Time the choices that depend on the card, and then run every shape that is left, on padding alone."""
         try:
-            steps: list[RowStep | TokenStep] = [
-                self._row_step(width, rows, wanted)
-                for width in reversed(self._row_widths)
-                for rows, wanted in ((self.slots, self.max_wanted), (1, 1))
-            ]
-            bounds = range(len(self._bounds))
-            steps += [
-                self._token_step(width, bound) for width in self._token_widths[::-1] for bound in bounds
-            ]
-            for step in steps:
-                step.write([])
-                step.run(0)
+            # The widest pass comes first, so that all others fit in its scratch memory.
+            _seconds(self._row_step(self.max_width, self.slots, self.max_wanted), repeats=0)
+            if self._token_widths and self._settings.drafts_by_token is None:
+                self._choose_shapes()
+            for width in self._row_widths:
+                _seconds(self._row_step(width, self.slots, self.max_wanted), repeats=0)
+                _seconds(self._row_step(width, 1, 1), repeats=0)
+            for width in self._token_widths:
+                for bound in self._bounds:
+                    _seconds(self._token_step(width, bound), repeats=0)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise translate(error, self.name, self.provider, "load") from error
+
+    def _choose_shapes(self) -> None:
+        # cuDNN, on Hopper, reads a context once for all the heads that share it. Flash attention does not.
+        length = min(self.context_length, TIMED_CONTEXT)
+        draft = [Row(0, max(0, length - NARROW), [0] * min(length, NARROW), 0)]
+        forms = self._token_step(NARROW, length), self._row_step(NARROW, self.slots, NARROW)
+        by_token, by_row = (_seconds(step, draft) for step in forms)
+        self.drafts_by_token = by_token < by_row
+        self.set_padding(self.padding)
+        # Some quantised kernels take longer for one token than for two.
+        one, two = (_seconds(self._token_step(width, 1)) for width in self._token_widths[:2])
+        if two < 0.97 * one:
+            del self._token_widths[0]
 
     def forward(self, rows: Sequence[Row]) -> Scores:
         if self.session is None:
@@ -111,10 +133,9 @@ class PagedDecoder:
                 self._lengths[row.slot] = row.start  # a pass that fails may have written anything from here
                 self.tables.reserve(row.slot, row.start, row.start + len(row.tokens))
             step: RowStep | TokenStep
-            if self._token_widths and widest <= LONGEST_DRAFT and tokens <= self.max_wanted:
-                step = self._token_step(
-                    _next_of(self._token_widths, tokens), bisect_left(self._bounds, longest)
-                )
+            by_token = widest <= (LONGEST_DRAFT if self.drafts_by_token else 1)
+            if by_token and self._token_widths and tokens <= self.max_wanted:
+                step = self._token_step(_next_of(self._token_widths, tokens), longest)
             else:
                 step = self._row_step(_next_of(self._row_widths, tokens), len(rows), wanted)
             step.write(rows)
@@ -147,22 +168,24 @@ class PagedDecoder:
         self.session = None
         self._runner.close()
 
-    def _token_step(self, width: int, bound: int) -> TokenStep:
-        step = self._token_steps.get((width, bound))
+    def _token_step(self, width: int, longest: int) -> TokenStep:
+        bounds = self._bounds if width <= NARROW else self._bounds[2:] or self._bounds[-1:]
+        index = bisect_left(bounds, longest)
+        step = self._token_steps.get((width, index))
         if step is None:
-            contexts = range(self._bounds[bound - 1] + 1 if bound else 1, self._bounds[bound] + 1)
+            contexts = range(bounds[index - 1] + 1 if index else 1, bounds[index] + 1)
             buffers = self._bind(PagedShape(width, width, blocks_for(contexts[-1]), width))
-            step = TokenStep(buffers, self.tables.array, self._positions, contexts)
-            self._token_steps[width, bound] = step
+            step = TokenStep(buffers, self.tables, self._positions, contexts)
+            self._token_steps[width, index] = step
         return step
 
     def _row_step(self, width: int, rows: int, wanted: int) -> RowStep:
         """A lone prefill has a shape of its own, since idle rows and unwanted logits cost a little."""
-        scored = 1 if rows == 1 and wanted <= 1 and not self.padding.ladder else min(width, self.max_wanted)
-        rows = 1 if rows == 1 and (scored == 1 or self.padding.ladder) else min(width, self.slots)
-        shape = PagedShape(width, rows + 1, self.tables.array.shape[1], scored)
+        lone = rows == 1 and wanted <= 1 and width > LONGEST_DRAFT and not self.padding.ladder
+        rows, wanted = (1, 1) if lone else (min(width, self.slots), min(width, self.max_wanted))
+        shape = PagedShape(width, rows + 1, self.tables.array.shape[1], wanted)
         if shape not in self._row_steps:
-            self._row_steps[shape] = RowStep(self._bind(shape), self.tables.array, self._positions)
+            self._row_steps[shape] = RowStep(self._bind(shape), self.tables, self._positions)
         return self._row_steps[shape]
 
     def _bind(self, shape: PagedShape) -> Pass:
@@ -175,6 +198,17 @@ def context_bounds(context: int) -> list[int]:
     while bounds[-1] < context:
         bounds.append(4 * bounds[-1])
     return [*bounds[:-1], context]
+
+
+def _seconds(step: RowStep | TokenStep, rows: Sequence[Row] = (), repeats: int = 5) -> float:
+    """Runs a step once, which captures it, and returns its best time over some more. The slots are empty."""
+    step.write(rows)
+    times = []
+    for _ in range(1 + repeats):
+        start = time.perf_counter()
+        step.run(0)
+        times.append(time.perf_counter() - start)
+    return min(times)
 
 
 def _next_of(widths: Sequence[int], tokens: int) -> int:

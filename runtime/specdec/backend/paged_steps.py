@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from specdec.backend.blocks import SCRATCH
+from specdec.backend.blocks import SCRATCH, BlockTables
 from specdec.backend.runner import Pass
 from specdec.backend.step import COUNTING, inverse
 from specdec.model import Row
@@ -14,14 +14,14 @@ Ints = NDArray[np.int32]
 
 
 class _PagedStep:
-    def __init__(self, buffers: Pass, tables: Ints, positions: Ints) -> None:
-        """`tables` are the slots' block tables, and `positions` counts through the context."""
+    def __init__(self, buffers: Pass, tables: BlockTables, positions: Ints) -> None:
+        """`positions` counts through the context."""
         arrays, self.run = buffers.arrays, buffers.run
         self._ids, self._positions = arrays["input_ids"][0], arrays["position_ids"][0]
         self._offsets, self._past = arrays["row_offsets"], arrays["past_lengths"]
         self._index, self._heat = arrays["logit_index"], arrays["inverse_temperature"]
         self._table, self._bounds = arrays["block_table"], arrays["attention_bounds"]
-        self._tables, self._counting = tables[:, : self._table.shape[1]], positions
+        self._tables, self._counting = tables.array[:, : self._table.shape[1]], positions
 
     def _write_tokens(self, rows: Sequence[Row]) -> int:
         """Returns how many there are."""
@@ -43,14 +43,26 @@ class TokenStep(_PagedStep):
     Only rows of one token reach the kernels that share a long context out over the whole GPU.
     """
 
-    def __init__(self, buffers: Pass, tables: Ints, positions: Ints, contexts: range) -> None:
+    def __init__(self, buffers: Pass, tables: BlockTables, positions: Ints, contexts: range) -> None:
         """It serves the passes whose longest sequence has a length in `contexts`."""
         super().__init__(buffers, tables, positions)
         self._offsets[:] = COUNTING[: len(self._offsets)]
         self._bounds[:] = 1, contexts[-1], contexts[0]
-        self._used = len(self._ids)
+        self._used, self._blocks = len(self._ids), tables
+        self._lone_layout: object = None
+        self._views = self._ids.data, self._positions.data, self._past.data
 
     def write(self, rows: Sequence[Row]) -> None:
+        layout = None
+        if len(rows) == 1:  # a lone request's passes repeat, and differ only in tokens and positions
+            slot, start, tokens, wanted, temperature, _ = rows[0]
+            layout = slot, len(tokens), wanted, temperature, self._blocks.changes
+            if layout == self._lone_layout:
+                ids, positions, past = self._views  # far quicker than NumPy's assignments
+                for index, token in enumerate(tokens):
+                    ids[index], positions[index], past[index] = token, start + index, start + index
+                return
+        self._lone_layout = layout
         used, offset = self._write_tokens(rows), 0
         for row in rows:
             end = offset + len(row.tokens)
@@ -66,7 +78,7 @@ class RowStep(_PagedStep):
     One kernel then serves every pass, and reads a token's context in one order whatever surrounds it.
     """
 
-    def __init__(self, buffers: Pass, tables: Ints, positions: Ints) -> None:
+    def __init__(self, buffers: Pass, tables: BlockTables, positions: Ints) -> None:
         super().__init__(buffers, tables, positions)
         self._bounds[:] = len(self._ids), max(len(positions), len(self._ids)), 0
 

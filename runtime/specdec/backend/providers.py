@@ -39,6 +39,7 @@ class Provider:
     capture_option: str | None = None
     """The option that turns ONNX Runtime's own graph capture on."""
     options: Mapping[str, str] = field(default_factory=dict)
+    session_config: Mapping[str, str] = field(default_factory=dict)
     tuning: Mapping[str, str] = field(default_factory=dict)
     """Session settings that pick kernels by timing them, so that two loads may round differently."""
     device_option: str | None = None
@@ -76,7 +77,14 @@ CUDA = Provider(
     captures=True,
     # By default fp32 products are rounded to 10 bits, and the arena doubles whenever it grows.
     options={"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested"},
-    tuning={"ep.cuda.fpa_intb_gemm": "1"},
+    session_config={
+        # The block tables are ours and are checked on the host. Checking them again takes 3 kernels a layer.
+        "session.paged_attention.skip_input_sanitizer": "1",
+        # Otherwise the arena keeps the memory of every weight that has been repacked.
+        "session.use_device_allocator_for_initializers": "1",
+    },
+    # Without these kernels, quantised weights are expanded in every pass of more than a few tokens.
+    tuning={"ep.cuda.fpa_intb_gemm": "1", "ep.cuda.fpa_intb_profile_m": "1,2,4,8,16,32,64,128,256"},
     device_option="device_id",
     memory_option="gpu_mem_limit",
     obstacle=nvidia.cuda_obstacle,

@@ -127,8 +127,13 @@ def _create(
     config.intra_op_num_threads = (settings.threads or default_threads()) if provider.on_host else 1
     # A pattern is kept for every set of input shapes ever seen, and batches have thousands.
     config.enable_mem_pattern = False
-    tuning = {} if settings.reproducible and role == "target" else provider.tuning
-    for key, value in {**SESSION_CONFIG, **tuning}.items():
+    entries = {**SESSION_CONFIG, **provider.session_config}
+    if provider.tuning and not (settings.reproducible and role == "target"):
+        entries |= {
+            **provider.tuning,
+            "ep.cuda.gemm_tactic_cache_dir": str(settings.cache_folder / "tactics"),
+        }
+    for key, value in entries.items():
         config.add_session_config_entry(key, value)
     if kernel:
         kernel.register(config)

@@ -25,6 +25,8 @@ class LoadSettings:
     """Where TensorRT engines and the width probe's results are kept. None: the user's cache folder."""
     graph_capture: bool = True
     paged_cache: bool = True
+    drafts_by_token: bool | None = None
+    """How a paged graph verifies guesses: see paged_steps.py. None: in the way that is faster here."""
     reproducible: bool | None = None
     """None: on the CPU as True, and on a device only if that is nearly free."""
     slots: int = 1

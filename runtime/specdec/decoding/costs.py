@@ -15,6 +15,8 @@ _SHAPE_DRIFT = 0.0002
 """The share of its first uncertainty that the curve's shape regains with each pass."""
 _LEARN_EVERY = 0.03
 """Seconds. An update of the filter is a fair share of a GPU's round, so short passes are only sampled."""
+_SAME_CONTEXT = 64
+"""So many tokens more in a sequence make no difference to a pass."""
 _FAMILIAR = 8
 """The passes of a width that count however short they are."""
 
@@ -40,6 +42,7 @@ class TargetCost:
         self._surprises = [0] * (WIDEST + 1)
         self._seen = [0] * (WIDEST + 1)
         self._unit = self._unheeded = 0.0
+        self._curves: dict[tuple[int, int, int], list[float]] = {}  # since the last update
 
     def observe(self, width: int, rows: int, context: int, seconds: float) -> None:
         """A pass of `width` tokens in `rows` rows, whose pasts add up to `context`, took this long."""
@@ -48,6 +51,7 @@ class TargetCost:
         if self._unheeded < _LEARN_EVERY and self._seen[width] > _FAMILIAR:
             return
         self._unheeded = 0.0
+        self._curves.clear()
         terms = self._terms[width]
         terms[:3] = self._attention(width, rows, context)
         weights, covariance = self._weights, self._covariance
@@ -67,6 +71,12 @@ class TargetCost:
 
     def curve(self, rows: int, context: int, widest: int) -> list[float]:
         """Seconds for each width from 0 to `widest`. It never falls."""
+        key = (rows, context // (_SAME_CONTEXT * rows), widest)
+        if key not in self._curves:
+            self._curves[key] = self._curve(rows, context, widest)
+        return self._curves[key]
+
+    def _curve(self, rows: int, context: int, widest: int) -> list[float]:
         reading, widening, per_token = self._weights[:3].tolist()
         thousands = context / 1000
         weights = self._weights[3:].copy()
@@ -86,7 +96,7 @@ class TargetCost:
 
 
 class DraftCost:
-    """Seconds for a pass of the draft model: a step, and a share for each further token that it reads."""
+    """Seconds for a pass of the draft model: a step, and shares for each further token and sequence."""
 
     LONG_PASS = 12
     DOUBLING = 3000
@@ -95,6 +105,12 @@ class DraftCost:
     def __init__(self) -> None:
         self.step = 0.0
         self.per_token = 0.0
+        self._per_sequence = 0.0
+
+    @property
+    def per_sequence(self) -> float:
+        """Beside its token, a sequence costs the host's work for a guess. On a GPU that is the larger part."""
+        return self._per_sequence or self.per_token
 
     def catching_up(self, positions: range) -> float:
         """What reading these positions takes, beyond a step."""
@@ -107,6 +123,12 @@ class DraftCost:
         else:
             beyond = max(seconds - self.step, seconds / 4)
             self.per_token = _follow(self.per_token, beyond / self._further(tokens, start))
+
+    def observe_shared(self, sequences: int, tokens: int, seconds: float) -> None:
+        """Several sequences shared a pass. It says little about them if most of it went into catching up."""
+        if tokens <= 2 * sequences:
+            beyond = max(seconds - self.step - self.per_token * (tokens - sequences), seconds / 100)
+            self._per_sequence = _follow(self._per_sequence, beyond / (sequences - 1))
 
     def _further(self, tokens: int, start: int) -> float:
         return (tokens - 1) * (1 + (start + tokens / 2) / self.DOUBLING)

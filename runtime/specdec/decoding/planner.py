@@ -20,6 +20,8 @@ PROBE_SHARE = 0.012
 EXPLORE_EVERY = 24
 """Once in so many rounds a row is priced at half, so that one bad timing cannot bar a width for ever."""
 OVERLAP_TRIAL_EVERY = 16
+SEQUENCES_FOR_A_REST = 4
+"""A dormant draft model is left alone for one round for each so many sequences in the batch."""
 TOKENS_FOR_A_GAIN = 4
 """The draft model gains once in so many tokens: a round makes two or three, and lookup serves some rounds."""
 READING_GAIN = 0.15
@@ -54,6 +56,7 @@ class Planner:
         self._earned = self._spent = 0.0  # recent tokens in plain seconds, and the seconds they really took
         self._allowance = 0.0  # seconds that a probe may take
         self._rounds = 0
+        self._rest_until = 0
         self._overlap_chances = 0
         self._overlap_gain = 0.0
 
@@ -67,6 +70,11 @@ class Planner:
         speed_up = max(1.0, self._earned / self._spent) if self._spent else 1.0
         self._price = speed_up / self._plain_token
         self._row_price = self._price * (1.0 if self._rounds % EXPLORE_EVERY else 0.5)
+
+    @property
+    def draft_rests(self) -> bool:
+        """The draft model did not pay for a large batch just now, and weighing that takes time too."""
+        return self._rounds < self._rest_until
 
     def fits(self, track: Track) -> bool:
         width, padded = track.width, self._padded
@@ -101,8 +109,8 @@ class Planner:
 
     def worth_asking(self, questions: Sequence[Question]) -> list[bool]:
         """For which sequences to run a step of the draft model. They share that step's cost."""
-        step, per_token = self._price * self.draft_cost.step, self._price * self.draft_cost.per_token
-        share = step / len(questions)
+        step, own = self._price * self.draft_cost.step, self._price * self.draft_cost.per_sequence
+        share = own + (step - own) / len(questions)
         gains = []
         for track, free_rate, unread, horizon in questions:
             model_rate = self.hit_rates.of_model(track).value
@@ -114,10 +122,12 @@ class Planner:
                 gain -= self._profit(track, free_rate, high, later_cost)
             # Tokens read now need not be read later, so a backlog is an investment for the rounds to come.
             investment = self._price * self.draft_cost.catching_up(unread)
-            gains.append(gain - per_token - investment / max(1.0, horizon / TOKENS_FOR_A_GAIN))
-        if sum([gain for gain in gains if gain > 0]) > step - per_token:
+            gains.append(gain - own - investment / max(1.0, horizon / TOKENS_FOR_A_GAIN))
+        if sum([gain for gain in gains if gain > 0]) > step - own:
             self._allowance = 0.0
             return [gain > 0 for gain in gains]
+        if all(question.track.width == 1 for question in questions):
+            self._rest_until = self._rounds + len(questions) // SEQUENCES_FOR_A_REST
         return self._probe(questions)
 
     def _probe(self, questions: Sequence[Question]) -> list[bool]:

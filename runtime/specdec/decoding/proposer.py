@@ -47,9 +47,10 @@ class Proposer:
         rivals: list[Rival] = []
         growing = [sequence for sequence in sequences if sequence.options.speculate != "off"]
         while room > 0 and (growing := [sequence for sequence in growing if self._can_grow(sequence)]):
+            began = self._clock()
             choices = {sequence: self._free_choice(sequence) for sequence in growing}
             if self.model_drafter is not None:
-                self._ask_model(self._askers(self.model_drafter, choices), choices, alone)
+                self._ask_model(self._askers(self.model_drafter, choices), choices, alone, began)
             growing = []
             # The likeliest first, in case the pass fills up.
             for sequence in (
@@ -80,7 +81,7 @@ class Proposer:
             if not sequence.can_guess():
                 return
             choices = {sequence: self._free_choice(sequence)}
-            self._ask_model([sequence], choices, alone=False)
+            self._ask_model([sequence], choices, False, self._clock())
             if (offer := choices[sequence][0]) is None:
                 return
             self._take(sequence, offer)
@@ -126,6 +127,8 @@ class Proposer:
             if options.draft_tokens:
                 fixed.append(sequence)
                 continue
+            if self.planner.draft_rests:
+                continue
             length = len(sequence.tokens)
             horizon = min(sequence.max_length - length, max(HORIZON, length - sequence.prompt_length))
             if (unread := self._backlog(drafter, sequence, horizon)) is not None:
@@ -151,7 +154,8 @@ class Proposer:
         drafter.skim(sequence)
         return drafter.unread(sequence)
 
-    def _ask_model(self, askers: list[Sequence], choices: dict[Sequence, Choice], alone: bool) -> None:
+    def _ask_model(self, askers: list[Sequence], choices: dict[Sequence, Choice], alone: bool, began: float) -> None:
+        """`began` is when the work on this position started: all of it is the price of going on."""
         drafter = self.model_drafter
         while askers and drafter is not None:
             backlogs = [drafter.unread(sequence) or range(0) for sequence in askers]
@@ -169,7 +173,9 @@ class Proposer:
                     choices[sequence] = self.planner.hit_rates.better(
                         sequence.track, sequence.sampler.position, *choices[sequence], offer
                     )
-            if read > 0:
+            if len(askers) > 1:
+                self.planner.draft_cost.observe_shared(len(askers), read, self._clock() - began)
+            elif read > 0:
                 self.planner.draft_cost.observe(read, seconds, backlogs[0].start)
             askers = behind
 

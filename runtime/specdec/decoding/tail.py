@@ -12,8 +12,9 @@ import numpy as np
 
 from specdec.decoding import acceptance
 from specdec.decoding.distribution import Chance, Distribution
-from specdec.model import Floats, Scores
+from specdec.model import Floats, Ids, Scores
 
+_ALL = slice(None)
 _TAIL = -1
 """The id under which the tail takes part in a draw, as if it were one token."""
 
@@ -30,13 +31,13 @@ class SplitDistribution:
         order = ids.argsort()
         mass = float(scores.mass[index])
         head = np.exp((logits[above][order].astype(np.float64) - top) / temperature) / mass
-        # The bound keeps the denominator's rounding from lending a share to tokens that have next to none.
-        bound = vocab_size * math.exp((self._floor - top) / temperature) / mass
-        tail = max(0.0, min(bound, 1.0 - float(head.sum())))
+        # The last candidate bounds the tail both ways, whatever the denominator's rounding.
+        self._last = math.exp((self._floor - top) / temperature) / mass
+        tail = max(self._last, min(vocab_size * self._last, 1.0 - float(head.sum())))
         self._coarse = Distribution(np.append(_TAIL, ids[order]), np.append(tail, head))
 
     def probability(self, token: int) -> float:
-        return self._coarse.probability(token) or self._whole.probability(token)
+        return self._coarse.probability(token) or self._last and float(self._in_tail(np.array([token]))[0])
 
     def draw(self, chance: Chance) -> int:
         token = self._coarse.draw(chance)
@@ -49,37 +50,35 @@ class SplitDistribution:
 
     def resolve(self, guess: int, q: Distribution, chance: Chance) -> int:
         """As `acceptance.resolve`."""
-        if chance.succeeds(min(1.0, self.probability(guess) / q.probability(guess))):
+        # A guess in the tail is no likelier than the last candidate, which mostly settles it without the row.
+        ceiling = self._coarse.probability(guess) or self._last
+        if chance.succeeds(first := min(1.0, ceiling / q.probability(guess))) and chance.succeeds(
+            min(1.0, self.probability(guess) / q.probability(guess) / first)
+        ):
             return guess
         # Draw from the residual as if q took nothing from the tail. Where it does take something, the draw
         # is void with that share and is made again, which leaves each token in the right proportion.
         token = acceptance.residual(self._coarse, q).draw(chance)
         if token != _TAIL:
             return token
-        in_tail = self._row[q.ids] <= self._floor
-        taken = np.minimum(self._whole.probabilities[q.ids], q.probabilities)[in_tail].sum()
+        taken = np.minimum(self._in_tail(q.ids), q.probabilities).sum()
+        p = self._in_tail(_ALL)
         if chance.succeeds(min(1.0, taken / self._coarse.probabilities[0])):
-            return acceptance.residual(self._whole, q).draw(chance)
-        left = Distribution(self._tail.ids, self._whole.probabilities[self._tail.ids])
-        return acceptance.residual(left, q).draw(chance)
+            p[self._coarse.ids[1:]] = self._coarse.probabilities[1:]
+        return acceptance.residual(Distribution(np.arange(len(p)), p), q).draw(chance)
 
-    @cached_property
-    def _row(self) -> Floats:
-        return self._scores.logits(self._index)
+    def _in_tail(self, ids: Ids | slice) -> Floats:
+        """p for those that lie in the tail, and 0 for the others."""
+        probabilities: Floats = self._coarse.probabilities[0] * self._tail.probabilities[ids]
+        return probabilities
 
     @cached_property
     def _tail(self) -> Distribution:
-        """The tokens outside the head, given that one of them is drawn."""
-        ids = np.flatnonzero(self._row <= self._floor)
-        logits = self._row[ids].astype(np.float64)
-        if (largest := logits.max()) == -math.inf:  # only rounding gave the tail a share
-            return Distribution.point(int(self._row.argmax()))
-        weights = np.exp((logits - largest) / self._temperature)
-        return Distribution(ids, weights / weights.sum())
-
-    @cached_property
-    def _whole(self) -> Distribution:
-        probabilities = np.zeros(len(self._row))
-        probabilities[self._coarse.ids[1:]] = self._coarse.probabilities[1:]
-        probabilities[self._tail.ids] += self._coarse.probabilities[0] * self._tail.probabilities
-        return Distribution(np.arange(len(probabilities)), probabilities)
+        """Over all tokens, given that the draw falls in the tail. This is what fetches the row."""
+        row = self._scores.logits(self._index)
+        shifted = row - self._floor
+        shifted[self._coarse.ids[1:]] = -math.inf
+        weights = np.exp(shifted / self._temperature)
+        return Distribution(
+            np.arange(len(row)), np.divide(weights, weights.sum(dtype=np.float64), dtype=np.float64)
+        )
