@@ -8,7 +8,7 @@ from specdec.bundle import GraphKind, Precision, ProviderName
 FloatName = Literal["float32", "float16", "bfloat16"]
 
 _FLOATS: dict[Precision, FloatName] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-_BITS: dict[Precision, int] = {"fp32": 32, "fp16": 16, "bf16": 16, "int8": 8, "int4": 4}
+_BITS: dict[Precision, int] = {"fp32": 32, "fp16": 16, "bf16": 16, "int8": 8, "fp8": 8, "int4": 4}
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Abilities:
     draft_precision: Precision | None = None
     """A draft's default, where it is not the target's. A draft that it harms gets the target's after all."""
     quantized_activations: tuple[FloatName, ...] = ("float32",)
-    """The types that quantised weights can be multiplied in. The checkpoint's own is taken, else the first."""
+    """What quantised weights can be multiplied in. The checkpoint's type is taken, or else the first."""
     softcap: bool = True
     """Whether its fused attention can cap the scores. If not, such a model gets the standard graph."""
 
@@ -43,7 +43,12 @@ ABILITIES: dict[ProviderName, Abilities] = {
         quantized_activations=("float16", "bfloat16"),
     ),
     # TensorRT parses neither GroupQueryAttention nor MatMulNBits.
-    "tensorrt": Abilities(("fp16", "bf16", "fp32"), "standard", ragged=False),
+    "tensorrt": Abilities(
+        ("fp16", "bf16", "fp32", "fp8", "int4"),
+        "in-place",
+        ragged=True,
+        quantized_activations=("float16", "bfloat16"),
+    ),
     # WebGPU takes `query_seqlens` and `softcap` without complaint, and then computes something else.
     "webgpu": Abilities(("fp16", "fp32", "int8", "int4"), "fused", ragged=False, softcap=False),
 }

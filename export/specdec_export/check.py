@@ -17,10 +17,17 @@ from specdec_export.parts import Array
 log = logging.getLogger("specdec.export")
 
 MAX_FP32_DIFFERENCE = 0.002
-MAX_KL: dict[Precision, float] = {"fp16": 0.001, "bf16": 0.01, "int8": 0.005, "int4": 0.18}
+MAX_KL: dict[Precision, float] = {"fp16": 0.001, "bf16": 0.01, "int8": 0.005, "fp8": 0.02, "int4": 0.18}
 """Beyond these a graph is lossy, and the export warns."""
 
-MAX_ERROR: dict[Precision, float] = {"fp32": 0.005, "fp16": 0.1, "bf16": 0.3, "int8": 0.4, "int4": 0.9}
+MAX_ERROR: dict[Precision, float] = {
+    "fp32": 0.005,
+    "fp16": 0.1,
+    "bf16": 0.3,
+    "int8": 0.4,
+    "fp8": 0.6,
+    "int4": 0.9,
+}
 """Beyond these, in any one stage, it is broken: rounding does not explain that much. An error is measured
 against the spread of the logits, so it means the same for a flat distribution as for a sharp one."""
 
@@ -122,6 +129,10 @@ def _provider_for(variant: Variant) -> Provider:
 
 
 def _obstacle(variant: Variant, provider: Provider, size: int) -> str | None:
+    if variant.kind == "in-place" and variant.cache.dtype == "bfloat16" and variant.precision != "bf16":
+        return (
+            "only TensorRT runs quantised weights with bf16 activations; `specdec doctor` checks them there"
+        )
     if not provider.on_host:
         return None
     if variant.cache.dtype == "bfloat16":

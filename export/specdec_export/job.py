@@ -43,8 +43,9 @@ class Job:
         if self.obstacle:  # Optimum writes each weight to a file of its own before it joins them
             return 2 * 4 * (count + embedding) + _SMALL_FILES_BYTES
         tables = 4 * 256 * (checkpoint.context_length + MAX_STEP)
-        sizes = [
-            count * (build.bits + 1) / 8 + embedding * 4 * (not checkpoint.tied)  # a bit a weight for scales
+        sizes = [  # a bit a weight for scales, and floats for the embedding that is not quantised
+            count * (build.bits + 1) / 8
+            + embedding * 4 * (not checkpoint.tied or build.provider == "tensorrt")
             if build.quantized
             else count * build.bits / 8
             for build in self.cautious.builds

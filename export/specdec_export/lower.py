@@ -14,12 +14,13 @@ from specdec.bundle import CacheShape, GraphKind
 from specdec.errors import BundleError
 from specdec.model import TOP_CANDIDATES
 from specdec_export.builds import Build
-from specdec_export.graph import WEIGHTS_FILE, Graph
+from specdec_export.graph import OPSET, WEIGHTS_FILE, Graph
 from specdec_export.kernel import KernelOperators
 from specdec_export.operators import Operators, StockOperators
 from specdec_export.paged import PagedOperators
 from specdec_export.parts import PLACEHOLDER, Attention, Embedding, FeedForward, Norm, Part, Product
 from specdec_export.quantize import Quantizer
+from specdec_export.tensorrt import TENSORRT_OPSET, TensorRTOperators
 
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Tanh"}
 # Between the parts, these only restate the shape or the type that a value already has.
@@ -46,8 +47,11 @@ def write_graph(
     with (folder / WEIGHTS_FILE).open("wb") as weights:
         graph = Graph(weights, build.dtype)
         operators: Operators
+        in_place = build.abilities.kind == "in-place"
         if build.abilities.kernel:
             operators = KernelOperators(graph, build, quantizer, cache)
+        elif in_place:
+            operators = TensorRTOperators(graph, build)
         elif build.abilities.paged:
             operators = PagedOperators(graph, quantizer.lowering(graph, build), cache)
         else:
@@ -59,7 +63,7 @@ def write_graph(
         vocab_size = next(part.shape[0] for part in parts.values() if isinstance(part, Product))
         _add_outputs(graph, operators, logits, vocab_size)
         operators.finish()
-        graph.save(folder)
+        graph.save(folder, TENSORRT_OPSET if in_place else OPSET)
     return CacheShape(len(layers), layers[0].kv_heads, layers[0].head_size, cache)
 
 

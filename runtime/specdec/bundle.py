@@ -12,7 +12,8 @@ from typing import Any, Literal
 
 from specdec.errors import BundleError
 
-FORMAT = 1
+FORMAT = 2
+"""The newest. It adds the in-place graph, and a bundle without one is still written as format 1."""
 MANIFEST = "specdec.json"
 MAX_MANIFEST_BYTES = 4 << 20
 
@@ -24,8 +25,8 @@ BLOCK_SIZE = 256
 """Tokens in a block of a paged cache: the least that flash attention takes for every size of head."""
 
 ProviderName = Literal["cpu", "cuda", "tensorrt", "webgpu"]
-Precision = Literal["fp32", "fp16", "bf16", "int8", "int4"]
-GraphKind = Literal["fused", "standard", "stock"]
+Precision = Literal["fp32", "fp16", "bf16", "int8", "int4", "fp8"]
+GraphKind = Literal["fused", "in-place", "standard", "stock"]
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
@@ -106,7 +107,7 @@ class Manifest:
     end_tokens: tuple[int, ...]
     sampling: SamplingDefaults
     files: dict[str, File] = field(default_factory=dict)
-    format: int = FORMAT
+    format: int = 1
 
     @property
     def models(self) -> tuple[ModelEntry, ...]:
@@ -180,7 +181,8 @@ def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
     """Seal a folder: list every file in it, and write the manifest."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / MANIFEST)
     files = {path.relative_to(folder).as_posix(): describe(path) for path in paths}
-    sealed = dataclasses.replace(manifest, files=files)
+    in_place = any(variant.kind == "in-place" for model in manifest.models for variant in model.variants)
+    sealed = dataclasses.replace(manifest, files=files, format=2 if in_place else 1)
     (folder / MANIFEST).write_text(json.dumps(dataclasses.asdict(sealed), indent=2) + "\n", encoding="utf-8")
     return sealed
 

@@ -58,8 +58,8 @@ def size_caches(bundle: Bundle, placed: Placed, wishes: Wishes, settings: backen
         size = _on_device(bundle, placed, wishes, settings, context, per_token)
     if size.context < (context if wishes.max_context else 2):
         raise InvalidRequest(
-            f"The memory for the cache holds a context of {max(size.context, 0)} tokens, at {per_token} bytes "
-            "each. Raise memory_limit, or lower max_context or max_sequences."
+            f"The memory for the cache holds a context of {max(size.context, 0)} tokens, at {per_token} "
+            "bytes each. Raise memory_limit, or lower max_context or max_sequences."
         )
     return size
 

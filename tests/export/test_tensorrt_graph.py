@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
+from specdec_export.tensorrt.launcher import LAUNCHER_FILE
 
 import tiny
 from exported import expected, text_ids
@@ -23,7 +24,6 @@ from specdec_export.parts import Product
 from specdec_export.source import Source
 from specdec_export.survey import survey
 from specdec_export.tensorrt import TENSORRT_OPSET, TensorRTOperators, write_launcher
-from specdec_export.tensorrt.launcher import LAUNCHER_FILE
 from specdec_export.tensorrt.weights import DequantizedWeights
 from specdec_export.trace import trace
 

@@ -23,12 +23,14 @@ from .script import Scripted, random_text, with_errors
 Logits = NDArray[np.float32]
 
 LIMITS = {"float16": 0.02, "bfloat16": 0.12}
-"""The largest error of any position, as a share of the logits' spread. A wrong mask or cache gives over 0.3."""
+"""The largest error of any position, as a share of the logits' spread: several times what rounding gives."""
 BUILDS = [
     Build("cuda", "fp16"),
     Build("cuda", "bf16"),
     *(Build("cuda", bits, trained_in=kind) for bits in ("int8", "int4") for kind in LIMITS),  # type: ignore[arg-type]
 ]
+TENSORRT_BUILDS = [Build("tensorrt", "fp16")]
+"""TensorRT's graph, on this provider. That shows the graph and its driving right, and nothing of TensorRT."""
 _LENGTH = 640
 _FORMS: dict[str, dict[str, Any]] = {
     "paged by token": {"drafts_by_token": True},
@@ -65,7 +67,7 @@ def logits(bench: Bench, models: list[Model]) -> Figures:
                 error = np.nan_to_num(np.std(found - right, axis=1) / np.std(right, axis=1), nan=1e9).max()
                 errors[stage] = max(errors.get(stage, 0), round(float(error), 4))
             decoder.close()
-            label = f"{build.precision} in {build.dtype}, {form}"
+            label = f"{build.name} in {build.dtype}, {form}"
             figures[label] = errors
             faults += [f"{stage} ({label})" for stage, error in errors.items() if error > LIMITS[build.dtype]]
     if faults:
@@ -128,7 +130,7 @@ def capture(bench: Bench, models: list[Model]) -> Figures:
     runs = []
     try:
         for captured in (True, False):
-            settings = {"graph_capture": captured, "drafts_by_token": True}
+            settings: dict[str, Any] = {"graph_capture": captured, "drafts_by_token": True}
             decoder = bench.decoder(models[0], slots=3, context_length=_LENGTH, **settings)
             texts = [random_text(decoder.vocab_size, _LENGTH)] * 3
             with ThreadPoolExecutor(1) as elsewhere:
@@ -173,7 +175,7 @@ class _HostProgram(threading.Thread):
 
 
 def same_text(bench: Bench, models: list[Model]) -> Figures:
-    """With reproducible=True: the same tokens and log probabilities with and without guesses and neighbours."""
+    """With reproducible=True, neither guesses nor neighbours change a token or a log probability."""
     loaded, settings = bench.models(*models, reproducible=True, max_sequences=4)  # type: ignore[call-arg]
     assert loaded.draft is not None
     vocab_size, draft = loaded.target.vocab_size, Scripted(loaded.draft)
@@ -185,10 +187,10 @@ def same_text(bench: Bench, models: list[Model]) -> Figures:
     }
     with bench.engine(loaded, settings, draft=draft) as engine:
         for name, sampling in samplings.items():
-            options = sampling | {"max_tokens": bench.scaled(200), "logprobs": 1}
+            options: dict[str, Any] = sampling | {"max_tokens": bench.scaled(200), "logprobs": 1}
             plain = engine.generate(prompt, speculate="off", cache_key=f"{name} plain", **options)
             draft.text = with_errors(prompt + plain.token_ids, 0.7, vocab_size)
-            guessing = options | {"speculate": "draft", "draft_tokens": 4}
+            guessing: dict[str, Any] = options | {"speculate": "draft", "draft_tokens": 4}
             alone = engine.generate(prompt, **guessing)
             together = engine.generate_batch([other[:77], prompt, other[:333]], cache_key=name, **guessing)[1]
             figures[name] = {

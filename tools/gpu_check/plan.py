@@ -29,7 +29,11 @@ class Check:
 def checks(bench: Bench) -> Iterator[Check]:
     on_gpu = bench.provider == "cuda"
     precision: Precision
-    builds = [build for build in correctness.BUILDS if on_gpu or build.dtype != "bfloat16"]
+    builds = [
+        build
+        for build in correctness.BUILDS + correctness.TENSORRT_BUILDS
+        if on_gpu or build.dtype != "bfloat16"
+    ]
     for family in families():
         models = [(family, build) for build in builds]
         references = [correctness.reference_of(model) for model in models]

@@ -1,4 +1,4 @@
-"""Scripted acceptance. Two random models never agree, so their passes run and then their choice is replaced."""
+"""Scripted acceptance. Two random models never agree, so after each pass their choice is replaced."""
 
 from collections.abc import Sequence
 

@@ -36,7 +36,7 @@ class Quantizer:
     def __init__(self, builds: Sequence[Build]) -> None:
         self.calibration_text = ""
         """If there is one, `observe` sees its activations before the first graph is written."""
-        if any(build.quantized for build in builds):
+        if any(build.quantized and build.provider != "tensorrt" for build in builds):
             self.calibration_text = resources.files(__name__).joinpath("calibration.txt").read_text("utf-8")
         self._conditioners: dict[str, Conditioner] = {}
         self._attention_peak = 0.0

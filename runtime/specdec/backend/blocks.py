@@ -51,7 +51,7 @@ class BlockTables:
         return len(self._free)
 
     def reserve(self, slot: int, start: int, end: int) -> None:
-        """Make the positions from `start` to `end` the slot's own to write. It forgets those from `start` on."""
+        """Make the positions from `start` to `end` the slot's own to write. It forgets any later ones."""
         table, first, count = self._tables[slot], start // BLOCK_SIZE, blocks_for(end)
         if len(table) == count == first + 1 and self._users[table[first]] == 1:
             return  # as in nearly every step

@@ -20,6 +20,8 @@ from specdec.model import Row, Scores
 
 MAX_STEPS = 256
 """Bindings kept, captured ones apart. Batches come in far more shapes than that."""
+CAPTURED_KEYS = (1024, 4096)
+"""An in-place graph is captured for contexts up to these, and runs plainly beyond."""
 _DEVICE_WANTED = (*CAPTURED_WIDTHS, 32, MAX_WANTED)  # each has its own buffer of logits
 
 
@@ -47,7 +49,7 @@ class Decoder:
         self.cache_dtype: str = variant.cache.dtype
         self.kernel: str | None = None
         self.width_invariant = self.reproducible = False
-        self.captured_widths: tuple[int, ...] = CAPTURED_WIDTHS if capture else ()
+        self.captured_widths: tuple[int, ...] = provider.captured_widths if capture else ()
         self._runner, self._cache, self._rows, self.meter = runner, cache, rows, runner.meter
         self._two_sided = variant.kind == "standard"
         capacity = settings.capacity_of(entry)
@@ -55,6 +57,8 @@ class Decoder:
         self._least_total = (
             capacity if not provider.on_host and provider.ragged and "query_seqlens" in inputs else 0
         )
+        self._reads_in_steps, self._capacity = "key_positions" in inputs, capacity
+        self._masks_cache = variant.kind != "fused"
         self._positions = positions_up_to(capacity, self.context_length).data
         self._has_positions = "position_ids" in inputs
         self._lengths = [0] * self.slots
@@ -88,13 +92,16 @@ class Decoder:
             return
         widest = min(self.max_width, self.context_length)
         self.forward([Row(0, 0, [0] * widest, min(widest, self.max_wanted))])
-        for slot in range(self.slots):
-            for width in {min(width, widest) for width in self.captured_widths}:
-                self.forward([Row(slot, 0, [0] * width, 1)])
-            self.release(slot)
+        starts = [0, CAPTURED_KEYS[0]] if self._reads_in_steps else [0]
+        for slot, start, width in itertools.product(range(self.slots), starts, self.captured_widths):
+            # The cache holds zeros, which serve as a past.
+            rows = [Row(slot, min(start, self.context_length - 1), [0] * min(width, self.max_width), 1)]
+            self._write_batch(step := self._step_for(rows), rows)
+            self._run(step, [], 0)
+        self.release(0)
 
     def forward(self, rows: Sequence[Row]) -> Scores:
-        if len(rows) != 1 or self._least_total or rows[0].alternatives:
+        if len(rows) != 1 or self._least_total or self._reads_in_steps or rows[0].alternatives:
             return self._forward_batch(rows)
         # The same as below for a row that has its binding to itself, in a few microseconds.
         slot, start, tokens, wanted, temperature, _ = row = rows[0]
@@ -118,6 +125,10 @@ class Decoder:
         for row in rows:
             check_row(self, row, self._lengths)
         step = self._step_for(rows)
+        self._write_batch(step, rows)
+        return self._run(step, rows, _wanted(rows))
+
+    def _write_batch(self, step: Step, rows: Sequence[Row]) -> None:
         widths = [self._widths[len(row.tokens)] for row in rows]
         places = [[position - row.start for position, _ in row.alternatives] for row in rows]
         layout = [(row.slot, len(row.tokens), row.wanted, row.temperature) for row in rows], widths, places
@@ -138,7 +149,6 @@ class Decoder:
         for index, end in enumerate(ends):
             step.last_positions[index] = end - 1
         step.total_length[0] = max(self._least_total, *ends)
-        return self._run(step, rows, _wanted(rows))
 
     def _run(self, step: Step, rows: Sequence[Row], wanted: int) -> Scores:
         try:
@@ -150,7 +160,10 @@ class Decoder:
         for row in rows:
             self._lengths[row.slot] = row.start + len(row.tokens)
         if self._two_sided:
-            self._turn(rows[0].slot, scores)
+            self._sides[rows[0].slot] ^= 1
+        # Such a graph multiplies unused positions by zero, so one NaN would outlive its request.
+        if self._masks_cache and np.isnan(scores.mass).any():
+            self._spoiled.update(row.slot for row in rows)
         return scores
 
     def copy_prefix(self, source: int, destination: int, length: int) -> bool:
@@ -180,12 +193,6 @@ class Decoder:
         self._runner.close()
         del self._runner
 
-    def _turn(self, slot: int, scores: Scores) -> None:
-        self._sides[slot] ^= 1
-        # A standard graph multiplies the whole capacity by its mask, so one NaN would outlive its request.
-        if np.isnan(scores.mass).any():
-            self._spoiled.add(slot)
-
     def _step_for(self, rows: Sequence[Row]) -> Step:
         if self.session is None:
             raise closed(self)
@@ -198,10 +205,11 @@ class Decoder:
             or wanted > self.max_wanted
         ):
             raise ValueError(f"rows of {widths} tokens, {wanted} wanted, are no pass of the {self.name}")
-        captured = len(rows) == 1 and tokens in self.captured_widths
+        keys = self._keys(max(row.start + width for row, width in zip(rows, widths, strict=True)))
+        captured = len(rows) == 1 and tokens in self.captured_widths and keys <= CAPTURED_KEYS[-1]
         computed = tokens if captured else self._wanted[max(wanted, 1)]  # one captured graph for each width
         span = self._cache.span(min(slots), max(slots))
-        shape = Shape(span, self._sides[rows[0].slot], tokens, max(widths), computed)
+        shape = Shape(span, self._sides[rows[0].slot], tokens, max(widths), computed, keys)
         steps = self._captured if captured else self._steps
         if len(self._lone_steps) >= 4 * MAX_STEPS:
             self._lone_steps.clear()
@@ -211,6 +219,11 @@ class Decoder:
             del self._steps[next(iter(self._steps))]
             self._lone_steps.clear()
         return step
+
+    def _keys(self, length: int) -> int:
+        """How much of the cache an in-place graph reads in a pass that reaches this length."""
+        steps = (keys for keys in CAPTURED_KEYS if keys >= length)
+        return min(next(steps, length + -length % CAPTURED_KEYS[0]), self._capacity) * self._reads_in_steps
 
     def _bind(self, shape: Shape, captured: bool) -> Step:
         def bind_cache(binding: Any) -> None:

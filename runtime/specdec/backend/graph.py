@@ -12,10 +12,11 @@ RAGGED_INPUTS = {"query_seqlens", "spread_index", "gather_index"}
 _COMMON_INPUTS = {"input_ids", "logit_index", "inverse_temperature"}
 _REQUIRED = {
     "fused": {"seqlens_k", "total_sequence_length"},
+    "in-place": {"seqlens_k", "key_positions", *RAGGED_INPUTS},
     "standard": {"past_length"},
     "paged": {"row_offsets", "past_lengths", "block_table", "attention_bounds"},
 }
-_TYPE_NAMES = {"float32": "float", "float16": "float16", "bfloat16": "bfloat16", "int32": "int32"}
+TYPE_NAMES = {"float32": "float", "float16": "float16", "bfloat16": "bfloat16", "int32": "int32"}
 
 Types = Mapping[str, tuple[tuple[int, ...], str]]
 """The shape and the element type of some tensors, by name."""
@@ -33,6 +34,8 @@ class Shape(NamedTuple):
     """S, the widest row."""
     wanted: int
     """R, padding included."""
+    keys: int = 0
+    """L, how much of the cache an in-place graph reads."""
 
     def inputs(self) -> Types:
         slots = len(self.span)
@@ -44,6 +47,7 @@ class Shape(NamedTuple):
             "spread_index": ((slots, self.widest), "int32"),
             "gather_index": ((1, self.tokens), "int32"),
             "past_length": ((1,), "int32"),
+            "key_positions": ((self.keys,), "int32"),
         }
 
 
@@ -100,7 +104,7 @@ def check_graph(
         declared = argument.shape
         sizes = zip(declared, shape, strict=False)
         fits = len(declared) == len(shape) and all(not isinstance(a, int) or b in (a, None) for a, b in sizes)
-        if not fits or argument.type != f"tensor({_TYPE_NAMES[dtype]})":
+        if not fits or argument.type != f"tensor({TYPE_NAMES[dtype]})":
             raise mismatch(f"{argument.name!r} is {argument.type} {declared}, not {dtype} {list(shape)}")
 
     inputs = {argument.name: argument for argument in session.get_inputs()}

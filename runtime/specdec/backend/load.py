@@ -9,6 +9,7 @@ from specdec.backend import nvidia
 from specdec.backend.blocks import pool_size
 from specdec.backend.cache import Cache, DeviceCache, HostCache
 from specdec.backend.cuda.cache import CudaBlockPool, CudaCache
+from specdec.backend.cuda.engine import EngineRunner, EngineSession
 from specdec.backend.cuda.runner import CudaRunner
 from specdec.backend.cuda.runtime import Stream
 from specdec.backend.decoder import Decoder
@@ -20,9 +21,10 @@ from specdec.backend.paged import PagedDecoder
 from specdec.backend.probe import settle_padding
 from specdec.backend.providers import Provider, pick_variant
 from specdec.backend.runner import DeviceOutputs, HostOutputs, Runner, SessionRunner
-from specdec.backend.session import check_device, model_name, open_session, translate
+from specdec.backend.session import check_device, check_weight_files, model_name, open_session, translate
 from specdec.backend.settings import MAX_WANTED, LoadSettings, Role
 from specdec.backend.stock import load_stock_decoder
+from specdec.backend.tensorrt import open_engine
 from specdec.bundle import PAGED_GRAPH, Bundle, ModelEntry, Variant
 from specdec.outline import read_outline
 
@@ -70,8 +72,9 @@ def _load_exported(
     role: Role,
 ) -> Decoder | PagedDecoder:
     name, paged = model_name(entry, variant, role), paged_graph(bundle, variant, provider, settings)
-    # A standard graph works out shapes on the host, which a captured graph cannot do.
-    capture = settings.graph_capture and provider.captures and variant.kind != "standard"
+    capture = (
+        settings.graph_capture and bool(provider.captured_widths) and variant.kind == provider.captured_kind
+    )
     outline = read_outline(bundle.path(paged or variant.graph))
     kernel = _kernel_for(name) if uses_kernel(outline) else None
     with contextlib.ExitStack() as on_failure:
@@ -80,7 +83,12 @@ def _load_exported(
             if stream:
                 on_failure.callback(stream.close)
             arguments = (bundle, entry, variant, outline, provider, settings, role)
-            session = open_session(*arguments, graph=paged, capture=capture, kernel=kernel, stream=stream)
+            session: Any
+            if stream and provider.name == "tensorrt" and variant.kind == "in-place":
+                check_weight_files(bundle, variant, outline, name)
+                session = open_engine(bundle, entry, variant, outline, settings, role, stream)
+            else:
+                session = open_session(*arguments, graph=paged, capture=capture, kernel=kernel, stream=stream)
             inputs = check_graph(session, entry, variant, name, paged is not None)
             decoder: Decoder | PagedDecoder
             if stream and paged:
@@ -117,7 +125,8 @@ def _slot_buffers(
         2 if variant.kind == "standard" else 1,
     )
     if stream:
-        return CudaRunner(session, stream, entry.vocab_size, MAX_WANTED), CudaCache(*sizes, stream)
+        kind = EngineRunner if isinstance(session, EngineSession) else CudaRunner
+        return kind(session, stream, entry.vocab_size, MAX_WANTED), CudaCache(*sizes, stream)
     device = Device(provider.device, settings.device_id if provider.device_option else 0, session)
     if provider.on_host:
         return SessionRunner(session, device, HostOutputs(entry.vocab_size, MAX_WANTED)), HostCache(*sizes)

@@ -86,7 +86,7 @@ class PagedDecoder:
         return width
 
     def warm_up(self) -> None:
-        """Time the choices that depend on the card, and then run every shape that is left, on padding alone."""
+        """Time the choices that depend on the card, and run every shape that is left on padding alone."""
         try:
             # The widest pass comes first, so that all others fit in its scratch memory.
             _seconds(self._row_step(self.max_width, self.slots, self.max_wanted), repeats=0)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from specdec.backend import nvidia, webgpu
 from specdec.backend.settings import LoadSettings
-from specdec.bundle import MAX_STEP, ModelEntry, ProviderName, Variant
+from specdec.bundle import MAX_STEP, GraphKind, ModelEntry, ProviderName, Variant
 from specdec.errors import BundleError, ProviderError
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,10 @@ class Provider:
     """It has PagedAttention."""
     own_stream: bool = False
     """It runs on a CUDA stream of ours, where we capture and copy ourselves."""
-    captures: bool = False
+    captured_widths: tuple[int, ...] = ()
+    """The passes of one sequence that it captures, over a cache of slots."""
+    captured_kind: GraphKind = "fused"
+    """Graphs of other kinds work out shapes on the host here, which a captured graph cannot do."""
     capture_option: str | None = None
     """The option that turns ONNX Runtime's own graph capture on."""
     options: Mapping[str, str] = field(default_factory=dict)
@@ -74,7 +77,7 @@ CUDA = Provider(
     ragged=True,
     paged=True,
     own_stream=True,
-    captures=True,
+    captured_widths=CAPTURED_WIDTHS,
     # By default fp32 products are rounded to 10 bits, and the arena doubles whenever it grows.
     options={"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested"},
     session_config={
@@ -89,13 +92,17 @@ CUDA = Provider(
     memory_option="gpu_mem_limit",
     obstacle=nvidia.cuda_obstacle,
 )
-# No capture: it records one graph for a whole session, and our two cache buffers take turns.
+# An in-place graph runs as an engine of our own making: see cuda/engine.py. Each captured shape there takes
+# an execution context, so there are few. ONNX Runtime's provider runs the other graphs.
 TENSORRT = Provider(
     "tensorrt",
     ("TensorrtExecutionProvider", "CUDAExecutionProvider"),
     device="cuda",
     graphs=("tensorrt",),
+    ragged=True,
     own_stream=True,
+    captured_widths=(1, 2, 4, 8),
+    captured_kind="in-place",
     device_option="device_id",
     memory_option="trt_max_workspace_size",
     obstacle=nvidia.tensorrt_obstacle,
@@ -107,7 +114,7 @@ WEBGPU = Provider(
     device="webgpu",
     graphs=("webgpu", "tensorrt"),
     max_width=28,
-    captures=True,
+    captured_widths=CAPTURED_WIDTHS,
     capture_option="enableGraphCapture",
     obstacle=webgpu.webgpu_obstacle,
 )

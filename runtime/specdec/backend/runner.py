@@ -39,7 +39,7 @@ class Runner(Protocol):
 
 
 def input_places(session: Any) -> dict[str, bool]:
-    """For each input, whether the graph reads it on the host. Bound elsewhere, it is copied once and goes stale."""
+    """Whether the graph reads each input on the host. Bound elsewhere, one is copied once and goes stale."""
     places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
     return {argument.name: place.name.lower().startswith("cpu") for argument, place in places}
 

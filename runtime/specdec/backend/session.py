@@ -70,9 +70,9 @@ def open_session(
     kernel: Kernel | None = None,
     stream: Stream | None = None,
 ) -> Any:
-    """An `InferenceSession` for the variant's graph, or for another `graph` beside it, with the model's work on `provider`."""
+    """An `InferenceSession` on `provider` for the variant's graph, or for another `graph` beside it."""
     name, path = model_name(entry, variant, role), bundle.path(graph or variant.graph)
-    _check_weight_files(bundle, variant, outline, name)
+    check_weight_files(bundle, variant, outline, name)
     options = provider.options_for(settings, capture, stream.handle if stream else None)
     try:
         with contextlib.ExitStack() as stack:
@@ -154,7 +154,7 @@ def _create(
     )
 
 
-def _check_weight_files(bundle: Bundle, variant: Variant, outline: Outline, name: str) -> None:
+def check_weight_files(bundle: Bundle, variant: Variant, outline: Outline, name: str) -> None:
     """A graph names its weight files itself. Only those that the manifest lists beside it are read."""
     listed, folder = bundle.files_of(variant), PurePosixPath(variant.graph).parent
     for file in outline.weight_files:

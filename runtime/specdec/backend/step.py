@@ -22,6 +22,7 @@ def inverse(temperature: float) -> float:
 class Step:
     def __init__(self, shape: Shape, buffers: Pass) -> None:
         self.shape, self.run, self._arrays = shape, buffers.run, buffers.arrays
+        self._arrays["key_positions"][:] = np.arange(shape.keys)
         self.layout: object = None
         """What `arrange` was last called for: rounds repeat, so most passes need not call it."""
 

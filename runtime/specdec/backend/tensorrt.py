@@ -12,23 +12,63 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from specdec.backend import nvidia
+from specdec.backend.cache import cache_names
+from specdec.backend.cuda.engine import EngineSession, Profile, build_engine
+from specdec.backend.cuda.runtime import Stream
+from specdec.backend.graph import Shape
 from specdec.backend.library import ort
 from specdec.backend.settings import MAX_WANTED, LoadSettings, Role
 from specdec.bundle import MAX_STEP, Bundle, ModelEntry, Variant
 from specdec.errors import BundleError, ProviderError
-from specdec.outline import Port, read_outline
+from specdec.outline import Outline, Port, read_outline
 
 logger = logging.getLogger(__name__)
 
 TUNED_WIDTH: dict[Role, int] = {"target": 8, "draft": 1}
 """The width that an engine's kernels are chosen for: a verification, and a draft step."""
-COMPLETE = "complete"
+TUNED_KEYS = 1024
+COMPLETE, ENGINE_FILE = "complete", "model.engine"
+
+
+def open_engine(
+    bundle: Bundle,
+    entry: ModelEntry,
+    variant: Variant,
+    outline: Outline,
+    settings: LoadSettings,
+    role: Role,
+    stream: Stream,
+) -> EngineSession:
+    """The engine for an in-place graph, which is built if the cache folder lacks it."""
+    capacity = settings.capacity_of(entry)
+    profile = in_place_profile(outline, variant, settings.slots, capacity, role)
+    folder = engine_folder(bundle, variant, settings, {name: str(bounds) for name, bounds in profile.items()})
+    with _built_once(folder, role) as build:
+        if build:
+            build_engine(
+                bundle.path(variant.graph), folder / ENGINE_FILE, profile, capacity, settings.memory_limit
+            )
+    return EngineSession(folder / ENGINE_FILE, outline, stream)
+
+
+def in_place_profile(outline: Outline, variant: Variant, slots: int, capacity: int, role: Role) -> Profile:
+    """One profile that spans every pass, so that no request can cause a rebuild."""
+    width, cache = TUNED_WIDTH[role], variant.cache
+    shapes = (
+        Shape(range(1), 0, 1, 1, 1, 1),
+        Shape(range(1), 0, width, width, width, min(capacity, TUNED_KEYS)),
+        Shape(range(slots), 0, MAX_STEP, MAX_STEP, MAX_WANTED, capacity),
+    )
+    profile = {name: tuple(s.inputs()[name][0] for s in shapes) for name in shapes[0].inputs()}
+    for past, _ in cache_names(cache.layers):
+        profile[past] = tuple((len(s.span), cache.heads, capacity, cache.head_size) for s in shapes)
+    return {name: bounds for name, bounds in profile.items() if name in outline.inputs}
 
 
 def profile_options(
     inputs: Mapping[str, Port], variant: Variant, capacity: int, role: Role
 ) -> dict[str, str]:
-    """One profile that spans every pass, from a single step to a chunk of a prefill.
+    """For a standard graph: one profile that spans every pass, from a single step to a chunk of a prefill.
 
     Given all three bounds, the provider builds while it loads, and never because of a later shape.
     It must name exactly the inputs with a free dimension, or a cached engine is taken for a stale one.
@@ -72,7 +112,7 @@ def engine_cache(
     options = profile_options(
         read_outline(bundle.path(variant.graph)).inputs, variant, settings.capacity_of(entry), role
     )
-    # No trt_fp16_enable. Without it TensorRT keeps the graph's own types, and so its norms stay in fp32.
+    # No trt_fp16_enable, which would let TensorRT compute the norms in fp16 too.
     folder = engine_folder(bundle, variant, settings, options)
     options |= {
         "trt_engine_cache_enable": "True",
@@ -80,6 +120,13 @@ def engine_cache(
         "trt_timing_cache_enable": "True",
         "trt_timing_cache_path": str(folder),
     }
+    with _built_once(folder, role):
+        yield options
+
+
+@contextlib.contextmanager
+def _built_once(folder: Path, role: Role) -> Iterator[bool]:
+    """Whether the block has to fill the folder. If so, it holds the lock meanwhile."""
     with contextlib.ExitStack() as stack:
         # A complete folder is never written again, so it needs no lock and may be read-only.
         build = not (folder / COMPLETE).exists()
@@ -100,7 +147,7 @@ def engine_cache(
             logger.warning("Building the %s model's TensorRT engine. This takes minutes, once.", role)
         else:
             stack.close()
-        yield options
+        yield build
         if build:
             (folder / COMPLETE).touch()
 

@@ -109,7 +109,7 @@ class DraftCost:
 
     @property
     def per_sequence(self) -> float:
-        """Beside its token, a sequence costs the host's work for a guess. On a GPU that is the larger part."""
+        """Beside its token, a sequence costs the host's work for a guess. On a GPU that is most of it."""
         return self._per_sequence or self.per_token
 
     def catching_up(self, positions: range) -> float:

@@ -154,7 +154,9 @@ class Proposer:
         drafter.skim(sequence)
         return drafter.unread(sequence)
 
-    def _ask_model(self, askers: list[Sequence], choices: dict[Sequence, Choice], alone: bool, began: float) -> None:
+    def _ask_model(
+        self, askers: list[Sequence], choices: dict[Sequence, Choice], alone: bool, began: float
+    ) -> None:
         """`began` is when the work on this position started: all of it is the price of going on."""
         drafter = self.model_drafter
         while askers and drafter is not None:

@@ -37,7 +37,7 @@ class SplitDistribution:
         self._coarse = Distribution(np.append(_TAIL, ids[order]), np.append(tail, head))
 
     def probability(self, token: int) -> float:
-        return self._coarse.probability(token) or self._last and float(self._in_tail(np.array([token]))[0])
+        return self._coarse.probability(token) or (self._last and float(self._in_tail(np.array([token]))[0]))
 
     def draw(self, chance: Chance) -> int:
         token = self._coarse.draw(chance)

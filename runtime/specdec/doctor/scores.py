@@ -14,7 +14,14 @@ from specdec.doctor.finding import Finding
 from specdec.errors import BundleError, ProviderError
 from specdec.model import Model, Row, not_a_number
 
-KL_LIMITS: dict[Precision, float] = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05, "int8": 0.05, "int4": 0.5}
+KL_LIMITS: dict[Precision, float] = {
+    "fp32": 1e-4,
+    "fp16": 0.01,
+    "bf16": 0.05,
+    "int8": 0.05,
+    "fp8": 0.1,
+    "int4": 0.5,
+}
 """Several times what rounding costs a healthy model. A broken kernel gives a KL of 1 or more."""
 NARROW = 4
 LONG_TEXT = 1100

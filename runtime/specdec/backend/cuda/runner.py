@@ -16,19 +16,21 @@ from specdec.backend.library import ort
 from specdec.backend.runner import Pass, input_places, run_options
 from specdec.model import Floats, Scores
 
-_ALIGNMENT = 16  # kernels read vectors of this many bytes
 _ITEM_BYTES = 4  # int32 and float32 are the only types beside the cache
 
 
 class CudaRunner:
     """A `Runner` for a session that was opened on `stream`."""
 
+    alignment = 16
+    """Of each tensor's address: kernels read vectors of this many bytes."""
+
     def __init__(self, session: Any, stream: Stream, vocab_size: int, max_positions: int) -> None:
         self.session, self.stream, self.vocab_size, self.meter = session, stream, vocab_size, Meter()
         self.on_host = input_places(session)
         self.options = run_options()
         self.options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        size = _lay_out(_candidate_types(max_positions, vocab_size))[1]
+        size = self.lay_out(_candidate_types(max_positions, vocab_size))[1]
         self.candidates, self.candidates_on_host = stream.allocate(size), stream.allocate_pinned(size)
         self.logits = stream.allocate(max_positions * vocab_size * _ITEM_BYTES)
         self.fetched: dict[int, Floats] = {}
@@ -37,6 +39,17 @@ class CudaRunner:
 
     def bind(self, inputs: Types, positions: int, bind_cache: Callable[[Any], None], captured: bool) -> Pass:
         return _CudaPass(self, inputs, positions, bind_cache, captured)
+
+    def new_binding(self, captured: bool) -> Any:
+        return self.session.io_binding()
+
+    def lay_out(self, types: Types) -> tuple[dict[str, int], int]:
+        """Where each tensor starts in one buffer, and the buffer's size."""
+        offsets, end = {}, 0
+        for name, (shape, _) in types.items():
+            offsets[name] = end + -end % self.alignment
+            end = offsets[name] + math.prod(shape) * _ITEM_BYTES
+        return offsets, end
 
     def input_buffer(self, size: int) -> int:
         """Each pass uploads all its inputs, so those of about one size share a buffer."""
@@ -70,11 +83,11 @@ class _CudaPass:
     ) -> None:
         self._runner, self._to_capture = runner, captured
         self._replay: Callable[[], object] | None = None
-        stream, binding = runner.stream, runner.session.io_binding()
+        stream, binding = runner.stream, runner.new_binding(captured)
 
         # The inputs that the device reads lie end to end, so that one copy uploads them.
         uploaded = {name: kind for name, kind in inputs.items() if runner.on_host.get(name) is False}
-        offsets, size = _lay_out(uploaded)
+        offsets, size = runner.lay_out(uploaded)
         self._staging = stream.allocate_pinned(size) if captured else np.zeros(size, np.uint8)
         self._inputs = runner.input_buffer(size)
         self.arrays = {name: np.zeros(*kind) for name, kind in inputs.items()}
@@ -89,7 +102,7 @@ class _CudaPass:
 
         # So do the top candidates, which come over after every pass. The logits stay on the device.
         candidates = _candidate_types(positions, runner.vocab_size)
-        offsets, self._download_bytes = _lay_out(candidates)
+        offsets, self._download_bytes = runner.lay_out(candidates)
         for name, (shape, dtype) in output_types(positions, runner.vocab_size).items():
             address = runner.candidates + offsets[name] if name in candidates else runner.logits
             binding.bind_output(name, "cuda", stream.device_id, ONNX_TYPES[dtype], shape, address)
@@ -126,15 +139,6 @@ class _CudaPass:
 
 def _candidate_types(positions: int, vocab_size: int) -> Types:
     return {name: kind for name, kind in output_types(positions, vocab_size).items() if name != "logits"}
-
-
-def _lay_out(types: Types) -> tuple[dict[str, int], int]:
-    """Where each tensor starts in one buffer, and the buffer's size."""
-    offsets, end = {}, 0
-    for name, (shape, _) in types.items():
-        offsets[name] = end + -end % _ALIGNMENT
-        end = offsets[name] + math.prod(shape) * _ITEM_BYTES
-    return offsets, end
 
 
 def _views(buffer: NDArray[np.uint8], types: Types, offsets: dict[str, int]) -> dict[str, NDArray[Any]]:

@@ -1,7 +1,7 @@
 """The few calls of the CUDA runtime that we make ourselves.
 
 ONNX Runtime's own graph capture is global, so it breaks CUDA calls on a host program's other threads, and its
-graphs serve only the thread that captured them. It can also neither slice a buffer nor tell the free memory.
+graphs serve only the thread that captured them. It can neither slice a buffer nor tell the free memory.
 So ONNX Runtime gets a stream of ours to launch its kernels on, and we capture, replay and copy on that stream.
 """
 
