@@ -60,7 +60,7 @@ class ScriptedModel:
         self.cost, self.clock = cost or (lambda width, context: 0.01), Clock()
         self.name, self.context_length, self.slots = "scripted model", 4096, 4
         self.max_rows, self.max_width, self.max_wanted = 64, 128, 64
-        self.takes_alternatives = least == 1
+        self.takes_alternatives, self.on_device = least == 1, False
         vars(self).update(limits)
         self.cache = [[] for _ in range(self.slots)]
         self.passes, self.rows_fetched = [], 0
@@ -95,7 +95,9 @@ class ScriptedModel:
             self.rows_fetched += 1
             return logits[index]
 
-        return Scores(ids, np.take_along_axis(logits, ids, 1), np.exp(shifted).sum(axis=1), fetch)
+        return Scores(
+            ids, np.take_along_axis(logits, ids, 1), np.exp(shifted).sum(axis=1), fetch, self.on_device
+        )
 
     def copy_prefix(self, source, destination, length):
         assert length <= len(self.cache[source])

@@ -4,6 +4,7 @@ ONNX Runtime does not tell which files a graph needs, and the onnx package is to
 So this walks the protobuf itself and steps over the weights. The field numbers are those of onnx.proto.
 """
 
+import math
 import mmap
 from collections import Counter
 from collections.abc import Iterator
@@ -34,7 +35,8 @@ class Outline:
     """Each file of external data, as the graph names it, and the size that it must have at least."""
     weight_bytes: int = 0
     """Of all the tensors in those files."""
-    largest_weight_bytes: int = 0
+    largest_quantised: int = 0
+    """The number of weights in its largest MatMulNBits."""
     operators: set[tuple[str, str]] = field(default_factory=set)
     """The domain and type of every node, those inside functions apart."""
     quantised_bits: Counter[int] = field(default_factory=Counter)
@@ -157,6 +159,9 @@ def _survey_nodes(nodes: Iterator[_Message], outline: Outline, depth: int) -> No
             outline.attended.update(zip(inputs[3:5], outputs[1:3], strict=False))
         if operator in {"MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QLinearMatMul"}:
             outline.quantised_bits[8] += 1
+        if operator == "MatMulNBits":
+            sizes = [field.integer(3) or 0 for field in node.children(5) if field.text(1) in ("N", "K")]
+            outline.largest_quantised = max(outline.largest_quantised, math.prod(sizes))
         for attribute in node.children(5):
             if operator == "MatMulNBits" and attribute.text(1) == "bits":
                 outline.quantised_bits[attribute.integer(3) or 4] += 1
@@ -178,5 +183,4 @@ def _note_file(tensor: _Message, outline: Outline) -> None:
         name, size = entries.get("location", ""), int(entries.get("length", 0))
         end = int(entries.get("offset", 0)) + size
         outline.weight_bytes += size
-        outline.largest_weight_bytes = max(size, outline.largest_weight_bytes)
         outline.weight_files[name] = max(end, outline.weight_files.get(name, 0))

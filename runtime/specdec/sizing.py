@@ -72,9 +72,8 @@ def footprint(bundle: Bundle, entry: ModelEntry, provider: backend.Provider, pos
     if provider.device != "cuda":
         return weights
     scratch = _FIXED_SCRATCH + weights // 100 + _LOGIT_COPIES * 4 * positions * entry.vocab_size
-    if outline.quantised_bits:  # a weight is repacked at load, or expanded to 16 bits in a wide pass
-        scratch += outline.largest_weight_bytes * 16 // min(outline.quantised_bits)
-    return weights + scratch
+    # A quantised weight is repacked at load, or expanded to 16 bits in a wide pass.
+    return weights + scratch + 2 * outline.largest_quantised
 
 
 def _on_host(wishes: Wishes, context: int, per_token: int) -> CacheSize:

@@ -3,21 +3,36 @@ from pathlib import Path
 import pytest
 
 import tiny
+from backend.support import build_null_driver, exporting
 
 EVERYWHERE = ["cpu", "cuda", "tensorrt", "webgpu"]
 
 
 @pytest.fixture(scope="session")
 def full_bundle(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    """The tiny pair for every provider: fp32, but fp16 for CUDA, which has no fp32 attention."""
-    return tiny.bundle(tmp_path_factory.mktemp("full"), providers=EVERYWHERE, precision=["fp32", "cuda=fp16"])
+    """The tiny pair for every provider: fp32, but fp16 for CUDA. TensorRT has format 1's standard graph."""
+    with exporting("tensorrt", kind="standard", ragged=False):
+        return tiny.bundle(
+            tmp_path_factory.mktemp("full"), providers=EVERYWHERE, precision=["fp32", "cuda=fp16"]
+        )
 
 
 @pytest.fixture(scope="session")
 def half_bundle(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    return tiny.bundle(
-        tmp_path_factory.mktemp("half"), providers=EVERYWHERE[1:], precision="fp16", draft=False
-    )
+    with exporting("tensorrt", kind="standard", ragged=False):
+        return tiny.bundle(
+            tmp_path_factory.mktemp("half"), providers=EVERYWHERE[1:], precision="fp16", draft=False
+        )
+
+
+@pytest.fixture(scope="session")
+def in_place_bundle(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return tiny.bundle(tmp_path_factory.mktemp("in-place"), providers="tensorrt")
+
+
+@pytest.fixture(scope="session")
+def null_driver(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return build_null_driver(tmp_path_factory.mktemp("null-driver"), tmp_path_factory.mktemp("null-sources"))
 
 
 _QUIRKS = {"head_dim": 32, "sliding_window": 12, "query_pre_attn_scalar": 20}
@@ -34,21 +49,20 @@ _GPU_CASES = [
     ),
     ("phi3", "fp16", {"partial_rotary_factor": 0.5, "hidden_size": 128}),
     ("gpt2", "bf16", {}),
-    ("gpt2", "int4", {}),
+    ("gpt2", "int4", {"vocab_size": 515}),
     ("gpt_neox", "bf16", {}),
 ]
 
 
 @pytest.fixture(scope="session")
 def gpu_bundles(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Path]:
-    """CUDA and TensorRT graphs of every family, and of every precision."""
+    """CUDA graphs of every family, and of every precision."""
     from specdec_export import export_bundle
 
     bundles = {}
     for family, precision, fields in _GPU_CASES:
         folder = tmp_path_factory.mktemp(f"{family}-{precision}-")
         source = tiny.checkpoint(folder / "source", family, **fields)
-        providers = ["cuda", "tensorrt"] if precision.endswith("16") else ["cuda"]
-        export_bundle(source, folder / "bundle", providers=providers, precision=precision)
+        export_bundle(source, folder / "bundle", providers="cuda", precision=precision)
         bundles[f"{family} {precision}"] = folder / "bundle"
     return bundles

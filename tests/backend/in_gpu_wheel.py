@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from specdec.backend import PROVIDERS, LoadSettings, choose_provider, load_decoder
 from specdec.backend.library import ort
@@ -12,7 +13,7 @@ from specdec.bundle import Bundle
 from specdec.errors import SpecdecError
 from specdec.model import Row
 
-COUNTERS = ("captures", "replays", "launches", "allocated", "uploaded", "downloaded", "captured_copies")
+COUNTERS = ("captures", "replays", "launches", "allocated", "held", "uploaded", "downloaded")
 
 
 def counters():
@@ -26,16 +27,26 @@ def counted(action):
     return result, {name: count - before[name] for name, count in counters().items()}
 
 
-def run(bundle, provider="cuda", passes=(), options=None, **settings):
+def run(bundle, provider="cuda", passes=(), options=None, tuning=None, **settings):
     opened = Bundle.open(bundle)
-    chosen = choose_provider(provider)
+    if obstacle := PROVIDERS[provider].obstacle():
+        return {"error": obstacle}
+    chosen = PROVIDERS[provider]
     chosen = dataclasses.replace(chosen, options={**chosen.options, **(options or {})})
+    chosen = chosen if tuning is None else dataclasses.replace(chosen, tuning=tuning)
+    kernels = (ctypes.c_char * (1 << 15)).in_dll(ctypes.CDLL("libcudart.so.13"), "null_kernels")
+
+    def forward(rows):
+        kernels.value = b""
+        return counted(lambda: model.forward([Row(*row) for row in rows]))[1]
+
     # Otherwise it would ask the null TensorRT for plugins before it has read its options.
     ort().capi._pybind_state.register_tensorrt_plugins_as_custom_ops = lambda *_: None
     load = LoadSettings(reproducible=False, **settings)
     try:
         model, loading = counted(lambda: load_decoder(opened, opened.manifest.target, chosen, load, "target"))
-        counts = [counted(lambda rows=rows: model.forward([Row(*row) for row in rows]))[1] for rows in passes]
+        with ThreadPoolExecutor(1) as elsewhere:
+            counts = list(elsewhere.map(forward, passes))
     except SpecdecError as error:
         return {"error": f"{type(error).__name__}: {error}"}
     report = {
@@ -43,9 +54,10 @@ def run(bundle, provider="cuda", passes=(), options=None, **settings):
         "options": model.session.get_provider_options()[chosen.runtime_names[0]],
         "loading": loading,
         "passes": counts,
+        "kernels": kernels.value.decode(),
+        "decoder": type(model).__name__,
     }
-    model.close()
-    return report
+    return report | {"closing": counted(model.close)[1]}
 
 
 def kernels():

@@ -8,7 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { OUT_OF_MEMORY = 2, NOT_WHILE_CAPTURING = 900, TO_DEVICE = 1, TO_HOST = 2, GLOBAL_MODE = 0, HEADER = 256 };
+enum { OUT_OF_MEMORY = 2, NOT_WHILE_CAPTURING = 900, TO_DEVICE = 1, TO_HOST = 2, HEADER = 256 };
+enum { GLOBAL_MODE = 0, RELAXED_MODE = 2 };
 static const size_t MEMORY = (size_t)2 << 30;
 static _Thread_local int capturing;
 static _Atomic int global_captures; /* these forbid allocations and waits on every thread */
@@ -66,7 +67,7 @@ int cudaGetDeviceProperties(char *out) {
 
 /* A block of device memory has its size before it. */
 int cudaMalloc(char **out, size_t size) {
-    if (forbidden()) return forbidden();
+    if (capturing != 1 + RELAXED_MODE && forbidden()) return forbidden();
     if (size > MEMORY - null_held || posix_memalign((void **)out, HEADER, HEADER + size)) return OUT_OF_MEMORY;
     *(size_t *)*out = size;
     *out += HEADER;

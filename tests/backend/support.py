@@ -3,18 +3,23 @@
 import dataclasses
 import functools
 import os
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tiny
-from specdec.backend import PROVIDERS, LoadSettings, Provider, load_decoder
+from specdec.backend import PROVIDERS, LoadSettings, Provider, load_decoder, nvidia
 from specdec.bundle import Bundle, write_manifest
+from specdec_export.builds import ABILITIES
 
 REHEARSAL = dataclasses.replace(PROVIDERS["cpu"], on_host=False)
-"""The CPU treated as CUDA is: whole buffers, a ragged batch, the capacity as the total length."""
+"""The CPU treated as a device is: whole buffers, a ragged batch, the capacity as the total length."""
 
 
 def provider(name: str) -> Provider:
@@ -33,6 +38,11 @@ def load(folder: Path, on: str = "cpu", graph: str = "cpu", **settings):
     entry = dataclasses.replace(target, variants=tuple(v for v in target.variants if v.provider == graph))
     chosen = LoadSettings(**{"threads": 1, "reproducible": False} | settings)
     return load_decoder(bundle, entry, provider(on), chosen, "target")
+
+
+def exporting(name: str, **abilities):
+    """Inside this block, the exporter takes a provider to have these abilities."""
+    return mock.patch.dict(ABILITIES, {name: dataclasses.replace(ABILITIES[name], **abilities)})
 
 
 def altered(folder: Path, destination: Path, change) -> Path:
@@ -61,3 +71,33 @@ def all_logits(scores) -> np.ndarray:
 @functools.cache
 def _target():
     return tiny.model()
+
+
+WHEEL = Path(os.environ.get("SPECDEC_TEST_GPU_WHEEL", ""))
+LIBRARIES = (nvidia.DRIVER, *nvidia.CUDA_LIBRARIES, nvidia.CUDNN)
+
+needs_gpu_wheel = pytest.mark.skipif(
+    not WHEEL.name or sys.platform != "linux" or nvidia.driver() is not None,
+    reason="needs `. .ci/gpu-wheel.sh`, on Linux with no NVIDIA driver",
+)
+
+
+def build_null_driver(folder: Path, work: Path) -> Path:
+    """Fill `folder` with libraries that stand in for NVIDIA's."""
+    providers = WHEEL.glob("lib/*/site-packages/onnxruntime/capi/libonnxruntime_providers_*.so")
+    needed = subprocess.check_output(["nm", "-D", "-u", *providers], text=True)
+    rest = sorted(set(re.findall(r"\b(?:__)?cu\w+|\bcreate\w+_INTERNAL", needed)))
+    (work / "rest.c").write_text(
+        "".join(f"__attribute__((weak)) int {n}(void) {{ return 0; }}\n" for n in rest)
+    )
+    subprocess.check_call(["cc", "-c", "-fPIC", Path(__file__).parent / "null_cuda.c", "rest.c"], cwd=work)
+    for name in (*LIBRARIES, *nvidia.TENSORRT_LIBRARIES):
+        link = f"-Wl,-soname,{name},--default-symver"
+        subprocess.check_call(["cc", "-shared", "-o", folder / name, "null_cuda.o", "rest.o", link], cwd=work)
+    return folder
+
+
+def python_with_gpu_wheel(*arguments, **environment):
+    command = [WHEEL / "bin/python", *map(str, arguments)]
+    environment = {"LD_LIBRARY_PATH": "", "PYTHONPATH": ""} | {k: str(v) for k, v in environment.items()}
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120)

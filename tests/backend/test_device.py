@@ -1,4 +1,4 @@
-"""The device path on WebGPU, which has memory of its own and runs the code that CUDA runs."""
+"""The device path on WebGPU, which has memory of its own."""
 
 import dataclasses
 
@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import tiny
-from backend.support import all_logits, expected_logits, load, provider
+from backend.support import REHEARSAL, all_logits, expected_logits, load, provider
 from specdec import Engine
-from specdec.backend import PROVIDERS, step
+from specdec.backend import PROVIDERS, runner
 from specdec.doctor import examine
 from specdec.model import Row
 
@@ -34,6 +34,8 @@ def test_fp32_tokens_equal_the_cpus(full_bundle, monkeypatch, webgpu, graph, cap
             return [engine.generate(PROMPT, **options, **request).token_ids for request in requests]
 
     monkeypatch.setitem(PROVIDERS, "webgpu", dataclasses.replace(webgpu, graphs=(graph,)))
+    # A seeded draw from the whole vocabulary is made in another way on a device, so the CPU poses as one.
+    monkeypatch.setitem(PROVIDERS, "cpu", REHEARSAL)
     assert texts(provider="webgpu", graph_capture=capture) == texts(provider="cpu")
 
 
@@ -58,7 +60,7 @@ def test_steps_are_captured_once_for_each_width_and_prefill_never(full_bundle, m
     ids, run = [], model.session.run_with_iobinding
 
     def spy(binding, options):
-        ids.append(int(options.get_run_config_entry(step.GRAPH_ID)))
+        ids.append(int(options.get_run_config_entry(runner.GRAPH_ID)))
         run(binding, options)
 
     monkeypatch.setattr(model.session, "run_with_iobinding", spy)
@@ -74,7 +76,7 @@ def test_steps_are_captured_once_for_each_width_and_prefill_never(full_bundle, m
 
 def test_only_the_candidates_cross_the_bus_until_a_row_is_asked_for(full_bundle):
     model = load(full_bundle, "webgpu", "webgpu")
-    device = model.device
+    device = model.meter
     model.forward([Row(0, 0, PROMPT[:20], 0)])
     assert device.downloaded == 0
     model.forward([Row(0, 20, PROMPT[20:25], 5)])
@@ -87,14 +89,14 @@ def test_only_the_candidates_cross_the_bus_until_a_row_is_asked_for(full_bundle)
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 0.7, "top_k": 20}])
 def test_a_round_never_fetches_a_whole_row(full_bundle, monkeypatch, sampling):
-    shapes, download = [], step.Device.download
+    shapes, download = [], runner.Device.download
 
     def spy(device, value):
         shapes.append(value.shape())
         return download(device, value)
 
     with Engine.load(full_bundle, provider="webgpu", max_context=64, max_sequences=1) as engine:
-        monkeypatch.setattr(step.Device, "download", spy)
+        monkeypatch.setattr(runner.Device, "download", spy)
         stats = engine.generate(PROMPT, max_tokens=12, speculate="draft", draft_tokens=4, **sampling).stats
     assert {columns for _, columns in shapes} == {1, 64}
     # Five positions of the target and five of the draft, and the last chunk of each one's prefill.

@@ -3,51 +3,24 @@
 `. .ci/gpu-wheel.sh` installs it. No kernel runs here, so nothing below looks at a logit.
 """
 
+import itertools
 import json
-import os
 import re
-import subprocess
-import sys
 from importlib import metadata
 from pathlib import Path
 
 import onnx
 import pytest
 
-from specdec.backend import nvidia
+import tiny
+from backend.support import LIBRARIES, WHEEL, needs_gpu_wheel
+from backend.support import python_with_gpu_wheel as python
+from specdec.backend import PROVIDERS
 from specdec.bundle import Bundle
+from specdec_export import export_bundle
 
 HERE = Path(__file__).parent
-WHEEL = Path(os.environ.get("SPECDEC_TEST_GPU_WHEEL", ""))
-LIBRARIES = (nvidia.DRIVER, *nvidia.CUDA_LIBRARIES, nvidia.CUDNN)
-
-pytestmark = pytest.mark.skipif(
-    not WHEEL.name or sys.platform != "linux" or nvidia.driver() is not None,
-    reason="needs `. .ci/gpu-wheel.sh`, on Linux with no NVIDIA driver",
-)
-
-
-@pytest.fixture(scope="module")
-def null_driver(tmp_path_factory):
-    """A folder of libraries that stand in for NVIDIA's."""
-    folder, work = tmp_path_factory.mktemp("null-driver"), tmp_path_factory.mktemp("null-sources")
-    providers = WHEEL.glob("lib/*/site-packages/onnxruntime/capi/libonnxruntime_providers_*.so")
-    needed = subprocess.check_output(["nm", "-D", "-u", *providers], text=True)
-    rest = sorted(set(re.findall(r"\b(?:__)?cu\w+|\bcreate\w+_INTERNAL", needed)))
-    (work / "rest.c").write_text(
-        "".join(f"__attribute__((weak)) int {n}(void) {{ return 0; }}\n" for n in rest)
-    )
-    subprocess.check_call(["cc", "-c", "-fPIC", HERE / "null_cuda.c", "rest.c"], cwd=work)
-    for name in (*LIBRARIES, *nvidia.TENSORRT_LIBRARIES):
-        link = f"-Wl,-soname,{name},--default-symver"
-        subprocess.check_call(["cc", "-shared", "-o", folder / name, "null_cuda.o", "rest.o", link], cwd=work)
-    return folder
-
-
-def python(*arguments, **environment):
-    command = [WHEEL / "bin/python", *map(str, arguments)]
-    environment = {"LD_LIBRARY_PATH": "", "PYTHONPATH": ""} | {k: str(v) for k, v in environment.items()}
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120)
+pytestmark = needs_gpu_wheel
 
 
 def generate(bundle, provider, **environment):
@@ -57,8 +30,10 @@ def generate(bundle, provider, **environment):
     )
 
 
-def on_null_driver(folder, *jobs):
-    done = python(HERE / "in_gpu_wheel.py", json.dumps(jobs, default=str), LD_LIBRARY_PATH=folder)
+def on_null_driver(folder, *jobs, **environment):
+    done = python(
+        HERE / "in_gpu_wheel.py", json.dumps(jobs, default=str), LD_LIBRARY_PATH=folder, **environment
+    )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
@@ -100,10 +75,10 @@ def test_every_node_has_a_cuda_kernel_for_its_types(null_driver, gpu_bundles):
     from onnxruntime.capi._pybind_state import get_all_operator_schema
 
     schemas = sorted(get_all_operator_schema(), key=lambda schema: schema.since_version)
-    for folder in gpu_bundles.values():
+    for folder, graph in itertools.product(gpu_bundles.values(), ("model.onnx", "paged.onnx")):
         bundle = Bundle.open(folder)
         (variant,) = (v for v in bundle.manifest.target.variants if v.provider == "cuda")
-        model = onnx.load(bundle.path(variant.graph), load_external_data=False)
+        model = onnx.load(bundle.path(variant.graph).with_name(graph), load_external_data=False)
         opsets = {opset.domain: opset.version for opset in model.opset_import}
         known = [*model.graph.input, *model.graph.output, *model.graph.value_info]
         types = {value.name: value.type.tensor_type.elem_type for value in known}
@@ -127,27 +102,52 @@ def test_every_node_has_a_cuda_kernel_for_its_types(null_driver, gpu_bundles):
             ), f"{folder}: CUDA has no kernel for {node.name} with {given}"
 
 
-def test_the_cuda_provider_takes_every_node_and_captures_it(null_driver, gpu_bundles):
+@pytest.mark.parametrize("paged", [True, False])
+def test_the_cuda_provider_takes_every_node_and_captures_only_at_load(null_driver, gpu_bundles, paged):
     passes = [[(0, 0, [1] * 40, 1)], [(0, 40, [1, 2, 3], 3)], [(0, 41, [1], 1), (1, 0, [1] * 5, 2)]]
-    jobs = [{"bundle": folder, "slots": 2, "passes": passes} for folder in gpu_bundles.values()]
+    jobs = [{"bundle": f, "slots": 2, "passes": passes, "paged_cache": paged} for f in gpu_bundles.values()]
     for name, report in zip(gpu_bundles, on_null_driver(null_driver, *jobs), strict=True):
         assert report.get("error") is None, name
         assert report["left_over"] == {}, name
-        assert [counts["captures"] for counts in report["passes"]] == [0, 1, 0], name
-        # A replay would repeat such a copy from host memory that has long been given to something else.
-        assert report["passes"][1]["captured_copies"] == 0, name
+        # The passes run on another thread than the load did.
+        assert [counts["replays"] for counts in report["passes"]] == [paged, 1, paged], name
+        assert [(counts["captures"], counts["allocated"]) for counts in report["passes"]] == [(0, 0)] * 3, (
+            name
+        )
 
 
-def test_a_replay_launches_no_kernel_and_copies_only_ids_and_candidates(null_driver, full_bundle):
-    passes = [[(0, 0, [1] * 40, 0)], [(0, 40, [1, 2, 3], 3)], [(0, 41, [4, 5, 6], 3)], [(1, 0, [7, 8, 9], 3)]]
-    job = {"bundle": full_bundle, "slots": 2, "passes": passes}
+def test_a_replay_launches_no_kernel_and_brings_only_the_candidates(null_driver, full_bundle):
+    passes = [[(0, 0, [1] * 40, 0)], [(0, 40, [1, 2, 3], 3)], [(0, 41, [4], 1), (1, 0, [7, 8, 9], 3)]]
+    job = {"bundle": full_bundle, "slots": 2, "passes": passes, "drafts_by_token": True}
     captured, plain = on_null_driver(null_driver, job, job | {"graph_capture": False})
-    prefill, _, again, other_slot = captured["passes"]
-    assert (prefill["captures"], prefill["replays"], prefill["downloaded"]) == (0, 0, 0)
-    nothing = dict.fromkeys(again, 0)
-    assert again == nothing | {"replays": 1, "uploaded": 3 * 4 + 2 * 4, "downloaded": 3 * (2 * 64 + 1) * 4}
-    assert (other_slot["captures"], other_slot["replays"]) == (0, 1)
+    assert [(counts["replays"], counts["launches"]) for counts in captured["passes"]] == [(1, 0)] * 3
     assert all(counts["launches"] and not counts["replays"] for counts in plain["passes"])
+    assert plain["passes"][2]["downloaded"] == 4 * (2 * 64 + 1) * 4 and plain["passes"][2]["uploaded"] < 200
+
+
+def launches(null_driver, bundle, passes, **settings):
+    """(grid, name) of each kernel of the last pass."""
+    job = {"bundle": bundle, "passes": passes, "graph_capture": False, "drafts_by_token": True} | settings
+    (report,) = on_null_driver(null_driver, job)
+    return [(tuple(map(int, line.split()[:3])), line.split()[3]) for line in report["kernels"].splitlines()]
+
+
+def test_one_request_splits_a_long_context_and_pays_for_no_idle_slot(null_driver, tmp_path):
+    source = tiny.checkpoint(tmp_path / "source", "qwen3", head_dim=64, max_position_embeddings=4096)
+    export_bundle(source, tmp_path / "bundle", providers="cuda")
+    passes = [[(0, start, [1] * 250, 0)] for start in range(0, 4000, 250)] + [[(0, 4000, [1] * 4, 4)]]
+    alone, of_many = (launches(null_driver, tmp_path / "bundle", passes, slots=n) for n in (1, 32))
+    assert alone == of_many
+    names = " ".join(name for _, name in alone)
+    assert names.count("splitkv_combine") == names.count("SwiGLU") == 2
+    assert names.count("LayerNorm") == 5 and names.count("QkNormRotary") == 4  # the q/k norms are fused
+    assert "Sanitize" not in names
+
+
+def test_a_head_of_an_odd_size_is_not_expanded_in_every_step(null_driver, gpu_bundles):
+    kernels = launches(null_driver, gpu_bundles["gpt2 int4"], [[(0, 0, [1], 1)]], tuning={})
+    assert [name for _, name in kernels if "Dequantize" in name] == []
+    assert sum("MatMulFloatInt4" in name or "MatMulFloat4" in name for _, name in kernels) == 9
 
 
 def test_the_cuda_provider_reads_every_option_as_meant(null_driver, full_bundle):
@@ -156,11 +156,37 @@ def test_the_cuda_provider_reads_every_option_as_meant(null_driver, full_bundle)
     assert right["options"].items() >= {
         ("device_id", "0"),
         ("gpu_mem_limit", str(1 << 30)),
-        ("enable_cuda_graph", "1"),
+        ("has_user_compute_stream", "1"),
         ("use_tf32", "0"),
         ("arena_extend_strategy", "kSameAsRequested"),
     }
     assert "use_tf_32" in misspelled["error"]
+    (library,) = WHEEL.glob("lib/*/site-packages/onnxruntime/capi/*providers_cuda.so")
+    known = library.read_bytes() + next(library.parent.glob("*pybind11*.so")).read_bytes()
+    cuda = PROVIDERS["cuda"]  # a session takes any key without a word
+    assert [key for key in (*cuda.session_config, *cuda.tuning) if key.encode() + b"\0" not in known] == []
+
+
+@pytest.mark.parametrize(
+    ("sm", "bundle", "words"),
+    [
+        (
+            70,
+            "llama fp16",
+            "the Null GPU has compute capability 7.0, and onnxruntime-gpu has code only for 7.5",
+        ),
+        (100, "llama fp16", "compute capability 10.0, and onnxruntime-gpu has code only"),
+        (75, "llama bf16", "bf16 needs 8.0"),
+        (121, "llama fp16", None),
+        (75, "llama fp16", None),
+    ],
+)
+def test_a_card_is_refused_by_name(null_driver, gpu_bundles, sm, bundle, words):
+    (report,) = on_null_driver(null_driver, {"bundle": gpu_bundles[bundle]}, NULL_GPU_SM=sm)
+    if words:
+        assert words in report["error"]
+    else:
+        assert report["decoder"] == ("PagedDecoder" if sm >= 80 else "Decoder")
 
 
 def test_the_tensorrt_provider_accepts_every_option(null_driver, full_bundle, tmp_path):
@@ -175,11 +201,13 @@ def test_the_tensorrt_provider_accepts_every_option(null_driver, full_bundle, tm
 
 def test_device_memory(null_driver, full_bundle):
     cache = Bundle.open(full_bundle).manifest.target.variants[1].cache
-    needed = 50 * (512 + 256) * cache.bytes_per_token
+    needed = 50 * 512 * cache.bytes_per_token
     job = {"bundle": full_bundle, "slots": 50}
     fits, too_little, no_device = on_null_driver(
-        null_driver, job, job | {"memory_limit": needed // 2}, job | {"device_id": 1}
+        null_driver, job, job | {"memory_limit": 400_000}, job | {"device_id": 1}
     )
-    assert needed < fits["loading"]["allocated"] < 1.2 * needed
+    assert (
+        needed < fits["loading"]["held"] < 2 * needed and fits["closing"]["held"] == -fits["loading"]["held"]
+    )
     assert re.match("ProviderError.*out of memory on cuda.\nLower max_context", too_little["error"])
     assert "no cuda device 1: this machine has 1" in no_device["error"]

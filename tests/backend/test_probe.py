@@ -24,6 +24,7 @@ class Rounding:
 
     def set_padding(self, padding):
         self.padded, self.max_wanted = padding, padding.widest(64)
+        self.max_width = padding.widest(256)
         self.max_rows = 1 if padding.alone or padding.fixed else 2
 
     def forward(self, rows):
@@ -52,6 +53,23 @@ class Rounding:
 )
 def test_the_cheapest_rule_that_agrees_is_found(quirk, expected):
     assert probe.find_padding(Rounding(quirk)) == expected
+
+
+def test_by_default_a_device_takes_no_rule_that_costs_a_multiple():
+    assert probe.find_padding(Rounding(lambda widths, wanted: 1 in widths), insist=False) == Padding(least=2)
+    assert probe.find_padding(Rounding(lambda widths, wanted: sum(widths)), insist=False) is None
+    assert probe.find_padding(Rounding(lambda widths, wanted: len(widths)), insist=False) is None
+
+
+def test_on_cuda_a_kernel_that_only_long_contexts_take_is_met():
+    class ByContext(Rounding):
+        context_length, provider = 8192, PROVIDERS["cuda"]
+
+        def forward(self, rows):
+            self.quirk = lambda widths, _: rows[0].start > 4000 and 1 in widths
+            return super().forward(rows)
+
+    assert probe.find_padding(ByContext(None)) == Padding(least=2)
 
 
 def test_a_lone_token_is_not_trusted_where_an_fp16_cache_could_hide_its_rounding():
@@ -109,7 +127,7 @@ def test_a_result_is_remembered_for_the_same_weights_and_threads(
 ):
     monkeypatch.setenv("SPECDEC_KERNEL", "off")  # the kernel needs no probe
     results = iter([Padding(multiple=4), Padding(least=2), None, Padding()])
-    monkeypatch.setattr(probe, "find_padding", lambda model: next(results))
+    monkeypatch.setattr(probe, "find_padding", lambda *_: next(results))
 
     def loaded(folder=full_bundle, **settings):
         model = load(folder, reproducible=True, cache_dir=tmp_path, **settings)

@@ -6,64 +6,66 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
-import onnx
 import pytest
 
+from backend.host_cuda import HostEngine, HostStream, pretend_a_gpu
 from backend.support import altered
 from specdec import Engine
 from specdec.backend import PROVIDERS, LoadSettings, nvidia, pick_variant, tensorrt
+from specdec.backend.cuda import engine as engine_module
 from specdec.bundle import Bundle
 from specdec.errors import BundleError, ProviderError
 
-# Of the operators that TensorRT 10.0's ONNX parser supports (docs/operators.md in onnx/onnx-tensorrt), those
-# that a decoder could use, by the types that they take. Later releases of 10 support more.
-FLOATS = {"FLOAT", "FLOAT16", "BFLOAT16"}
-NUMBERS = FLOATS | {"INT32", "INT64"}
-PARSER = {
-    **dict.fromkeys(["Erf", "Exp", "Gemm", "LayerNormalization", "MatMul", "Pow", "Reciprocal"], FLOATS),
-    **dict.fromkeys(["Sigmoid", "Softmax", "Sqrt", "Tanh"], FLOATS),
-    **dict.fromkeys(
-        ["Add", "Div", "Equal", "Gelu", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"], NUMBERS
-    ),
-    **dict.fromkeys(["Max", "Min", "Mul", "Neg", "Range", "ReduceMax", "ReduceMean", "ReduceSum"], NUMBERS),
-    **dict.fromkeys(["Relu", "ScatterElements", "ScatterND", "Sub", "TopK"], NUMBERS),
-    **dict.fromkeys(
-        ["Cast", "Concat", "Expand", "Gather", "Identity", "Reshape", "Shape"], NUMBERS | {"BOOL"}
-    ),
-    **dict.fromkeys(["Slice", "Split", "Squeeze", "Transpose", "Unsqueeze", "Where"], NUMBERS | {"BOOL"}),
-    **dict.fromkeys(["And", "Not", "Or"], frozenset({"BOOL"})),
-}
-CONSTANT_SECOND_INPUT = {"ReduceMax", "ReduceMean", "ReduceSum", "Squeeze", "Unsqueeze", "TopK"}
-NEWEST_OPSET = 20
+
+def texts(folder, **load):
+    with Engine.load(folder, threads=1, max_sequences=3, **load) as engine:
+        prompts = ["The sea is salty because rivers carry minerals into it, and", "Hi", "The sea"]
+        options = {"max_tokens": 20, "speculate": "draft", "draft_tokens": 4}
+        results = engine.generate_batch(prompts, **options) + engine.generate_batch(
+            prompts[:1] * 2, **options
+        )
+        return [result.token_ids for result in results]
 
 
-def test_the_parser_knows_every_node(gpu_bundles):
-    bundles = [Bundle.open(folder) for name, folder in gpu_bundles.items() if name.endswith("16")]
-    for bundle in bundles:
-        path = bundle.path(pick_variant(bundle.manifest.target, PROVIDERS["tensorrt"]).graph)
-        model = onnx.shape_inference.infer_shapes(onnx.load(path), strict_mode=True)
-        assert [(o.domain, o.version <= NEWEST_OPSET) for o in model.opset_import] == [("", True)]
-        graph = model.graph
-        constants = {tensor.name: tensor.data_type for tensor in graph.initializer}
-        values = [*graph.input, *graph.output, *graph.value_info]
-        types = constants | {value.name: value.type.tensor_type.elem_type for value in values}
-        for node in graph.node:
-            kind = onnx.TensorProto.DataType.Name(types[node.input[0]])
-            assert kind in PARSER.get(node.op_type, ()), f"{path}: {node.name} on {kind}"
-            assert node.op_type not in CONSTANT_SECOND_INPUT or node.input[1] in constants, node.name
-    assert len(bundles) > 12
-
-
-def test_a_tensorrt_bundle_gives_the_fused_tokens_on_the_cpu(full_bundle, tmp_path):
+def test_both_graphs_give_the_fused_tokens_on_the_cpu(full_bundle, in_place_bundle, tmp_path):
     def keep_standard(_, entry):
         return dataclasses.replace(entry, variants=(pick_variant(entry, PROVIDERS["tensorrt"]),))
 
-    def tokens(folder):
-        with Engine.load(folder, provider="cpu", threads=1) as engine:
-            return engine.generate("The sea", max_tokens=40, speculate="draft", draft_tokens=4).token_ids
+    standard = altered(full_bundle, tmp_path / "standard", keep_standard)
+    assert [Bundle.open(folder).manifest.format for folder in (standard, in_place_bundle)] == [1, 2]
+    assert (
+        texts(standard, provider="cpu")
+        == texts(in_place_bundle, provider="cpu")
+        == texts(full_bundle, provider="cpu")
+    )
 
-    assert tokens(altered(full_bundle, tmp_path / "standard", keep_standard)) == tokens(full_bundle)
+
+def test_an_engine_is_built_once_and_serves_batches_within_its_profile(
+    in_place_bundle, tmp_path, monkeypatch
+):
+    built = []
+
+    def build(graph, path, profile, *_):
+        path.write_text(str(len(built)))
+        built.append(HostEngine(graph, profile))
+
+    runtime = SimpleNamespace(deserialize_cuda_engine=lambda content: built[int(content[:])])
+    strategy = SimpleNamespace(USER_MANAGED=2)
+    trt = SimpleNamespace(
+        ILogger=object, Runtime=lambda _: runtime, ExecutionContextAllocationStrategy=strategy
+    )
+    pretend_a_gpu(monkeypatch)
+    monkeypatch.setattr(engine_module, "library", lambda: trt)
+    monkeypatch.setattr(tensorrt, "build_engine", build)
+    load = {"provider": "tensorrt", "cache_dir": tmp_path, "reproducible": False}
+    assert texts(in_place_bundle, **load) == texts(in_place_bundle, provider="cpu")
+    with Engine.load(in_place_bundle, max_sequences=3, **load) as engine:
+        captures = HostStream.captures
+        engine.generate_batch(["The sea", "Hi"], max_tokens=20, speculate="draft", draft_tokens=2)
+        engine.generate("The sea", max_tokens=20, speculate="draft", draft_tokens=2)
+    assert (len(built), HostStream.captures) == (2, captures)
 
 
 @pytest.fixture

@@ -42,12 +42,13 @@ class AtOnce:
         return future
 
 
-def enumerate_loop(options, *, length=4, end_tokens=(), rule=False, beside=None, top=64):
+def enumerate_loop(options, *, length=4, end_tokens=(), rule=False, beside=None, top=64, on_device=False):
     """The exact distribution of the loop's outputs, and the statistics of all its runs."""
     outputs, todo, stats = Counter(), [[]], []
     while todo:
         chance = EveryBranch(todo.pop(), todo)
         target = ScriptedModel(TARGET, VOCAB, top=top, cost=lambda width, _: 1 + 0.25 * width)
+        target.on_device = on_device
         draft = ScriptedModel(DRAFT, VOCAB, top=top, cost=lambda width, _: 0.05 + 0.001 * width)
         loop = Loop(target, draft, end_tokens=end_tokens, beside=beside, warm=False)
         loop.planner.target_cost.observe(1, 1, 0, 1.25)
@@ -108,6 +109,13 @@ def test_whole_outputs_have_the_targets_distribution(speculation, sampling):
 @pytest.mark.parametrize("speculation", ["both", "planner"])
 def test_with_an_end_token_a_grammar_or_reduced_outputs(speculation, setup):
     assert largest_error(SPECULATION[speculation] | {"temperature": 1.0, "top_p": 0.9}, **setup)[0] < 1e-9
+
+
+@pytest.mark.parametrize("top", [1, 2, 3])
+@pytest.mark.parametrize("speculation", ["draft", "lookup"])
+def test_with_the_tail_left_on_the_device(speculation, top):
+    options = SPECULATION[speculation] | {"temperature": 1.3}
+    assert largest_error(options, length=3, top=top, on_device=True)[0] < 1e-9
 
 
 def test_the_planner_stops_at_many_lengths_and_mixes_sources_without_bias():

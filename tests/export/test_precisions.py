@@ -93,7 +93,7 @@ def test_precisions_default_by_provider_and_the_draft_has_its_own() -> None:
     [
         ("cpu", "bf16", "cpu provider does not run bf16"),
         ("cuda", "fp32", "--precision cuda=fp16"),
-        ("tensorrt", "int4", "tensorrt provider does not run int4"),
+        ("tensorrt", "int8", "tensorrt provider does not run int8"),
         ("cpu", "cuda=fp16", "Add --provider cuda"),
         ("cpu", ["int8", "int4"], "Both int8 and int4"),
         ("cpu", "int3", "not a precision"),
@@ -234,3 +234,15 @@ def test_a_draft_that_int4_harms_is_int8_unless_int4_was_asked_for(limits, statu
     else:
         with pytest.raises(BundleError, match="fails its self-check"):
             draft(draft_precision="int4")
+
+
+@pytest.mark.parametrize(("stored", "activations"), [("bfloat16", "bfloat16"), ("float32", "float16")])
+def test_a_quantised_gpu_graph_keeps_bf16_activations(stored: str, activations: str, tmp_path: Path) -> None:
+    import torch
+
+    source = tiny.save(tmp_path / "source", tiny.model().to(getattr(torch, stored)))
+    precision = ["cuda=int8", "tensorrt=fp8"]
+    manifest = export_bundle(
+        source, tmp_path / "bundle", providers=["cuda", "tensorrt"], precision=precision, max_context=64
+    )
+    assert [variant.cache.dtype for variant in manifest.target.variants] == [activations] * 2

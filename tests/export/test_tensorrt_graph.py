@@ -1,5 +1,7 @@
 """TensorRT's graph: its logits on the CPU provider, and the engine that TensorRT-RTX builds with no GPU."""
 
+import importlib
+import os
 import re
 from functools import cache
 from pathlib import Path
@@ -11,23 +13,28 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from specdec_export.tensorrt.launcher import LAUNCHER_FILE
 
 import tiny
 from exported import expected, text_ids
+from specdec.backend.cuda import engine
 from specdec.backend.library import ort
-from specdec.bundle import MAX_STEP
+from specdec.backend.tensorrt import in_place_profile
+from specdec.bundle import CacheShape
+from specdec.outline import read_outline
+from specdec_export.builds import Build
 from specdec_export.checkpoint import Checkpoint
 from specdec_export.graph import GRAPH_FILE, WEIGHTS_FILE, Graph
-from specdec_export.lower import _add_outputs, _Lowering
+from specdec_export.lower import write_graph
 from specdec_export.parts import Product
+from specdec_export.quantize import Quantizer
 from specdec_export.source import Source
 from specdec_export.survey import survey
-from specdec_export.tensorrt import TENSORRT_OPSET, TensorRTOperators, write_launcher
+from specdec_export.tensorrt import TENSORRT_OPSET
 from specdec_export.tensorrt.weights import DequantizedWeights
 from specdec_export.trace import trace
 
 CAPACITY, SLOTS = 128, 3
+PROMISED = "SPECDEC_TEST_GPU_WHEEL" in os.environ  # .ci/gpu-wheel.sh installs TensorRT-RTX too
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12}
 FAMILIES = {
     "llama": {"attention_bias": True, "hidden_size": 128, "tie_word_embeddings": True},
@@ -53,14 +60,10 @@ def export(tmp_path_factory: pytest.TempPathFactory) -> Any:
 
     @cache
     def write(family: str, dtype: Any = "float32", bits: int | None = None) -> tuple[Path, Any]:
-        (model, parts, nodes), folder = traced(family), tmp_path_factory.mktemp("graph")
-        with (folder / WEIGHTS_FILE).open("wb") as weights:
-            graph = Graph(weights, dtype)
-            build: Any = SimpleNamespace(dtype=dtype, bits=bits, quantized=bits is not None)
-            operators = TensorRTOperators(graph, build)
-            logits = _Lowering(graph, parts, operators).run(nodes, lambda: None)
-            _add_outputs(graph, operators, logits, tiny.VOCAB_SIZE)
-            graph.save(folder, TENSORRT_OPSET)
+        (model, parts, nodes), folder = traced(family), tmp_path_factory.mktemp("graph") / "graph"
+        precision = {8: "fp8", 4: "int4", None: dtype.replace("bfloat", "bf").replace("float", "fp")}[bits]
+        build = Build("tensorrt", precision, trained_in=dtype)
+        write_graph(folder, nodes, parts, build, Quantizer([build]), lambda: None)
         return folder, model
 
     return write
@@ -200,50 +203,6 @@ def test_the_head_and_a_weight_with_a_part_block_stay_floats(
     assert ("w.weight" in tensors) == floats
 
 
-def test_the_launcher_has_the_graphs_inputs_and_outputs_and_no_weights(export: Any) -> None:
-    folder, _ = export("llama")
-    write_launcher(folder)
-    graph, launcher = onnx.load(folder / GRAPH_FILE).graph, onnx.load(folder / LAUNCHER_FILE)
-    onnx.checker.check_model(launcher)
-    assert (launcher.graph.input, launcher.graph.output) == (graph.input, graph.output)
-    assert [node.op_type for node in launcher.graph.node] == ["EPContext"] and not launcher.graph.initializer
-
-
-def build_engine(folder: Path) -> tuple[Any, str]:
-    """The network as TensorRT-RTX parsed it, and the log of its build for an Ada GPU."""
-    import tensorrt_rtx as trt
-
-    lines = []
-
-    class Log(trt.ILogger):
-        def log(self, _: Any, message: str) -> None:
-            lines.append(message)
-
-    log = Log()
-    builder = trt.Builder(log)
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    model, profile = onnx.load(folder / GRAPH_FILE), builder.create_optimization_profile()
-    step = (1, 8, MAX_STEP)
-    sizes = {"tokens": step, "width": step, "wanted": step, "slots": (1, 1, SLOTS), "keys": (1, 512, 1024)}
-    for value in [*model.graph.input, *model.graph.output]:
-        for dimension in value.type.tensor_type.shape.dim:
-            if dimension.dim_param == "capacity":
-                dimension.dim_value = 1024
-    for value in model.graph.input:
-        bounds = [sizes.get(d.dim_param, [d.dim_value] * 3) for d in value.type.tensor_type.shape.dim]
-        profile.set_shape(value.name, *zip(*bounds, strict=True))
-    parser, config = trt.OnnxParser(network, log), builder.create_builder_config()
-    assert parser.parse(model.SerializeToString()), parser.get_error(0)
-    config.add_optimization_profile(profile)
-    config.num_compute_capabilities = 1
-    config.set_compute_capability(trt.ComputeCapability.SM89, 0)
-    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-    assert builder.build_serialized_network(network, config), lines[-3:]
-    layers = [network.get_layer(i).type.name for i in range(network.num_layers)]
-    on_host = [i for i in range(network.num_inputs) if network.get_input(i).is_shape_tensor]
-    return SimpleNamespace(layers=layers, on_host=on_host), "\n".join(lines)
-
-
 @pytest.mark.parametrize(
     ("family", "dtype", "bits", "fused"),
     [
@@ -255,11 +214,38 @@ def build_engine(folder: Path) -> tuple[Any, str]:
     ],
 )
 def test_tensorrt_rtx_builds_an_engine(
-    family: str, dtype: str, bits: int | None, fused: bool, export: Any
+    family: str, dtype: str, bits: int | None, fused: bool, export: Any, tmp_path: Path, monkeypatch: Any
 ) -> None:
-    pytest.importorskip("tensorrt_rtx")
-    network, log = build_engine(export(family, dtype, bits)[0])
-    assert network.layers.count("KV_CACHE_UPDATE") == 4 and not network.on_host
+    """TensorRT-RTX has TensorRT's interface and parser, and builds for an Ada GPU where there is none."""
+    trt = importlib.import_module("tensorrt_rtx") if PROMISED else pytest.importorskip("tensorrt_rtx")
+    lines, networks = [], []
+
+    class Log(trt.ILogger):
+        last_error = lines
+
+        def log(self, _: Any, message: str) -> None:
+            lines.append(message)
+
+    class Builder(trt.Builder):
+        def build_serialized_network(self, network: Any, config: Any) -> Any:
+            config.num_compute_capabilities, config.profiling_verbosity = 1, trt.ProfilingVerbosity.DETAILED
+            config.set_compute_capability(trt.ComputeCapability.SM89, 0)
+            networks.append(network)
+            return super().build_serialized_network(network, config)
+
+    monkeypatch.setattr(engine, "library", lambda: SimpleNamespace(**vars(trt) | {"Builder": Builder}))
+    monkeypatch.setattr(engine, "_log", Log)
+    graph = export(family, dtype, bits)[0] / GRAPH_FILE
+    outline = read_outline(graph)
+    _, heads, _, size = outline.inputs["past_key_values.0.key"].shape
+    variant: Any = SimpleNamespace(cache=CacheShape(2, heads, size, dtype))
+    profile = in_place_profile(outline, variant, SLOTS, 2304, "target")
+    engine.build_engine(graph, tmp_path / "engine", profile, 2304, 1 << 30)
+
+    (network,), log = networks, "\n".join(lines)
+    layers = [network.get_layer(i).type.name for i in range(network.num_layers)]
+    assert layers.count("KV_CACHE_UPDATE") == 4 and (tmp_path / "engine").stat().st_size > 10_000
+    assert not any(network.get_input(i).is_shape_tensor for i in range(network.num_inputs))
     if fused:
         assert len(re.findall(r"^Name: _gemm_mha", log, re.M)) == 2
     if bits:  # each of the eight products is one layer with its dequantisation

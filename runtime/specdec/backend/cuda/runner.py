@@ -121,7 +121,7 @@ class _CudaPass:
         meter.uploaded += self._staging.nbytes
         meter.downloaded += self._download_bytes
         runner.fetched.clear()
-        if self._to_capture:  # after a plain run, which has allocated all the scratch memory
+        if self._to_capture:  # after a plain run, in which the kernels have been chosen and tuned
             self._to_capture, self._replay = False, stream.capture(self._enqueue)
         if wanted not in self._scores:
             ids, top, mass = (array[:wanted] for array in self._candidates.values())

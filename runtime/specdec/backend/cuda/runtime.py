@@ -1,8 +1,8 @@
 """The few calls of the CUDA runtime that we make ourselves.
 
-ONNX Runtime's own graph capture is global, so it breaks CUDA calls on a host program's other threads, and its
-graphs serve only the thread that captured them. It can neither slice a buffer nor tell the free memory.
-So ONNX Runtime gets a stream of ours to launch its kernels on, and we capture, replay and copy on that stream.
+ONNX Runtime's own graph capture is global, so it breaks CUDA calls on a host program's other threads, and
+its graphs serve only the thread that captured them. It can neither slice a buffer nor tell the free memory.
+So it gets a stream of ours to launch its kernels on, and we capture, replay and copy on that stream.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ from specdec.backend.nvidia import CUDA_LIBRARIES
 
 TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3  # values of cudaMemcpyKind
 _NON_BLOCKING = 1  # the stream does not wait for the default stream, which the host program may use
-_THREAD_LOCAL = 1  # a capture restricts only the thread that makes it
+_RELAXED = 2  # a capture restricts no other thread, and lets the arena grow meanwhile
 
 _HANDLE = POINTER(c_void_p)
 _SIGNATURES = {
@@ -117,7 +117,7 @@ class Stream:
     def capture(self, enqueue: Callable[[], object]) -> Callable[[], object]:
         """Record what `enqueue` puts on the stream. Returns what puts it there again, from any thread."""
         cuda, graph = self._cuda, c_void_p()
-        cuda.cudaStreamBeginCapture(self.handle, _THREAD_LOCAL)
+        cuda.cudaStreamBeginCapture(self.handle, _RELAXED)
         try:
             enqueue()
         finally:

@@ -1,0 +1,215 @@
+"""Stand-ins for CUDA that compute: a stream in host memory, PagedAttention in NumPy, an engine on the CPU.
+
+With them the CUDA runner, the block tables and the TensorRT session give real logits on any machine.
+"""
+
+import ctypes
+import dataclasses
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+
+from specdec import sizing
+from specdec.backend import PROVIDERS, load, nvidia
+from specdec.backend.library import ort
+
+
+def pretend_a_gpu(monkeypatch, free_memory=1 << 30):
+    monkeypatch.setattr(nvidia, "gpus", lambda: (nvidia.Gpu("Host", "9.0", free_memory),))
+    monkeypatch.setattr(nvidia, "tensorrt_version", lambda: 101601)
+    monkeypatch.setattr(sizing, "free_memory", lambda _: free_memory)
+    monkeypatch.setattr(load, "Stream", HostStream)
+    for name in ("cuda", "tensorrt"):
+        monkeypatch.setitem(PROVIDERS, name, dataclasses.replace(PROVIDERS[name], obstacle=lambda: None))
+
+
+def at(address, shape, dtype):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(address))
+
+
+class HostStream:
+    captures = 0
+
+    def __init__(self, device_id):
+        self.device_id, self.handle, self._memory = device_id, 0, []
+
+    def allocate_pinned(self, size):
+        block = np.zeros(size + 256, np.uint8)
+        self._memory.append(block[-block.ctypes.data % 256 :][:size])
+        return self._memory[-1]
+
+    def allocate(self, size):
+        return self.allocate_pinned(size).ctypes.data
+
+    def clear(self, address, size):
+        ctypes.memset(address, 0, size)
+
+    def copy(self, destination, source, size, direction):
+        ctypes.memmove(destination, source, size)
+
+    def copy_strided(self, destination, source, size, stride, count):
+        for offset in range(0, count * stride, stride):
+            ctypes.memmove(destination + offset, source + offset, size)
+
+    def capture(self, enqueue):
+        HostStream.captures += 1
+        return enqueue
+
+    def select(self): ...
+    def synchronize(self): ...
+    def close(self): ...
+
+
+class Contrib(OpRun):
+    op_domain = "com.microsoft"
+
+
+def rms_norm(x, weight, epsilon):
+    return x / np.sqrt(np.square(x).mean(-1, keepdims=True) + epsilon) * weight
+
+
+class SimplifiedLayerNormalization(OpRun):
+    op_domain = ""
+
+    def _run(self, x, weight, epsilon, **_):
+        return (rms_norm(x, weight, epsilon),)
+
+
+class SkipSimplifiedLayerNormalization(Contrib):
+    def _run(self, x, skip, weight, epsilon):
+        return rms_norm(x + skip, weight, epsilon), np.zeros(1), np.zeros(1), x + skip
+
+
+class SwiGLU(Contrib):
+    def _run(self, x, **_):
+        gate, up = np.split(x, 2, axis=-1)
+        return (gate / (1 + np.exp(-gate)) * up,)
+
+
+class PagedAttention(Contrib):
+    """After the operator's schema. Like the real kernels, it multiplies a block's unused end by zero."""
+
+    def _run(self, qkv, _k, _v, keys, values, offsets, past, table, cos, sin, *more, **attributes):
+        query_norm, key_norm, (widest, longest, shortest) = more[2], more[3], more[6]
+        heads, kv_heads, size = attributes["num_heads"], attributes["kv_num_heads"], keys.shape[1]
+        widths = np.diff(offsets)
+        assert offsets[0] == 0 and offsets[-1] == len(qkv) and 0 <= widths.min() <= widths.max() <= widest
+        assert (past + widths).max() <= min(longest, table.shape[1] * size)
+        assert shortest <= (past + widths).max() or not table.any()
+        assert 0 <= table.min() <= table.max() < len(keys)
+        row = np.repeat(np.arange(len(past)), widths)
+        position = past[row] + np.arange(len(qkv)) - offsets[row]
+        q, k, v = np.split(qkv.reshape(len(qkv), heads + 2 * kv_heads, -1), [heads, heads + kv_heads], axis=1)
+        if "qk_norm_epsilon" in attributes:
+            q, k = (
+                rms_norm(x, w, attributes["qk_norm_epsilon"]) for x, w in ((q, query_norm), (k, key_norm))
+            )
+        c, s = cos[position, None], sin[position, None]
+        q, k = (
+            np.concatenate([a * c - b * s, b * c + a * s], -1)
+            for a, b in (np.split(x, 2, -1) for x in (q, k))
+        )
+        cells = table[row, position // size], position % size
+        keys[cells], values[cells] = k, v
+        mixed = np.zeros_like(q)
+        for index in np.flatnonzero(table[:, 0] * widths):  # not the padding, which lies in block 0
+            own, blocks = row == index, table[index, : -(-(past[index] + widths[index]) // size)]
+            k, v = (np.concatenate(x[blocks]).repeat(heads // kv_heads, axis=1) for x in (keys, values))
+            scores = np.einsum("thd,lhd->htl", q[own], k) * attributes["scale"]
+            scores = np.where(np.arange(len(k)) <= position[own, None], scores, -np.inf)
+            weights = np.exp(scores - scores.max(-1, keepdims=True))
+            mixed[own] = np.einsum("htl,lhd->thd", weights / weights.sum(-1, keepdims=True), v)
+        return mixed.reshape(len(qkv), -1), keys, values
+
+
+class PagedSession:
+    """Runs an fp32 paged graph of Llama's kind, on buffers that are bound by their addresses."""
+
+    def __init__(self, path):
+        self._graph = (model := onnx.load(path)).graph
+        operators = [SimplifiedLayerNormalization, SkipSimplifiedLayerNormalization, SwiGLU, PagedAttention]
+        self._evaluator = ReferenceEvaluator(model, new_ops=operators)
+
+    def get_inputs(self):
+        return [_argument(value) for value in self._graph.input]
+
+    def get_outputs(self):
+        return [_argument(value) for value in self._graph.output]
+
+    def get_input_memory_infos(self):
+        return [
+            SimpleNamespace(name="Cpu" if v.name == "attention_bounds" else "Cuda") for v in self._graph.input
+        ]
+
+    def io_binding(self):
+        def binder(arrays):
+            return lambda name, _, __, kind, shape, address: arrays.update(
+                {name: at(address, shape, onnx.helper.tensor_dtype_to_np_dtype(kind))}
+            )
+
+        inputs, outputs = {}, {}
+        return SimpleNamespace(
+            inputs=inputs,
+            outputs=outputs,
+            bind_input=binder(inputs),
+            bind_output=binder(outputs),
+            bind_ortvalue_input=lambda name, value: inputs.update(
+                {name: at(value.data_ptr(), value.shape(), np.int32)}
+            ),
+        )
+
+    def run_with_iobinding(self, binding, _):
+        names = [name for name in binding.outputs if not name.startswith("present")]
+        with np.errstate(all="ignore"):
+            for name, result in zip(names, self._evaluator.run(names, binding.inputs), strict=True):
+                binding.outputs[name][...] = result
+
+
+def _argument(value):
+    tensor = value.type.tensor_type
+    kind = onnx.TensorProto.DataType.Name(tensor.elem_type).lower()
+    shape = [d.dim_param or d.dim_value for d in tensor.shape.dim]
+    return SimpleNamespace(name=value.name, shape=shape, type=f"tensor({kind})")
+
+
+class HostEngine:
+    """Has the interface of TensorRT's engine, and refuses a shape outside the profile as that does."""
+
+    device_memory_size_v2 = 0
+
+    def __init__(self, graph: Path, profile):
+        self.session, self.profile = (
+            ort().InferenceSession(graph, providers=["CPUExecutionProvider"]),
+            profile,
+        )
+
+    def create_execution_context(self, _):
+        shapes, addresses = {}, {}
+
+        def set_input_shape(name, shape):
+            shapes[name], (least, _, most) = shape, self.profile[name]
+            return all(a <= size <= b for a, size, b in zip(least, shape, most, strict=True))
+
+        def set_tensor_address(name, address):
+            addresses[name] = address
+            return address % 256 == 0
+
+        def execute_async_v3(_):
+            types = {"tensor(int32)": np.int32, "tensor(float)": np.float32}
+            feed = {
+                a.name: at(addresses[a.name], shapes[a.name], types[a.type])
+                for a in self.session.get_inputs()
+            }
+            for output, result in zip(self.session.get_outputs(), self.session.run(None, feed), strict=True):
+                at(addresses[output.name], result.shape, result.dtype)[...] = result
+            return True
+
+        return SimpleNamespace(
+            set_device_memory=lambda *_: None,
+            **{f.__name__: f for f in (set_input_shape, set_tensor_address, execute_async_v3)},
+        )
