@@ -66,7 +66,8 @@ def test_on_the_null_driver_all_runs_and_the_logits_are_found_wrong(null_driver,
     done = python_with_gpu_wheel(*arguments, LD_LIBRARY_PATH=null_driver, PYTHONPATH=ROOT)
     checks = json.loads((tmp_path / "report.json").read_text())["checks"]
     assert done.returncode == 1 and checks.pop("logits: qwen2")["reason"].startswith("wrong logits")
-    assert [row["status"] for row in checks.values()] == ["ok"] * 4, checks
+    assert checks.pop("capture")["reason"].startswith("wrong logits")  # and not the host program's CUDA
+    assert [row["status"] for row in checks.values()] == ["ok"] * 3, checks
 
 
 def test_a_prefix_that_is_not_copied_is_caught(tmp_path, monkeypatch):

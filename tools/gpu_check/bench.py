@@ -45,9 +45,11 @@ class Bench:
     def bundle(self, target: Model, draft: Model | None = None) -> Bundle:
         return bundle(self.work, target, draft)
 
-    def decoder(self, model: Model, provider: str | None = None, **settings: Any) -> LoadedModel:
+    def decoder(
+        self, model: Model, provider: str | None = None, reproducible: bool = False, **settings: Any
+    ) -> LoadedModel:
         opened = self.bundle(model)
-        chosen = LoadSettings(reproducible=False, cache_dir=self.work / "cache", **settings)
+        chosen = LoadSettings(reproducible=reproducible, cache_dir=self.work / "cache", **settings)
         return load_decoder(
             opened, opened.manifest.target, PROVIDERS[provider or self.provider], chosen, "target"
         )

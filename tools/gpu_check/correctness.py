@@ -64,8 +64,7 @@ def logits(bench: Bench, models: list[Model]) -> Figures:
                 right = np.concatenate(
                     [expected[r.slot][: r.start + len(r.tokens)][-r.wanted :] for r in rows]
                 )
-                error = np.nan_to_num(np.std(found - right, axis=1) / np.std(right, axis=1), nan=1e9).max()
-                errors[stage] = max(errors.get(stage, 0), round(float(error), 4))
+                errors[stage] = max(errors.get(stage, 0), round(_error(found, right), 4))
             decoder.close()
             label = f"{build.name} in {build.dtype}, {form}"
             figures[label] = errors
@@ -80,7 +79,8 @@ def _stages(model: LoadedModel, texts: list[list[int]]) -> Iterator[tuple[str, l
 
     def run(stage: str, *cuts: tuple[int, int, int]) -> Iterator[tuple[str, list[Row], Logits]]:
         rows = [Row(slot, start, texts[slot][start:end], min(end - start, 12)) for slot, start, end in cuts]
-        for batch in [rows] if model.max_rows > 1 else [[row] for row in rows]:
+        fits = model.max_rows > 1 and sum(model.padded(len(row.tokens)) for row in rows) <= model.max_width
+        for batch in [rows] if fits else [[piece] for row in rows for piece in _pieces(row, model.max_width)]:
             yield stage, batch, _checked_logits(model, batch)
 
     yield from run("prefill", (0, 0, 200))
@@ -106,6 +106,12 @@ def _stages(model: LoadedModel, texts: list[list[int]]) -> Iterator[tuple[str, l
         yield from run("long", (2, start, end))
 
 
+def _pieces(row: Row, width: int) -> Iterator[Row]:
+    for offset in range(0, len(row.tokens), width):
+        tokens = row.tokens[offset : offset + width]
+        yield Row(row.slot, row.start + offset, tokens, min(len(tokens), row.wanted))
+
+
 def _checked_logits(model: LoadedModel, rows: list[Row]) -> Logits:
     """NaN where the top candidates or the denominator do not fit the logits."""
     scores = model.forward(rows)
@@ -123,30 +129,54 @@ def _read_whole(model: LoadedModel, text: list[int]) -> Logits:
 
 
 def capture(bench: Bench, models: list[Model]) -> Figures:
-    """A replay has the bits of a plain run, on any thread, while the host program uses CUDA beside it."""
-    neighbour = _HostProgram()
+    """Replays against plain runs, on another thread than the load's, while the host program uses CUDA too.
+
+    With reproducible=True they must agree to the bit. The fast kernels promise only to round alike.
+    """
+    neighbour, faults = _HostProgram(), []
+    figures: Figures = {}
     if bench.provider == "cuda":
         neighbour.start()
-    runs = []
     try:
-        for captured in (True, False):
-            settings: dict[str, Any] = {"graph_capture": captured, "drafts_by_token": True}
-            decoder = bench.decoder(models[0], slots=3, context_length=_LENGTH, **settings)
-            texts = [random_text(decoder.vocab_size, _LENGTH)] * 3
-            with ThreadPoolExecutor(1) as elsewhere:
-                runs.append(elsewhere.submit(list, _stages(decoder, texts)).result())
-            decoder.close()
+        for name, reproducible in (("reproducible", True), ("fast", False)):
+            runs = {
+                captured: _three_runs(bench, models[0], captured, reproducible) for captured in (True, False)
+            }
+            first = runs[True][0]
+            pairs = {"replay against replay": runs[True][1:], "replay against plain": runs[False]}
+            for label, others in pairs.items():
+                errors = [_error(a, b) for other in others for a, b in zip(first, other, strict=True)]
+                figures[f"{name}, {label}"] = {
+                    "passes": len(errors),
+                    "differing": int(np.count_nonzero(errors)),
+                    "largest error": max(errors),
+                }
+                faults += [f"{label} ({name})"] * (max(errors) > LIMITS["float16"] * (not reproducible))
     finally:
         neighbour.stop()
-    differing = {
-        f"{index}: {stage}": float(np.abs(a - b).max())
-        for index, ((stage, _, a), (*_, b)) in enumerate(zip(*runs, strict=True))
-        if a.tobytes() != b.tobytes()
+    if faults or neighbour.error:
+        raise Failure(neighbour.error or f"wrong logits in {faults[0]}", figures)
+    return figures | {"calls of the host program": neighbour.calls}
+
+
+def _three_runs(bench: Bench, model: Model, captured: bool, reproducible: bool) -> list[list[Logits]]:
+    settings: dict[str, Any] = {
+        "graph_capture": captured,
+        "reproducible": reproducible,
+        "drafts_by_token": True,
     }
-    figures = {"passes": len(runs[0]), "differing": differing, "calls of the host program": neighbour.calls}
-    if differing or neighbour.error:
-        raise Failure(neighbour.error or "a replay differs from a plain run", figures)
-    return figures
+    decoder = bench.decoder(model, slots=3, context_length=_LENGTH, **settings)
+    texts = [random_text(decoder.vocab_size, _LENGTH)] * 3
+    with ThreadPoolExecutor(1) as elsewhere:
+        runs = list(elsewhere.map(lambda _: [found for *_, found in _stages(decoder, texts)], range(3)))
+    decoder.close()
+    return runs
+
+
+def _error(found: Logits, right: Logits) -> float:
+    """The largest of any position, as a share of the logits' spread."""
+    with np.errstate(invalid="ignore"):
+        return float(np.nan_to_num(np.std(found - right, axis=1) / np.std(right, axis=1), nan=1e9).max())
 
 
 class _HostProgram(threading.Thread):

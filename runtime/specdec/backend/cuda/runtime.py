@@ -7,6 +7,7 @@ So it gets a stream of ours to launch its kernels on, and we capture, replay and
 
 import ctypes
 import functools
+import threading
 from collections.abc import Callable
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from typing import Any
@@ -78,6 +79,7 @@ class Stream:
     def __init__(self, device_id: int) -> None:
         self._cuda, self.device_id = cudart(), device_id
         self._owned: list[tuple[Callable[[int], object], int]] = []
+        self._thread: threading.Thread | None = None
         self.select()
         self.handle = self._own(
             self._cuda.cudaStreamDestroy, self._cuda.cudaStreamCreateWithFlags, _NON_BLOCKING
@@ -85,7 +87,9 @@ class Stream:
 
     def select(self) -> None:
         """Make the stream's GPU the current one of this thread."""
-        self._cuda.cudaSetDevice(self.device_id)
+        if (thread := threading.current_thread()) is not self._thread:
+            self._cuda.cudaSetDevice(self.device_id)
+            self._thread = thread
 
     def allocate(self, size: int) -> int:
         """The address of `size` bytes of zeros on the device."""
