@@ -5,6 +5,7 @@ source, configuration, checkpoint      the model as it comes, with tensors, adap
 pipeline, job                          the order of the work
 fused                                  a known family: survey -> trace -> lower, over families and parts
 graph, attention, operators, quantize  the nodes that lowering writes
+kernel, paged, tensorrt                those for the CPU, for CUDA's second graph and for TensorRT
 stock, shrink                          any other decoder, as Optimum writes it
 reference, check                       the self-check
 """

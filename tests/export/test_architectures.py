@@ -101,7 +101,7 @@ def test_logits_equal_transformers(case: str, tmp_path: Path, monkeypatch: pytes
     )
     assert [(v.kind, v.check.status) for v in manifest.target.variants] == [
         ("fused", "passed"),
-        ("standard", "passed"),
+        ("in-place", "passed"),
         ("standard" if model_type == "gemma2" else "fused", "passed"),
     ]
     ids = text_ids(64)  # five windows

@@ -107,7 +107,7 @@ def test_numbers_that_no_export_writes_are_refused(folder, change):
 def test_a_later_format_asks_for_an_upgrade_and_unknown_fields_are_passed_over(folder):
     edit(folder, lambda tree: tree.update(novelty=1))
     assert Bundle.open(folder).manifest.end_tokens == (2,)
-    edit(folder, lambda tree: tree.update(format=2))
+    edit(folder, lambda tree: tree.update(format=3))
     with pytest.raises(BundleError, match="Upgrade"):
         Bundle.open(folder)
 

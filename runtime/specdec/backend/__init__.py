@@ -3,7 +3,9 @@
 providers, nvidia, tensorrt    what differs between devices, and why one cannot load
 session                        a graph opened on a provider
 kernels                        our own operators for the CPU
-cache, step, decoder           the KV cache, the buffers of one shape of pass, and the pass itself
+runner, cuda                   the buffers of one shape of pass: ONNX Runtime's, or those on our own stream
+cache, step, decoder           a KV cache with a context for each slot, and a pass over it
+blocks, paged_steps, paged     the same for a paged cache
 stock, stock_cache             the same for graphs that other tools wrote
 padding, probe                 the widths that round alike on this machine
 """
