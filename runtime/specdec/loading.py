@@ -107,6 +107,8 @@ def load_models(bundle: Bundle, settings: EngineSettings) -> Models:
         """Under a limit, each model's arena gets what was set aside for it."""
         if where.on_host or settings.memory_limit is None:
             return shared
+        if backend.pick_variant(entry, where).kind == "stock":  # its cache lies in the arena too
+            return replace(shared, memory_limit=settings.memory_limit)
         positions = shared.max_wanted(shared.paged_cache)
         return replace(shared, memory_limit=footprint(bundle, entry, where, positions))
 

@@ -8,6 +8,7 @@ So it gets a stream of ours to launch its kernels on, and we capture, replay and
 import ctypes
 import functools
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from typing import Any
@@ -34,7 +35,6 @@ _SIGNATURES = {
     "cudaMemcpy2DAsync": (c_void_p, c_size_t, c_void_p, c_size_t, c_size_t, c_size_t, c_int, c_void_p),
     "cudaStreamCreateWithFlags": (_HANDLE, c_uint),
     "cudaStreamSynchronize": (c_void_p,),
-    "cudaStreamDestroy": (c_void_p,),
     "cudaStreamBeginCapture": (c_void_p, c_int),
     "cudaStreamEndCapture": (c_void_p, _HANDLE),
     "cudaGraphInstantiate": (_HANDLE, c_void_p, c_ulonglong),
@@ -42,6 +42,10 @@ _SIGNATURES = {
     "cudaGraphLaunch": (c_void_p, c_void_p),
     "cudaGraphExecDestroy": (c_void_p,),
 }
+
+
+_idle_streams: defaultdict[int, list[int]] = defaultdict(list)
+"""By device. A stream is used again and never destroyed, since a traceback can keep its session alive."""
 
 
 class CudaError(RuntimeError):
@@ -81,9 +85,12 @@ class Stream:
         self._owned: list[tuple[Callable[[int], object], int]] = []
         self._thread: threading.Thread | None = None
         self.select()
-        self.handle = self._own(
-            self._cuda.cudaStreamDestroy, self._cuda.cudaStreamCreateWithFlags, _NON_BLOCKING
-        )
+        try:
+            self.handle = _idle_streams[device_id].pop()
+        except IndexError:
+            self._cuda.cudaStreamCreateWithFlags(byref(handle := c_void_p()), _NON_BLOCKING)
+            self.handle = handle.value or 0
+        self._owned.append((_idle_streams[device_id].append, self.handle))
 
     def select(self) -> None:
         """Make the stream's GPU the current one of this thread."""
