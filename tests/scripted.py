@@ -5,20 +5,20 @@ import time
 
 import numpy as np
 
-from specdec.decoding.calibration import calibrate
-from specdec.decoding.ledger import Ledger
-from specdec.decoding.planner import Planner
-from specdec.decoding.proposer import Proposer
-from specdec.decoding.round import Round
-from specdec.decoding.sampler import Sampler
-from specdec.decoding.scheduler import Scheduler
-from specdec.decoding.sequence import Sequence
-from specdec.drafters.draft_model import ModelDrafter
-from specdec.drafters.forced import GrammarDrafter
-from specdec.drafters.lookup import LookupDrafter
+from specdec.core.prefix_cache import Ledger
+from specdec.core.round import Round
+from specdec.core.scheduler import Scheduler
+from specdec.core.sequence import Sequence
 from specdec.model import Scores
 from specdec.options import Options
 from specdec.results import Chunk
+from specdec.sampling.sampler import Sampler
+from specdec.speculation.calibration import calibrate
+from specdec.speculation.drafters.draft_model import ModelDrafter
+from specdec.speculation.drafters.forced import GrammarDrafter
+from specdec.speculation.drafters.lookup import LookupDrafter
+from specdec.speculation.planner import Planner
+from specdec.speculation.proposer import Proposer
 
 
 class Clock:

@@ -15,7 +15,7 @@ from typing import Any
 
 from specdec import Engine
 from specdec.backend.library import ort
-from specdec.decoding.scheduler import Scheduler
+from specdec.core.scheduler import Scheduler
 from specdec.options import Prompt, RequestOptions
 
 PROMPT = [{"role": "user", "content": "Explain how a lock on a canal lifts a boat, step by step."}]

@@ -4,8 +4,8 @@ import re
 from functools import cached_property
 from typing import Any
 
+from specdec.bundle.hf_config import read_config
 from specdec.errors import BundleError
-from specdec.hf_config import read_config
 from specdec_export.source import Source
 from specdec_export.tensors import Tensors
 

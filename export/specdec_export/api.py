@@ -64,7 +64,7 @@ def export_bundle(
 
 def _build_engines(bundle: str | os.PathLike[str]) -> None:
     """Engines belong to one GPU and live outside the bundle, which is whole with or without them."""
-    from specdec.warmup import warm_up
+    from specdec.engine.warmup import warm_up
 
     if PROVIDERS["tensorrt"].obstacle():
         log.info("TensorRT does not load here. Build the engines where they will run, with `specdec warmup`.")

@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, __version__
 
+from specdec.bundle.hf_config import read_config
 from specdec.errors import BundleError
-from specdec.hf_config import read_config
 from specdec_export.source import Source
 
 # State-space, recurrent and hybrid models. Those newer than this list give themselves away by their fields.

@@ -10,10 +10,10 @@ from importlib import resources
 from pathlib import Path
 
 from specdec.bundle import Manifest, ModelEntry, write_manifest
+from specdec.bundle.hf_config import end_tokens, sampling_defaults
+from specdec.bundle.licenses import Credit, carry_license
+from specdec.bundle.staging import staged
 from specdec.errors import BundleError
-from specdec.hf_config import end_tokens, sampling_defaults
-from specdec.licenses import Credit, carry_license
-from specdec.staging import staged
 from specdec.text import Tokenizer
 from specdec_export.check import BrokenGraph, Reference, check_variant
 from specdec_export.configuration import rotary_switch

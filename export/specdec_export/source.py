@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from specdec.bundle.licenses import CARD, LICENSE_FILES
 from specdec.errors import BundleError
-from specdec.licenses import CARD, LICENSE_FILES
 
 _SMALL_FILES = (
     "*config.json",

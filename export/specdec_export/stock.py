@@ -13,8 +13,8 @@ from optimum.exporters.onnx import onnx_export_from_model
 from optimum.exporters.tasks import TasksManager
 
 from specdec.bundle import Variant
+from specdec.bundle.pack import pack_model
 from specdec.errors import BundleError, SpecdecError
-from specdec.pack import pack_model
 from specdec_export.checkpoint import Checkpoint
 from specdec_export.graph import GRAPH_FILE
 from specdec_export.job import Job

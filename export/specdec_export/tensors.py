@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from specdec.bundle.hf_config import read_config
 from specdec.errors import BundleError
-from specdec.hf_config import read_config
 from specdec_export.source import Source
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
+from specdec.bundle.hf_config import copy_tokenizer
 from specdec.errors import BundleError
-from specdec.hf_config import copy_tokenizer
 from specdec.text import Tokenizer
 from specdec_export.checkpoint import Checkpoint
 

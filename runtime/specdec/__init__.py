@@ -15,7 +15,7 @@ from specdec.results import Chunk, Result, Stats, TokenLogprobs
 
 if TYPE_CHECKING:
     from specdec.engine import Engine
-    from specdec.streams import AsyncStream, Stream
+    from specdec.engine.streams import AsyncStream, Stream
 
 __all__ = [
     "AsyncStream",
@@ -34,7 +34,11 @@ __all__ = [
 ]
 
 # These bring in NumPy and ONNX Runtime, which `specdec --help` should not wait for.
-_LAZY = {"Engine": "specdec.engine", "Stream": "specdec.streams", "AsyncStream": "specdec.streams"}
+_LAZY = {
+    "Engine": "specdec.engine",
+    "Stream": "specdec.engine.streams",
+    "AsyncStream": "specdec.engine.streams",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -13,9 +13,9 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from specdec import sizing
 from specdec.backend import PROVIDERS, load, nvidia
 from specdec.backend.library import ort
+from specdec.engine import sizing
 
 
 def pretend_a_gpu(monkeypatch, free_memory=1 << 30):

@@ -9,10 +9,11 @@ import tiny
 from backend.host_cuda import HostStream, PagedSession, at, pretend_a_gpu
 from backend.support import all_logits, exporting, load
 from exported import expected
-from specdec import Engine, sizing
+from specdec import Engine
 from specdec.backend import load as loading
 from specdec.backend.padding import Padding
 from specdec.bundle import BLOCK_SIZE
+from specdec.engine import sizing
 from specdec.errors import InvalidRequest, ProviderError
 from specdec.model import Row
 from specdec_export import export_bundle

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from specdec import Engine, InvalidRequest, Overloaded
-from specdec.decoding.round import Round
+from specdec.core.round import Round
 
 PROMPTS = [f"Story number {n}: " + "la " * n for n in range(12)]
 OPTIONS = {"max_tokens": 20, "temperature": 0.9, "seed": 3}
@@ -131,11 +131,13 @@ def test_a_second_turn_reuses_the_first_and_says_the_same(tiny_bundle, engine):
 
 
 def test_a_draft_with_threads_of_its_own_runs_beside_the_target(tiny_bundle, engine, monkeypatch):
-    monkeypatch.setattr("specdec.decoding.planner.Planner.worth_asking", lambda _, asked: [True] * len(asked))
     monkeypatch.setattr(
-        "specdec.decoding.planner.Planner.worth_verifying", lambda _, track, *__: track.width < 3
+        "specdec.speculation.planner.Planner.worth_asking", lambda _, asked: [True] * len(asked)
     )
-    monkeypatch.setattr("specdec.decoding.planner.Planner.overlap_steps", lambda *_: 3)
+    monkeypatch.setattr(
+        "specdec.speculation.planner.Planner.worth_verifying", lambda _, track, *__: track.width < 3
+    )
+    monkeypatch.setattr("specdec.speculation.planner.Planner.overlap_steps", lambda *_: 3)
     with Engine.load(tiny_bundle, threads=1, draft_threads=1) as split:
         result = split.generate("Once", max_tokens=80)
     assert result.stats.overlapped_rounds > 5

@@ -152,7 +152,7 @@ def test_bad_arguments_to_load(tiny_bundle, arguments, error, cause):
 @pytest.mark.parametrize("path", ["models/missing", "missing", "/no/such/folder", ".", None])
 def test_a_wrong_path_is_named_without_asking_the_hub(path, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("specdec.loading.download", lambda *_: pytest.fail("it asked the hub"))
+    monkeypatch.setattr("specdec.engine.loading.download", lambda *_: pytest.fail("it asked the hub"))
     with pytest.raises(BundleError, match=path or "NoneType"):
         Engine.load(path)
 

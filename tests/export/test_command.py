@@ -13,9 +13,9 @@ import huggingface_hub
 import pytest
 from click.testing import CliRunner
 
-from specdec import warmup
 from specdec.backend import PROVIDERS
 from specdec.bundle import Bundle
+from specdec.engine import warmup
 from specdec.errors import BundleError
 from specdec_export import api, export_bundle, pipeline
 from specdec_export.cli import main

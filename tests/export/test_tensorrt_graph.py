@@ -20,7 +20,7 @@ from specdec.backend.cuda import engine
 from specdec.backend.library import ort
 from specdec.backend.tensorrt import in_place_profile
 from specdec.bundle import CacheShape
-from specdec.outline import read_outline
+from specdec.bundle.outline import read_outline
 from specdec_export.builds import Build
 from specdec_export.checkpoint import Checkpoint
 from specdec_export.graph import GRAPH_FILE, WEIGHTS_FILE, Graph

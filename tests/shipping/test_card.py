@@ -11,9 +11,9 @@ import bundles
 import stock_models
 import tiny
 from specdec.bundle import Bundle, Check, write_manifest
-from specdec.hub.card import model_card
-from specdec.licenses import Credit, carry_license
-from specdec.pack import pack
+from specdec.bundle.hub.card import model_card
+from specdec.bundle.licenses import Credit, carry_license
+from specdec.bundle.pack import pack
 
 
 def card_of(folder):

@@ -121,7 +121,7 @@ def test_a_replaced_bundle_leaves_no_stale_file_on_either_side(hub, run, bundle,
     template = bundle / "tokenizer/chat_template.jinja"
     template.write_text("the old template")
     write_manifest(bundle, Bundle.open(bundle).manifest)
-    program = f"from specdec.hub.download import *; download({NAME!r}, Path('cache'))"
+    program = f"from specdec.bundle.hub.download import *; download({NAME!r}, Path('cache'))"
     cached = tmp_path / "cache/bundles" / NAME
 
     assert "as unknown" in run("specdec", "push", bundle, NAME).stderr

@@ -8,7 +8,7 @@ from typing import Any, cast
 from specdec import Engine
 from specdec.backend import PROVIDERS, LoadedModel, LoadSettings, load_decoder
 from specdec.bundle import Bundle, Precision, ProviderName
-from specdec.loading import EngineSettings, Models, load_models
+from specdec.engine.loading import EngineSettings, Models, load_models
 from specdec.text import Tokenizer
 from specdec_export.builds import Build
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from specdec.backend import PROVIDERS, LoadedModel
 from specdec.backend.cuda.runtime import TO_HOST, CudaError, cudart, free_memory
 from specdec.bundle import Precision
+from specdec.engine.sizing import footprint
 from specdec.model import Row
-from specdec.sizing import footprint
 from specdec_export.builds import Build
 
 from .bench import Bench, Failure, Figures

@@ -11,9 +11,9 @@ import numpy as np
 from specdec import Engine
 from specdec.backend import LoadedModel
 from specdec.backend.cuda.runtime import ON_DEVICE, Stream
+from specdec.bundle.outline import read_outline
 from specdec.model import Row
 from specdec.options import RequestOptions
-from specdec.outline import read_outline
 
 from .bench import Bench, Figures
 from .blueprints import blueprint

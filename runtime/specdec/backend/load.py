@@ -26,7 +26,7 @@ from specdec.backend.settings import MAX_WANTED, LoadSettings, Role
 from specdec.backend.stock import load_stock_decoder
 from specdec.backend.tensorrt import open_engine
 from specdec.bundle import PAGED_GRAPH, Bundle, ModelEntry, Variant
-from specdec.outline import read_outline
+from specdec.bundle.outline import read_outline
 
 logger = logging.getLogger(__name__)
 

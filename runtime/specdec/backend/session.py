@@ -15,8 +15,8 @@ from specdec.backend.providers import CPU, PROVIDERS, TENSORRT, Provider
 from specdec.backend.settings import LoadSettings, Role
 from specdec.backend.tensorrt import engine_cache
 from specdec.bundle import Bundle, ModelEntry, Variant
+from specdec.bundle.outline import Outline
 from specdec.errors import BundleError, ProviderError, SpecdecError
-from specdec.outline import Outline
 
 SESSION_CONFIG = {
     # The draft's threads and the target's would otherwise spin against each other between passes.

@@ -18,9 +18,9 @@ from specdec.backend.session import model_name, open_session, translate
 from specdec.backend.settings import MAX_WANTED, LoadSettings, Role
 from specdec.backend.stock_cache import CopyingCache, InPlaceCache, StockCache
 from specdec.bundle import Bundle, ModelEntry, Variant
+from specdec.bundle.outline import Outline, read_outline
 from specdec.errors import BundleError, ProviderError
 from specdec.model import TOP_CANDIDATES, Row, Scores
-from specdec.outline import Outline, read_outline
 
 
 class StockDecoder:

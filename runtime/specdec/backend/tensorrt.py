@@ -19,8 +19,8 @@ from specdec.backend.graph import Shape
 from specdec.backend.library import ort
 from specdec.backend.settings import MAX_WANTED, LoadSettings, Role
 from specdec.bundle import MAX_STEP, Bundle, ModelEntry, Variant
+from specdec.bundle.outline import Outline, Port, read_outline
 from specdec.errors import BundleError, ProviderError
-from specdec.outline import Outline, Port, read_outline
 
 logger = logging.getLogger(__name__)
 

@@ -24,9 +24,9 @@ def pack(target: str, draft: str | None, output: str, providers: tuple[Any, ...]
 
     Takes the folders that `optimum-cli export onnx` and onnxruntime-genai's builder write.
     """
-    import specdec.pack
+    import specdec.bundle.pack
 
-    manifest = specdec.pack.pack(target, output, draft=draft, providers=providers, force=force)
+    manifest = specdec.bundle.pack.pack(target, output, draft=draft, providers=providers, force=force)
     models = " and ".join(f"{model.source} ({model.variants[0].precision})" for model in manifest.models)
     megabytes = sum(file.size for file in manifest.files.values()) / 1e6
     note(f"Packed {models} into {output}, {megabytes:,.0f} MB.")

@@ -36,9 +36,9 @@ def push(
     The token comes from `hf auth login` or HF_TOKEN.
     """
     from specdec.bundle import Bundle
-    from specdec.hub.card import LICENSE_ID, model_card
-    from specdec.hub.upload import upload
-    from specdec.licenses import read_credits
+    from specdec.bundle.hub.card import LICENSE_ID, model_card
+    from specdec.bundle.hub.upload import upload
+    from specdec.bundle.licenses import read_credits
 
     if not _REPOSITORY.fullmatch(repository):
         raise click.UsageError(

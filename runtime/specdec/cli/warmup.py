@@ -19,7 +19,7 @@ def warmup(bundle: str, load: dict[str, Any]) -> None:
 
     Give the options that you will serve with: an engine is built for one context length.
     """
-    from specdec.warmup import warm_up
+    from specdec.engine.warmup import warm_up
 
     with _running_clock("Warming up"):
         line = warm_up(bundle, **load)

@@ -8,14 +8,14 @@ from specdec.backend import LoadedModel, pick_variant
 from specdec.backend.kernels import uses_kernel
 from specdec.backend.session import nodes_left_over
 from specdec.bundle import Bundle, ModelEntry, Variant
+from specdec.bundle.outline import read_outline
 from specdec.doctor.finding import Finding
 from specdec.doctor.machine import check_machine
 from specdec.doctor.scores import check_idle_slots, check_passes, check_reference, read_reference
 from specdec.doctor.speed import PROMPTS, check_costs, check_speculation
 from specdec.engine import Engine
+from specdec.engine.loading import EngineSettings, load_models, open_bundle
 from specdec.errors import SpecdecError
-from specdec.loading import EngineSettings, load_models, open_bundle
-from specdec.outline import read_outline
 from specdec.text import Tokenizer
 
 

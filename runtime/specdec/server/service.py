@@ -6,12 +6,12 @@ import time
 from collections.abc import AsyncIterator, Iterator
 
 from specdec.engine import Engine
+from specdec.engine.streams import AsyncStream
 from specdec.results import Chunk, Result
 from specdec.server.errors import ApiError, invalid, unsupported
 from specdec.server.metrics import Metrics
 from specdec.server.orders import Order
 from specdec.server.settings import MAX_CHOICES, ServerSettings
-from specdec.streams import AsyncStream
 
 Event = tuple[int, Chunk | Result]
 """A choice's index, with its next chunk or, last of all, its result."""

@@ -13,8 +13,8 @@ from typing import Any
 from specdec.backend.cuda.runner import CudaRunner
 from specdec.backend.cuda.runtime import Stream
 from specdec.backend.graph import TYPE_NAMES
+from specdec.bundle.outline import Outline, Port
 from specdec.errors import ProviderError
-from specdec.outline import Outline, Port
 
 OLDEST = (10, 15)
 """The first release that updates a cache in place."""

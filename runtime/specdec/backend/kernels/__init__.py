@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from specdec.bundle.outline import Outline
 from specdec.errors import ProviderError
-from specdec.outline import Outline
 
 DOMAIN = "specdec"
 PANEL = 32

@@ -1,0 +1,128 @@
+"""A bundle appears whole or not at all: it is written beside its place, and then swapped in."""
+
+import contextlib
+import ctypes
+import errno
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from specdec.bundle.manifest import MANIFEST, Bundle
+from specdec.errors import BundleError
+
+
+@contextlib.contextmanager
+def staged(output: str | os.PathLike[str], *, force: bool = False, needs_bytes: int = 0) -> Iterator[Path]:
+    """An empty folder in which to write a bundle. If the block ends well, that bundle becomes `output`.
+
+    `force` lets it replace a bundle, but never anything else. What a killed writer left is cleared first.
+    """
+    name = repr(os.fspath(output))
+    try:
+        place = Path(os.path.realpath(output))
+        if os.path.ismount(place):
+            raise BundleError(f"{name} is a mount point, which cannot be swapped. Name a folder inside it.")
+        lock, partial, old = (place.with_name(f".{place.name}.{end}") for end in ("lock", "partial", "old"))
+        place.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(lock, name):
+            try:
+                _tidy(place, partial, old)
+                _check_place(place, name, force)
+                _check_space(place.parent, needs_bytes)
+                partial.mkdir()
+                yield partial
+                Bundle.open(partial)
+                _flush(partial)
+                _check_place(place, name, force)  # the writing may have taken minutes
+                _swap(partial, place, old)
+            finally:
+                _tidy(place, partial, old)
+    except OSError as error:
+        cure = (
+            "Free some space"
+            if error.errno in (errno.ENOSPC, errno.EDQUOT)
+            else "Check the path and its rights"
+        )
+        raise BundleError(f"Cannot write {name}: {error}. {cure}.") from error
+
+
+def _check_place(place: Path, name: str, force: bool) -> None:
+    if (place / MANIFEST).is_file():
+        if not force:
+            raise BundleError(f"{name} already holds a bundle. Pass --force to replace it.")
+    elif place.exists() and (not place.is_dir() or any(place.iterdir())):
+        raise BundleError(
+            f"{name} exists and is not a bundle, so it is left alone. Name a new or empty folder."
+        )
+
+
+def _check_space(folder: Path, needs_bytes: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < needs_bytes:
+        raise BundleError(
+            f"The bundle needs {needs_bytes / 1e9:.2f} GB of disk space, and {str(folder)!r} has "
+            f"{free / 1e9:.2f} GB free. Free some space, or write it elsewhere."
+        )
+
+
+def _tidy(place: Path, partial: Path, old: Path) -> None:
+    if old.is_dir() and not place.exists() and (old / MANIFEST).is_file():  # stopped in the middle of `_swap`
+        old.rename(place)
+    if old.is_dir():  # under the other name, a half-deleted bundle can never be put back
+        shutil.rmtree(partial, ignore_errors=True)
+        old.rename(partial)
+    shutil.rmtree(partial, ignore_errors=True)
+
+
+def _flush(folder: Path) -> None:
+    """Without this, a power cut could keep the rename and lose the contents."""
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+
+
+def _swap(partial: Path, place: Path, old: Path) -> None:
+    if place.exists():
+        if _exchange(partial, place):
+            return
+        place.rename(old)
+    partial.rename(place)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Let two folders trade names in one step. False where the system or the file system cannot."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    here, exchange = -100, 2  # AT_FDCWD, RENAME_EXCHANGE
+    return rename is not None and rename(here, bytes(first), here, bytes(second), exchange) == 0
+
+
+@contextlib.contextmanager
+def _locked(path: Path, name: str) -> Iterator[None]:
+    """The system drops the lock when its process dies, so none is ever stale."""
+    with path.open("ab") as file:
+        try:
+            _lock(file.fileno())
+            # The last holder may have deleted the file between our opening and our locking it.
+            held = os.path.samestat(os.fstat(file.fileno()), path.stat())
+        except (BlockingIOError, PermissionError, FileNotFoundError):
+            held = False
+        if not held:
+            raise BundleError(f"Another process is writing {name}. Wait for it, or name another folder.")
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # Windows does not delete an open file
+                path.unlink()
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,0 +1,130 @@
+"""One request in flight. Tokens are committed here, and nowhere else."""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, Protocol
+
+from specdec.errors import SpecdecError
+from specdec.model import Alternative
+from specdec.results import Chunk, Result, Stats, TokenLogprobs
+from specdec.sampling.sampler import Sampler
+from specdec.speculation.acceptance_stats import Track
+from specdec.speculation.proposal import Guess
+
+Event = Chunk | Result | SpecdecError
+"""A listener gets chunks, and then one result or one error."""
+
+
+class TextSink(Protocol):
+    """Turns tokens into text, and watches for stop strings."""
+
+    @property
+    def stopped(self) -> bool: ...
+
+    def push(self, token: int) -> str: ...
+
+    def flush(self) -> str: ...
+
+
+class Sequence:
+    def __init__(
+        self,
+        prompt: Iterable[int],
+        sampler: Sampler,
+        text: TextSink,
+        end_tokens: Collection[int],
+        context_length: int,
+        listener: Callable[[Event], None],
+        arrival: float,
+    ) -> None:
+        self.tokens = list(prompt)
+        """The prompt and what has been committed."""
+        self.guesses: list[Guess] = []
+        """The proposal: what may follow `tokens`, not yet verified."""
+        self.alternatives: dict[Alternative, str] = {}
+        """Second guesses for some of the proposal's positions, with their origins. Nothing follows them."""
+        self.sampler, self.options, self.end_tokens = sampler, sampler.options, end_tokens
+        self.prompt_length = len(self.tokens)
+        self.max_length = min(
+            context_length, self.prompt_length + (self.options.max_tokens or context_length)
+        )
+        self.slot = -1
+        self.notes: dict[str, Any] = {}
+        self.track = Track(sampled=not sampler.greedy)
+        self.stats = Stats(prompt_tokens=self.prompt_length)
+        self.cancelled = False
+        """Any thread may set this."""
+        self.finish_reason: str | None = None
+        self._text, self._listener, self._arrival = text, listener, arrival
+        self._error: SpecdecError | None = None
+        self._pieces: list[str] = []
+        self._origins: list[str] = []
+        self._logprobs: list[TokenLogprobs] = []
+        self._published = 0
+
+    @property
+    def prefilling(self) -> bool:
+        return len(self.tokens) == self.prompt_length
+
+    def can_guess(self) -> bool:
+        """A guess is of use only if the token that it leads to may still be committed."""
+        guesses = self.guesses
+        return (
+            len(self.tokens) + len(guesses) + 1 < self.max_length
+            and self.finish_reason is None
+            and not (guesses and guesses[-1].token in self.end_tokens)
+        )
+
+    def propose(self, guess: Guess) -> None:
+        self.guesses.append(guess)
+        self.sampler.advance(guess.token)
+
+    def commit(self, token: int, origin: str, logprobs: TokenLogprobs | None) -> None:
+        """Append one token, and check every way to stop."""
+        self.tokens.append(token)
+        self._origins.append(origin)
+        if logprobs is not None:
+            self._logprobs.append(logprobs)
+        ended = token in self.end_tokens
+        piece = "" if ended else self._text.push(token)
+        if ended or self._text.stopped or len(self.tokens) >= self.max_length:
+            piece += self._text.flush()
+            self.finish_reason = "stop" if ended or self._text.stopped else "length"
+        else:
+            self.sampler.advance(token)
+        self._pieces.append(piece)
+
+    def publish(self, now: float, rejected: list[int]) -> None:
+        """Hand the listener the tokens of this round."""
+        start, self._published = self._published, len(self._pieces)
+        if not start:
+            self.stats.time_to_first_token = now - self._arrival
+        elif (elapsed := now - self._arrival - self.stats.time_to_first_token) > 0:
+            self.stats.tokens_per_second = (self._published - 1) / elapsed
+        pieces, token_ids = self._pieces[start:], self.tokens[self.prompt_length + start :]
+        logprobs = None if self.options.logprobs is None else self._logprobs[start:]
+        self._listener(Chunk("".join(pieces), token_ids, self._origins[start:], pieces, rejected, logprobs))
+
+    def check_interruptions(self, now: float) -> None:
+        timeout = self.options.timeout
+        if self.finish_reason is None and self.cancelled:
+            self.finish_reason = "cancelled"
+        if self.finish_reason is None and timeout is not None and now - self._arrival >= timeout:
+            self.finish_reason = "timeout"
+
+    def fail(self, error: SpecdecError) -> None:
+        self.finish_reason, self._error = "error", self._error or error
+
+    def conclude(self) -> None:
+        """Hand the listener its last event."""
+        assert self.finish_reason is not None
+        self.notes.clear()
+        if self._error is not None:
+            return self._listener(self._error)
+        if self.finish_reason in ("cancelled", "timeout") and (held := self._text.flush()):
+            self._pieces.append(held)
+            self._listener(Chunk(held, []))
+        logprobs = None if self.options.logprobs is None else self._logprobs
+        token_ids = self.tokens[self.prompt_length :]
+        return self._listener(
+            Result("".join(self._pieces), token_ids, self.finish_reason, self.stats, logprobs)
+        )

@@ -1,1 +1,0 @@
-"""Sources of guesses. Each implements `specdec.decoding.proposal.Drafter`."""

@@ -1,0 +1,126 @@
+"""From a bundle's name to its two models, with caches sized to the memory that they may take."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+
+from specdec import backend
+from specdec.bundle import Bundle, ModelEntry
+from specdec.bundle.hub.download import download
+from specdec.engine.sizing import Wishes, footprint, size_caches
+from specdec.errors import BundleError, InvalidRequest
+from specdec.options import check_number
+
+_HUB_ID = re.compile(r"(?!models/)\w[\w.-]*/\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """The arguments of `Engine.load`, checked."""
+
+    provider: str
+    draft_provider: str | None
+    threads: int | None
+    draft_threads: int | None
+    reproducible: bool | None
+    prefix_cache: bool
+    graph_capture: bool
+    paged_cache: bool
+    device_id: int
+    max_context: int | None
+    max_sequences: int | None
+    max_queue: int
+    memory_limit: int | None
+    cache_dir: str | os.PathLike[str] | None
+
+    def __post_init__(self) -> None:
+        check_number("threads", self.threads, 1, 1024, whole=True)
+        check_number("draft_threads", self.draft_threads, 1, 1024, whole=True)
+        check_number("device_id", self.device_id, 0, whole=True, required=True)
+        check_number("max_context", self.max_context, 2, whole=True)
+        check_number("max_sequences", self.max_sequences, 1, 64, whole=True)
+        check_number("max_queue", self.max_queue, 0, whole=True, required=True)
+        check_number("memory_limit", self.memory_limit, 1, whole=True)
+        if not isinstance(self.cache_dir, str | os.PathLike | None):
+            raise InvalidRequest(f"cache_dir must be a path, not {type(self.cache_dir).__name__}.")
+
+
+@dataclass(frozen=True)
+class Models:
+    bundle: Bundle
+    provider: str
+    target: backend.LoadedModel
+    draft: backend.LoadedModel | None
+    token_budget: int
+    """How many tokens all slots together may hold."""
+    side_by_side: bool
+    """The two have devices or threads of their own, so both can run at once."""
+
+    def close(self) -> None:
+        for model in (self.target, self.draft):
+            if model is not None:
+                model.close()
+
+
+def open_bundle(name: str | os.PathLike[str], settings: EngineSettings) -> Bundle:
+    """A folder; or, for a name like owner/model whose first part is no folder here, a hub repository."""
+    if not isinstance(name, str | os.PathLike):
+        raise BundleError(f"A bundle is given as a path or a hub id, not as {type(name).__name__}.")
+    if isinstance(name, str) and _HUB_ID.fullmatch(name) and not os.path.exists(os.path.dirname(name)):
+        return download(name, backend.LoadSettings(cache_dir=settings.cache_dir).cache_folder)
+    return Bundle.open(name)
+
+
+def load_models(bundle: Bundle, settings: EngineSettings) -> Models:
+    target, draft = bundle.manifest.target, bundle.manifest.draft
+    provider = backend.choose_provider(settings.provider, [variant.provider for variant in target.variants])
+    placed, draft_provider = [(target, provider)], provider
+    if draft is not None:
+        if settings.draft_provider is not None:
+            draft_provider = backend.choose_provider(
+                settings.draft_provider, [v.provider for v in draft.variants]
+            )
+        placed.append((draft, draft_provider))
+    elif settings.draft_provider is not None:
+        raise InvalidRequest(
+            "The bundle has no draft model. Leave draft_provider out, or export with --draft."
+        )
+
+    shared = backend.LoadSettings(
+        threads=settings.threads,
+        device_id=settings.device_id,
+        cache_dir=settings.cache_dir,
+        graph_capture=settings.graph_capture,
+        paged_cache=settings.paged_cache,
+        reproducible=settings.reproducible,
+    )
+    wishes = Wishes(settings.max_context, settings.max_sequences, settings.memory_limit)
+    size = size_caches(bundle, placed, wishes, shared)
+    shared = replace(
+        shared,
+        slots=size.slots,
+        context_length=size.context,
+        cache_tokens=size.tokens if size.paged else None,
+    )
+
+    def own_settings(entry: ModelEntry, where: backend.Provider) -> backend.LoadSettings:
+        """Under a limit, each model's arena gets what was set aside for it."""
+        if where.on_host or settings.memory_limit is None:
+            return shared
+        if backend.pick_variant(entry, where).kind == "stock":  # its cache lies in the arena too
+            return replace(shared, memory_limit=settings.memory_limit)
+        positions = shared.max_wanted(shared.paged_cache)
+        return replace(shared, memory_limit=footprint(bundle, entry, where, positions))
+
+    target_model = backend.load_decoder(bundle, target, provider, own_settings(target, provider), "target")
+    draft_model = None
+    if draft is not None:
+        own = replace(own_settings(draft, draft_provider), threads=settings.draft_threads or settings.threads)
+        try:
+            draft_model = backend.load_decoder(bundle, draft, draft_provider, own, "draft")
+        except BaseException:
+            target_model.close()
+            raise
+    split_threads = provider.on_host and settings.draft_threads is not None
+    side_by_side = draft is not None and (provider.device != draft_provider.device or split_threads)
+    return Models(bundle, provider.name, target_model, draft_model, size.tokens, side_by_side)

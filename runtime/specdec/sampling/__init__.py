@@ -1,0 +1,1 @@
+"""From logits to tokens: processors, distributions and rejection sampling. NumPy alone."""

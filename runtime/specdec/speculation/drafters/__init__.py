@@ -1,0 +1,1 @@
+"""Sources of guesses. Each implements `specdec.speculation.proposal.Drafter`."""

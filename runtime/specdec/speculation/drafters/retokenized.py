@@ -1,0 +1,197 @@
+"""Guesses from a small model with another tokenizer.
+
+The text goes to the draft as bytes, and the bytes of its likeliest token come back as a token of the target.
+Its probabilities are over another vocabulary and cannot serve as q. So a guess is a point mass, as a lookup's
+is, and the output stays exact however roughly the two tokenizers meet.
+"""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import partial
+
+from specdec.core.prefix_cache import Ledger, common_prefix
+from specdec.core.sequence import Sequence
+from specdec.model import Model, Row, Scores, fitting, not_a_number
+from specdec.speculation.drafters.skimming import skim
+from specdec.speculation.proposal import Offer
+from specdec.text import Tokenizer
+from specdec.text.spelling import Speller
+
+_CONFIDENCE_CLASSES = (0.15, 0.3, 0.5, 0.7, 0.9)
+_PRIORS = (0.15, 0.25, 0.35, 0.5, 0.65, 0.85)
+_LONGEST_TAIL = 32  # target tokens with no space among them, after which the tail is settled anyway
+_SECOND_OPINIONS = 8
+
+
+@dataclass(slots=True)
+class _Notes:
+    """One request in the draft's tokens. Only its last word is split again as the text grows."""
+
+    ids: list[int]
+    settled_ids: int
+    """`ids[:settled_ids]` stand for the sequence's first `settled_tokens`, and are not split again."""
+    settled_tokens: int = 0
+    tail: tuple[int, ...] = ()
+    """The target's tokens and guesses that the rest of `ids` spells."""
+    agreed: int | None = None
+    """The draft's cache is known to hold this many of the settled ids."""
+    forecast: tuple[int, bytes, int] = (0, b"", 0)
+    """The draft's latest token: the text's length before it, its bytes, and its confidence class."""
+
+
+class RetokenizedDrafter:
+    origin = "draft"
+
+    def __init__(
+        self, model: Model, draft_tokenizer: Tokenizer, target_tokenizer: Tokenizer, prefix_cache: bool = True
+    ) -> None:
+        self._model = model
+        self._ledger = Ledger(model, prefix_cache)
+        self._draft, self._target = Speller(draft_tokenizer), Speller(target_tokenizer)
+        self._target.first(b" ")  # builds its table now, not in the first round
+        marked, plain = (draft_tokenizer.encode("a", add_special_tokens=flag) for flag in (True, False))
+        self._opening = marked[: marked.index(plain[0])] if plain else []  # its BOS, if it takes one
+
+    def unread(self, sequence: Sequence) -> range | None:
+        notes = self._notes(sequence)
+        if self._leftover(sequence, notes):
+            return range(0)
+        if not 0 < len(notes.ids) <= self._model.context_length:  # the target goes on alone
+            return None
+        return range(self._read(sequence, notes), len(notes.ids))
+
+    def skim(self, sequence: Sequence) -> None:
+        notes = self._notes(sequence)
+        read, settled = self._read(sequence, notes), notes.ids[: notes.settled_ids]
+        skim(settled, read)
+        notes.ids[: notes.settled_ids], notes.settled_ids = settled, len(settled)
+
+    def offer(self, sequences: list[Sequence]) -> list[Offer | None]:
+        model, room = self._model, self._model.max_width
+        most_rows = min(model.max_rows, model.max_wanted // 2)
+        offers: dict[Sequence, Offer | None] = {}
+        rows: dict[Sequence, Row] = {}
+        for sequence in sequences:
+            unread, notes = self.unread(sequence), self._notes(sequence)
+            if leftover := self._leftover(sequence, notes):
+                offers[sequence] = self._translate(leftover, notes.forecast[2], continued=True)
+            elif unread and len(rows) < most_rows and (size := fitting(model, len(unread), room)):
+                start, wanted = unread.start, self._wanted(notes) if size == len(unread) else 0
+                rows[sequence] = Row(sequence.slot, start, notes.ids[start : start + size], wanted)
+                room -= model.padded(size)
+        if rows:
+            scores, end = self._ledger.forward(list(rows.values())), 0
+            for sequence, row in rows.items():
+                if row.wanted:
+                    end += row.wanted
+                    offers[sequence] = self._offer(sequence, scores, end - 1, heal=row.wanted == 2)
+        return [offers.get(sequence) for sequence in sequences]
+
+    def release(self, slot: int) -> None:
+        self._ledger.release(slot)
+
+    def _notes(self, sequence: Sequence) -> _Notes:
+        """The request's notes, brought up to its tokens and guesses."""
+        notes: _Notes | None = sequence.notes.get(self.origin)
+        if notes is None:
+            notes = sequence.notes[self.origin] = _Notes(list(self._opening), len(self._opening))
+        tokens = sequence.tokens
+        if (cut := self._last_word(tokens, notes.settled_tokens)) > notes.settled_tokens:
+            self._respell(notes, tuple(tokens[notes.settled_tokens : cut]))
+            notes.settled_tokens, notes.settled_ids, notes.tail = cut, len(notes.ids), ()
+        tail = (*tokens[notes.settled_tokens :], *(guess.token for guess in sequence.guesses))
+        if tail != notes.tail:
+            self._respell(notes, tail)
+        return notes
+
+    def _last_word(self, tokens: list[int], settled: int) -> int:
+        """Where the last word begins. Tokenizers split before a space, so what precedes it is final."""
+        token_bytes = self._target.tokenizer.token_bytes
+        floor = max(settled, len(tokens) - _LONGEST_TAIL)
+        for index in range(len(tokens) - 1, floor, -1):
+            if (data := token_bytes(tokens[index])).startswith(b" ") and data.strip():
+                return index
+        return settled if floor == settled else len(tokens) - _LONGEST_TAIL // 2
+
+    def _respell(self, notes: _Notes, tail: tuple[int, ...]) -> None:
+        data = b"".join(map(self._target.tokenizer.token_bytes, tail))
+        if not notes.settled_tokens and self._draft.tokenizer.drops_first_space:
+            data = b" " + data.removeprefix(b" ")  # as its own texts begin
+        notes.ids[notes.settled_ids :], notes.tail = self._draft.spell(data), tail
+
+    def _read(self, sequence: Sequence, notes: _Notes) -> int:
+        """How many of the draft's ids its cache holds. Never all: the last is to be scored."""
+        if notes.agreed is None:
+            notes.agreed = self._ledger.adopt(sequence.slot, notes.ids, sequence.options.cache_key)
+        held = self._ledger.held[sequence.slot]
+        read = common_prefix(held, notes.ids, min(notes.agreed, notes.settled_ids, len(held)))
+        notes.agreed = min(read, notes.settled_ids)
+        return min(read, len(notes.ids) - self._wanted(notes))
+
+    def _wanted(self, notes: _Notes) -> int:
+        """Positions to score: one more for `_healed`, unless the draft chose its last token itself."""
+        chosen = self._draft.tokenizer.token_bytes(notes.ids[-1]) == notes.forecast[1]
+        return 1 if chosen or len(notes.ids) == 1 else 2
+
+    def _leftover(self, sequence: Sequence, notes: _Notes) -> bytes:
+        """The rest of the forecast, if the text has gone part of the way along it. It needs no pass."""
+        start, data, _ = notes.forecast
+        guesses = sequence.guesses[max(0, start - len(sequence.tokens)) :]
+        since = sequence.tokens[start : start + len(data)] + [guess.token for guess in guesses]
+        spent = b"".join(map(self._target.tokenizer.token_bytes, since))
+        return data[len(spent) :] if spent and data.startswith(spent) else b""
+
+    def _offer(self, sequence: Sequence, scores: Scores, index: int, heal: bool) -> Offer | None:
+        mass = scores.mass.item(index)
+        if not math.isfinite(mass):
+            self.release(sequence.slot)
+            sequence.fail(not_a_number(self._model))
+            return None
+        notes: _Notes = sequence.notes[self.origin]
+        length = len(sequence.tokens) + len(sequence.guesses)
+        if heal and (healed := self._healed(notes.ids[-1], scores, index - 1)):
+            notes.forecast = (length, *healed)
+            return self._translate(*healed, continued=True)
+        draft, level = self._draft.tokenizer, bisect_right(_CONFIDENCE_CLASSES, 1 / mass)
+        leader = scores.top_ids.item(index, 0)
+        if leader in draft.special_ids:  # these have no bytes to pass on, but an end is an end
+            end = self._target.tokenizer.end_token
+            return (
+                Offer(self.origin, end, "end", 0.3) if leader == draft.end_token and end is not None else None
+            )
+        data = draft.token_bytes(leader)
+        notes.forecast = (length, data, level)
+        offer = self._translate(data, level, continued=False)
+        return offer and offer._replace(belief=partial(self._belief, scores, index))
+
+    def _healed(self, last: int, scores: Scores, index: int) -> tuple[bytes, int] | None:
+        """The text may end inside what the draft writes as one token: " 20" of " 2019".
+
+        If it prefers such a token to `last`, this gives the rest of that token and the confidence class.
+        """
+        token_bytes = self._draft.tokenizer.token_bytes
+        begun = token_bytes(last)
+        candidates = zip(
+            map(token_bytes, scores.top_ids[index].tolist()), scores.top_logits[index], strict=True
+        )
+        fits = [(data, float(logit)) for data, logit in candidates if data.startswith(begun)]
+        if not fits or fits[0][0] == begun:
+            return None
+        confidence = 1 / sum(math.exp(logit - fits[0][1]) for _, logit in fits)
+        return fits[0][0][len(begun) :], bisect_right(_CONFIDENCE_CLASSES, confidence)
+
+    def _translate(self, data: bytes, level: int, continued: bool) -> Offer | None:
+        token, _ = self._target.first(data)
+        return None if token is None else Offer(self.origin, token, (level, continued), _PRIORS[level])
+
+    def _belief(self, scores: Scores, index: int, token: int) -> float:
+        """The draft's probability that the text goes on with the target's `token`."""
+        ids, logits = (
+            array[index, :_SECOND_OPINIONS].tolist() for array in (scores.top_ids, scores.top_logits)
+        )
+        firsts = (self._target.first(self._draft.tokenizer.token_bytes(id_))[0] for id_ in ids)
+        weight = sum(
+            math.exp(x - logits[0]) for x, first in zip(logits, firsts, strict=True) if first == token
+        )
+        return min(1.0, weight / float(scores.mass.item(index)))

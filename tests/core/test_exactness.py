@@ -1,0 +1,160 @@
+"""Invariants 1 and 2, by enumeration: every branch of the real loop's randomness is walked and weighed."""
+
+from collections import Counter
+from concurrent.futures import Future
+
+import numpy as np
+import pytest
+
+from scripted import Loop, NoRepeats, ScriptedModel, near, random_logits, reference_distribution
+from specdec.sampling import acceptance
+from specdec.speculation.planner import Planner
+from specdec.speculation.proposer import Proposer
+
+VOCAB, PROMPT = 3, [0, 1, 2, 0, 2, 1, 0, 1]
+TARGET = random_logits(VOCAB, 1, scale=1.0)
+DRAFT = near(TARGET, VOCAB, 2)
+
+
+class EveryBranch:
+    """A `Chance` that follows a given path of outcomes, and notes the branches that it passes by."""
+
+    def __init__(self, path, todo):
+        self.path, self.todo, self.depth, self.weight = list(path), todo, 0, 1.0
+
+    def succeeds(self, probability):
+        return self.pick(np.array([probability, 1 - probability])) == 0
+
+    def pick(self, weights):
+        if self.depth == len(self.path):
+            first, *others = np.flatnonzero(weights > 0)
+            self.todo += [[*self.path, other] for other in others]
+            self.path.append(first)
+        outcome, self.depth = self.path[self.depth], self.depth + 1
+        self.weight *= weights[outcome] / weights.sum()
+        return int(outcome)
+
+
+class AtOnce:
+    def submit(self, function, *arguments):
+        future = Future()
+        future.set_result(function(*arguments))
+        return future
+
+
+def enumerate_loop(options, *, length=4, end_tokens=(), rule=False, beside=None, top=64, on_device=False):
+    """The exact distribution of the loop's outputs, and the statistics of all its runs."""
+    outputs, todo, stats = Counter(), [[]], []
+    while todo:
+        chance = EveryBranch(todo.pop(), todo)
+        target = ScriptedModel(TARGET, VOCAB, top=top, cost=lambda width, _: 1 + 0.25 * width)
+        target.on_device = on_device
+        draft = ScriptedModel(DRAFT, VOCAB, top=top, cost=lambda width, _: 0.05 + 0.001 * width)
+        loop = Loop(target, draft, end_tokens=end_tokens, beside=beside, warm=False)
+        loop.planner.target_cost.observe(1, 1, 0, 1.25)
+        loop.planner.target_cost.observe(8, 1, 0, 3.0)
+        grammar = NoRepeats(VOCAB) if rule else None
+        result = loop.generate(PROMPT, chance=chance, rule=grammar, max_tokens=length, **options)
+        outputs[tuple(result.token_ids)] += chance.weight
+        stats.append(result.stats)
+    return outputs, stats
+
+
+def enumerate_target(options, length, end_tokens, rule, generated=()):
+    if len(generated) == length or (generated and generated[-1] in end_tokens):
+        return {generated: 1.0}
+    p = reference_distribution(TARGET([*PROMPT, *generated]), PROMPT, generated, options, rule)
+    return {
+        text: probability * rest
+        for token, probability in p.items()
+        for text, rest in enumerate_target(options, length, end_tokens, rule, (*generated, token)).items()
+    }
+
+
+def largest_error(options, *, length=4, end_tokens=(), rule=False, **setup):
+    outputs, stats = enumerate_loop(options, length=length, end_tokens=end_tokens, rule=rule, **setup)
+    expected = enumerate_target(options, length, end_tokens, rule)
+    assert any(run.accepted for run in stats)
+    return max(abs(outputs[text] - expected.get(text, 0)) for text in {*outputs, *expected}), stats
+
+
+SPECULATION = {
+    "draft": {"speculate": "draft", "draft_tokens": 2},
+    "lookup": {"speculate": "lookup", "draft_tokens": 2},
+    "both": {"draft_tokens": 2},
+    "planner": {},
+}
+SAMPLING = {
+    "plain": {"temperature": 1.0},
+    "top-k": {"temperature": 0.8, "top_k": 2},
+    "top-p": {"temperature": 1.3, "top_p": 0.8},
+    "min-p": {"temperature": 1.0, "min_p": 0.3},
+    "penalties": {
+        "temperature": 1,
+        "repetition_penalty": 1.4,
+        "presence_penalty": 0.3,
+        "frequency_penalty": 0.5,
+    },
+    "all": {"temperature": 1.2, "top_k": 2, "top_p": 0.9, "frequency_penalty": -0.4, "logit_bias": {2: 0.7}},
+}
+
+
+@pytest.mark.parametrize("speculation", SPECULATION)
+@pytest.mark.parametrize("sampling", SAMPLING)
+def test_whole_outputs_have_the_targets_distribution(speculation, sampling):
+    assert largest_error(SPECULATION[speculation] | SAMPLING[sampling])[0] < 1e-9
+
+
+@pytest.mark.parametrize("setup", [{"end_tokens": (2,)}, {"rule": True}, {"top": 2}], ids=str)
+@pytest.mark.parametrize("speculation", ["both", "planner"])
+def test_with_an_end_token_a_grammar_or_reduced_outputs(speculation, setup):
+    assert largest_error(SPECULATION[speculation] | {"temperature": 1.0, "top_p": 0.9}, **setup)[0] < 1e-9
+
+
+@pytest.mark.parametrize("top", [1, 2, 3])
+@pytest.mark.parametrize("speculation", ["draft", "lookup"])
+def test_with_the_tail_left_on_the_device(speculation, top):
+    options = SPECULATION[speculation] | {"temperature": 1.3}
+    assert largest_error(options, length=3, top=top, on_device=True)[0] < 1e-9
+
+
+def test_the_planner_stops_at_many_lengths_and_mixes_sources_without_bias():
+    error, stats = largest_error({"temperature": 1.0}, length=5)
+    assert error < 1e-9
+    assert {length for run in stats for length in run.draft_lengths} >= {0, 1, 2}
+    assert {origin for run in stats for origin in run.drafted_by} == {"draft", "lookup"}
+
+
+def test_drafting_beside_the_target_is_exact(monkeypatch):
+    monkeypatch.setattr(Planner, "overlap_steps", lambda self, track: 2)
+    monkeypatch.setattr(Planner, "worth_verifying", lambda self, track, *_: track.width < 2)
+    error, stats = largest_error(
+        {"temperature": 1.0, "top_k": 2, "speculate": "draft"}, length=6, beside=AtOnce()
+    )
+    assert error < 1e-9
+    assert any(run.overlapped_rounds for run in stats)
+
+
+def test_accepting_only_if_p_is_at_least_q_is_caught(monkeypatch):
+    monkeypatch.setattr(acceptance, "accepts", lambda x, p, q, _: p.probability(x) >= q.probability(x))
+    assert largest_error(SPECULATION["draft"] | SAMPLING["plain"])[0] > 0.01
+
+
+def test_a_missing_residual_is_caught(monkeypatch):
+    monkeypatch.setattr(acceptance, "residual", lambda p, q: p)
+    assert largest_error(SPECULATION["draft"] | SAMPLING["plain"])[0] > 0.01
+
+
+def test_dropping_a_drawn_guess_for_its_value_is_caught(monkeypatch):
+    take = Proposer._take
+
+    def peek(sequence, offer):
+        take(sequence, offer)
+        if sequence.guesses[-1].token == 0:
+            sequence.guesses.pop()
+            sequence.sampler.rewind(sequence.sampler.position - 1)
+
+    monkeypatch.setattr(Proposer, "_take", staticmethod(peek))
+    options = {"speculate": "draft", "draft_tokens": 1, "temperature": 1.0}
+    monkeypatch.setattr(Proposer, "_can_grow", lambda self, s: s.track.width < 2 and s.can_guess())
+    assert largest_error(options)[0] > 0.01

@@ -1,0 +1,50 @@
+"""Sampling from the whole vocabulary on a device. test_exactness.py walks every branch of it in the loop."""
+
+import numpy as np
+import pytest
+
+from core.test_exactness import EveryBranch
+from scripted import Loop, ScriptedModel, near, random_logits
+from specdec.model import Row
+from specdec.sampling.distribution import Distribution, race
+from specdec.sampling.tail import SplitDistribution
+
+
+def split(logits, top, temperature=1.0):
+    model = ScriptedModel(lambda _: np.array(logits, float), len(logits), top=top)
+    scores = model.forward([Row(0, 0, [0], 1, temperature)])
+    weights = np.exp((np.array(logits) - max(logits)) / temperature)
+    return SplitDistribution(scores, 0, temperature, len(logits)), weights / weights.sum()
+
+
+@pytest.mark.parametrize("logits", [[0, 2, -1, 1, 0.5, -3], [1, 1, 1, 1, 0, 0], [3, 0, 0, 0, 0, -np.inf]])
+def test_guesses_from_head_and_tail_leave_p_exact_and_are_kept_as_often_as_can_be(logits):
+    q = Distribution(np.array([1, 2, 4, 5]), np.array([0.1, 0.02, 0.48, 0.4]))
+    found, kept = np.zeros(6), 0.0
+    for guess, weight in zip(*q, strict=True):
+        todo = [[]]
+        while todo:
+            chance, (distribution, p) = EveryBranch(todo.pop(), todo), split(logits, top=3)
+            token = distribution.resolve(int(guess), q, chance)
+            found[token] += weight * chance.weight
+            kept += weight * chance.weight * (token == guess)
+    np.testing.assert_allclose(found, p, atol=1e-12)
+    assert kept == pytest.approx(np.minimum(p[q.ids], q.probabilities).sum())
+
+
+def test_seeded_draws_follow_p():
+    distribution, p = split([0, 1, -1, 0.8, 0.5, -0.5], top=3, temperature=0.9)
+    draws = [distribution.race(lambda d, seed=seed: race(d, seed, 0, 7)) for seed in range(4000)]
+    np.testing.assert_allclose(np.bincount(draws) / 4000, p, atol=0.025)
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+def test_few_rounds_fetch_a_row(seed):
+    logits = random_logits(2000, 1, scale=5)
+    target = ScriptedModel(logits, 2000, on_device=True)
+    loop = Loop(target, ScriptedModel(near(logits, 2000, 2), 2000))
+    options = {"max_tokens": 200, "temperature": 1.0, "seed": seed}
+    result = loop.generate([1, 2, 3], speculate="draft", draft_tokens=3, **options)
+    assert result.stats.accepted > 50 and target.rows_fetched < result.stats.rounds / 4
+    if seed:
+        assert loop.generate([1, 2, 3], speculate="off", **options).token_ids == result.token_ids
