@@ -17,7 +17,8 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["specdec", "jinja2"]):
-    from specdec import bundle, outline
+    from specdec import bundle
+    from specdec.bundle import outline
     from specdec.errors import SpecdecError
     from specdec.text import files, sandbox
     from specdec.text.chat import ChatTemplates

@@ -48,6 +48,7 @@ class RequestOptions(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     template_args: Mapping[str, Any] | None
     cache_key: str | None
+    group: str | None
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Options:
     tools: Sequence[Mapping[str, Any]] | None = None
     template_args: Mapping[str, Any] | None = None
     cache_key: str | None = None
+    group: str | None = None
 
     @classmethod
     def resolve(cls, given: RequestOptions, defaults: SamplingDefaults) -> "Options":
@@ -133,6 +135,7 @@ class Options:
             "tools": ((list, tuple), "a list of tool descriptions"),
             "template_args": ((Mapping,), "a dict"),
             "cache_key": ((str,), "a string"),
+            "group": ((str,), "a string"),
         }
         for name, (kinds, description) in expected.items():
             value = getattr(self, name)

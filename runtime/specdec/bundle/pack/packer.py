@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from specdec import hf_config
+from specdec.bundle import hf_config
 from specdec.bundle.licenses import Credit, carry_license
 from specdec.bundle.manifest import Check, Manifest, ModelEntry, ProviderName, Variant, write_manifest
 from specdec.bundle.pack.source import Source, read_source
