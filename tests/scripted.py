@@ -5,20 +5,17 @@ import time
 
 import numpy as np
 
-from specdec.core.prefix_cache import Ledger
-from specdec.core.round import Round
-from specdec.core.scheduler import Scheduler
+from specdec.core import loop
+from specdec.core.kv_cache_manager import KVCacheManager
 from specdec.core.sequence import Sequence
+from specdec.engine.assembly import assemble
 from specdec.model import Scores
 from specdec.options import Options
 from specdec.results import Chunk
 from specdec.sampling.sampler import Sampler
 from specdec.speculation.calibration import calibrate
-from specdec.speculation.drafters.draft_model import ModelDrafter
-from specdec.speculation.drafters.forced import GrammarDrafter
-from specdec.speculation.drafters.lookup import LookupDrafter
+from specdec.speculation.drafters import Resources
 from specdec.speculation.planner import Planner
-from specdec.speculation.proposer import Proposer
 
 
 class Clock:
@@ -136,7 +133,16 @@ class Loop:
     """What an Engine puts together, stepped by hand."""
 
     def __init__(
-        self, target, draft=None, *, end_tokens=(), beside=None, max_queue=64, budget=10**9, warm=True
+        self,
+        target,
+        draft=None,
+        *,
+        end_tokens=(),
+        beside=None,
+        max_queue=64,
+        budget=10**9,
+        warm=True,
+        tokenizers=None,
     ):
         self.target, self.draft, self.end_tokens, self.clock = target, draft, end_tokens, target.clock
         if draft:
@@ -146,9 +152,14 @@ class Loop:
             calibrate(self.planner, target, draft, self.clock)
             for model in filter(None, (target, draft)):
                 model.passes.clear()
-        drafter = draft and ModelDrafter(draft)
-        proposer = Proposer(self.planner, [GrammarDrafter(), LookupDrafter()], drafter, self.clock)
-        self.scheduler = Scheduler(Round(Ledger(target), proposer, self.clock, beside), max_queue, budget)
+        self.cache = KVCacheManager(target, budget)
+        self.round = assemble(
+            Resources(self.cache, draft, tokenizers), self.planner, max_queue, self.clock, beside
+        )
+        self.scheduler = self.round.scheduler
+
+    def step(self):
+        loop.step(self.round)
 
     def submit(self, prompt, *, chance=None, rule=None, **options):
         request = Request()
@@ -163,7 +174,7 @@ class Loop:
         for _ in range(100_000):
             if not (self.scheduler.running or self.scheduler.waiting):
                 return
-            self.scheduler.step()
+            self.step()
         raise AssertionError("the loop makes no progress")
 
     def generate(self, prompt, **options):

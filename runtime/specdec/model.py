@@ -49,6 +49,8 @@ class Scores(NamedTuple):
     """The whole row of one position. On a device this is a copy over the bus."""
     on_device: bool = False
     """A whole row is dear, so it is worth some work to do without."""
+    hidden_states: Floats | None = None
+    """[tokens of all rows, size], for drafters that read them. None where the graph gives none."""
 
 
 class Model(Protocol):

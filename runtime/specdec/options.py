@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, Literal, TypedDict
 
 from specdec.bundle import SamplingDefaults
 from specdec.errors import InvalidRequest
@@ -13,7 +13,8 @@ from specdec.errors import InvalidRequest
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 """Text to complete as it is, chat messages, or token ids."""
 
-Speculate = Literal["auto", "off", "draft", "lookup"]
+Speculate = Literal["auto", "off", "draft", "lookup"] | str
+"""Or the name of any other drafter."""
 
 MAX_DRAFT_TOKENS = 31
 MAX_LOGPROBS = 20
@@ -118,8 +119,6 @@ class Options:
         for token, bias in (self.logit_bias or {}).items():
             check_number("A token id in logit_bias", token, 0, whole=True, required=True)
             check_number("A value in logit_bias", bias, -100, 100, required=True)
-        if self.speculate not in get_args(Speculate):
-            raise InvalidRequest(f"speculate must be auto, off, draft or lookup, not {self.speculate!r:.40}.")
         if self.speculate == "off" and self.draft_tokens:
             raise InvalidRequest('draft_tokens has no use with speculate="off". Leave one of them out.')
         if sum(rule is not None for rule in (self.json_schema, self.regex, self.grammar)) > 1:
@@ -135,6 +134,7 @@ class Options:
             "tools": ((list, tuple), "a list of tool descriptions"),
             "template_args": ((Mapping,), "a dict"),
             "cache_key": ((str,), "a string"),
+            "speculate": ((str,), "auto, off or the name of a drafter"),
             "group": ((str,), "a string"),
         }
         for name, (kinds, description) in expected.items():

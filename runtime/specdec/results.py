@@ -34,6 +34,8 @@ class Stats:
     """How many rounds verified each number of guesses."""
     overlapped_rounds: int = 0
     """Rounds in which the draft model ran beside the target."""
+    preemptions: int = 0
+    """How often the request gave way to others, for memory or for a fair share of the slots."""
 
 
 @dataclass(frozen=True)

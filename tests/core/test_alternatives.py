@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from scripted import Loop, NoRepeats, ScriptedModel, near, random_logits
-from specdec.core.round import Round
 
 VOCAB, PROMPT = 12, [3, 1, 4, 1, 5]
 TARGET = random_logits(VOCAB, 1)
@@ -49,12 +48,6 @@ def test_in_a_batch_with_stops_and_reused_prefixes(limits):
             assert request.outcome.token_ids == alone.token_ids
             prompt += alone.token_ids
     assert alternatives(shared)
-
-
-def test_forgetting_that_an_alternative_is_not_cached_is_caught(monkeypatch):
-    expected = loop().generate(PROMPT, max_tokens=60, speculate="off", **GREEDY).token_ids
-    monkeypatch.setattr(Round, "_uncached", lambda self, sequence: sequence.tokens[-1:])
-    assert loop().generate(PROMPT, max_tokens=60, **GREEDY).token_ids != expected
 
 
 @pytest.mark.parametrize("options", [{"temperature": 1.0}, GREEDY | {"draft_tokens": 3}], ids=str)

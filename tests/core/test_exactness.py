@@ -9,7 +9,7 @@ import pytest
 from scripted import Loop, NoRepeats, ScriptedModel, near, random_logits, reference_distribution
 from specdec.sampling import acceptance
 from specdec.speculation.planner import Planner
-from specdec.speculation.proposer import Proposer
+from specdec.speculation.proposer import PlannedProposer
 
 VOCAB, PROMPT = 3, [0, 1, 2, 0, 2, 1, 0, 1]
 TARGET = random_logits(VOCAB, 1, scale=1.0)
@@ -126,8 +126,8 @@ def test_the_planner_stops_at_many_lengths_and_mixes_sources_without_bias():
 
 
 def test_drafting_beside_the_target_is_exact(monkeypatch):
-    monkeypatch.setattr(Planner, "overlap_steps", lambda self, track: 2)
-    monkeypatch.setattr(Planner, "worth_verifying", lambda self, track, *_: track.width < 2)
+    monkeypatch.setattr(Planner, "overlap_steps", lambda self, stats: 2)
+    monkeypatch.setattr(Planner, "worth_verifying", lambda self, stats, *_: stats.width < 2)
     error, stats = largest_error(
         {"temperature": 1.0, "top_k": 2, "speculate": "draft"}, length=6, beside=AtOnce()
     )
@@ -146,15 +146,13 @@ def test_a_missing_residual_is_caught(monkeypatch):
 
 
 def test_dropping_a_drawn_guess_for_its_value_is_caught(monkeypatch):
-    take = Proposer._take
+    take = PlannedProposer._take
 
-    def peek(sequence, offer):
-        take(sequence, offer)
-        if sequence.guesses[-1].token == 0:
-            sequence.guesses.pop()
-            sequence.sampler.rewind(sequence.sampler.position - 1)
+    def peek(self, state, offer):
+        take(self, state, offer)
+        if state.draft.guesses[-1].token == 0:
+            state.draft.guesses.pop()
+            state.closed = True
 
-    monkeypatch.setattr(Proposer, "_take", staticmethod(peek))
-    options = {"speculate": "draft", "draft_tokens": 1, "temperature": 1.0}
-    monkeypatch.setattr(Proposer, "_can_grow", lambda self, s: s.track.width < 2 and s.can_guess())
-    assert largest_error(options)[0] > 0.01
+    monkeypatch.setattr(PlannedProposer, "_take", peek)
+    assert largest_error({"speculate": "draft", "draft_tokens": 1, "temperature": 1.0})[0] > 0.01

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scripted import Loop, NoRepeats, ScriptedModel, near, random_logits, reciting
-from specdec import ProviderError
+from specdec import InvalidRequest, ProviderError
 
 TEXT = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
 FIXED = {"speculate": "draft", "draft_tokens": 4}
@@ -90,15 +90,48 @@ def test_a_long_prompt_is_prefilled_in_chunks():
     assert [(len(row.tokens), row.wanted) for (row,) in loop.target.passes] == [(16, 0), (16, 0), (8, 1)]
 
 
-@pytest.mark.parametrize("broken", ["target", "draft"])
 @pytest.mark.parametrize("options", [{}, {"temperature": 1.0}])
-def test_nan_is_an_error_that_names_the_model_and_the_engine_lives_on(broken, options):
-    loop = reciters(target={"name": "target"}, draft={"name": "draft"})
-    model = getattr(loop, broken)
-    model.logits = lambda text: reciting(TEXT, 10)(text) * (np.nan if text[0] == 7 and len(text) > 3 else 1)
-    with pytest.raises(ProviderError, match=f"The {broken} gave logits that are NaN.*bf16"):
+def test_nan_is_an_error_that_names_the_model_and_the_engine_lives_on(options):
+    loop = reciters(target={"name": "target"})
+    loop.target.logits = lambda text: (
+        reciting(TEXT, 10)(text) * (np.nan if text[0] == 7 and len(text) > 3 else 1)
+    )
+    with pytest.raises(ProviderError, match=r"The target gave logits that are NaN.*bf16"):
         loop.generate([7], max_tokens=9, **FIXED, **options)
     assert loop.generate([0], max_tokens=9, **FIXED).token_ids == TEXT[1:]
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"), [(np.nan, "The draft gave logits that are NaN"), (None, "TypeError")]
+)
+def test_a_draft_model_that_fails_costs_a_warning_and_no_request(fault, words, caplog):
+    loop = reciters(draft={"name": "draft"})
+    loop.draft.logits = lambda text: (
+        reciting(TEXT, 10)(text) * (fault if text[0] == 7 and len(text) > 3 else 1)
+    )
+    assert loop.generate([7], max_tokens=9, **FIXED).token_ids == TEXT[1:]
+    assert len(caplog.records) == 1 and words in caplog.text
+    assert loop.generate([0], max_tokens=9, **FIXED).stats.accepted == 6
+
+
+@pytest.mark.parametrize("broken", ["advance", "mask", "allows", "forced"])
+def test_a_wrong_guess_that_leads_the_grammar_nowhere_costs_that_guess(broken, caplog):
+    class DeadEnd(NoRepeats):
+        """Raises once 9 has been taken, which the target never chooses here."""
+
+    def method(self, *arguments):
+        result = getattr(NoRepeats, broken)(self, *arguments)
+        if 9 in self.tokens:
+            raise InvalidRequest("no way on")
+        return result
+
+    setattr(DeadEnd, broken, method)
+    result = reciters(draft_text=[0, 1, 2, 9, 4, 9, 6, 7, 8, 0]).generate(
+        [0], max_tokens=8, rule=DeadEnd(10), draft_tokens=4
+    )
+    assert (
+        result.token_ids == TEXT[1:9] and result.stats.drafted > result.stats.accepted and not caplog.records
+    )
 
 
 def test_overlap_with_models_that_sleep_keeps_the_text_and_saves_draft_steps():

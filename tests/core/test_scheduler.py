@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from scripted import Loop, ScriptedModel, near, random_logits
 from specdec import InvalidRequest, Overloaded, ProviderError
-from specdec.core.round import SHARED_PREFILL
+from specdec.core.loop import serve
+from specdec.core.scheduler import SHARED_PREFILL
 
 LOGITS = random_logits(6, 1, scale=3)
 SYSTEM = [1, 2, 3, 4, 5] * 8
@@ -51,7 +52,7 @@ def test_a_requests_tokens_do_not_depend_on_its_neighbours(requests, max_rows, w
         (shared, own), wait, cancel = options.pop("prompt"), options.pop("wait"), options.pop("cancel")
         request = loop.submit(shared + own, **options)
         for _ in range(wait):
-            loop.scheduler.step()
+            loop.step()
             assert sum(map(len, loop.target.cache)) <= budget
         request.sequence.cancelled = cancel
         started.append((request, shared + own, options))
@@ -68,8 +69,8 @@ def test_requests_share_a_pass_each_with_its_own_draft_length():
     loop = pair()
     for length in (0, 2, 5):
         loop.submit([length], max_tokens=30, draft_tokens=length)
-    loop.scheduler.step()
-    loop.scheduler.step()
+    loop.step()
+    loop.step()
     assert [len(row.tokens) for row in loop.target.passes[-1]] == [1, 3, 6]
 
 
@@ -77,10 +78,10 @@ def test_requests_share_a_pass_each_with_its_own_draft_length():
 def test_a_long_prefill_does_not_stall_the_others(max_rows):
     loop = pair(max_rows=max_rows)
     talking = loop.submit([1], max_tokens=500, speculate="off")
-    loop.scheduler.step()
+    loop.step()
     long = loop.submit(SYSTEM * 20, max_tokens=1)
     while long.outcome is None:
-        loop.scheduler.step()
+        loop.step()
     assert len(talking.chunks) > len(SYSTEM) * 20 // SHARED_PREFILL
 
 
@@ -98,7 +99,7 @@ def test_a_later_turn_prefills_only_what_is_new_in_both_models():
 def test_a_system_prompt_is_shared_with_a_request_that_still_runs():
     loop = pair()
     loop.submit([*SYSTEM, 0], max_tokens=50)
-    loop.scheduler.step()
+    loop.step()
     assert loop.generate([*SYSTEM, 1], max_tokens=1).stats.cached_tokens == len(SYSTEM)
 
 
@@ -111,14 +112,14 @@ def test_a_cache_key_keeps_tenants_apart():
     assert cached == [0, 0, 0, len(SYSTEM) - 1]
 
 
-@pytest.mark.parametrize("limits", [{"slots": 2}, {"loop": {"budget": 25}}])
+@pytest.mark.parametrize("limits", [{"slots": 2}, {"loop": {"budget": 32}}])
 def test_past_the_slots_or_the_budget_and_the_queue_comes_a_refusal(limits):
     loop = pair(**limits | {"loop": limits.get("loop", {}) | {"max_queue": 1}})
     accepted = [loop.submit([1], max_tokens=9) for _ in range(3)]
     with pytest.raises(Overloaded, match="max_queue"):
         loop.submit([1], max_tokens=9)
-    loop.scheduler.step()
-    assert (loop.scheduler.running, loop.scheduler.waiting) == (2, 1)
+    loop.step()
+    assert (len(loop.scheduler.running), len(loop.scheduler.waiting)) == (2, 1)
     loop.drain()
     assert [len(request.outcome.token_ids) for request in accepted] == [9, 9, 9]
 
@@ -126,9 +127,9 @@ def test_past_the_slots_or_the_budget_and_the_queue_comes_a_refusal(limits):
 def test_cancelling_frees_the_slot_within_a_round():
     loop = pair(slots=1)
     first, second = loop.submit([1]), loop.submit([2], max_tokens=1)
-    loop.scheduler.step()
+    loop.step()
     first.sequence.cancelled = True
-    loop.scheduler.step()
+    loop.step()
     assert (first.outcome.finish_reason, second.outcome.finish_reason) == ("cancelled", "length")
 
 
@@ -162,7 +163,7 @@ def test_closing_cancels_all_and_takes_no_more():
     loop = pair()
     request = loop.submit([1])
     loop.scheduler.close()
-    loop.scheduler.serve()
+    serve(loop.round)
     assert request.outcome.finish_reason == "cancelled"
     with pytest.raises(InvalidRequest, match="closed"):
         loop.submit([1])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from scripted import Loop, ScriptedModel, random_logits
-from specdec.speculation.acceptance_stats import Track
+from specdec.speculation.acceptance_stats import AcceptanceStats
 from specdec.speculation.costs import TargetCost
 from specdec.speculation.drafters.skimming import OPENING
 from specdec.speculation.planner import Planner
@@ -171,12 +171,12 @@ def test_the_cost_curve_follows_load_and_context_and_shrugs_off_a_hiccup():
 
 @pytest.mark.parametrize(("slowdown", "used"), [(1.0, True), (1.5, False)])
 def test_overlap_stays_on_only_where_it_gains(slowdown, used):
-    planner, track, overlapped = Planner(lambda width: width, 64), Track(sampled=False, width=4), 0
+    planner, stats, overlapped = Planner(lambda width: width, 64), AcceptanceStats(sampled=False, width=4), 0
     planner.target_cost.observe(4, 1, 0, 1.0)
     planner.draft_cost.observe(1, 0.1)
     for _ in range(200):
-        planner.begin([track], 0, 0)
-        if planner.overlap_steps(track):
+        planner.begin([stats], 0, 0)
+        if planner.overlap_steps(stats):
             overlapped += 1
             planner.observe_overlap(slowdown, steps_saved=1)
     assert overlapped > 170 if used else 0 < overlapped < 30

@@ -2,19 +2,16 @@
 
 import random
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import scripted
 import vocabularies
-from specdec import Engine, ProviderError
-from specdec.core.prefix_cache import Ledger
-from specdec.core.round import Round
-from specdec.core.scheduler import Scheduler
+from specdec import Engine
 from specdec.sampling.distribution import RandomChance
-from specdec.speculation.drafters.retokenized import RetokenizedDrafter
-from specdec.speculation.proposer import Proposer
+from specdec.speculation.drafters import DRAFTERS
 from specdec.text.spelling import Speller
 
 SIZE = 400
@@ -41,11 +38,9 @@ def reader(tokenizer):
 
 
 def loop_of(target, draft, target_tokenizer, draft_tokenizer):
-    loop = scripted.Loop(target, draft, end_tokens=[vocabularies.EOS])
-    drafter = RetokenizedDrafter(draft, draft_tokenizer, target_tokenizer)
-    proposer = Proposer(loop.planner, [], drafter, loop.clock)
-    loop.scheduler = Scheduler(Round(Ledger(target), proposer, loop.clock, None), 64, 10**9)
-    return loop
+    with mock.patch.dict(DRAFTERS, draft=DRAFTERS["draft"], clear=True):
+        tokenizers = draft_tokenizer, target_tokenizer
+        return scripted.Loop(target, draft, end_tokens=[vocabularies.EOS], tokenizers=tokenizers)
 
 
 def readers(pair, **draft_limits):
@@ -144,11 +139,11 @@ def test_a_guess_is_a_point_mass_and_sampling_keeps_the_targets_odds():
     assert result.stats.accepted > 300
 
 
-def test_a_draft_that_overflows_is_named():
+def test_a_draft_that_overflows_is_named_and_fails_no_request(caplog):
     loop, ids = readers(PAIRS[0])
     loop.draft.logits = lambda history: np.full(SIZE, np.nan)
-    with pytest.raises(ProviderError, match="NaN"):
-        loop.generate(ids[:5], draft_tokens=2)
+    assert loop.generate(ids[:5], draft_tokens=2).token_ids
+    assert "NaN" in caplog.text
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Which tokens each slot of a model's cache holds. Rollback and prefix reuse both come down to this."""
+"""Which tokens each slot of one model's KV cache holds, so that a prefix is computed only once."""
 
 from collections.abc import Sequence
 
@@ -8,12 +8,14 @@ MIN_COPIED = 16
 """A copy from another slot must save this many tokens."""
 
 
-class Ledger:
-    def __init__(self, model: Model, prefix_cache: bool = True) -> None:
+class PrefixCache:
+    """Every pass of the model goes through here. A `KVCacheManager` decides who has which slot."""
+
+    def __init__(self, model: Model, enabled: bool = True) -> None:
         self.model = model
-        self.held: list[list[int]] = [[] for _ in range(model.slots)]
+        self.tokens: list[list[int]] = [[] for _ in range(model.slots)]
         self._keys: list[str | None] = [None] * model.slots
-        self.prefix_cache = prefix_cache
+        self.enabled = enabled
 
     def forward(self, rows: Sequence[Row]) -> Scores:
         try:
@@ -23,22 +25,22 @@ class Ledger:
                 self.release(row.slot)
             raise
         for row in rows:
-            self.held[row.slot][row.start :] = row.tokens
+            self.tokens[row.slot][row.start :] = row.tokens
         return scores
 
     def reusable(self, slot: int, tokens: Sequence[int], key: str | None) -> int:
         """How many of `tokens` the slot holds for this tenant. Never the last, whose scores are needed."""
-        if not self.prefix_cache or self._keys[slot] != key:
+        if not self.enabled or self._keys[slot] != key:
             return 0
-        return min(common_prefix(self.held[slot], tokens), len(tokens) - 1)
+        return min(common_prefix(self.tokens[slot], tokens), len(tokens) - 1)
 
     def adopt(self, slot: int, tokens: Sequence[int], key: str | None) -> int:
         """Start a text in a slot, from the longest prefix that any slot has of it. Returns that length."""
-        lengths = [self.reusable(other, tokens, key) for other in range(len(self.held))]
+        lengths = [self.reusable(other, tokens, key) for other in range(len(self.tokens))]
         length, longest = lengths[slot], max(lengths)
         if longest >= length + MIN_COPIED and self.model.copy_prefix(lengths.index(longest), slot, longest):
             length = longest
-        self.held[slot], self._keys[slot] = list(tokens[:length]), key
+        self.tokens[slot], self._keys[slot] = list(tokens[:length]), key
         return length
 
     def _embeddable(self, row: Row) -> Row:
@@ -49,7 +51,7 @@ class Ledger:
         )
 
     def release(self, slot: int) -> None:
-        self.held[slot] = []
+        self.tokens[slot] = []
         self.model.release(slot)
 
 

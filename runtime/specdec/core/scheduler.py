@@ -1,163 +1,142 @@
-"""Continuous batching: the one thread that owns the models. Requests join and leave between rounds."""
+"""Continuous batching: which sequences run, and which of those share the next pass."""
 
-import logging
 import threading
-from collections import deque
+from collections import Counter
+from collections.abc import Callable
 
-from specdec.core.round import Round
+from specdec.core.draft import Batch
+from specdec.core.kv_cache_manager import KVCacheManager
 from specdec.core.sequence import Sequence
-from specdec.errors import InvalidRequest, Overloaded, ProviderError, SpecdecError
+from specdec.errors import InvalidRequest, Overloaded
+from specdec.model import Row, fitting
 
-log = logging.getLogger("specdec.scheduler")
+SHARED_PREFILL = 64
+"""The prefill tokens in a pass that other requests are waiting on."""
+GROUP_SIZE = 128
+"""Up to so many requests of one group take one place in the queue."""
 
 
 class Scheduler:
-    def __init__(self, round_: Round, max_queue: int, token_budget: int) -> None:
-        """`token_budget` bounds the tokens that all slots together may come to hold."""
-        self._round, self._target = round_, round_.target
-        self._max_queue, self._token_budget = max_queue, token_budget
-        self._running: list[Sequence] = []
-        self._waiting: deque[Sequence] = deque()
-        self._free = list(range(self._target.model.slots))  # the longest unused first
-        self._touched = [0] * self._target.model.slots  # tokens whose pages each slot may have made resident
+    """Any thread may submit and close. All else belongs to the engine's thread.
+
+    Slots go first to the group of requests that has the fewest. When memory runs out, the youngest sequence
+    is preempted: it gives up its cache, waits, and is computed again.
+    """
+
+    def __init__(self, cache: KVCacheManager, max_queue: int, on_release: Callable[[Sequence], None]) -> None:
+        """`on_release` hears of each sequence that gives up its slot."""
+        self._cache, self._max_queue, self._on_release = cache, max_queue, on_release
+        self.running: list[Sequence] = []
+        self.waiting: list[Sequence] = []
         self._changed = threading.Condition(threading.RLock())
         self._closed = False
-
-    @property
-    def running(self) -> int:
-        return len(self._running)
-
-    @property
-    def waiting(self) -> int:
-        return len(self._waiting)
 
     def submit(self, sequence: Sequence, bounded: bool = True) -> None:
         with self._changed:
             if self._closed:
                 raise InvalidRequest("The engine is closed. Load it again.")
-            if bounded and len(self._waiting) >= self._max_queue + self._vacancies(
-                [*self._waiting, sequence]
-            ):
+            if bounded and self._places_taken([*self.waiting, sequence]) > self._max_queue:
                 raise Overloaded(
-                    f"The queue is full, with {self.running} requests running and {self.waiting} waiting. "
-                    "Try again later, or raise max_queue, max_sequences or memory_limit."
+                    f"The queue is full, with {len(self.running)} requests running and {len(self.waiting)} "
+                    "waiting. Try again later, or raise max_queue, max_sequences or memory_limit."
                 )
-            self._waiting.append(sequence)
+            self.waiting.append(sequence)
             self._changed.notify()
 
     def close(self) -> None:
-        """Cancel everything. `serve` returns within a round."""
+        """Cancel everything, and take no more."""
         with self._changed:
             self._closed = True
-            for sequence in (*self._running, *self._waiting):
+            for sequence in (*self.running, *self.waiting):
                 sequence.cancelled = True
             self._changed.notify()
 
-    def serve(self) -> None:
-        while True:
-            with self._changed:
-                while not (self._running or self._waiting):
-                    if self._closed:
-                        return
-                    self._changed.wait()
-            self.step()
-
-    def step(self) -> None:
-        """Let requests leave and join, and run one round."""
-        self._retire()
-        try:
-            self._admit()
-            if self._running:
-                served = self._round.run(self._running)
-                if len(served) < len(self._running):  # the others go first next time
-                    self._running = [
-                        sequence for sequence in self._running if sequence not in served
-                    ] + served
-        except Exception as error:
-            # A whole pass failed, and nothing says for whose sake. The engine must outlive it.
-            if not isinstance(error, SpecdecError):
-                log.exception("A round failed")
-            for sequence in self._running:
-                if sequence.finish_reason is None:
-                    sequence.fail(_for_caller(error))
-        self._retire()
-
-    def _retire(self) -> None:
-        now, finished = self._round.clock(), []
+    def wait_for_work(self) -> bool:
+        """False once the scheduler is closed and has nothing left."""
         with self._changed:
-            for sequence in (*self._running, *self._waiting):
-                sequence.check_interruptions(now)
-                if sequence.finish_reason is not None:
-                    finished.append(sequence)
-            for sequence in finished:
-                if sequence.slot < 0:
-                    self._waiting.remove(sequence)
-                    continue
-                self._running.remove(sequence)
-                self._free.append(sequence.slot)
-                self._touched[sequence.slot] = max(self._touched[sequence.slot], len(sequence.tokens))
-        for sequence in finished:  # after the slot is free, so that a caller's next request finds it
+            self._changed.wait_for(lambda: self.running or self.waiting or self._closed)
+            return bool(self.running or self.waiting)
+
+    def schedule(self) -> Batch | None:
+        """The next pass, or None if nothing runs."""
+        with self._changed:
+            for sequence in list(self.running):
+                while sequence in self.running and not self._cache.extend(sequence):
+                    self._preempt(_youngest(self.running))
+            self._admit()
+            return self._pack() if self.running else None
+
+    def retire(self, now: float) -> None:
+        """Let go of the sequences that have ended, been cancelled or run out of time."""
+        with self._changed:
+            ended = [sequence for sequence in (*self.running, *self.waiting) if sequence.has_ended(now)]
+            for sequence in ended:
+                if sequence in self.running:
+                    # What a failed request leaves may be NaN, and so is no prefix to reuse.
+                    self._release(sequence, reusable=sequence.finish_reason != "error")
+                else:
+                    self.waiting.remove(sequence)
+        for sequence in ended:  # after its slot is free, so that a caller's next request finds that
             sequence.conclude()
 
-    def _vacancies(self, queue: list[Sequence]) -> int:
-        """How many of the queue's first requests could start now."""
-        room = self._token_budget - sum(sequence.max_length for sequence in self._running)
-        for count, sequence in enumerate(queue):
-            room -= sequence.max_length
-            if room < 0 or count == len(self._free):
-                return count
-        return len(queue)
+    def _places_taken(self, queue: list[Sequence]) -> int:
+        """In the queue, by those that cannot start at once. A preempted sequence has had its place."""
+        groups = Counter(s.group for s in queue[self._cache.vacancies(queue) :] if not s.stats.preemptions)
+        return sum(-(-count // GROUP_SIZE) for count in groups.values())
 
     def _admit(self) -> None:
-        while self._waiting and self._vacancies([self._waiting[0]]):
-            slot = self._best_slot(self._waiting[0])
-            with self._changed:
-                sequence = self._waiting.popleft()
-                sequence.slot = slot
-                self._free.remove(slot)
-                self._running.append(sequence)
-            self._make_room()
-            sequence.stats.cached_tokens = self._target.adopt(
-                slot, sequence.tokens, sequence.options.cache_key
-            )
+        while self.waiting:
+            shares = Counter(sequence.group for sequence in self.running)
+            sequence = min(self.waiting, key=lambda waiting: shares[waiting.group])  # the first of equals
+            if self._cache.allocate(sequence):
+                self.waiting.remove(sequence)
+                self.running.append(sequence)
+                if not sequence.stats.preemptions:
+                    sequence.stats.cached_tokens = sequence.num_computed_tokens
+                continue
+            ((largest, share),) = shares.most_common(1)
+            if share < shares[sequence.group] + 2:  # taking a slot from it would only turn the tables
+                return
+            self._preempt(_youngest([running for running in self.running if running.group == largest]))
 
-    def _best_slot(self, sequence: Sequence) -> int:
-        """A slot whose text this request goes on with; or else one whose loss costs least."""
-        held, key = self._target.held, sequence.options.cache_key
-        reusable = {slot: self._target.reusable(slot, sequence.tokens, key) for slot in self._free}
-        closest = max(reusable, key=reusable.__getitem__)
-        if 2 * reusable[closest] > len(held[closest]):
-            return closest
-        if not self._target.prefix_cache:
-            return min(self._free)
-        empty = [slot for slot in self._free if not held[slot]]
-        return min(empty) if empty else self._free[0]
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence, reusable=True)
+        sequence.stats.preemptions += 1
+        self.waiting.insert(0, sequence)
 
-    def _make_room(self) -> None:
-        """Drop cached texts until what is resident, and what is promised, fit the budget."""
+    def _release(self, sequence: Sequence, *, reusable: bool) -> None:
+        self.running.remove(sequence)
+        self._cache.free(sequence, reusable=reusable)
+        self._on_release(sequence)
 
-        def excess() -> int:
-            promised = sum(max(s.max_length, self._touched[s.slot]) for s in self._running)
-            return promised + sum(self._touched[slot] for slot in self._free) - self._token_budget
+    def _pack(self) -> Batch:
+        """Share out one pass, the first sequences first. Those that it leaves out go first next time."""
+        model = self._cache.target.model
+        decoding: list[Sequence] = []
+        prefills: dict[Sequence, Row] = {}
+        width, num_logits = model.max_width, model.max_wanted
+        prefill_width = width if all(sequence.prefilling for sequence in self.running) else SHARED_PREFILL
+        for sequence in self.running[: model.max_rows]:
+            start = sequence.num_computed_tokens
+            size = len(sequence.tokens) - start
+            if not sequence.prefilling:
+                if size <= num_logits and model.padded(size) <= width:
+                    decoding.append(sequence)
+                    width, num_logits = width - model.padded(size), num_logits - size
+            elif num_logits and (chunk := fitting(model, min(size, prefill_width), width)):
+                tokens, temperature = sequence.tokens[start : start + chunk], sequence.sampler.temperature
+                prefills[sequence] = Row(
+                    self._cache.slot(sequence), start, tokens, int(chunk == size), temperature
+                )
+                width, num_logits, prefill_width = (
+                    width - model.padded(chunk),
+                    num_logits - 1,
+                    prefill_width - chunk,
+                )
+        if len(decoding) + len(prefills) < len(self.running):
+            self.running.sort(key=lambda sequence: sequence in prefills or sequence in decoding)
+        return Batch(decoding, prefills, num_logits, alone=len(self.running) == 1)
 
-        for slot in self._free:
-            if self._touched[slot] and excess() > 0:
-                self._release(slot)
-        if excess() > 0:  # only the newcomer's slot can be to blame, with pages left from a longer text
-            self._release(self._running[-1].slot)
 
-    def _release(self, slot: int) -> None:
-        self._touched[slot] = 0
-        self._target.release(slot)
-        if (drafter := self._round.proposer.model_drafter) is not None:
-            drafter.release(slot)
-
-
-def _for_caller(error: Exception) -> SpecdecError:
-    """An error of its own for each caller, since raising one changes its traceback."""
-    if isinstance(error, SpecdecError):
-        copy = type(error)(*error.args)
-    else:
-        copy = ProviderError(f"Decoding failed with {type(error).__name__}: {error}. Please report this.")
-    copy.__cause__ = error
-    return copy
+def _youngest(sequences: list[Sequence]) -> Sequence:
+    return max(reversed(sequences), key=lambda sequence: sequence.arrival)

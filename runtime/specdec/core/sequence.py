@@ -1,14 +1,11 @@
-"""One request in flight. Tokens are committed here, and nowhere else."""
+"""One request in flight."""
 
-from collections.abc import Callable, Collection, Iterable
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Hashable, Iterable
+from typing import Protocol
 
 from specdec.errors import SpecdecError
-from specdec.model import Alternative
 from specdec.results import Chunk, Result, Stats, TokenLogprobs
 from specdec.sampling.sampler import Sampler
-from specdec.speculation.acceptance_stats import Track
-from specdec.speculation.proposal import Guess
 
 Event = Chunk | Result | SpecdecError
 """A listener gets chunks, and then one result or one error."""
@@ -26,6 +23,8 @@ class TextSink(Protocol):
 
 
 class Sequence:
+    """A prompt, the tokens generated so far, and the listener that gets them."""
+
     def __init__(
         self,
         prompt: Iterable[int],
@@ -38,23 +37,21 @@ class Sequence:
     ) -> None:
         self.tokens = list(prompt)
         """The prompt and what has been committed."""
-        self.guesses: list[Guess] = []
-        """The proposal: what may follow `tokens`, not yet verified."""
-        self.alternatives: dict[Alternative, str] = {}
-        """Second guesses for some of the proposal's positions, with their origins. Nothing follows them."""
+        self.num_computed_tokens = 0
+        """How many of them the target's cache holds."""
         self.sampler, self.options, self.end_tokens = sampler, sampler.options, end_tokens
         self.prompt_length = len(self.tokens)
         self.max_length = min(
             context_length, self.prompt_length + (self.options.max_tokens or context_length)
         )
-        self.slot = -1
-        self.notes: dict[str, Any] = {}
-        self.track = Track(sampled=not sampler.greedy)
+        self.arrival = arrival
+        self.group: Hashable = object() if self.options.group is None else self.options.group
+        """Slots are shared out fairly between groups."""
         self.stats = Stats(prompt_tokens=self.prompt_length)
         self.cancelled = False
         """Any thread may set this."""
         self.finish_reason: str | None = None
-        self._text, self._listener, self._arrival = text, listener, arrival
+        self._text, self._listener = text, listener
         self._error: SpecdecError | None = None
         self._pieces: list[str] = []
         self._origins: list[str] = []
@@ -63,22 +60,11 @@ class Sequence:
 
     @property
     def prefilling(self) -> bool:
-        return len(self.tokens) == self.prompt_length
+        """It is reading its prompt, or all its tokens again after a preemption."""
+        # A decoding sequence has one token that is not cached, or two if the first was an alternative.
+        return len(self.tokens) == self.prompt_length or len(self.tokens) - self.num_computed_tokens > 2
 
-    def can_guess(self) -> bool:
-        """A guess is of use only if the token that it leads to may still be committed."""
-        guesses = self.guesses
-        return (
-            len(self.tokens) + len(guesses) + 1 < self.max_length
-            and self.finish_reason is None
-            and not (guesses and guesses[-1].token in self.end_tokens)
-        )
-
-    def propose(self, guess: Guess) -> None:
-        self.guesses.append(guess)
-        self.sampler.advance(guess.token)
-
-    def commit(self, token: int, origin: str, logprobs: TokenLogprobs | None) -> None:
+    def append(self, token: int, origin: str, logprobs: TokenLogprobs | None) -> None:
         """Append one token, and check every way to stop."""
         self.tokens.append(token)
         self._origins.append(origin)
@@ -89,27 +75,27 @@ class Sequence:
         if ended or self._text.stopped or len(self.tokens) >= self.max_length:
             piece += self._text.flush()
             self.finish_reason = "stop" if ended or self._text.stopped else "length"
-        else:
-            self.sampler.advance(token)
         self._pieces.append(piece)
 
     def publish(self, now: float, rejected: list[int]) -> None:
         """Hand the listener the tokens of this round."""
         start, self._published = self._published, len(self._pieces)
         if not start:
-            self.stats.time_to_first_token = now - self._arrival
-        elif (elapsed := now - self._arrival - self.stats.time_to_first_token) > 0:
+            self.stats.time_to_first_token = now - self.arrival
+        elif (elapsed := now - self.arrival - self.stats.time_to_first_token) > 0:
             self.stats.tokens_per_second = (self._published - 1) / elapsed
         pieces, token_ids = self._pieces[start:], self.tokens[self.prompt_length + start :]
         logprobs = None if self.options.logprobs is None else self._logprobs[start:]
         self._listener(Chunk("".join(pieces), token_ids, self._origins[start:], pieces, rejected, logprobs))
 
-    def check_interruptions(self, now: float) -> None:
+    def has_ended(self, now: float) -> bool:
+        """This is where a cancellation or a timeout takes effect."""
         timeout = self.options.timeout
         if self.finish_reason is None and self.cancelled:
             self.finish_reason = "cancelled"
-        if self.finish_reason is None and timeout is not None and now - self._arrival >= timeout:
+        if self.finish_reason is None and timeout is not None and now - self.arrival >= timeout:
             self.finish_reason = "timeout"
+        return self.finish_reason is not None
 
     def fail(self, error: SpecdecError) -> None:
         self.finish_reason, self._error = "error", self._error or error
@@ -117,7 +103,6 @@ class Sequence:
     def conclude(self) -> None:
         """Hand the listener its last event."""
         assert self.finish_reason is not None
-        self.notes.clear()
         if self._error is not None:
             return self._listener(self._error)
         if self.finish_reason in ("cancelled", "timeout") and (held := self._text.flush()):

@@ -6,30 +6,29 @@ import os
 import queue
 import threading
 import time
+import uuid
 import weakref
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, Self, Unpack
 
 from specdec.bundle import Manifest
-from specdec.core.prefix_cache import Ledger
+from specdec.core import loop
+from specdec.core.kv_cache_manager import KVCacheManager
 from specdec.core.round import Round
 from specdec.core.scheduler import Scheduler
 from specdec.core.sequence import Event, Sequence
+from specdec.engine.assembly import assemble
 from specdec.engine.loading import EngineSettings, Models, load_models, open_bundle
 from specdec.engine.streams import AsyncStream, Listener, Stream
+from specdec.engine.threads import SideThread, drain_at_exit, native_call
 from specdec.engine.validation import RequestValidator
 from specdec.errors import InvalidRequest, SpecdecError
 from specdec.options import Prompt, RequestOptions
 from specdec.results import Result
 from specdec.speculation.calibration import calibrate
-from specdec.speculation.drafters.draft_model import ModelDrafter
-from specdec.speculation.drafters.forced import GrammarDrafter
-from specdec.speculation.drafters.lookup import LookupDrafter
-from specdec.speculation.drafters.retokenized import RetokenizedDrafter
+from specdec.speculation.drafters import Resources
 from specdec.speculation.planner import Planner
-from specdec.speculation.proposal import CostlyDrafter
-from specdec.speculation.proposer import Proposer
 from specdec.text import Tokenizer
 
 
@@ -52,16 +51,15 @@ class Engine:
 
         planner = Planner(target.padded, target.max_width)
         calibrate(planner, target, models.draft, time.perf_counter)
-        model_drafter = _model_drafter(models, tokenizer, settings.prefix_cache)
-        proposer = Proposer(planner, [GrammarDrafter(), LookupDrafter()], model_drafter, time.perf_counter)
-        beside = ThreadPoolExecutor(1, "specdec-target") if models.side_by_side else None
-        round_ = Round(Ledger(target, settings.prefix_cache), proposer, time.perf_counter, beside)
-        self._scheduler = Scheduler(round_, settings.max_queue, models.token_budget)
-        thread = threading.Thread(
-            target=_serve, args=(self._scheduler, models, beside), name="specdec", daemon=True
-        )
+        cache = KVCacheManager(target, models.token_budget, settings.prefix_cache)
+        resources = Resources(cache, models.draft, _tokenizers(models, tokenizer))
+        beside = SideThread("specdec-target") if models.side_by_side else None
+        round_ = assemble(resources, planner, settings.max_queue, time.perf_counter, beside)
+        self._scheduler, self._process = round_.scheduler, os.getpid()
+        thread = threading.Thread(target=_serve, args=(round_, models, beside), name="specdec", daemon=True)
         thread.start()
-        self._shut_down = weakref.finalize(self, _shut_down, self._scheduler, thread)
+        self._shut_down = weakref.finalize(self, _shut_down, self._scheduler, thread, self._process)
+        drain_at_exit()
 
     @classmethod
     def load(
@@ -131,10 +129,14 @@ class Engine:
         """Results in the order of the prompts, which share passes. All are checked before any runs."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise InvalidRequest("generate_batch takes a list of prompts. For one prompt, use generate.")
+        self._check_process()
         resolved, todo = self._validator.options(options), []
+        if resolved.group is None:
+            resolved = replace(resolved, group=uuid.uuid4().hex)
         for index, prompt in enumerate(prompts):
             try:
-                todo.append(self._validator.checked_ids(prompt, resolved))
+                with native_call():
+                    todo.append(self._validator.checked_ids(prompt, resolved))
             except InvalidRequest as error:
                 raise type(error)(f"Prompt {index}: {error}") from error
 
@@ -144,13 +146,12 @@ class Engine:
         try:
             while len(results) < len(todo):
                 # No more at once than there are slots, which leaves the queue to other callers.
-                while len(running) < self.max_sequences and (index := len(results) + len(running)) < len(
-                    todo
+                for index in range(
+                    len(results) + len(running), min(len(todo), len(results) + self.max_sequences)
                 ):
-                    listener = functools.partial(_tag, events, index)
-                    running[index] = self._validator.sequence(
-                        todo[index], resolved, listener, time.perf_counter()
-                    )
+                    listener, now = functools.partial(_tag, events, index), time.perf_counter()
+                    with native_call():
+                        running[index] = self._validator.sequence(todo[index], resolved, listener, now)
                     self._scheduler.submit(running[index], bounded=False)
                 index, event = events.get()
                 if isinstance(event, SpecdecError):
@@ -165,19 +166,19 @@ class Engine:
 
     def tokenize(self, prompt: Prompt, *, tools: Any = None, template_args: Any = None) -> list[int]:
         """The ids that `generate` would give the model for this prompt."""
-        return self._validator.tokenize(
-            prompt, self._validator.options({"tools": tools, "template_args": template_args})
-        )
+        options = self._validator.options({"tools": tools, "template_args": template_args})
+        with native_call():
+            return self._validator.tokenize(prompt, options)
 
     @property
     def running(self) -> int:
         """Requests that hold a slot."""
-        return self._scheduler.running
+        return len(self._scheduler.running)
 
     @property
     def waiting(self) -> int:
         """Requests in the queue."""
-        return self._scheduler.waiting
+        return len(self._scheduler.waiting)
 
     def close(self) -> None:
         """Cancel all requests and free the models."""
@@ -190,10 +191,18 @@ class Engine:
         self.close()
 
     def _prepare(self, prompt: Prompt, given: RequestOptions, listener: Listener) -> Sequence:
+        self._check_process()
         arrival, options = time.perf_counter(), self._validator.options(given)
-        return self._validator.sequence(
-            self._validator.checked_ids(prompt, options), options, listener, arrival
-        )
+        with native_call():
+            ids = self._validator.checked_ids(prompt, options)
+            return self._validator.sequence(ids, options, listener, arrival)
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise InvalidRequest(
+                "This engine was loaded before a fork, and its threads exist only in the parent process. "
+                "Load one in each child: with gunicorn, leave out --preload."
+            )
 
     def _submit(self, prompt: Prompt, given: RequestOptions, listener: Listener) -> Sequence:
         sequence = self._prepare(prompt, given, listener)
@@ -201,31 +210,31 @@ class Engine:
         return sequence
 
 
-def _model_drafter(models: Models, tokenizer: Tokenizer, prefix_cache: bool) -> CostlyDrafter | None:
+def _tokenizers(models: Models, target: Tokenizer) -> tuple[Tokenizer, Tokenizer] | None:
+    """The draft's and the target's, if they differ."""
     manifest = models.bundle.manifest
-    if models.draft is None or manifest.draft is None:
+    if manifest.draft is None or manifest.draft.tokenizer == manifest.target.tokenizer:
         return None
-    if manifest.draft.tokenizer == manifest.target.tokenizer:
-        return ModelDrafter(models.draft, prefix_cache)
-    draft_tokenizer = Tokenizer.load(models.bundle.path(manifest.draft.tokenizer))
-    return RetokenizedDrafter(models.draft, draft_tokenizer, tokenizer, prefix_cache)
+    return Tokenizer.load(models.bundle.path(manifest.draft.tokenizer)), target
 
 
 def _tag(events: "queue.SimpleQueue[tuple[int, Event]]", index: int, event: Event) -> None:
     events.put((index, event))
 
 
-def _serve(scheduler: Scheduler, models: Models, beside: ThreadPoolExecutor | None) -> None:
+def _serve(round_: Round, models: Models, beside: SideThread | None) -> None:
     try:
-        scheduler.serve()
+        loop.serve(round_)
     finally:
         if beside is not None:
             beside.shutdown()
         models.close()
 
 
-def _shut_down(scheduler: Scheduler, thread: threading.Thread) -> None:
+def _shut_down(scheduler: Scheduler, thread: threading.Thread, process: int) -> None:
     """Also runs when an engine is collected, and at exit, where a pass still running would crash."""
+    if os.getpid() != process:  # in a forked child, a thread that is gone may hold the scheduler's lock
+        return
     scheduler.close()
     if thread is not threading.current_thread():
         thread.join()

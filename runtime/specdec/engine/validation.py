@@ -11,6 +11,7 @@ from specdec.core.sequence import Event, Sequence
 from specdec.errors import ContextOverflow, InvalidRequest
 from specdec.options import Options, Prompt, RequestOptions
 from specdec.sampling.sampler import Sampler
+from specdec.speculation.drafters import DRAFTERS
 from specdec.text import TextStream, Tokenizer
 from specdec.text.grammar import Grammars
 
@@ -19,6 +20,8 @@ MAX_PROMPT_CHARACTERS = 8 << 20
 
 
 class RequestValidator:
+    """Checks a request and turns it into a `Sequence`, on the caller's thread."""
+
     def __init__(self, manifest: Manifest, tokenizer: Tokenizer, context_length: int) -> None:
         self._manifest, self._tokenizer, self._context_length = manifest, tokenizer, context_length
         self._vocab_size = manifest.target.vocab_size
@@ -27,6 +30,9 @@ class RequestValidator:
 
     def options(self, given: RequestOptions) -> Options:
         options = Options.resolve(given, self._manifest.sampling)
+        if options.speculate not in ("auto", "off", *DRAFTERS):
+            known = ", ".join(sorted(DRAFTERS))
+            raise InvalidRequest(f"speculate must be auto, off, {known}, not {options.speculate!r:.40}.")
         if options.speculate == "draft" and self._manifest.draft is None:
             raise InvalidRequest(
                 'The bundle has no draft model. Use speculate="auto", or export with --draft.'

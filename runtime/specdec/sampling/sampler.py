@@ -12,9 +12,9 @@ from specdec.results import TokenLogprobs
 from specdec.sampling import acceptance
 from specdec.sampling.distribution import Chance, Distribution, RandomChance, race
 from specdec.sampling.filters import Candidates, best, filtered, filtered_row
+from specdec.sampling.guess import Guess
 from specdec.sampling.processors import Grammar, processors_for
 from specdec.sampling.tail import SplitDistribution
-from specdec.speculation.proposal import Guess
 
 _ALL = slice(None)
 

@@ -10,7 +10,7 @@ The planner is deterministic and sees numbers only: it is told timings, and neve
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from specdec.speculation.acceptance_stats import HitRates, Track
+from specdec.speculation.acceptance_stats import AcceptanceRates, AcceptanceStats
 from specdec.speculation.costs import WIDEST, DraftCost, TargetCost
 
 LOOKAHEAD = 8
@@ -31,9 +31,9 @@ READING_GAIN = 0.15
 class Question(NamedTuple):
     """Should the draft model be asked about this sequence's next position?"""
 
-    track: Track
+    stats: AcceptanceStats
     free_rate: float
-    """The hit rate of the best offer to be had without it."""
+    """The acceptance rate of the best offer to be had without it."""
     unread: range
     """The positions that the draft model has to read first."""
     horizon: int
@@ -42,7 +42,7 @@ class Question(NamedTuple):
 
 class Planner:
     def __init__(self, padded: Callable[[int], int], max_width: int) -> None:
-        self.hit_rates = HitRates()
+        self.rates = AcceptanceRates()
         self.target_cost = TargetCost()
         self.draft_cost = DraftCost()
         self.width = 0
@@ -60,11 +60,11 @@ class Planner:
         self._overlap_chances = 0
         self._overlap_gain = 0.0
 
-    def begin(self, tracks: Sequence[Track], context: int, other_tokens: int) -> None:
+    def begin(self, all_stats: Sequence[AcceptanceStats], context: int, other_tokens: int) -> None:
         """Start a round. `other_tokens`, of prefills, share the pass."""
         self._rounds += 1
-        rows = len(tracks)
-        self.width = other_tokens + sum([self._padded[track.width] for track in tracks])
+        rows = len(all_stats)
+        self.width = other_tokens + sum([self._padded[stats.width] for stats in all_stats])
         self._curve = self.target_cost.curve(rows, context, min(self._max_width, WIDEST, self.width + 80))
         self._plain_token = self._curve[rows * self._padded[1]] / rows
         speed_up = max(1.0, self._earned / self._spent) if self._spent else 1.0
@@ -76,19 +76,19 @@ class Planner:
         """The draft model did not pay for a large batch just now, and weighing that takes time too."""
         return self._rounds < self._rest_until
 
-    def fits(self, track: Track) -> bool:
-        width, padded = track.width, self._padded
+    def fits(self, stats: AcceptanceStats) -> bool:
+        width, padded = stats.width, self._padded
         return width + 1 < len(padded) and self.width + padded[width + 1] - padded[width] < len(self._curve)
 
-    def add(self, track: Track, rate: float) -> None:
+    def add(self, stats: AcceptanceStats, rate: float) -> None:
         """Account for a guess that was taken."""
-        self.width += self._padded[track.width + 1] - self._padded[track.width]
-        track.width += 1
-        track.survival *= rate
+        self.width += self._padded[stats.width + 1] - self._padded[stats.width]
+        stats.width += 1
+        stats.survival *= rate
 
-    def worth_verifying(self, track: Track, rate: float, from_model: bool) -> bool:
+    def worth_verifying(self, stats: AcceptanceStats, rate: float, from_model: bool) -> bool:
         later_cost = self._price * self.draft_cost.step if from_model else 0.0
-        return self._profit(track, rate, rate, later_cost, enough=0.0) > 0
+        return self._profit(stats, rate, rate, later_cost, enough=0.0) > 0
 
     def add_alternatives(self, chances: Sequence[float]) -> int:
         """How many alternatives are worth a row each, given their chances of a hit, the highest first."""
@@ -112,45 +112,45 @@ class Planner:
         step, own = self._price * self.draft_cost.step, self._price * self.draft_cost.per_sequence
         share = own + (step - own) / len(questions)
         gains = []
-        for track, free_rate, unread, horizon in questions:
-            model_rate = self.hit_rates.of_model(track).value
+        for stats, free_rate, unread, horizon in questions:
+            model_rate = self.rates.of_model(stats).value
             high, low = max(free_rate, model_rate), min(free_rate, model_rate)
             with_model = high + 0.5 * low * (1 - high)  # two sources are right more often than either
             later_cost = share if model_rate > free_rate else 0.0
-            gain = self._profit(track, with_model, high, later_cost)
+            gain = self._profit(stats, with_model, high, later_cost)
             if free_rate:
-                gain -= self._profit(track, free_rate, high, later_cost)
+                gain -= self._profit(stats, free_rate, high, later_cost)
             # Tokens read now need not be read later, so a backlog is an investment for the rounds to come.
             investment = self._price * self.draft_cost.catching_up(unread)
             gains.append(gain - own - investment / max(1.0, horizon / TOKENS_FOR_A_GAIN))
         if sum([gain for gain in gains if gain > 0]) > step - own:
             self._allowance = 0.0
             return [gain > 0 for gain in gains]
-        if all(question.track.width == 1 for question in questions):
+        if all(question.stats.width == 1 for question in questions):
             self._rest_until = self._rounds + len(questions) // SEQUENCES_FOR_A_REST
         return self._probe(questions)
 
     def _probe(self, questions: Sequence[Question]) -> list[bool]:
         """Wake a dormant draft model for one step, if enough time has been put by."""
         answers = [False] * len(questions)
-        for index, (track, _, unread, _) in enumerate(questions):
+        for index, (stats, _, unread, _) in enumerate(questions):
             seconds = self.draft_cost.step + self.draft_cost.catching_up(unread)
-            if track.width == 1 and self._allowance >= seconds:
+            if stats.width == 1 and self._allowance >= seconds:
                 self._allowance -= seconds
-                self.hit_rates.of_model(track).doubt()
+                self.rates.of_model(stats).discount()
                 answers[index] = True
                 break
         return answers
 
     def _profit(
-        self, track: Track, rate: float, later_rate: float, later_cost: float, enough: float = 1e9
+        self, stats: AcceptanceStats, rate: float, later_rate: float, later_cost: float, enough: float = 1e9
     ) -> float:
-        """Tokens gained, less their cost, by a guess of hit rate `rate` and the best number after it."""
+        """Tokens gained, less their cost, by a guess of acceptance rate `rate` and the best number after it."""
         curve, padded, price = self._curve, self._padded, self._row_price
-        others = self.width - padded[track.width]
-        survival = track.survival * rate
+        others = self.width - padded[stats.width]
+        survival = stats.survival * rate
         earned, best = price * curve[self.width], 0.0
-        for row in padded[track.width + 1 : track.width + 1 + LOOKAHEAD]:
+        for row in padded[stats.width + 1 : stats.width + 1 + LOOKAHEAD]:
             if others + row >= len(curve):
                 break
             earned += survival
@@ -162,13 +162,13 @@ class Planner:
             earned -= later_cost
         return best
 
-    def overlap_steps(self, track: Track) -> int:
+    def overlap_steps(self, stats: AcceptanceStats) -> int:
         """How many draft steps to run beside the coming pass. They are tried now and then, gain or not."""
         self._overlap_chances += 1
         period = 2 if self._overlap_chances < OVERLAP_TRIAL_EVERY else OVERLAP_TRIAL_EVERY
         if (self._overlap_gain > 0) == (self._overlap_chances % period == 0):
             return 0
-        steps = min(track.width, int(self._curve[self.width] / max(self.draft_cost.step, 1e-9)))
+        steps = min(stats.width, int(self._curve[self.width] / max(self.draft_cost.step, 1e-9)))
         return steps if steps > 1 else 0  # the first only guesses the bonus token, which comes free
 
     def observe_overlap(self, seconds: float, steps_saved: int) -> None:

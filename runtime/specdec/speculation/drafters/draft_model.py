@@ -2,19 +2,20 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from specdec.core.prefix_cache import Ledger, common_prefix
+from specdec.core.draft import Outcome
+from specdec.core.kv_cache_manager import KVCacheManager
+from specdec.core.prefix_cache import common_prefix
 from specdec.core.sequence import Sequence
-from specdec.errors import SpecdecError
 from specdec.model import Floats, Ids, Model, Row, Scores, fitting, not_a_number
-from specdec.sampling.sampler import Sampler
+from specdec.sampling.guess import Guess
 from specdec.speculation.drafters.skimming import skim
-from specdec.speculation.proposal import Offer
+from specdec.speculation.proposal import Budget, ModelBasedDrafter, Offer
 
 _CONFIDENCE_CLASSES = (0.15, 0.25, 0.35, 0.5, 0.65, 0.8, 0.92, 0.98)
 _PRIORS = (0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.88, 0.94)
@@ -23,92 +24,87 @@ _LEADERS = 5
 
 
 @dataclass(slots=True)
-class _Notes:
+class _State:
+    slot: int
     text: list[int]
-    """The committed tokens as the draft reads them: without the `skipped` ones."""
+    """The committed tokens as the draft model reads them, which is without those that it skimmed over."""
     agreed: int
-    """The draft's cache is known to hold this many of them."""
-    skipped: int = 0
+    """Its cache is known to hold this many of them."""
 
 
-class ModelDrafter:
-    origin = "draft"
+class DraftModelDrafter(ModelBasedDrafter):
+    """Each position takes a pass, which the planner buys one at a time. So a draft has one offer."""
 
-    def __init__(self, model: Model, prefix_cache: bool = True) -> None:
-        self._model = model
-        self._ledger = Ledger(model, prefix_cache)
+    def __init__(self, model: Model, manager: KVCacheManager) -> None:
+        self._model, self._manager, self._cache = model, manager, manager.add_model(model)
+        self._states: dict[Sequence, _State] = {}
 
-    def unread(self, sequence: Sequence) -> range | None:
-        notes = self._notes(sequence)
-        length = len(notes.text) + len(sequence.guesses)
-        if length > self._model.context_length:  # the target goes on alone
-            return None
-        return range(self._read(sequence, notes), length)
-
-    def skim(self, sequence: Sequence) -> None:
-        notes = self._notes(sequence)
-        notes.skipped += skim(notes.text, notes.agreed)
-
-    def offer(self, sequences: list[Sequence]) -> list[Offer | None]:
-        model = self._model
+    def propose(self, sequences: list[Sequence], budgets: list[Budget]) -> list[Iterable[Offer]]:
+        model, room = self._model, self._model.max_width
         rows: dict[Sequence, Row] = {}
-        room = model.max_width
-        for sequence in sequences:
-            if len(rows) < model.max_rows and (row := self._row(sequence, room)) is not None:
+        for sequence, budget in zip(sequences, budgets, strict=True):
+            if len(rows) < model.max_rows and (row := self._row(sequence, budget.guesses, room)) is not None:
                 rows[sequence] = row
                 room -= model.padded(len(row.tokens))
-        offers: dict[Sequence, Offer | None] = {}
-        if rows:
-            scores = self._ledger.forward(list(rows.values()))
-            for index, sequence in enumerate([sequence for sequence, row in rows.items() if row.wanted]):
-                try:
-                    offers[sequence] = self._offer(sequence.sampler, scores, index)
-                except SpecdecError as error:
-                    self.release(sequence.slot)
-                    sequence.fail(error)
-        return [offers.get(sequence) for sequence in sequences]
+        if not rows:
+            return [()] * len(sequences)
+        scores = self._cache.forward(list(rows.values()))
+        scored = [sequence for sequence, row in rows.items() if row.wanted]
+        drafts = {sequence: self._draft(sequence, scores, index) for index, sequence in enumerate(scored)}
+        return [drafts.get(sequence, ()) for sequence in sequences]
 
-    def release(self, slot: int) -> None:
-        self._ledger.release(slot)
+    def on_verified(self, outcome: Outcome) -> None:
+        if state := self._states.get(outcome.sequence):
+            state.text += [choice.token for choice in outcome.choices]
 
-    def _notes(self, sequence: Sequence) -> _Notes:
-        """The request's notes, brought up to its committed tokens."""
-        tokens = sequence.tokens
-        notes: _Notes | None = sequence.notes.get(self.origin)
-        if notes is None:
-            agreed = self._ledger.adopt(sequence.slot, tokens, sequence.options.cache_key)
-            notes = sequence.notes[self.origin] = _Notes([], agreed)
-        text, held = notes.text, self._ledger.held[sequence.slot]
-        text += tokens[len(text) + notes.skipped :]
-        notes.agreed = common_prefix(held, text, min(notes.agreed, len(held)))
-        return notes
+    def release(self, sequence: Sequence) -> None:
+        self._states.pop(sequence, None)
 
-    def _read(self, sequence: Sequence, notes: _Notes) -> int:
-        """How much of the text and the guesses is cached. Never all: the last is to be scored."""
-        read, held = notes.agreed, self._ledger.held[sequence.slot]
-        if read == len(notes.text):
-            for guess in sequence.guesses:
-                if read == len(held) or held[read] != guess.token:
+    def unread(self, sequence: Sequence, guesses: list[Guess]) -> range | None:
+        state = self._state(sequence)
+        length = len(state.text) + len(guesses)
+        if length > self._model.context_length:  # the target goes on alone
+            return None
+        return range(self._cached(state, guesses), length)
+
+    def skim(self, sequence: Sequence, guesses: list[Guess]) -> None:
+        state = self._state(sequence)
+        skim(state.text, state.agreed)
+
+    def _state(self, sequence: Sequence) -> _State:
+        if sequence not in self._states:
+            slot = self._manager.slot(sequence)
+            agreed = self._cache.adopt(slot, sequence.tokens, sequence.options.cache_key)
+            self._states[sequence] = _State(slot, list(sequence.tokens), agreed)
+        return self._states[sequence]
+
+    def _cached(self, state: _State, guesses: list[Guess]) -> int:
+        """How much of the text and the guesses the cache holds. Never all: the last is to be scored."""
+        held = self._cache.tokens[state.slot]
+        count = state.agreed = common_prefix(held, state.text, min(state.agreed, len(held)))
+        if count == len(state.text):
+            for guess in guesses:
+                if count == len(held) or held[count] != guess.token:
                     break
-                read += 1
-        return min(read, len(notes.text) + len(sequence.guesses) - 1)
+                count += 1
+        return min(count, len(state.text) + len(guesses) - 1)
 
-    def _row(self, sequence: Sequence, room: int) -> Row | None:
+    def _row(self, sequence: Sequence, guesses: list[Guess], room: int) -> Row | None:
         """The tokens to read next: all that are unread, if they fit in `room`."""
-        notes = self._notes(sequence)
-        start = self._read(sequence, notes)
-        unread = notes.text[start : start + room + 1]
-        unread += [guess.token for guess in sequence.guesses[max(0, start - len(notes.text)) :]]
+        state = self._state(sequence)
+        start = self._cached(state, guesses)
+        unread = state.text[start : start + room + 1]
+        unread += [guess.token for guess in guesses[max(0, start - len(state.text)) :]]
         size = fitting(self._model, len(unread), room)
         if not size or start + len(unread) > self._model.context_length:
             return None
-        return Row(
-            sequence.slot, start, unread[:size], int(size == len(unread)), sequence.sampler.temperature
-        )
+        return Row(state.slot, start, unread[:size], int(size == len(unread)), sequence.sampler.temperature)
 
-    def _offer(self, sampler: Sampler, scores: Scores, index: int) -> Offer | None:
-        mass = scores.mass.item(index)
+    def _draft(self, sequence: Sequence, scores: Scores, index: int) -> Iterator[Offer]:
+        """Lazy, so that what goes wrong here concerns this sequence alone."""
+        sampler, mass = sequence.sampler, scores.mass.item(index)
         if not 0 < mass < math.inf:
+            self._cache.release(self._states[sequence].slot)
             raise not_a_number(self._model)
         q, token = None, None
         if sampler.is_plain_greedy:
@@ -123,9 +119,9 @@ class ModelDrafter:
             token = int(ids[leader]) if q is None else None
             leaders = partial(_leaders, ids, weights)
         else:
-            return None
+            return
         level = bisect_right(_CONFIDENCE_CLASSES, confidence)
-        return Offer(self.origin, token, level, _PRIORS[level], q, belief, leaders)
+        yield Offer("draft", token, level, _PRIORS[level], q, belief, leaders)
 
 
 def _leaders(ids: Ids, weights: Floats) -> Iterable[tuple[int, float]]:

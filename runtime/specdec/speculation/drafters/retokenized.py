@@ -7,14 +7,17 @@ is, and the output stays exact however roughly the two tokenizers meet.
 
 import math
 from bisect import bisect_right
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from specdec.core.prefix_cache import Ledger, common_prefix
+from specdec.core.kv_cache_manager import KVCacheManager
+from specdec.core.prefix_cache import common_prefix
 from specdec.core.sequence import Sequence
 from specdec.model import Model, Row, Scores, fitting, not_a_number
+from specdec.sampling.guess import Guess
 from specdec.speculation.drafters.skimming import skim
-from specdec.speculation.proposal import Offer
+from specdec.speculation.proposal import Budget, ModelBasedDrafter, Offer
 from specdec.text import Tokenizer
 from specdec.text.spelling import Speller
 
@@ -25,7 +28,7 @@ _SECOND_OPINIONS = 8
 
 
 @dataclass(slots=True)
-class _Notes:
+class _State:
     """One request in the draft's tokens. Only its last word is split again as the text grows."""
 
     ids: list[int]
@@ -40,70 +43,72 @@ class _Notes:
     """The draft's latest token: the text's length before it, its bytes, and its confidence class."""
 
 
-class RetokenizedDrafter:
-    origin = "draft"
-
+class RetokenizedDrafter(ModelBasedDrafter):
     def __init__(
-        self, model: Model, draft_tokenizer: Tokenizer, target_tokenizer: Tokenizer, prefix_cache: bool = True
+        self, model: Model, manager: KVCacheManager, draft_tokenizer: Tokenizer, target_tokenizer: Tokenizer
     ) -> None:
-        self._model = model
-        self._ledger = Ledger(model, prefix_cache)
+        self._model, self._manager, self._cache = model, manager, manager.add_model(model)
+        self._states: dict[Sequence, _State] = {}
         self._draft, self._target = Speller(draft_tokenizer), Speller(target_tokenizer)
         self._target.first(b" ")  # builds its table now, not in the first round
         marked, plain = (draft_tokenizer.encode("a", add_special_tokens=flag) for flag in (True, False))
         self._opening = marked[: marked.index(plain[0])] if plain else []  # its BOS, if it takes one
 
-    def unread(self, sequence: Sequence) -> range | None:
-        notes = self._notes(sequence)
-        if self._leftover(sequence, notes):
-            return range(0)
-        if not 0 < len(notes.ids) <= self._model.context_length:  # the target goes on alone
-            return None
-        return range(self._read(sequence, notes), len(notes.ids))
-
-    def skim(self, sequence: Sequence) -> None:
-        notes = self._notes(sequence)
-        read, settled = self._read(sequence, notes), notes.ids[: notes.settled_ids]
-        skim(settled, read)
-        notes.ids[: notes.settled_ids], notes.settled_ids = settled, len(settled)
-
-    def offer(self, sequences: list[Sequence]) -> list[Offer | None]:
+    def propose(self, sequences: list[Sequence], budgets: list[Budget]) -> list[Iterable[Offer]]:
         model, room = self._model, self._model.max_width
         most_rows = min(model.max_rows, model.max_wanted // 2)
-        offers: dict[Sequence, Offer | None] = {}
+        drafts: dict[Sequence, Iterable[Offer]] = {}
         rows: dict[Sequence, Row] = {}
-        for sequence in sequences:
-            unread, notes = self.unread(sequence), self._notes(sequence)
-            if leftover := self._leftover(sequence, notes):
-                offers[sequence] = self._translate(leftover, notes.forecast[2], continued=True)
+        for sequence, (guesses, _) in zip(sequences, budgets, strict=True):
+            unread, state = self.unread(sequence, guesses), self._states[sequence]
+            if leftover := self._leftover(sequence, guesses, state):
+                drafts[sequence] = filter(
+                    None, [self._translate(leftover, state.forecast[2], continued=True)]
+                )
             elif unread and len(rows) < most_rows and (size := fitting(model, len(unread), room)):
-                start, wanted = unread.start, self._wanted(notes) if size == len(unread) else 0
-                rows[sequence] = Row(sequence.slot, start, notes.ids[start : start + size], wanted)
+                start, wanted = unread.start, self._wanted(state) if size == len(unread) else 0
+                rows[sequence] = Row(
+                    self._manager.slot(sequence), start, state.ids[start : start + size], wanted
+                )
                 room -= model.padded(size)
         if rows:
-            scores, end = self._ledger.forward(list(rows.values())), 0
+            scores, end = self._cache.forward(list(rows.values())), 0
             for sequence, row in rows.items():
                 if row.wanted:
                     end += row.wanted
-                    offers[sequence] = self._offer(sequence, scores, end - 1, heal=row.wanted == 2)
-        return [offers.get(sequence) for sequence in sequences]
+                    drafts[sequence] = self._lazy_draft(sequence, scores, end - 1, heal=row.wanted == 2)
+        return [drafts.get(sequence, ()) for sequence in sequences]
 
-    def release(self, slot: int) -> None:
-        self._ledger.release(slot)
+    def release(self, sequence: Sequence) -> None:
+        self._states.pop(sequence, None)
 
-    def _notes(self, sequence: Sequence) -> _Notes:
-        """The request's notes, brought up to its tokens and guesses."""
-        notes: _Notes | None = sequence.notes.get(self.origin)
-        if notes is None:
-            notes = sequence.notes[self.origin] = _Notes(list(self._opening), len(self._opening))
+    def unread(self, sequence: Sequence, guesses: list[Guess]) -> range | None:
+        state = self._state(sequence, guesses)
+        if self._leftover(sequence, guesses, state):
+            return range(0)
+        if not 0 < len(state.ids) <= self._model.context_length:  # the target goes on alone
+            return None
+        return range(self._read(sequence, state), len(state.ids))
+
+    def skim(self, sequence: Sequence, guesses: list[Guess]) -> None:
+        state = self._state(sequence, guesses)
+        read, settled = self._read(sequence, state), state.ids[: state.settled_ids]
+        skim(settled, read)
+        state.ids[: state.settled_ids], state.settled_ids = settled, len(settled)
+
+    def _state(self, sequence: Sequence, guesses: list[Guess]) -> _State:
+        """The sequence in the draft's tokens, brought up to its last guess."""
+        state = self._states.get(sequence)
+        if state is None:
+            state = self._states[sequence] = _State(list(self._opening), len(self._opening))
         tokens = sequence.tokens
-        if (cut := self._last_word(tokens, notes.settled_tokens)) > notes.settled_tokens:
-            self._respell(notes, tuple(tokens[notes.settled_tokens : cut]))
-            notes.settled_tokens, notes.settled_ids, notes.tail = cut, len(notes.ids), ()
-        tail = (*tokens[notes.settled_tokens :], *(guess.token for guess in sequence.guesses))
-        if tail != notes.tail:
-            self._respell(notes, tail)
-        return notes
+        if (cut := self._last_word(tokens, state.settled_tokens)) > state.settled_tokens:
+            self._respell(state, tuple(tokens[state.settled_tokens : cut]))
+            state.settled_tokens, state.settled_ids, state.tail = cut, len(state.ids), ()
+        tail = (*tokens[state.settled_tokens :], *(guess.token for guess in guesses))
+        if tail != state.tail:
+            self._respell(state, tail)
+        return state
 
     def _last_word(self, tokens: list[int], settled: int) -> int:
         """Where the last word begins. Tokenizers split before a space, so what precedes it is final."""
@@ -114,54 +119,56 @@ class RetokenizedDrafter:
                 return index
         return settled if floor == settled else len(tokens) - _LONGEST_TAIL // 2
 
-    def _respell(self, notes: _Notes, tail: tuple[int, ...]) -> None:
+    def _respell(self, state: _State, tail: tuple[int, ...]) -> None:
         data = b"".join(map(self._target.tokenizer.token_bytes, tail))
-        if not notes.settled_tokens and self._draft.tokenizer.drops_first_space:
+        if not state.settled_tokens and self._draft.tokenizer.drops_first_space:
             data = b" " + data.removeprefix(b" ")  # as its own texts begin
-        notes.ids[notes.settled_ids :], notes.tail = self._draft.spell(data), tail
+        state.ids[state.settled_ids :], state.tail = self._draft.spell(data), tail
 
-    def _read(self, sequence: Sequence, notes: _Notes) -> int:
+    def _read(self, sequence: Sequence, state: _State) -> int:
         """How many of the draft's ids its cache holds. Never all: the last is to be scored."""
-        if notes.agreed is None:
-            notes.agreed = self._ledger.adopt(sequence.slot, notes.ids, sequence.options.cache_key)
-        held = self._ledger.held[sequence.slot]
-        read = common_prefix(held, notes.ids, min(notes.agreed, notes.settled_ids, len(held)))
-        notes.agreed = min(read, notes.settled_ids)
-        return min(read, len(notes.ids) - self._wanted(notes))
+        if state.agreed is None:
+            state.agreed = self._cache.adopt(
+                self._manager.slot(sequence), state.ids, sequence.options.cache_key
+            )
+        held = self._cache.tokens[self._manager.slot(sequence)]
+        read = common_prefix(held, state.ids, min(state.agreed, state.settled_ids, len(held)))
+        state.agreed = min(read, state.settled_ids)
+        return min(read, len(state.ids) - self._wanted(state))
 
-    def _wanted(self, notes: _Notes) -> int:
+    def _wanted(self, state: _State) -> int:
         """Positions to score: one more for `_healed`, unless the draft chose its last token itself."""
-        chosen = self._draft.tokenizer.token_bytes(notes.ids[-1]) == notes.forecast[1]
-        return 1 if chosen or len(notes.ids) == 1 else 2
+        chosen = self._draft.tokenizer.token_bytes(state.ids[-1]) == state.forecast[1]
+        return 1 if chosen or len(state.ids) == 1 else 2
 
-    def _leftover(self, sequence: Sequence, notes: _Notes) -> bytes:
+    def _leftover(self, sequence: Sequence, guesses: list[Guess], state: _State) -> bytes:
         """The rest of the forecast, if the text has gone part of the way along it. It needs no pass."""
-        start, data, _ = notes.forecast
-        guesses = sequence.guesses[max(0, start - len(sequence.tokens)) :]
+        start, data, _ = state.forecast
+        guesses = guesses[max(0, start - len(sequence.tokens)) :]
         since = sequence.tokens[start : start + len(data)] + [guess.token for guess in guesses]
         spent = b"".join(map(self._target.tokenizer.token_bytes, since))
         return data[len(spent) :] if spent and data.startswith(spent) else b""
 
-    def _offer(self, sequence: Sequence, scores: Scores, index: int, heal: bool) -> Offer | None:
-        mass = scores.mass.item(index)
-        if not math.isfinite(mass):
-            self.release(sequence.slot)
-            sequence.fail(not_a_number(self._model))
-            return None
-        notes: _Notes = sequence.notes[self.origin]
-        length = len(sequence.tokens) + len(sequence.guesses)
-        if heal and (healed := self._healed(notes.ids[-1], scores, index - 1)):
-            notes.forecast = (length, *healed)
+    def _lazy_draft(self, sequence: Sequence, scores: Scores, index: int, heal: bool) -> Iterator[Offer]:
+        """Lazy, so that what goes wrong here concerns this sequence alone."""
+        if not 0 < scores.mass.item(index) < math.inf:
+            self._cache.release(self._manager.slot(sequence))
+            raise not_a_number(self._model)
+        if offer := self._offer(self._states[sequence], scores, index, heal):
+            yield offer
+
+    def _offer(self, state: _State, scores: Scores, index: int, heal: bool) -> Offer | None:
+        mass, length = scores.mass.item(index), state.settled_tokens + len(state.tail)
+        if heal and (healed := self._healed(state.ids[-1], scores, index - 1)):
+            state.forecast = (length, *healed)
             return self._translate(*healed, continued=True)
         draft, level = self._draft.tokenizer, bisect_right(_CONFIDENCE_CLASSES, 1 / mass)
         leader = scores.top_ids.item(index, 0)
         if leader in draft.special_ids:  # these have no bytes to pass on, but an end is an end
             end = self._target.tokenizer.end_token
-            return (
-                Offer(self.origin, end, "end", 0.3) if leader == draft.end_token and end is not None else None
-            )
+            return Offer("draft", end, "end", 0.3) if leader == draft.end_token and end is not None else None
         data = draft.token_bytes(leader)
-        notes.forecast = (length, data, level)
+        state.forecast = (length, data, level)
         offer = self._translate(data, level, continued=False)
         return offer and offer._replace(belief=partial(self._belief, scores, index))
 
@@ -183,7 +190,7 @@ class RetokenizedDrafter:
 
     def _translate(self, data: bytes, level: int, continued: bool) -> Offer | None:
         token, _ = self._target.first(data)
-        return None if token is None else Offer(self.origin, token, (level, continued), _PRIORS[level])
+        return None if token is None else Offer("draft", token, (level, continued), _PRIORS[level])
 
     def _belief(self, scores: Scores, index: int, token: int) -> float:
         """The draft's probability that the text goes on with the target's `token`."""

@@ -10,8 +10,7 @@ OPENING = 48
 """Tokens at the start that are always read. Attention rests on the first, and instructions follow it."""
 
 
-def skim(text: list[int], read: int) -> int:
-    """Cut the middle of `text`, so that `SKIMMED` tokens follow the `read` ones. Returns the count cut."""
+def skim(text: list[int], read: int) -> None:
+    """Cut the middle of `text`, so that `SKIMMED` tokens follow the `read` ones."""
     start, count = max(read, OPENING), max(0, len(text) - read - SKIMMED)
     del text[start : start + count]
-    return count

@@ -1,0 +1,77 @@
+"""What passes between the steps of a round."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from specdec.core.sequence import Sequence
+from specdec.errors import SpecdecError
+from specdec.model import Alternative, Floats, Row
+from specdec.results import TokenLogprobs
+from specdec.sampling.guess import Guess
+
+
+class Batch(NamedTuple):
+    """The sequences of one pass."""
+
+    decoding: list[Sequence]
+    prefills: dict[Sequence, Row]
+    """A chunk for each sequence that is still reading its prompt."""
+    room: int
+    """How many guesses the pass could score, for all sequences together."""
+    alone: bool
+    """Only one sequence is running, so nobody waits on what is done for it."""
+
+
+@dataclass(slots=True)
+class Draft:
+    """The guesses at what follows one sequence."""
+
+    guesses: list[Guess] = field(default_factory=list)
+    alternatives: dict[Alternative, str] = field(default_factory=dict)
+    """Second guesses for some positions, with their origins. Nothing is guessed after one."""
+
+
+class Choice(NamedTuple):
+    """The target's token at one position."""
+
+    token: int
+    probability: float
+    origin: str
+    logprobs: TokenLogprobs | None
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What a pass made of one sequence's row."""
+
+    sequence: Sequence
+    draft: Draft
+    row: Row
+    choices: list[Choice] = field(default_factory=list)
+    """The new tokens. None come of a chunk in the middle of a prefill."""
+    accepted: int = 0
+    """How many of the first choices are the draft's guesses."""
+    error: SpecdecError | None = None
+    """What ends the request after these tokens."""
+    hidden_states: Floats | None = None
+    """The target's, for each token of the row, if its graph gives them. Valid until its next pass."""
+
+
+class Proposer(Protocol):
+    """Speculation, as the round sees it."""
+
+    def propose(self, batch: Batch) -> dict[Sequence, Draft]:
+        """A draft for each decoding sequence. Its sampler may be left anywhere past its tokens."""
+
+    def ahead(self, batch: Batch) -> Callable[[], None] | None:
+        """Work that lengthens the drafts while the target verifies them, if that is worth it."""
+
+    def on_pass(self, batch: Batch, seconds: float, overlapped: bool) -> None:
+        """The target's pass took this long."""
+
+    def on_verified(self, outcomes: list[Outcome]) -> None:
+        """These have been committed."""
+
+    def release(self, sequence: Sequence) -> None:
+        """The sequence has ended, or has been preempted."""
