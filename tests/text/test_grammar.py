@@ -3,6 +3,7 @@ import random
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ SCHEMA = {
 }
 
 
+@cache
 def grammars(family="byte-level"):
     return Grammars(vocabularies.tokenizer(family), PADDED, ENDS)
 
@@ -75,6 +77,51 @@ def test_rewinding_leaves_no_trace_even_over_end_tokens(rule):
             fresh.advance(token)
         assert np.array_equal(grammar.mask(), fresh.mask())
         assert np.array_equal(grammar._compute_mask(), fresh.mask())
+
+
+def follow(grammar, text):
+    for token in vocabularies.tokenizer().encode(text, add_special_tokens=False):
+        grammar.advance(token)
+    return grammar
+
+
+@pytest.mark.parametrize(
+    ("rule", "guess", "text"),
+    [
+        ('start: "1" X "e" | "2" X "a"\nX: /[A-Zh]+/', "1Q", "2Q"),  # only the first allows the token "he"
+        ('start: "1" x "e" | "2" x "a"\nx[stop=";"]: /[A-Z]+/', "1Q", "2Q;"),
+    ],
+    ids=["same-lexeme", "stop"],
+)
+def test_the_mask_after_a_rewind_is_that_of_the_new_text(rule, guess, text):
+    grammar, fresh = grammars().compile(grammar=rule), follow(grammars().compile(grammar=rule), text)
+    assert not np.array_equal(follow(grammar, guess).mask(), fresh.mask())
+    grammar.rewind(0)
+    assert np.array_equal(follow(grammar, text).mask(), fresh.mask())
+
+
+@pytest.mark.parametrize("attribute", ["", '[stop=";"]'], ids=["rollback", "replay"])
+def test_rewinds_to_any_length_match_a_fresh_grammar(attribute):
+    rule = f'start: ("1" x "e" | "2" x "a")+\nx{attribute}: /[A-Ch]{{1,3}}/'
+    grammar, tokens, rng = grammars().compile(grammar=rule), [], random.Random(2)
+    for _ in range(40):
+        for _ in range(5):
+            tokens.append(rng.choice([t for t in np.flatnonzero(grammar.mask()).tolist() if t not in ENDS]))
+            grammar.advance(tokens[-1])
+        fresh = grammars().compile(grammar=rule)
+        for token in tokens:
+            fresh.advance(token)
+        assert np.array_equal(grammar.mask(), fresh.mask())
+        del tokens[max(len(tokens) - rng.randrange(8), 0) :]
+        grammar.rewind(len(tokens))
+
+
+def test_a_system_that_cannot_fork_matches_in_process(monkeypatch):
+    monkeypatch.delattr("os.fork", raising=False)
+    monkeypatch.delattr("subprocess.Popen")
+    compiler = Grammars(vocabularies.tokenizer(), PADDED, ENDS)
+    one, other = (compiler.compile(json_schema=SCHEMA) for _ in range(2))
+    assert walk(one, random.Random(0)) == walk(other, random.Random(0))
 
 
 def test_forced_tokens_and_allows_agree_with_the_mask():

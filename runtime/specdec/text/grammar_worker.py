@@ -1,0 +1,159 @@
+"""The program that runs llguidance, in processes that may be lost.
+
+llguidance's limits do not cover all of its work. It recurses once for each rule of a chain, simplifies a
+regex before it counts fuel, and can follow forced text for ever. No thread can be stopped in such a call, but
+a process can: here the kernel ends one that passes its processor time, its memory or its stack.
+
+The first process reads the vocabulary. All others are forks, which share it, and each ends when its
+connection closes. This file runs as a script and imports nothing from specdec, so that they stay small.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+MEMORY = 512 << 20
+"""Bytes that a process may take on top of the vocabulary. Enforced on Linux."""
+
+_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ",", "key_separator": ":"}
+"""Given free white space, a small model may write it for ever."""
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Matcher:
+    """A vocabulary, then a grammar, then a place in it. A method that fails raises ValueError."""
+
+    def load(self, tokenizer: str, vocab_size: int, end_tokens: list[int]) -> None:
+        import llguidance
+
+        self._vocabulary = llguidance.LLTokenizer(tokenizer, n_vocab=vocab_size, eos_token=end_tokens)
+
+    def compile(self, notation: Any, text: str) -> tuple[bytes, bool]:
+        """Returns the first mask, so that a grammar that matches nothing fails here."""
+        import llguidance
+
+        if notation == "json_schema":
+            source = llguidance.LLMatcher.grammar_from_json_schema(text, defaults=_JSON_STYLE)
+        else:
+            source = llguidance.grammar_from(notation, text)
+        # Only a mask refills the lexer's fuel, so a long `move` would run dry. Time is the limit instead.
+        limits = llguidance.LLParserLimits(verbose_errors=False, step_lexer_fuel=1 << 60)
+        self._start = llguidance.LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
+        # A matcher caches its last mask, and can return it for other text after a rollback. So the one
+        # that computes masks only goes forward, and a shadow that computes none is rolled back and copied.
+        self._matcher, self._shadow = self._start.deep_copy(), self._start.deep_copy()
+        self._tokens: list[int] = []
+        self._snapshot = self._start, 0  # a matcher that computed no mask, and how many tokens it read
+        return self.mask(0, [])
+
+    def move(self, keep: int, tokens: list[int]) -> None:
+        """Go back to the first `keep` tokens, and on through `tokens`."""
+        dropped = len(self._tokens) - keep
+        self._tokens[keep:] = tokens
+        if dropped:
+            if not self._shadow.rollback(dropped):  # lexemes with stop= or max_tokens= cannot
+                self._shadow = self._replay(keep)
+            self._matcher = self._shadow.deep_copy()
+        for token in tokens:
+            self._matcher.consume_token(token)
+            self._shadow.consume_token(token)
+        self._check()
+
+    def mask(self, keep: int, tokens: list[int]) -> tuple[bytes, bool]:
+        """After a move: a bit for each token that may come next, and whether the text may end."""
+        self.move(keep, tokens)
+        stopped = self._matcher.is_stopped()
+        bits = b"" if stopped else self._matcher.compute_bitmask()
+        may_end = stopped or self._matcher.is_accepting()
+        self._check()
+        return bits, may_end
+
+    def copy(self) -> "Matcher":
+        """What a fork gives, for a system that has none."""
+        other = Matcher()
+        other._vocabulary = self._vocabulary
+        if hasattr(self, "_start"):
+            other._start, other._snapshot, other._tokens = self._start, self._snapshot, list(self._tokens)
+            other._matcher, other._shadow = self._matcher.deep_copy(), self._shadow.deep_copy()
+        return other
+
+    def _replay(self, length: int) -> Any:
+        """A matcher after `length` tokens. Starts from the last one made, if that is not further on."""
+        matcher, read = self._snapshot if self._snapshot[1] <= length else (self._start, 0)
+        matcher = matcher.deep_copy()
+        for token in self._tokens[read:length]:
+            matcher.consume_token(token)
+        self._snapshot = matcher, length
+        return matcher.deep_copy()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise ValueError(self._matcher.get_error())
+
+
+def _serve(connection: Connection) -> None:
+    """Answer each (method, arguments, seconds allowed) with (result or ValueError, seconds used)."""
+    matcher = Matcher()
+    while True:
+        method, arguments, seconds = connection.recv()
+        if method == "fork":
+            connection = _fork(connection)
+            continue
+        start = time.thread_time()  # process_time moves in whole ticks while a timer runs
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        try:
+            result = getattr(matcher, method)(*arguments)
+        except ValueError as error:
+            result = ValueError(str(error))
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        if method == "load" and sys.platform == "linux":
+            _limit_memory()
+        connection.send((result, time.thread_time() - start))
+
+
+def _fork(connection: Connection) -> Connection:
+    """Receive a new connection, and leave it to a child. Returns the one that this process serves."""
+    with socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as channel:
+        received = Connection(socket.recv_fds(channel, 1, 1)[1][0])
+    with contextlib.suppress(OSError):  # with no room for a process, the caller finds its connection closed
+        if os.fork() == 0:
+            connection, received = received, connection
+            connection.send("ready")
+    received.close()
+    return connection
+
+
+def _limit_memory() -> None:
+    import resource
+
+    limit = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + MEMORY
+    inherited, hard = resource.getrlimit(resource.RLIMIT_AS)
+    if inherited == resource.RLIM_INFINITY or limit < inherited:
+        resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
+
+
+def _main() -> None:
+    import ctypes
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # the timer's signal ends the process, even in native code
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a server that is shutting down still finishes requests
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # children leave no zombies
+    if sys.platform == "linux":  # nor do orphans, in a container with no init
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    try:
+        _serve(Connection(sys.stdin.fileno()))
+    finally:
+        os._exit(0)  # freeing the vocabulary would copy every page that the forks share
+
+
+if __name__ == "__main__":
+    _main()
