@@ -102,7 +102,7 @@ def test_the_mask_after_a_rewind_is_that_of_the_new_text(rule, guess, text):
 
 @pytest.mark.parametrize("attribute", ["", '[stop=";"]'], ids=["rollback", "replay"])
 def test_rewinds_to_any_length_match_a_fresh_grammar(attribute):
-    rule = f'start: ("1" x "e" | "2" x "a")+\nx{attribute}: /[A-Ch]{{1,3}}/'
+    rule = f'start: ("1" x "e" | "2" x "a")+\nx{attribute}: /[A-Ch]+/'
     grammar, tokens, rng = grammars().compile(grammar=rule), [], random.Random(2)
     for _ in range(40):
         for _ in range(5):

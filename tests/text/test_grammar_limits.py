@@ -178,8 +178,9 @@ def test_a_failed_worker_is_replaced_from_its_checkpoint(compiler, calls, monkey
     assert calls == [("mask", 5, [token("a")])]
 
 
-def test_slow_masks_use_up_the_allowance_and_a_rewind_returns_it(compiler, monkeypatch):
-    grammar, allowed = compiler.compile(regex="[0-9]+"), []
+def take_90_ms(monkeypatch):
+    """Makes each call report that time. Returns a list of the times allowed."""
+    allowed = []
     real = grammar_process._Process.call
 
     def slow(self, method, *arguments, seconds):
@@ -189,6 +190,17 @@ def test_slow_masks_use_up_the_allowance_and_a_rewind_returns_it(compiler, monke
         return real(self, method, *arguments, seconds=seconds)[0], 0.09
 
     monkeypatch.setattr(grammar_process._Process, "call", slow)
+    return allowed
+
+
+def test_a_large_vocabulary_has_more_time_for_each_mask(monkeypatch):
+    grammar = Grammars(vocabularies.tokenizer(), 250_000, [vocabularies.EOS]).compile(regex="[0-9]+")
+    allowed = take_90_ms(monkeypatch)
+    assert follow(grammar, "1357").mask().any() and allowed == [0.2] * 4
+
+
+def test_slow_masks_use_up_the_allowance_and_a_rewind_returns_it(compiler, monkeypatch):
+    grammar, allowed = compiler.compile(regex="[0-9]+"), take_90_ms(monkeypatch)
     for _ in range(2):
         with pytest.raises(InvalidRequest, match="too costly to follow after 3 tokens"):
             follow(grammar, "1357")
@@ -203,7 +215,7 @@ def test_no_process_outlives_its_use():
     for n in range(12):
         compiler.compile(regex=f"a{n}")
     assert follow(grammar, "a").allows(token("b"))  # though its grammar has left the cache
-    del grammar
+    grammar.close()
     wait_until(lambda: len(children(pid)) == grammar_module._KEPT_GRAMMARS)
     compiler.close()
     assert pid not in children()

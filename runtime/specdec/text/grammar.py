@@ -34,6 +34,7 @@ STEP_SECONDS = 0.2
 """The most that one mask may take."""
 SECONDS_PER_TOKEN = 0.02
 """The most that masks may take on average. What one leaves unused is saved, up to STEP_SECONDS."""
+_SMALL_VOCABULARY = 50_000  # a mask may visit every token, so a larger vocabulary gets more in proportion
 
 _CHECKPOINT_SECONDS = 0.1  # the most work that is done again after a worker is lost
 _LOAD_SECONDS = 60.0
@@ -80,20 +81,21 @@ class _Cursor:
 
 
 class Grammar:
-    """One request's place in its grammar. It holds up to two processes until it is dropped.
+    """One request's place in its grammar. It holds up to two processes until it is closed or dropped.
 
     A dead end or a passed limit raises InvalidRequest from `mask`, `allows` and `forced`, there and at every
     later position. Rewinding to an earlier position undoes it.
     """
 
     def __init__(self, compiled: _Compiled, vocab_size: int, end_tokens: Sequence[int]) -> None:
-        self._cursor = _Cursor(compiled.worker)
+        self._cursor: _Cursor | None = _Cursor(compiled.worker)
         self._vocab_size = vocab_size
         self._end_tokens = [token for token in end_tokens if 0 <= token < vocab_size]
         self._length = 0  # tokens advanced
         self._tokens: list[int] = []  # those before the first end token: the matcher sees no others
         # For each position: the seconds that its mask may take, and that it took.
         self._allowed, self._used = [STEP_SECONDS], [0.0]
+        self._per_token = min(SECONDS_PER_TOKEN * max(vocab_size / _SMALL_VOCABULARY, 1), STEP_SECONDS)
         self._failure: tuple[int, str] | None = None  # the position and the message
         self._masks = {0: self._unpack(*compiled.first_mask)}
 
@@ -124,7 +126,7 @@ class Grammar:
             self._tokens.append(int(token))
         self._length += 1
         left = max(self._allowed[-1] - self._used[-1], 0)
-        self._allowed.append(min(left + SECONDS_PER_TOKEN, STEP_SECONDS))
+        self._allowed.append(min(left + self._per_token, STEP_SECONDS))
         self._used.append(0.0)
         self._masks.pop(self._length - _KEPT_MASKS, None)
 
@@ -137,10 +139,18 @@ class Grammar:
         if self._failure is not None and length < self._failure[0]:
             self._failure = None
         del self._tokens[length:], self._allowed[length + 1 :], self._used[length + 1 :]
-        self._cursor.rewind(length)
+        if self._cursor is not None:
+            self._cursor.rewind(length)
         self._length = length
 
+    def close(self) -> None:
+        """Give up the processes and the masks, when the request has ended."""
+        self._cursor = None
+        self._masks.clear()
+
     def _compute_mask(self) -> NDArray[np.bool_]:
+        if self._cursor is None:
+            raise InvalidRequest("The grammar's request has ended. Start a new one.")
         if len(self._tokens) < self._length:
             return self._unpack(b"", may_end=True)
         try:
@@ -150,7 +160,7 @@ class Grammar:
         except WorkerLost:
             raise InvalidRequest(
                 f"The grammar is too costly to follow after {self._length} tokens. The limits are "
-                f"{STEP_SECONDS * 1000:g} ms for a token, {SECONDS_PER_TOKEN * 1000:g} ms on average and "
+                f"{STEP_SECONDS * 1000:g} ms for a token, {self._per_token * 1000:.0f} ms on average and "
                 f"{MEMORY >> 20} MB. Simplify it."
             ) from None
         return self._unpack(*mask)
@@ -225,7 +235,7 @@ class Grammars:
         if self._pid != os.getpid():  # after a fork, the workers and the locks are the parent's
             self._reset()
         with self._cache_lock:
-            entry = self._cache[name, text] = self._cache.pop((name, text), None) or _CacheEntry()
+            entry = self._cache[name, text] = self._cache.pop((name, text), _CacheEntry())
             if len(self._cache) > _KEPT_GRAMMARS:
                 self._cache.popitem(last=False)
         with entry.lock:
@@ -303,5 +313,6 @@ def _schema_text(schema: Mapping[str, Any] | str) -> str:
 
 
 def _refusal(name: str, reason: str) -> InvalidRequest:
+    reason = reason.partition("<backtrace>")[0]
     reason = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", reason.replace("<non-verbose/>", "")[:300]).strip(" .")
     return InvalidRequest(f"{name} cannot be used: {reason}. Correct or simplify it.")

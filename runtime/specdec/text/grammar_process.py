@@ -64,11 +64,13 @@ class _Process:
         try:
             self._connection.send((method, arguments, seconds))
             if not self._connection.poll(seconds + _PATIENCE):
-                raise WorkerLost
+                raise TimeoutError
             result, used = self._connection.recv()
         except (EOFError, OSError) as error:
+            self._connection.close()  # at once: a traceback may keep this object for long
             raise WorkerLost from error
         if isinstance(result, ValueError):
+            self._connection.close()
             raise result
         return result, used
 
