@@ -48,7 +48,7 @@ def tokenizer(vocab_size: int = VOCAB_SIZE) -> Any:
         initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    text = resources.files("specdec_export").joinpath("sample.txt").read_text(encoding="utf-8")
+    text = resources.files("specdec_export.check").joinpath("sample.txt").read_text(encoding="utf-8")
     backend.train_from_iterator([text], trainer)
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,

@@ -15,16 +15,12 @@ from typing import Any
 
 from specdec import Engine
 from specdec.backend.library import ort
+from specdec.bench.presets import GREEDY, SEEDED, TOP_K, TOP_P
 from specdec.core.scheduler import Scheduler
 from specdec.options import Prompt, RequestOptions
 
 PROMPT = [{"role": "user", "content": "Explain how a lock on a canal lifts a boat, step by step."}]
-SAMPLING: dict[str, RequestOptions] = {
-    "greedy": {"temperature": 0},
-    "top-k 40": {"temperature": 0.7, "top_k": 40},
-    "top-p 0.9": {"temperature": 0.7, "top_p": 0.9},
-    "top-p 0.9, seeded": {"temperature": 0.7, "top_p": 0.9, "seed": 1},
-}
+SAMPLING = {"greedy": GREEDY, "top-k": TOP_K, "top-p": TOP_P, "top-p, seeded": SEEDED}
 
 
 class Stopwatch:
@@ -92,7 +88,7 @@ def main() -> None:
         for name, sampling in SAMPLING.items():
             stopwatch.report(engine, PROMPT, f"4 guesses, {name}", four | sampling)
         if path:
-            stopwatch.report(engine, PROMPT, "planner, greedy", {"max_tokens": 96, "temperature": 0})
+            stopwatch.report(engine, PROMPT, "planner, greedy", GREEDY | {"max_tokens": 96})
 
 
 if __name__ == "__main__":

@@ -10,13 +10,11 @@ from pathlib import Path
 import click
 
 from specdec import Engine
+from specdec.bench.presets import GREEDY, SEEDED
 from specdec.bench.prompts import load_questions
 from specdec.options import RequestOptions
 
-SAMPLING: dict[str, RequestOptions] = {
-    "greedy": {"temperature": 0},
-    "seeded": {"temperature": 0.7, "top_p": 0.9, "seed": 0},
-}
+SAMPLING = {"greedy": GREEDY, "seeded": SEEDED}
 
 
 @click.command(help=__doc__)

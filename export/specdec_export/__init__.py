@@ -1,13 +1,15 @@
 """Turns Hugging Face checkpoints into specdec bundles. docs/export.md is the manual.
 
-cli, recipe, api, plan, builds         what is asked for
-source, configuration, checkpoint      the model as it comes, with tensors, adapter and tokenizer
-pipeline, job                          the order of the work
-fused                                  a known family: survey -> trace -> lower, over families and parts
-graph, attention, operators, quantize  the nodes that lowering writes
-kernel, paged, tensorrt                those for the CPU, for CUDA's second graph and for TensorRT
-stock, shrink                          any other decoder, as Optimum writes it
-reference, check                       the self-check
+pipeline.py takes each model through the stages, and a stage imports only from those before it:
+
+    checkpoint/ -> trace/ -> quantize/ -> graph/ -> check/
+
+cli, api     the command and the function
+plan/        which graphs to write, from flags or a recipe
+job          one model with its list of graphs
+preflight    what is refused before any weight is fetched
+
+No `__init__` imports a module, so the stages that need no torch can be used without it.
 """
 
 from collections.abc import Callable

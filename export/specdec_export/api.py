@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from specdec.backend import PROVIDERS
 from specdec.bundle import Manifest
 from specdec.errors import BundleError, ProviderError, SpecdecError
-from specdec_export.plan import plan_builds
-from specdec_export.source import Source
+from specdec_export.checkpoint.source import Source
+from specdec_export.plan.precisions import plan_builds
 
 log = logging.getLogger("specdec.export")
 
@@ -39,7 +39,7 @@ def export_bundle(
         raise BundleError(f"max_context is {max_context!r}. Give a whole number of tokens, 16 or more.")
     target_builds, draft_builds = plan_builds(providers, precision, draft_precision)
     try:  # only now, since torch takes seconds to import
-        from specdec_export.checkpoint import Checkpoint
+        from specdec_export.checkpoint.model import Checkpoint
         from specdec_export.job import Job
         from specdec_export.pipeline import write_bundle
     except ImportError as error:
@@ -47,10 +47,12 @@ def export_bundle(
             f"Export cannot import what it needs ({error}). Install it: pip install 'specdec-onnx[export]'."
         ) from error
 
-    wanted = [(target, revision, target_builds), (draft, draft_revision, draft_builds)]
+    models = [(target, revision, target_builds), (draft, draft_revision, draft_builds)]
     jobs = [
-        Job(Checkpoint(Source.find(name, at, progress=progress), max_context, allow_pickle), builds, progress)
-        for name, at, builds in wanted
+        Job(
+            Checkpoint(Source.find(name, rev, progress=progress), max_context, allow_pickle), builds, progress
+        )
+        for name, rev, builds in models
         if name is not None
     ]
     try:
@@ -63,7 +65,7 @@ def export_bundle(
 
 
 def _build_engines(bundle: str | os.PathLike[str]) -> None:
-    """Engines belong to one GPU and live outside the bundle, which is whole with or without them."""
+    """TensorRT engines are specific to one GPU, so they are cached outside the bundle."""
     from specdec.engine.warmup import warm_up
 
     if PROVIDERS["tensorrt"].obstacle():

@@ -1,4 +1,4 @@
-"""`specdec-export`."""
+"""The `specdec-export` command."""
 
 import logging
 import signal
@@ -46,11 +46,11 @@ _PRECISION = f"[PROVIDER=]{'|'.join(get_args(Precision))}"
 def main(ctx: click.Context, /, recipe: str | None, **flags: Any) -> None:
     """Export TARGET and DRAFT, each a hub id or a folder, to a bundle for specdec. Needs no GPU."""
     from specdec_export.api import export_bundle
-    from specdec_export.recipe import read_recipe
+    from specdec_export.plan.recipe import read_recipe
 
     arguments = read_recipe(recipe) if recipe is not None else {}
     for model, revision in (("target", "revision"), ("draft", "draft_revision")):
-        if flags[model] is not None:  # the recipe's revision is one of another model
+        if flags[model] is not None:  # the recipe's revision belongs to the model that the flag replaces
             arguments.pop(revision, None)
     arguments |= {name: value for name, value in flags.items() if value not in (None, ())}
     if "target" not in arguments:

@@ -1,4 +1,4 @@
-"""One model's share of an export."""
+"""One model of an export, with the graphs to write for it."""
 
 import sys
 from dataclasses import dataclass, replace
@@ -8,15 +8,17 @@ from tqdm import tqdm
 
 from specdec.backend import Role
 from specdec.bundle import MAX_STEP
-from specdec_export.builds import Build
-from specdec_export.checkpoint import Checkpoint
-from specdec_export.survey import obstacle_to_fusing
+from specdec_export.checkpoint.model import Checkpoint
+from specdec_export.plan.builds import Build
+from specdec_export.trace.modules import why_not_fused
 
 _SMALL_FILES_BYTES = 40 << 20  # the graph itself, the tokenizer and the reference
 
 
 @dataclass(frozen=True)
 class Job:
+    """The target or the draft, and one build for each provider."""
+
     checkpoint: Checkpoint
     builds: tuple[Build, ...]
     progress: bool
@@ -26,33 +28,35 @@ class Job:
         return "draft" if self.builds[0].is_draft else "target"
 
     @property
-    def obstacle(self) -> str | None:
-        """Why this model takes Optimum's stock graph, if it does."""
-        return obstacle_to_fusing(self.checkpoint.config)
+    def why_not_fused(self) -> str | None:
+        """Why this model takes Optimum's stock graph, or None if it gets our fused graphs."""
+        return why_not_fused(self.checkpoint.config)
 
     @property
-    def cautious(self) -> "Job":
-        return replace(self, builds=tuple(build.cautious for build in self.builds))
+    def fallback(self) -> "Job":
+        """This job with each tentative precision replaced by the provider's default."""
+        return replace(self, builds=tuple(build.fallback for build in self.builds))
 
     @property
     def disk_bytes(self) -> int:
-        """About how much its graphs take; rather too much than too little."""
+        """An estimate of the size of its graphs, which errs on the high side."""
         checkpoint = self.checkpoint
         count = checkpoint.parameter_count
         embedding = checkpoint.vocab_size * getattr(checkpoint.config, "hidden_size", 0)
-        if self.obstacle:  # Optimum writes each weight to a file of its own before it joins them
+        if self.why_not_fused:  # Optimum writes each weight to a file of its own before it joins them
             return 2 * 4 * (count + embedding) + _SMALL_FILES_BYTES
-        tables = 4 * 256 * (checkpoint.context_length + MAX_STEP)
-        sizes = [  # a bit a weight for scales, and floats for the embedding that is not quantised
+        rotary_tables = 4 * 256 * (checkpoint.context_length + MAX_STEP)
+        sizes = [  # scales add about one bit to each weight, and some embeddings stay in floats
             count * (build.bits + 1) / 8
             + embedding * 4 * (not checkpoint.tied or build.provider == "tensorrt")
             if build.quantized
             else count * build.bits / 8
-            for build in self.cautious.builds
+            for build in self.fallback.builds
         ]
-        return int(sum(size + tables + _SMALL_FILES_BYTES for size in sizes))
+        return int(sum(size + rotary_tables + _SMALL_FILES_BYTES for size in sizes))
 
     def bar(self, stage: str, total: int) -> "tqdm[Any]":
+        """A progress bar, which is silent unless `progress` is set."""
         return tqdm(
             desc=f"{self.role}: {stage}",
             total=total,

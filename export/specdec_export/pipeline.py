@@ -1,4 +1,4 @@
-"""The export from end to end: first what is cheap to refuse, then each model's graphs and their checks."""
+"""The export from end to end: checkpoint -> trace -> quantize -> graph -> check, for each model."""
 
 import contextlib
 import dataclasses
@@ -6,134 +6,117 @@ import logging
 import os
 import shutil
 from collections.abc import Sequence
-from importlib import resources
 from pathlib import Path
 
-from specdec.bundle import Manifest, ModelEntry, write_manifest
+import onnx
+
+from specdec.bundle import Check, Manifest, ModelEntry, Variant, write_manifest
 from specdec.bundle.hf_config import end_tokens, sampling_defaults
 from specdec.bundle.licenses import Credit, carry_license
 from specdec.bundle.staging import staged
-from specdec.errors import BundleError
 from specdec.text import Tokenizer
-from specdec_export.check import BrokenGraph, Reference, check_variant
-from specdec_export.configuration import rotary_switch
-from specdec_export.fused import export_fused
+from specdec_export.check.compare import BrokenGraph, check_variant
+from specdec_export.check.reference import Reference, reference_logits, sample_token_ids, save_reference
+from specdec_export.checkpoint.tokenizer import write_tokenizers
+from specdec_export.graph.builder import GRAPH_FILE
+from specdec_export.graph.lower import graph_kind, write_graph
+from specdec_export.graph.stock.exporter import pack_stock, run_optimum
 from specdec_export.job import Job
-from specdec_export.reference import save_reference
-from specdec_export.stock import admit_stock, export_stock
-from specdec_export.tokenizer import write_tokenizer
+from specdec_export.preflight import check_job, needed_disk_bytes
+from specdec_export.quantize.quantizer import Quantizer
+from specdec_export.trace.modules import find_parts
+from specdec_export.trace.parts import Part, linears_of
+from specdec_export.trace.tracer import trace
 
 log = logging.getLogger("specdec.export")
 
-CHECKED_POSITIONS = 600
-
 
 def write_bundle(jobs: Sequence[Job], output: str | os.PathLike[str], *, force: bool) -> Manifest:
-    """`jobs` are the target's and perhaps the draft's."""
+    """Write the bundle of the target's job and, if there is a second one, the draft's."""
     for job in jobs:
-        _admit(job, Path(os.path.realpath(output)))
+        check_job(job, output)
     settings = jobs[0].checkpoint.generation_folder
     sampling = sampling_defaults(settings)
-    with staged(output, force=force, needs_bytes=_disk_bytes(jobs, output)) as folder:
-        scratch = folder / "scratch"  # in here, it goes with everything else if the export fails
+    with staged(output, force=force, needs_bytes=needed_disk_bytes(jobs, output)) as folder:
+        scratch = folder / "scratch"  # inside the staging folder, so that a failed export removes it too
         scratch.mkdir()
         for job in jobs:
             _carry_licenses(job, folder)
-        tokenizers = _write_tokenizers(jobs, folder, scratch)
+        tokenizers = write_tokenizers([job.checkpoint for job in jobs], folder, scratch)
         ends = end_tokens(settings, Tokenizer.load(folder / tokenizers[0]))
         target, *draft = (
-            _export_coarsest(job, folder, scratch / job.role, tokenizer)
+            _export_with_fallback(job, folder, scratch / job.role, tokenizer)
             for job, tokenizer in zip(jobs, tokenizers, strict=True)
         )
         shutil.rmtree(scratch)
         return write_manifest(folder, Manifest(target, draft[0] if draft else None, ends, sampling))
 
 
-def _admit(job: Job, output: Path) -> None:
-    checkpoint = job.checkpoint
-    if any(source.folder.is_relative_to(output) for source in (checkpoint.source, checkpoint.base)):
-        raise BundleError(
-            f"{str(output)!r} holds the {job.role}'s checkpoint. Name another folder for the bundle."
-        )
-    if job.obstacle:
-        admit_stock(job)
-    if switch := rotary_switch(checkpoint.config):
-        log.warning(
-            "%r changes its rotary frequencies past %d tokens, and a cache cannot follow that. %s",
-            checkpoint.source.name,
-            switch,
-            f"The context is {checkpoint.context_length}; a --max-context above {switch} takes the long ones."
-            if checkpoint.context_length <= switch
-            else "The long ones serve at every length, so shorter texts differ a little from transformers'.",
-        )
-
-
-def _disk_bytes(jobs: Sequence[Job], output: str | os.PathLike[str]) -> int:
-    """What the bundle's disk must have free. Downloads count if they go there too."""
-    bundle, downloads = (
-        sum(job.disk_bytes for job in jobs),
-        sum(job.checkpoint.download_bytes for job in jobs),
-    )
-    if not downloads:
-        return bundle
-    cache = next(job.checkpoint.base.folder for job in jobs if job.checkpoint.download_bytes)
-    if (free := shutil.disk_usage(cache).free) < downloads:
-        raise BundleError(
-            f"The download needs {downloads / 1e9:.2f} GB of disk space, and the hub's cache has "
-            f"{free / 1e9:.2f} GB free. Free some space, or set HF_HOME to another disk."
-        )
-    nearest = next(parent for parent in Path(os.path.realpath(output), "_").parents if os.path.exists(parent))
-    return bundle + downloads * (nearest.stat().st_dev == cache.stat().st_dev)
-
-
-def _carry_licenses(job: Job, folder: Path) -> None:
-    """An adapter is merged into its base model, so the terms of both apply."""
-    source, base = job.checkpoint.source, job.checkpoint.base
-    carry_license(source.folder, folder, Credit(job.role, source.name, source.revision))
-    if base is not source:
-        carry_license(base.folder, folder, Credit(f"{job.role}-base", base.name, base.revision))
-
-
-def _write_tokenizers(jobs: Sequence[Job], folder: Path, scratch: Path) -> list[str]:
-    """Each model's tokenizer folder."""
-    names = ["tokenizer", "draft-tokenizer"][: len(jobs)]
-    target, *draft = (
-        write_tokenizer(job.checkpoint, folder / name, scratch) for job, name in zip(jobs, names, strict=True)
-    )
-    if draft and target.agrees_with(draft[0]):
-        shutil.rmtree(folder / names[1])
-        return [names[0]] * 2
-    if draft:
-        log.warning(
-            "The draft has another tokenizer. The text stays exact, but fewer guesses will be accepted."
-        )
-    return names
-
-
-def _export_coarsest(job: Job, folder: Path, scratch: Path, tokenizer_name: str) -> ModelEntry:
-    """A tentative precision is kept only on our kernel, where it is faster, and if it passes its check."""
-    tentative = {build.provider for build in job.builds if build.tentative}
-    if tentative and not job.obstacle:
-        with contextlib.suppress(BrokenGraph):
-            entry = _export_model(job, folder, scratch, tokenizer_name)
-            if all(v.check.status != "lossy" for v in entry.variants if v.provider in tentative):
-                return entry
-        log.info("The %s loses too much in that precision, so it is exported again in a finer one.", job.role)
-        shutil.rmtree(folder / job.role)
-        shutil.rmtree(scratch)
-    return _export_model(job.cautious, folder, scratch, tokenizer_name)
-
-
 def _export_model(job: Job, folder: Path, scratch: Path, tokenizer_name: str) -> ModelEntry:
+    """Take one model through the stages."""
     checkpoint, tokenizer = job.checkpoint, Tokenizer.load(folder / tokenizer_name)
-    token_ids = _sample(job, tokenizer)
+    sample = sample_token_ids(checkpoint, tokenizer)
     scratch.mkdir()
-    if job.obstacle:
-        variants, logits = export_stock(job, folder, scratch, token_ids)
+    if job.why_not_fused:
+        variants, reference = _write_stock_graphs(job, folder, scratch, sample)
     else:
-        variants, logits = export_fused(job, folder, scratch, tokenizer, token_ids)
-    saved = f"{job.role}/reference.npz"
-    save_reference(folder / saved, token_ids, logits)
+        checkpoint.check_weights()
+        parts = find_parts(checkpoint)
+        traced = trace(checkpoint, parts, scratch)
+        quantizer, reference = _calibrate(job, parts, tokenizer, sample)
+        variants = _write_graphs(job, folder, traced, parts, quantizer)
+    return _check_graphs(job, folder, tokenizer_name, variants, reference)
+
+
+def _calibrate(
+    job: Job, parts: dict[str, Part], tokenizer: Tokenizer, sample: Sequence[int]
+) -> tuple[Quantizer, Reference]:
+    """One forward pass of transformers both calibrates the quantiser and gives the self-check's logits."""
+    checkpoint, quantizer = job.checkpoint, Quantizer(job.builds)
+    calibration = tokenizer.encode(quantizer.calibration_text) if quantizer.calibration_text else []
+    with job.bar("reference", len(checkpoint.shapes)) as bar:
+        logits = reference_logits(
+            checkpoint,
+            sample,
+            calibration_ids=[id_ for id_ in calibration if id_ < checkpoint.vocab_size],
+            linears=[linear for part in parts.values() for linear in linears_of(part)],
+            observe=quantizer.observe,
+            on_progress=bar.update,
+        )
+    return quantizer, Reference(sample, logits)
+
+
+def _write_graphs(
+    job: Job, folder: Path, traced: onnx.GraphProto, parts: dict[str, Part], quantizer: Quantizer
+) -> list[Variant]:
+    variants = []
+    trained_in = str(job.checkpoint.config.dtype).removeprefix("torch.")
+    for build in (dataclasses.replace(build, trained_in=trained_in) for build in job.builds):
+        home = f"{job.role}/{build.name}"
+        with job.bar(f"write {build.name}", len(parts)) as bar:
+            cache = write_graph(folder / home, traced, parts, build, quantizer, bar.update)
+        graph, kind = f"{home}/{GRAPH_FILE}", graph_kind(build, parts)
+        variants.append(Variant(build.provider, build.precision, kind, graph, cache, Check("not run")))
+    return variants
+
+
+def _write_stock_graphs(
+    job: Job, folder: Path, scratch: Path, sample: Sequence[int]
+) -> tuple[list[Variant], Reference]:
+    """Optimum exports the whole model in one call, which replaces our tracing and calibration."""
+    with job.bar("Optimum's graph", 1) as bar:
+        logits = run_optimum(job.checkpoint, scratch / "stock", sample)
+        bar.update()
+    variants = pack_stock(job.checkpoint, scratch / "stock", folder, job.role, job.builds)
+    return variants, Reference(sample, logits)
+
+
+def _check_graphs(
+    job: Job, folder: Path, tokenizer_name: str, variants: Sequence[Variant], reference: Reference
+) -> ModelEntry:
+    """Returns the model's entry in the manifest, with the result of each graph's check."""
+    checkpoint, saved = job.checkpoint, f"{job.role}/reference.npz"
+    save_reference(folder / saved, reference)
     entry = ModelEntry(
         source=checkpoint.source.name,
         revision=checkpoint.source.revision,
@@ -144,21 +127,34 @@ def _export_model(job: Job, folder: Path, scratch: Path, tokenizer_name: str) ->
         variants=tuple(variants),
         reference=saved,
     )
-    for i, variant in enumerate(variants):
+    checked = []
+    for variant in variants:
         log.info("Checking the %s's %s graph against transformers.", job.role, variant.provider)
-        check = check_variant(folder, entry, variant, job.role, Reference(token_ids, logits))
-        variants[i] = dataclasses.replace(variant, check=check)
-    return dataclasses.replace(entry, variants=tuple(variants))
+        check = check_variant(folder, entry, variant, job.role, reference)
+        checked.append(dataclasses.replace(variant, check=check))
+    return dataclasses.replace(entry, variants=tuple(checked))
 
 
-def _sample(job: Job, tokenizer: Tokenizer) -> list[int]:
-    """The text of the self-check: prose, chat and code. On random tokens even fp32 strays from fp64."""
-    checkpoint = job.checkpoint
-    text = resources.files("specdec_export").joinpath("sample.txt").read_text(encoding="utf-8")
-    ids = tokenizer.encode(text)
-    if max(ids, default=0) >= checkpoint.vocab_size or min(len(ids), checkpoint.context_length) < 8:
-        raise BundleError(
-            f"The tokenizer of {checkpoint.source.name!r} does not fit its model, which has "
-            f"{checkpoint.vocab_size} tokens and {checkpoint.context_length} positions. Save its own with it."
-        )
-    return ids[: min(CHECKED_POSITIONS, checkpoint.context_length)]
+def _export_with_fallback(job: Job, folder: Path, scratch: Path, tokenizer_name: str) -> ModelEntry:
+    """Export a model, and once more in the provider's default precision if a tentative one fails its check.
+
+    A stock graph skips the first try, since a tentative precision is faster only on specdec's own kernel.
+    """
+    tentative = {build.provider for build in job.builds if build.tentative}
+    if tentative and not job.why_not_fused:
+        with contextlib.suppress(BrokenGraph):
+            entry = _export_model(job, folder, scratch, tokenizer_name)
+            if all(v.check.status != "lossy" for v in entry.variants if v.provider in tentative):
+                return entry
+        log.info("The %s loses too much in that precision, so it is exported again in a finer one.", job.role)
+        shutil.rmtree(folder / job.role)
+        shutil.rmtree(scratch)
+    return _export_model(job.fallback, folder, scratch, tokenizer_name)
+
+
+def _carry_licenses(job: Job, folder: Path) -> None:
+    """An adapter is merged into its base model, so the terms of both apply."""
+    source, base = job.checkpoint.source, job.checkpoint.base
+    carry_license(source.folder, folder, Credit(job.role, source.name, source.revision))
+    if base is not source:
+        carry_license(base.folder, folder, Credit(f"{job.role}-base", base.name, base.revision))

@@ -16,7 +16,7 @@ import pytest
 import tiny
 from specdec.backend import PROVIDERS, LoadSettings, Provider, load_decoder, nvidia
 from specdec.bundle import Bundle, write_manifest
-from specdec_export.builds import ABILITIES
+from specdec_export.plan.builds import ABILITIES
 
 REHEARSAL = dataclasses.replace(PROVIDERS["cpu"], on_host=False)
 """The CPU treated as a device is: whole buffers, a ragged batch, the capacity as the total length."""

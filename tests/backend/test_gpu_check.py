@@ -13,7 +13,7 @@ from backend.support import needs_gpu_wheel, python_with_gpu_wheel
 from gpu_check import blueprints, bundles, correctness, record, runner
 from gpu_check.bench import Bench, Failure
 from specdec.backend import PROVIDERS, Decoder
-from specdec_export.builds import Build
+from specdec_export.plan.builds import Build
 
 ROOT = Path(__file__).parents[2]
 WITHOUT_EXPORT_EXTRA = ("torch", "transformers", "optimum", "accelerate", "safetensors")
@@ -25,7 +25,7 @@ def gpu_check(*arguments, **environment):
 
 
 def test_the_blueprints_are_todays_and_cover_every_family():
-    from specdec_export.families import FAMILIES
+    from specdec_export.trace.families import FAMILIES
 
     assert blueprints.recorded() == {name: record.record(name) for name in record.MODELS}
     assert blueprints.families() == sorted(FAMILIES, key=list(record.MODELS).index)

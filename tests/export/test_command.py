@@ -19,9 +19,9 @@ from specdec.engine import warmup
 from specdec.errors import BundleError
 from specdec_export import api, export_bundle, pipeline
 from specdec_export.cli import main
-from specdec_export.graph import Graph
-from specdec_export.plan import plan_builds
-from specdec_export.recipe import read_recipe
+from specdec_export.graph.builder import Graph
+from specdec_export.plan.precisions import plan_builds
+from specdec_export.plan.recipe import read_recipe
 
 RECIPES = sorted((Path(__file__).parents[2] / "models").glob("*.toml"))
 QUICK = {"providers": "cpu", "max_context": 32, "force": True}
@@ -29,8 +29,9 @@ QUICK = {"providers": "cpu", "max_context": 32, "force": True}
 # Runs the command, and waits for good when it begins to write the graph.
 STALLED = """
 import sys
-from specdec_export import cli, graph
-graph.Graph.op = lambda *_, **__: (print("stalled", flush=True), sys.stdin.read())
+from specdec_export import cli
+from specdec_export.graph.builder import Graph
+Graph.op = lambda *_, **__: (print("stalled", flush=True), sys.stdin.read())
 cli.main()
 """
 
@@ -131,7 +132,7 @@ def test_too_little_disk_is_found_before_any_work(
 ) -> None:
     usage = shutil.disk_usage(old)._replace(free=100_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    monkeypatch.setattr(pipeline, "export_fused", lambda *_: pytest.fail("the work began"))
+    monkeypatch.setattr(pipeline, "_export_model", lambda *_: pytest.fail("the work began"))
     with pytest.raises(BundleError, match="disk space"):
         export_bundle(target, old, **QUICK)
 

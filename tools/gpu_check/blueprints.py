@@ -12,8 +12,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from specdec.bundle import MAX_STEP
-from specdec_export import parts
-from specdec_export.parts import PLACEHOLDER, Array, Embedding, Norm, Part, Product, Rotary
+from specdec_export.trace import parts
+from specdec_export.trace.parts import PLACEHOLDER, Array, Embedding, Linear, Norm, Part, Rotary
 
 FILE = Path(__file__).with_name("blueprints.json")
 CONTEXT = 8192
@@ -64,7 +64,7 @@ def _part(plain: Any, share_layers: bool) -> Any:
     ((kind, fields),) = plain.items()
     part = getattr(parts, kind)(*(_part(field, share_layers) for field in fields))
     match part:
-        case Product(name, role, layer, (rows, columns)):
+        case Linear(name, role, layer, (rows, columns)):
             name = SHARED + role if share_layers and layer is not None else name
             spread = _LOGIT_SPREAD if role == "head" else 1.0
             weight = functools.partial(_random, name, part.shape, spread * columns**-0.5)

@@ -8,11 +8,11 @@ import onnx
 import tokenizers
 
 from specdec.bundle import Bundle, Check, File, Manifest, ModelEntry, SamplingDefaults, Variant
-from specdec_export.builds import Build
-from specdec_export.graph import GRAPH_FILE, WEIGHTS_FILE
-from specdec_export.lower import graph_kind, write_graph
-from specdec_export.parts import Product, products_of
-from specdec_export.quantize import Quantizer
+from specdec_export.graph.builder import GRAPH_FILE, WEIGHTS_FILE
+from specdec_export.graph.lower import graph_kind, write_graph
+from specdec_export.plan.builds import Build
+from specdec_export.quantize.quantizer import Quantizer
+from specdec_export.trace.parts import Linear, linears_of
 
 from .blueprints import CONTEXT, SHARED, blueprint, families
 
@@ -26,17 +26,17 @@ def write_model(work: Path, model: Model) -> None:
     name, build = model
     large, folder = name not in families(), _folder(work, model)
     recorded, quantizer = blueprint(name, share_layers=large), Quantizer([build])
-    products = {p.name: p for part in recorded.parts.values() for p in products_of(part)}
-    for product in products.values():
-        if build.quantized and (product.role == "head" or build.abilities.kernel):
-            inputs = np.random.default_rng(0).standard_normal((64, product.shape[1]), np.float32)
-            quantizer.observe(product, product.weight(), inputs)
+    linears = {p.name: p for part in recorded.parts.values() for p in linears_of(part)}
+    for linear in linears.values():
+        if build.quantized and (linear.role == "head" or build.abilities.kernel):
+            inputs = np.random.default_rng(0).standard_normal((64, linear.shape[1]), np.float32)
+            quantizer.observe(linear, linear.weight(), inputs)
     cache = write_graph(folder, recorded.trace, recorded.parts, build, quantizer, lambda: None)
     if large:
         for graph in folder.glob("*.onnx"):
             _part_layers(graph, on_disk=build.provider == "cpu")
 
-    vocab_size = next(part.shape[0] for part in recorded.parts.values() if isinstance(part, Product))
+    vocab_size = next(part.shape[0] for part in recorded.parts.values() if isinstance(part, Linear))
     kind, path = graph_kind(build, recorded.parts), (folder / GRAPH_FILE).relative_to(work).as_posix()
     variant = Variant(build.provider, build.precision, kind, path, cache, Check("not run"))
     entry = ModelEntry(name, None, recorded.family, vocab_size, CONTEXT, "tokenizer", (variant,))

@@ -14,7 +14,7 @@ from specdec.backend.cuda.runtime import TO_HOST, CudaError, cudart, free_memory
 from specdec.bundle import Precision
 from specdec.engine.sizing import footprint
 from specdec.model import Row
-from specdec_export.builds import Build
+from specdec_export.plan.builds import Build
 
 from .bench import Bench, Failure, Figures
 from .bundles import Model

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from specdec.bundle import Precision
-from specdec_export.builds import Build
+from specdec_export.plan.builds import Build
 
 from . import correctness, speed
 from .bench import Bench, Figures

@@ -12,11 +12,11 @@ from typing import Any
 from onnx import numpy_helper
 from transformers import AutoConfig
 
-from specdec_export.checkpoint import Checkpoint
-from specdec_export.lower import data_inputs, live_nodes
-from specdec_export.source import Source
-from specdec_export.survey import survey
-from specdec_export.trace import trace
+from specdec_export.checkpoint.model import Checkpoint
+from specdec_export.checkpoint.source import Source
+from specdec_export.trace.modules import find_parts
+from specdec_export.trace.nodes import data_inputs, live_nodes
+from specdec_export.trace.tracer import trace
 
 from .blueprints import CONTEXT, FILE
 
@@ -64,7 +64,7 @@ def record(name: str) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         AutoConfig.for_model(family, **fields).save_pretrained(folder)
         checkpoint = Checkpoint(Source.find(folder, None, progress=False))
-        parts = survey(checkpoint)
+        parts = find_parts(checkpoint)
         traced = trace(checkpoint, parts, Path(folder))
     numbers = {value.name: value.name for value in traced.input}
     nodes = []

@@ -6,16 +6,17 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import click
 from tqdm import tqdm
 
+from specdec.bench.presets import GREEDY, SEEDED, TOP_P
 from specdec.bench.prompts import Question
 from specdec.bench.summary import speed
 from specdec.bench.turns import WARM_UP, Contender, Mode, Run, Timing, take_turns
 from specdec.bench.worker import Worker
 from specdec.bundle import Bundle
+from specdec.options import RequestOptions
 from specdec.text import Tokenizer
 from specdec.text.files import read_jsonl
 
@@ -27,17 +28,15 @@ Start = Callable[[Workshop, str, str, int, int], AbstractContextManager[Contende
 PEERS: dict[str, Start] = {"genai": genai.start, "llama": llama.start}
 SETTINGS = {"genai": list(genai.SETTINGS), "llama": list(llama.SETTINGS)}
 
-_GREEDY = {"temperature": 0}
-_SAMPLED = {"temperature": 0.7, "top_p": 0.9}
 # name: (reproducible, options)
-OURS: dict[str, tuple[bool, dict[str, Any]]] = {
-    "plain": (False, _GREEDY | {"speculate": "off"}),
-    "plain-sampled": (False, _SAMPLED | {"speculate": "off"}),
-    "off": (True, _GREEDY | {"speculate": "off"}),
-    "specdec": (True, _GREEDY),
-    "specdec-fixed": (True, _GREEDY | {"speculate": "draft", "draft_tokens": 4}),
-    "specdec-sampled": (True, _SAMPLED),
-    "specdec-seeded": (True, _SAMPLED | {"seed": 0}),
+OURS: dict[str, tuple[bool, RequestOptions]] = {
+    "plain": (False, GREEDY | {"speculate": "off"}),
+    "plain-sampled": (False, TOP_P | {"speculate": "off"}),
+    "off": (True, GREEDY | {"speculate": "off"}),
+    "specdec": (True, GREEDY),
+    "specdec-fixed": (True, GREEDY | {"speculate": "draft", "draft_tokens": 4}),
+    "specdec-sampled": (True, TOP_P),
+    "specdec-seeded": (True, SEEDED),
 }
 BASELINE = "baseline"
 CONTENDERS = [*OURS, BASELINE, *PEERS, *(f"{peer}:{setting}" for peer in PEERS for setting in SETTINGS[peer])]
@@ -106,7 +105,7 @@ class Race:
                 if reproducible not in workers:
                     load = {"provider": "cpu", "threads": self.threads, "reproducible": reproducible}
                     workers[reproducible] = stack.enter_context(Worker(str(bundle), load))
-                contenders[name] = Mode(workers[reproducible], options)
+                contenders[name] = Mode(workers[reproducible], dict(options))
             elif name == BASELINE and self.baseline:
                 python, its_bundle = self.baseline
                 process = piped("The baseline", python, "baseline_worker.py", its_bundle, self.threads)

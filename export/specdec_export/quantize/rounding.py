@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from specdec_export.parts import Array
+from specdec_export.trace.parts import Array
 
 _ROWS_AT_ONCE = 64  # keeps the temporaries in the processor's cache
 _DAMPING = 0.3
@@ -13,6 +13,8 @@ _DAMPING = 0.3
 
 
 class Rounded(NamedTuple):
+    """A quantised weight."""
+
     codes: NDArray[np.uint8]
     """[N, K], a byte each. 2 ** (bits - 1) stands for zero."""
     scales: Array
@@ -26,7 +28,7 @@ def round_to_nearest(weight: Array, bits: int, group: int, clip: float = 1.0) ->
     for start in range(0, len(weight), _ROWS_AT_ONCE):
         rows = weight[start : start + _ROWS_AT_ONCE]
         groups = rows.reshape(len(rows), -1, group)
-        step = _steps(groups, zero, clip)
+        step = _scales(groups, zero, clip)
         levels = np.rint(groups / np.where(step == 0, 1, step)).clip(-zero, zero - 1)
         # Given the levels, the scale of least squared error.
         norms = np.einsum("ngk,ngk->ng", levels, levels)
@@ -35,7 +37,7 @@ def round_to_nearest(weight: Array, bits: int, group: int, clip: float = 1.0) ->
     return Rounded(np.concatenate(codes), np.concatenate(scales))
 
 
-def round_with_feedback(weight: Array, inputs: Array, bits: int, group: int, clip: float) -> Rounded:
+def round_with_gptq(weight: Array, inputs: Array, bits: int, group: int, clip: float) -> Rounded:
     """GPTQ (Frantar et al., 2023): later columns make up for each one's error on `inputs` [tokens, K]."""
     import torch  # here, so that a graph can be written without it
 
@@ -45,21 +47,21 @@ def round_with_feedback(weight: Array, inputs: Array, bits: int, group: int, cli
     # `cholesky_ex` lets a damaged checkpoint's NaN through, for the self-check to report.
     inverse = torch.cholesky_inverse(torch.linalg.cholesky_ex(hessian).L)
     # Row i says how the columns from i on best absorb an error in column i.
-    spread = torch.linalg.cholesky_ex(inverse, upper=True).L.numpy()
+    feedback = torch.linalg.cholesky_ex(inverse, upper=True).L.numpy()
     codes, scales = np.empty(columns.shape, np.uint8), []
     for start in range(0, len(columns), group):
         end = start + group
-        scales.append(_steps(columns[start:end], zero, clip, axis=0)[0])
+        scales.append(_scales(columns[start:end], zero, clip, axis=0)[0])
         step, errors = np.where(scales[-1] == 0, 1, scales[-1]), np.zeros_like(columns[start:end])
         for i in range(start, end):
-            column = columns[i] - spread[start:i, i] @ errors[: i - start]
+            column = columns[i] - feedback[start:i, i] @ errors[: i - start]
             levels = np.rint(column / step).clip(-zero, zero - 1)
-            codes[i], errors[i - start] = levels + zero, (column - levels * scales[-1]) / spread[i, i]
-        columns[end:] -= spread[start:end, end:].T @ errors
+            codes[i], errors[i - start] = levels + zero, (column - levels * scales[-1]) / feedback[i, i]
+        columns[end:] -= feedback[start:end, end:].T @ errors
     return Rounded(np.ascontiguousarray(codes.T), np.stack(scales, axis=1))
 
 
-def _steps(groups: Array, zero: int, clip: float, axis: int = -1) -> Array:
-    """The value farthest from zero takes the lowest code, since that side has one level more."""
+def _scales(groups: Array, zero: int, clip: float, axis: int = -1) -> Array:
+    """Each group's signed scale. Its largest magnitude maps to the lowest code, the farthest from zero."""
     farthest = np.take_along_axis(groups, np.abs(groups).argmax(axis=axis, keepdims=True), axis=axis)
     return farthest * (clip / -zero)

@@ -1,0 +1,157 @@
+"""The self-check: a new graph, driven by the runtime's own decoder, against transformers' logits."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from specdec.backend import PROVIDERS, LoadSettings, Provider, Role, available_memory, load_decoder
+from specdec.bundle import Bundle, Check, File, Manifest, ModelEntry, Precision, SamplingDefaults, Variant
+from specdec.errors import BundleError
+from specdec.model import Model, Row
+from specdec_export.check.reference import Reference
+from specdec_export.trace.parts import Array
+
+log = logging.getLogger("specdec.export")
+
+MAX_FP32_DIFFERENCE = 0.002
+MAX_KL: dict[Precision, float] = {"fp16": 0.001, "bf16": 0.01, "int8": 0.005, "fp8": 0.02, "int4": 0.18}
+"""Beyond these a graph is lossy, and the export warns."""
+
+MAX_ERROR: dict[Precision, float] = {
+    "fp32": 0.005,
+    "fp16": 0.1,
+    "bf16": 0.3,
+    "int8": 0.4,
+    "fp8": 0.6,
+    "int4": 0.9,
+}
+"""Beyond these, in any one stage, a graph is broken: rounding does not explain that much. The error is
+relative to the standard deviation of the logits, so it means the same for flat and sharp distributions."""
+
+_SINGLE_STEPS = 6
+_WIDE_STEP = 8
+
+
+class BrokenGraph(BundleError):
+    """A graph's logits are too far from transformers' to be of use."""
+
+
+def check_variant(
+    folder: Path, entry: ModelEntry, variant: Variant, role: Role, reference: Reference
+) -> Check:
+    """Check one graph of the unfinished bundle in `folder`. Raises if it is broken."""
+    provider = _provider_for(variant)
+    paths = (path for path in (folder / variant.graph).parent.rglob("*") if path.is_file())
+    # The files are hashed when the manifest is written. Loading needs no hashes.
+    files = {path.relative_to(folder).as_posix(): File(path.stat().st_size, "") for path in paths}
+    if reason := _why_not_checked(variant, provider, sum(file.size for file in files.values())):
+        log.warning("The %s's %s graph was not checked: %s.", role, variant.provider, reason)
+        return Check("not run", note=reason)
+    entry = dataclasses.replace(entry, variants=(variant,))
+    bundle = Bundle(folder, Manifest(entry, None, (), SamplingDefaults(), files))
+    settings = LoadSettings(graph_capture=False, reproducible=False, context_length=len(reference.token_ids))
+    model = load_decoder(bundle, entry, provider, settings, role)
+    try:
+        check = compare_logits(model, reference, variant.precision)
+    finally:
+        model.close()
+    if provider.name != variant.provider:
+        check = dataclasses.replace(check, note=f"run on the {provider.name} provider")
+    _report(check, f"{role} on {variant.provider} in {variant.precision}", role)
+    return check
+
+
+def compare_logits(model: Model, reference: Reference, precision: Precision) -> Check:
+    """Run `model` on the reference's tokens, and grade it by the limits of `precision`."""
+    difference, divergences, agreements = 0.0, [], []
+    for stage, start, logits in _run_stages(model, reference.token_ids):
+        expected = reference.logits[start : start + len(logits)]
+        if not np.isfinite(logits).all():
+            cure = (
+                "Export it in bf16 or fp32." if np.isfinite(expected).all() else "Its checkpoint is damaged."
+            )
+            raise BundleError(f"The {model.name} gives NaN or infinite logits in its self-check. {cure}")
+        error = float(np.std(logits - expected, axis=1).mean() / (np.std(expected, axis=1).mean() + 1e-9))
+        if not error <= MAX_ERROR[precision]:
+            cure = "Report this, with its config.json." if precision == "fp32" else "Try a higher precision."
+            raise BrokenGraph(
+                f"The {model.name} fails its self-check: in {stage}, its logits differ from transformers' by "
+                f"{error:.1%} of their spread. {cure}"
+            )
+        p, q = _log_softmax(expected), _log_softmax(logits)
+        divergences.extend((np.exp(p) * (p - q)).sum(axis=1))
+        agreements.extend(expected.argmax(axis=1) == logits.argmax(axis=1))
+        difference = max(difference, float(np.abs(logits - expected).max()))
+    kl = max(0.0, float(np.mean(divergences)))
+    passed = difference <= MAX_FP32_DIFFERENCE if precision == "fp32" else kl <= MAX_KL[precision]
+    return Check("passed" if passed else "lossy", difference, kl, float(np.mean(agreements)))
+
+
+def _run_stages(model: Model, ids: Sequence[int]) -> Iterator[tuple[str, int, Array]]:
+    """Score every position once, in all the ways that decoding does: (stage, start, logits) for each pass."""
+
+    def run(start: int, tokens: Sequence[int]) -> Array:
+        scores = model.forward([Row(0, start, tokens, len(tokens))])
+        return np.array([np.array(scores.logits(i)) for i in range(len(tokens))], np.float32)
+
+    ids = ids[: model.context_length]
+    wide = min(_WIDE_STEP, model.max_wanted, len(ids) // 4)
+    steps = min(_SINGLE_STEPS, len(ids) // 4)
+    prefill = len(ids) - steps - 2 * wide
+    for start in range(0, prefill, model.max_wanted):
+        yield "prefill", start, run(start, ids[start : min(start + model.max_wanted, prefill)])
+    yield (
+        "single steps",
+        prefill,
+        np.concatenate([run(i, ids[i : i + 1]) for i in range(prefill, prefill + steps)]),
+    )
+    start = prefill + steps
+    yield "a wide step", start, run(start, ids[start : start + wide])
+    start += wide
+    run(start, ids[:wide])  # rejected draft tokens, which the next passes must overwrite
+    after = [run(start, ids[start : start + 1]), run(start + 1, ids[start + 1 :])]
+    yield "the steps after a rollback", start, np.concatenate(after)
+
+
+def _provider_for(variant: Variant) -> Provider:
+    # TensorRT would spend minutes on an engine for this short context alone. CUDA runs the same graph.
+    own = PROVIDERS["cuda" if variant.provider == "tensorrt" else variant.provider]
+    return PROVIDERS["cpu"] if own.obstacle() else own
+
+
+def _why_not_checked(variant: Variant, provider: Provider, size: int) -> str | None:
+    if variant.kind == "in-place" and variant.cache.dtype == "bfloat16" and variant.precision != "bf16":
+        return (
+            "only TensorRT runs quantised weights with bf16 activations; `specdec doctor` checks them there"
+        )
+    if not provider.on_host:
+        return None
+    if variant.cache.dtype == "bfloat16":
+        return "bf16 needs a GPU, and this machine has none that loads"
+    needed = size * (3 if variant.precision == "fp16" else 1)  # the CPU widens fp16 weights as it loads them
+    if needed > available_memory():
+        return f"running it takes {needed / 1e9:.0f} GB of memory, more than this machine has"
+    return None
+
+
+def _report(check: Check, name: str, role: Role) -> None:
+    figures = (
+        f"largest difference {check.max_difference:.2g}, KL {check.kl:.2g}, "
+        f"same top token {check.top_agreement:.1%}{f' ({check.note})' if check.note else ''}"
+    )
+    if check.status == "passed":
+        log.info("The %s matches transformers: %s.", name, figures)
+    elif role == "draft":
+        log.info("The %s is lossy, which can cost speed but never changes the text: %s.", name, figures)
+    else:
+        log.warning(
+            "The %s is lossy: %s. A higher --precision stays closer to the checkpoint.", name, figures
+        )
+
+
+def _log_softmax(logits: Array) -> np.ndarray:
+    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))

@@ -1,0 +1,133 @@
+"""Reads config.json, and refuses at once what cannot be decoded speculatively."""
+
+from typing import Any
+
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, __version__
+
+from specdec.bundle.hf_config import read_config
+from specdec.errors import BundleError
+from specdec_export.checkpoint.source import Source
+
+# State-space, recurrent and hybrid models. Newer ones are recognised by `_RECURRENT_WORDS` in their fields.
+_RECURRENT = {
+    "bamba",
+    "falcon_h1",
+    "jamba",
+    "lfm2",
+    "minimax",
+    "qwen3_next",
+    "recurrent_gemma",
+    "rwkv",
+    "xlstm",
+    "zamba",
+    "zamba2",
+}
+_RECURRENT_WORDS = ("mamba", "ssm_", "conv_kernel", "linear_attention")
+_DEFAULT_CONTEXT = 2048  # for models without a position limit, such as those with ALiBi
+
+
+def load_config(source: Source) -> Any:
+    fields = read_config(source.folder / "config.json")
+    if not fields:
+        raise BundleError(
+            f"{source.name!r} has no config.json. Give a checkpoint as transformers saves it, not GGUF; "
+            "for an ONNX decoder, use `specdec pack`."
+        )
+    _refuse_unsupported(source.name, fields)
+    if fields["model_type"] == "gemma3" and isinstance(fields.get("text_config"), dict):
+        fields = fields["text_config"] | {"model_type": "gemma3_text"}  # the vision tower is not exported
+    try:
+        config = CONFIG_MAPPING[fields["model_type"]].from_dict(_from_transformers_5(fields))
+    except Exception as error:  # each configuration class has its own ways to fail
+        raise BundleError(
+            f"config.json of {source.name!r} is not valid: {str(error)[:200]!r}. Mend it."
+        ) from error
+    if config.is_encoder_decoder:
+        raise BundleError(f"{source.name!r} is an encoder-decoder model. Give a decoder-only language model.")
+    for name in ("num_hidden_layers", "vocab_size", "max_position_embeddings"):
+        if type(size := getattr(config, name, 1)) is not int or size < 1:
+            raise BundleError(
+                f"In config.json of {source.name!r}, {name} is {size!r:.40}. Make it 1 or more."
+            )
+    is_encoder = any(str(name).endswith("ForMaskedLM") for name in config.architectures or ())
+    if (
+        type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        or is_encoder
+        or getattr(config, "use_bidirectional_attention", False)
+    ):
+        raise BundleError(
+            f"{source.name!r} ({config.model_type}) does not generate text from left to right. "
+            "Give a decoder-only language model."
+        )
+    return config
+
+
+def context_length(config: Any, limit: int | None) -> int:
+    """The model's own limit, or the user's if that is lower."""
+    names = ("max_position_embeddings", "max_seq_len", "seq_length")
+    own = next(filter(None, (getattr(config, name, None) for name in names)), limit or _DEFAULT_CONTEXT)
+    scaling = getattr(config, "rope_scaling", None) or {}
+    if _rope_type(scaling) == "yarn" and "original_max_position_embeddings" in scaling:
+        # Qwen's way to lengthen a context adds the scaling and leaves the limit as it was.
+        own = max(own, int(scaling["original_max_position_embeddings"] * scaling.get("factor", 1)))
+    return int(min(own, limit or rotary_switch(config) or own))
+
+
+def rotary_switch(config: Any) -> int | None:
+    """The length past which LongRoPE switches all positions to its long frequencies.
+
+    Cached keys cannot be rotated again, so a graph uses one set of frequencies: that of its context length.
+    """
+    if _rope_type(getattr(config, "rope_scaling", None) or {}) != "longrope":
+        return None
+    switch = getattr(config, "original_max_position_embeddings", config.max_position_embeddings)
+    return int(switch) if switch < config.max_position_embeddings else None
+
+
+def _rope_type(scaling: dict[str, Any]) -> str:
+    return str(scaling.get("rope_type") or scaling.get("type") or "default")
+
+
+def _refuse_unsupported(name: str, fields: dict[str, Any]) -> None:
+    kind = fields.get("model_type")
+    searched = f"{kind} {list(fields)} {fields.get('layer_types')}"
+    if fields.get("quantization_config") or fields.get("quantization"):
+        raise BundleError(
+            f"{name!r} is already quantised. Export the original checkpoint, with --precision int8 or int4."
+        )
+    if str(kind) in _RECURRENT or any(word in searched for word in _RECURRENT_WORDS):
+        raise BundleError(
+            f"{name!r} ({kind!r}) keeps a recurrent state, which cannot be cut back after a rejected guess. "
+            "Give a model with attention in every layer."
+        )
+    if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
+        reason = "needs code of its own, which is never run" if "auto_map" in fields else "is unknown"
+        raise BundleError(
+            f"The architecture {kind!r} of {name!r} {reason} to transformers {__version__}. "
+            "Export it to ONNX by other means, and use `specdec pack`."
+        )
+
+
+def _from_transformers_5(fields: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 gathers the rotary settings in `rope_parameters`, which 4 would silently ignore."""
+    fields = dict(fields)
+    rope = dict(fields.pop("rope_parameters", None) or {})
+    if local := rope.pop("sliding_attention", None):
+        fields["rope_local_base_freq"] = local["rope_theta"]
+    rope = dict(rope.get("full_attention", rope))
+    older_names = {
+        "rope_theta": ("rope_theta", "rotary_emb_base"),
+        "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct"),
+    }
+    for name, older in older_names.items():
+        if (value := rope.pop(name, None)) is not None:
+            fields |= dict.fromkeys(older, value)
+    if _rope_type(rope) == "longrope" and fields["model_type"] == "phi3":  # it takes exactly three keys
+        if "original_max_position_embeddings" in rope:
+            fields["original_max_position_embeddings"] = rope["original_max_position_embeddings"]
+        fields["rope_scaling"] = {"type": "longrope"} | {
+            key: rope[key] for key in ("short_factor", "long_factor")
+        }
+    elif _rope_type(rope) != "default":
+        fields["rope_scaling"] = rope
+    return fields

@@ -1,0 +1,133 @@
+"""Each part of a decoder in ONNX Runtime's own operators: fused ones, or standard ONNX alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from specdec_export.graph.attention import FusedAttention, StandardAttention
+from specdec_export.graph.builder import CONTRIB, Graph
+from specdec_export.graph.weights.base import Weights
+from specdec_export.plan.builds import FloatName
+from specdec_export.trace.parts import Activation, Attention, Embedding, FeedForward, Linear, Norm
+
+
+class Operators(Protocol):
+    """Adds one provider's nodes for each kind of part. Values are [T, ...], and of `graph.dtype`."""
+
+    attend: Callable[[Attention, str], str]
+
+    def embedding(self, embedding: Embedding, ids: str) -> str:
+        """Look up `ids`. The caller applies `embedding.scale`."""
+
+    def linear(self, linear: Linear, x: str) -> str: ...
+
+    def up_projection(self, part: FeedForward, x: str) -> str:
+        """The MLP up to its down projection: the up projection, the activation and any gate."""
+
+    def normalize(self, norm: Norm, x: str) -> str: ...
+
+    def add_and_normalize(self, norm: Norm, x: str, skip: str) -> Sequence[str]:
+        """norm(x + skip) and x + skip."""
+
+    def reduce_logits(self, logits: str, inverse_temperature: str, count: int) -> Sequence[str]:
+        """The `count` largest of each row, their ids, and the softmax denominator."""
+
+    def finish(self) -> None:
+        """Called after the last node."""
+
+
+class BuiltinOperators:
+    """Implements `Operators`. Without `fused`, it uses no operator outside standard ONNX."""
+
+    def __init__(
+        self, graph: Graph, weights: Weights, cache: FloatName, *, fused: bool, ragged: bool
+    ) -> None:
+        self._graph, self._weights, self._fused = graph, weights, fused
+        self.attend: Callable[[Attention, str], str] = (
+            FusedAttention(graph, cache, self.normalize, ragged=ragged)
+            if fused
+            else StandardAttention(graph, self.normalize)
+        )
+
+    def embedding(self, embedding: Embedding, ids: str) -> str:
+        return self._weights.embedding(embedding, ids)
+
+    def linear(self, linear: Linear, x: str) -> str:
+        return self._weights.linear(linear, x)
+
+    def up_projection(self, part: FeedForward, x: str) -> str:
+        up = self.linear(part.up, x)
+        if part.gated:
+            return self._gated(part, up)
+        return activate(self._graph, part.activation, up, fused=self._fused)
+
+    def _gated(self, part: FeedForward, gate_and_up: str) -> str:
+        graph = self._graph
+        gate, up = graph.split(gate_and_up, *[part.down.shape[1]] * 2)
+        return graph.op("Mul", activate(graph, part.activation, gate, fused=self._fused), up)
+
+    def normalize(self, norm: Norm, x: str) -> str:
+        weights = norm_weights(self._graph, norm)
+        return normalize(self._graph, x, weights, norm.epsilon, centred=norm.centred, fused=self._fused)
+
+    def add_and_normalize(self, norm: Norm, x: str, skip: str) -> Sequence[str]:
+        graph = self._graph
+        if not self._fused:
+            total = graph.op("Add", x, skip)
+            return self.normalize(norm, total), total
+        kind = "SkipLayerNormalization" if norm.centred else "SkipSimplifiedLayerNormalization"
+        outputs = [True, False, False, True]
+        return graph.ops(
+            kind, x, skip, *norm_weights(graph, norm), outputs=outputs, domain=CONTRIB, epsilon=norm.epsilon
+        )
+
+    def reduce_logits(self, logits: str, inverse_temperature: str, count: int) -> Sequence[str]:
+        return reduce_logits(self._graph, logits, inverse_temperature, count)
+
+    def finish(self) -> None:
+        pass
+
+
+def normalize(
+    graph: Graph, x: str, weights: Sequence[str], epsilon: float, *, centred: bool, fused: bool
+) -> str:
+    if centred or fused:
+        kind = "LayerNormalization" if centred else "SimplifiedLayerNormalization"
+        return graph.op(kind, x, *weights, axis=-1, epsilon=epsilon, stash_type=1)
+    x = graph.cast(x, graph.dtype, np.float32)  # squares overflow fp16
+    mean = graph.op("ReduceMean", graph.op("Mul", x, x), graph.constant([-1]))
+    root = graph.op("Sqrt", graph.op("Add", mean, graph.constant(epsilon, np.float32)))
+    return graph.op("Mul", graph.cast(graph.op("Div", x, root), np.float32, graph.dtype), *weights)
+
+
+def reduce_logits(graph: Graph, logits: str, inverse_temperature: str, count: int) -> list[str]:
+    top, ids = graph.ops("TopK", logits, graph.constant([count]), outputs=[True, True], axis=-1)
+    shifted = graph.op("Sub", logits, graph.op("Gather", top, graph.constant([0], np.int32), axis=1))
+    terms = graph.op("Exp", graph.op("Mul", shifted, inverse_temperature))
+    return [top, graph.cast(ids, np.int64, np.int32), graph.op("ReduceSum", terms, graph.constant([1]))]
+
+
+def activate(graph: Graph, activation: Activation, x: str, *, fused: bool) -> str:
+    match activation:
+        case "silu" if fused:
+            return graph.op("QuickGelu", x, domain=CONTRIB, alpha=1.0)  # x * sigmoid(alpha * x)
+        case "silu":
+            return graph.op("Mul", x, graph.op("Sigmoid", x))
+        case "gelu":
+            return graph.op("Gelu", x, domain=CONTRIB if fused else "")
+        case "gelu_tanh" if fused:
+            return graph.op("FastGelu", x, domain=CONTRIB)
+        case "gelu_tanh":
+            return graph.op("Gelu", x, approximate="tanh")
+        case "relu":
+            return graph.op("Relu", x)
+
+
+def norm_weights(graph: Graph, norm: Norm) -> list[str]:
+    readers = {"weight": norm.weight, "bias": norm.bias}
+    return [
+        graph.weight(f"{norm.name}.{kind}", read().astype(graph.dtype))
+        for kind, read in readers.items()
+        if read
+    ]

@@ -1,0 +1,93 @@
+"""Weights of 8 or 4 bits for ONNX Runtime's MatMulNBits: on GPUs, and in Optimum's stock graphs."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from specdec_export.graph.builder import CONTRIB, Graph
+from specdec_export.graph.weights.floats import FloatWeights, add_bias
+from specdec_export.plan.builds import Build
+from specdec_export.quantize.blocks import BLOCK, largest_block, round_to_blocks
+from specdec_export.trace.parts import Array, Embedding, Linear
+
+CUDA_ROWS = 64
+"""CUDA's quantised kernels need a multiple of this many outputs, or they dequantise in every pass."""
+
+
+class StoredBlocks(NamedTuple):
+    """A quantised weight in the graph: the names of its two tensors, and its layout."""
+
+    codes: str
+    scales: str
+    shape: tuple[int, ...]
+    bits: int
+    block: int
+
+
+def store_blocks(graph: Graph, name: str, weight: Array, bits: int, block: int) -> StoredBlocks:
+    codes, scales = round_to_blocks(weight, bits, block)
+    names = graph.weight(f"{name}.codes", codes), graph.weight(f"{name}.scales", scales.astype(graph.dtype))
+    return StoredBlocks(*names, weight.shape, bits, block)
+
+
+def matmul_nbits(graph: Graph, build: Build, x: str, stored: StoredBlocks) -> str:
+    return graph.op(
+        "MatMulNBits",
+        x,
+        stored.codes,
+        stored.scales,
+        domain=CONTRIB,
+        N=stored.shape[0],
+        K=stored.shape[1],
+        bits=stored.bits,
+        block_size=stored.block,
+        # The CPU is fast only if it may round the activations to int8 too.
+        accuracy_level=4 if build.provider == "cpu" else 0,
+    )
+
+
+class BlockWeights:
+    """Implements `Weights` with round-to-nearest blocks."""
+
+    def __init__(self, graph: Graph, build: Build) -> None:
+        self._graph = graph
+        self._build = build
+        self._stored: dict[str, StoredBlocks] = {}
+
+    def linear(self, linear: Linear, x: str) -> str:
+        graph, stored, rows = self._graph, self._store(linear), linear.shape[0]
+        y = matmul_nbits(graph, self._build, x, stored)
+        if stored.shape[0] > rows:
+            y = graph.op("Slice", y, graph.constant([0]), graph.constant([rows]), graph.constant([1]))
+        return add_bias(graph, linear, y)
+
+    def embedding(self, embedding: Embedding, ids: str) -> str:
+        graph, columns = self._graph, embedding.shape[1]
+        if embedding.tied_to is None or columns % BLOCK:
+            return FloatWeights(graph).embedding(embedding, ids)
+        stored = self._store(embedding.tied_to)
+        blocks = graph.op(
+            "GatherBlockQuantized",
+            stored.codes,
+            ids,
+            graph.reshape(stored.scales, stored.shape[0], -1, 1),
+            domain=CONTRIB,
+            bits=stored.bits,
+            block_size=stored.block,
+            gather_axis=0,
+            quantize_axis=2,
+        )
+        return graph.reshape(blocks, -1, columns)
+
+    def _store(self, linear: Linear) -> StoredBlocks:
+        if linear.name not in self._stored:
+            build, bits, block = self._build, self._build.bits, BLOCK
+            if build.provider == "cpu" and linear.role == "head" and not build.is_draft:
+                bits = 8  # its rounding errors go straight into the logits
+            if build.provider == "cpu" and (build.is_draft or linear.role == "head"):
+                block = largest_block(linear.shape[1], 128 if bits == 8 else 64)  # faster, a little coarser
+            weight = linear.weight()
+            if build.provider == "cuda" and linear.role == "head" and (missing := -len(weight) % CUDA_ROWS):
+                weight = np.pad(weight, ((0, missing), (0, 0)))
+            self._stored[linear.name] = store_blocks(self._graph, linear.name, weight, bits, block)
+        return self._stored[linear.name]

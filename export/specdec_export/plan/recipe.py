@@ -1,0 +1,48 @@
+"""A recipe: the arguments of an export, kept in a TOML file. models/ has examples."""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from specdec.errors import BundleError, InvalidRequest
+from specdec.text.files import read_text
+
+# A recipe's keys are the command's flags, and go to these arguments of `export_bundle`. It cannot allow
+# pickle or replace a bundle, since it may come from a stranger.
+_TEXTS = {name: name for name in ("target", "draft", "revision", "draft_revision")}
+_LISTS = {"provider": "providers", "precision": "precision", "draft_precision": "draft_precision"}
+_NUMBERS = {"max_context": "max_context"}
+_ARGUMENTS = _TEXTS | _LISTS | _NUMBERS
+_REMARKS = ("run", "note")  # notes for whoever reads the recipe
+
+
+def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Keyword arguments for `export_bundle`."""
+    name = repr(os.fspath(path))
+    try:
+        fields = tomllib.loads(read_text(path))
+    except InvalidRequest as error:
+        raise BundleError(str(error)) from error
+    except (ValueError, RecursionError) as error:
+        raise BundleError(
+            f'The recipe {name} is not TOML: {error}. Write lines like target = "owner/name".'
+        ) from error
+    arguments: dict[str, Any] = {}
+    for written, value in fields.items():
+        key = written.replace("-", "_")
+        if key in _REMARKS:
+            continue
+        if key not in _ARGUMENTS:
+            raise BundleError(
+                f"The recipe {name} has the unknown key {written!r}. Keys are {', '.join(_ARGUMENTS)}."
+            )
+        items = value if key in _LISTS and isinstance(value, list) else [value]
+        if any(type(item) is not (int if key in _NUMBERS else str) for item in items):
+            kind = "a whole number" if key in _NUMBERS else "text in quotes"
+            raise BundleError(f"In the recipe {name}, {written} is {value!r:.60}. It must be {kind}.")
+        arguments[_ARGUMENTS[key]] = value
+    for key in ("target", "draft"):  # a relative folder is relative to the recipe
+        if key in arguments and os.path.isdir(beside := Path(path).parent / arguments[key]):
+            arguments[key] = beside
+    return arguments

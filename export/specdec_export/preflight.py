@@ -1,0 +1,72 @@
+"""The checks that run before any weight is fetched, so that a hopeless export fails at once."""
+
+import logging
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from specdec.errors import BundleError
+from specdec_export.checkpoint.configuration import rotary_switch
+from specdec_export.graph.stock.exporter import optimum_supports
+from specdec_export.job import Job
+
+log = logging.getLogger("specdec.export")
+
+
+def check_job(job: Job, output: str | os.PathLike[str]) -> None:
+    """Refuse a model that cannot be exported to `output`, and warn of any limit that its graphs will have."""
+    checkpoint, output = job.checkpoint, Path(os.path.realpath(output))
+    if any(source.folder.is_relative_to(output) for source in (checkpoint.source, checkpoint.base)):
+        raise BundleError(
+            f"{str(output)!r} holds the {job.role}'s checkpoint. Name another folder for the bundle."
+        )
+    if job.why_not_fused:
+        _check_stock(job)
+    if switch := rotary_switch(checkpoint.config):
+        log.warning(
+            "%r changes its rotary frequencies past %d tokens, and a cache cannot follow that. %s",
+            checkpoint.source.name,
+            switch,
+            f"The context is {checkpoint.context_length}; a --max-context above {switch} takes the long ones."
+            if checkpoint.context_length <= switch
+            else "The long ones serve at every length, so shorter texts differ a little from transformers'.",
+        )
+
+
+def needed_disk_bytes(jobs: Sequence[Job], output: str | os.PathLike[str]) -> int:
+    """What the bundle's disk must have free. Downloads count if the hub's cache is on that disk too."""
+    bundle, downloads = (
+        sum(job.disk_bytes for job in jobs),
+        sum(job.checkpoint.download_bytes for job in jobs),
+    )
+    if not downloads:
+        return bundle
+    cache = next(job.checkpoint.base.folder for job in jobs if job.checkpoint.download_bytes)
+    if (free := shutil.disk_usage(cache).free) < downloads:
+        raise BundleError(
+            f"The download needs {downloads / 1e9:.2f} GB of disk space, and the hub's cache has "
+            f"{free / 1e9:.2f} GB free. Free some space, or set HF_HOME to another disk."
+        )
+    nearest = next(parent for parent in Path(os.path.realpath(output), "_").parents if os.path.exists(parent))
+    return bundle + downloads * (nearest.stat().st_dev == cache.stat().st_dev)
+
+
+def _check_stock(job: Job) -> None:
+    """Refuse a model that cannot have a stock graph either; else tell the user what that graph costs."""
+    checkpoint, reason = job.checkpoint, job.why_not_fused
+    name = checkpoint.source.name
+    if not optimum_supports(checkpoint.config.model_type):
+        raise BundleError(
+            f"{name!r} cannot be exported: {reason}, and Optimum has no decoder for it. "
+            "Export it to ONNX by other means, and use `specdec pack`."
+        )
+    if any(build.provider == "tensorrt" for build in job.builds):
+        raise BundleError(f"{name!r} has no TensorRT graph: {reason}. Take --provider cuda instead.")
+    log.warning(
+        "%r takes Optimum's stock graph, since %s. That graph copies its cache on every step, has fp32 in "
+        "place of fp16 and bf16, and takes about %.1f GB of memory to export.",
+        name,
+        reason,
+        checkpoint.parameter_count * 14 / 1e9 + 1,  # three and a half copies of the weights, and torch
+    )

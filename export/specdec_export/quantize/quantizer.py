@@ -1,0 +1,61 @@
+"""Collects a model's calibration, and rounds its linear layers for the CPU kernel."""
+
+from collections.abc import Sequence
+from importlib import resources
+
+from specdec_export.plan.builds import Build, FloatName
+from specdec_export.quantize import kv_cache
+from specdec_export.quantize.blocks import largest_block
+from specdec_export.quantize.conditioning import OUTLIERS, Conditioner
+from specdec_export.quantize.rounding import Rounded, round_to_nearest, round_with_gptq
+from specdec_export.trace.parts import Array, Attention, Linear
+
+_CALIBRATION_FILE = resources.files("specdec_export.quantize") / "calibration.txt"
+_GROUP_LIMITS = {8: 256, 4: 128}
+"""By bits: how many inputs share a scale in the kernel. Smaller groups slow down every token."""
+_CLIPS = {8: 1.0, 4: 0.9}
+"""By bits: the clipping ratio. Rotated weights are near normal, so in 4 bits clipping pays."""
+
+
+class Quantizer:
+    """The calibration of one model, which all its builds share."""
+
+    def __init__(self, builds: Sequence[Build]) -> None:
+        self.calibration_text = ""
+        """Empty if no build needs calibration. Else `observe` must see its activations before any rounding."""
+        if any(build.quantized and build.provider != "tensorrt" for build in builds):
+            self.calibration_text = _CALIBRATION_FILE.read_text("utf-8")
+        self.conditioners: dict[str, Conditioner] = {}
+        """By the name of the linear layer."""
+        self._attention_peak = 0.0
+        draft_bits = [build.bits for build in builds if build.is_draft and build.abilities.kernel]
+        # Outliers in floats add a twentieth to a small draft's size, and do not improve an int8 draft.
+        self._outliers = 0 if draft_bits == [8] else OUTLIERS
+        # Only a draft is small enough to keep every layer's inputs in memory, and to run GPTQ in seconds.
+        self._uses_gptq = draft_bits == [4]
+        self._inputs: dict[str, Array] = {}
+
+    def observe(self, linear: Linear, weight: Array, inputs: Array) -> None:
+        """Called once for each linear layer, in order, with its weight [N, K] and its inputs [tokens, K]."""
+        conditioner = Conditioner.fit(weight, inputs, OUTLIERS if linear.role == "head" else self._outliers)
+        self.conditioners[linear.name] = conditioner
+        if self._uses_gptq:
+            self._inputs[linear.name] = conditioner.condition_inputs(inputs)
+        if linear.role == "qkv":
+            self._attention_peak = max(self._attention_peak, kv_cache.peak(linear, weight, inputs))
+
+    def cache_type(self, build: Build, layers: Sequence[Attention]) -> FloatName:
+        return kv_cache.cache_type(build, layers, self._attention_peak)
+
+    def round_for_kernel(
+        self, linear: Linear, weight: Array, build: Build
+    ) -> tuple[Conditioner, Rounded, int]:
+        """Returns the layer's conditioner, its conditioned and rounded weight, and the number of bits."""
+        # A target's LM head keeps 8 bits, since its rounding errors go straight into the logits.
+        bits = 8 if linear.role == "head" and not build.is_draft else build.bits
+        conditioner = self.conditioners[linear.name]
+        group = largest_block(len(conditioner.factors), _GROUP_LIMITS[bits])
+        conditioned, inputs = conditioner.condition(weight), self._inputs.get(linear.name)
+        if inputs is None:
+            return conditioner, round_to_nearest(conditioned, bits, group, _CLIPS[bits]), bits
+        return conditioner, round_with_gptq(conditioned, inputs, bits, group, _CLIPS[bits]), bits

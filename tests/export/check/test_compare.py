@@ -1,0 +1,119 @@
+"""The self-check's verdicts, and what the export does about each."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import tiny
+from exported import decoder, expected, text_ids
+from specdec.backend import PROVIDERS
+from specdec.errors import BundleError
+from specdec.model import Model, Row, Scores
+from specdec_export import export_bundle
+from specdec_export.check import compare
+from specdec_export.check.reference import Reference
+from specdec_export.trace import modules
+
+without_gpu = pytest.mark.skipif(not PROVIDERS["cuda"].obstacle(), reason="about a machine with no GPU")
+
+
+@pytest.fixture(scope="module")
+def tied(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return tiny.checkpoint(tmp_path_factory.mktemp("tied"), tie_word_embeddings=True, vocab_size=4096)
+
+
+@without_gpu
+def test_a_gpu_graph_is_checked_on_the_cpu_or_recorded_as_not_run(tied: Path, tmp_path: Path) -> None:
+    manifest = export_bundle(
+        tied, tmp_path / "bundle", providers=["cuda", "tensorrt"], precision=["cuda=bf16"], max_context=64
+    )
+    cuda, tensorrt = manifest.target.variants
+    assert (cuda.cache.dtype, cuda.check.status, cuda.check.kl) == ("bfloat16", "not run", None)
+    assert (tensorrt.precision, tensorrt.check.status) == ("fp16", "passed")
+    assert tensorrt.check.note == "run on the cpu provider"
+    onnx.checker.check_model(tmp_path / "bundle" / tensorrt.graph, full_check=True)  # standard operators only
+
+
+def test_a_lossy_graph_warns(
+    tied: Path, tmp_path: Path, caplog: pytest.LogCaptureFixture, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setitem(compare.MAX_KL, "int4", 1e-4)
+    with caplog.at_level(logging.WARNING):
+        manifest = export_bundle(tied, tmp_path / "bundle", providers="cpu", precision="int4", max_context=64)
+    result = manifest.target.variants[0].check
+    assert result.status == "lossy" and result.kl > 1e-4 and 0 < result.top_agreement < 1
+    assert "is lossy" in caplog.text
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_broken_graph_fails_the_export(
+    precision: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    source = tiny.checkpoint(tmp_path / "model", "gpt2", scale_attn_by_inverse_layer_idx=True)
+    monkeypatch.setattr(modules._PartFinder, "_scale", lambda *_: 0.25 if precision == "fp32" else 2.0)
+    with pytest.raises(BundleError, match="fails its self-check: in prefill"):
+        export_bundle(source, tmp_path / "bundle", providers="cpu", precision=precision)
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_an_fp16_overflow_names_the_cure(tmp_path: Path) -> None:
+    model = tiny.model()
+    model.model.layers[0].mlp.down_proj.weight.data *= 1e6
+    with pytest.raises(BundleError, match=r"NaN or infinite .* bf16 or fp32"), np.errstate(over="ignore"):
+        export_bundle(
+            tiny.save(tmp_path / "model", model), tmp_path / "bundle", providers="cpu", precision="fp16"
+        )
+
+
+class NoRollback:
+    """A decoder that appends to its cache, wherever a row says that it starts."""
+
+    def __init__(self, inner: Model) -> None:
+        self.inner, self.length = inner, 0
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.inner, name)
+
+    def forward(self, rows: Sequence[Row]) -> Scores:
+        start, self.length = self.length, self.length + len(rows[0].tokens)
+        return self.inner.forward([rows[0]._replace(start=start)])
+
+
+def test_the_check_notices_a_failed_rollback(tiny_bundle: Path) -> None:
+    reference = Reference(text_ids(60), expected(tiny.model(), text_ids(60)))
+    with decoder(tiny_bundle) as model:
+        assert compare.compare_logits(model, reference, "fp32").status == "passed"
+        with pytest.raises(BundleError, match="after a rollback"):
+            compare.compare_logits(NoRollback(model), reference, "fp32")
+        shifted = dataclasses.replace(reference, logits=reference.logits + 0.01)
+        assert compare.compare_logits(model, shifted, "fp32").status == "lossy"
+
+
+@pytest.mark.parametrize(("limits", "status"), [("MAX_KL", "lossy"), ("MAX_ERROR", "broken")])
+def test_a_draft_that_int4_harms_is_int8_unless_int4_was_asked_for(limits, status, tmp_path, monkeypatch):
+    source = tiny.checkpoint(tmp_path / "model")
+
+    def draft(**options):
+        manifest = export_bundle(
+            source, tmp_path / "out", draft=source, providers="cpu", force=True, **options
+        )
+        (variant,) = manifest.draft.variants
+        assert [path.name for path in (tmp_path / "out" / "draft").glob("cpu-*")] == [
+            f"cpu-{variant.precision}"
+        ]
+        return variant
+
+    monkeypatch.setitem(compare.MAX_KL, "int4", 10)
+    assert draft().precision == "int4"
+    monkeypatch.setitem(getattr(compare, limits), "int4", 1e-6)
+    assert draft().precision == "int8"
+    if status == "lossy":
+        assert draft(draft_precision="int4").check.status == "lossy"
+    else:
+        with pytest.raises(BundleError, match="fails its self-check"):
+            draft(draft_precision="int4")
