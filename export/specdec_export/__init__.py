@@ -9,7 +9,7 @@ plan/        which graphs to write, from flags or a recipe
 job          one model with its list of graphs
 preflight    what is refused before any weight is fetched
 
-No `__init__` imports a module, so the stages that need no torch can be used without it.
+The folders' `__init__` files import nothing, so that graph/lower.py can be used without torch.
 """
 
 from collections.abc import Callable

@@ -48,13 +48,11 @@ def export_bundle(
         ) from error
 
     models = [(target, revision, target_builds), (draft, draft_revision, draft_builds)]
-    jobs = [
-        Job(
-            Checkpoint(Source.find(name, rev, progress=progress), max_context, allow_pickle), builds, progress
-        )
-        for name, rev, builds in models
-        if name is not None
-    ]
+    jobs = []
+    for name, model_revision, builds in models:
+        if name is not None:
+            source = Source.find(name, model_revision, progress=progress)
+            jobs.append(Job(Checkpoint(source, max_context, allow_pickle), builds, progress))
     try:
         manifest = write_bundle(jobs, output, force=force)
     except MemoryError as error:

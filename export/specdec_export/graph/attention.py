@@ -200,14 +200,11 @@ class StandardAttention(AttentionBase):
         graph, size = self.graph, part.head_size
         query, key, value = self._unpack(part, qkv, part.rotary)
         keys, values = self._store(part, "key", key), self._store(part, "value", value)
-        query = graph.op(
-            "Mul", query, graph.constant(part.scale, graph.dtype)
-        )  # before MatMul, or fp16 overflows
+        # The queries are scaled rather than the scores, which could overflow fp16.
+        query = graph.op("Mul", query, graph.constant(part.scale, graph.dtype))
         query = graph.reshape(query, -1, part.kv_heads, part.heads // part.kv_heads, size)
         query = graph.op("Transpose", query, perm=[1, 2, 0, 3])  # [kv heads, group, T, head size]
-        scores = graph.op(
-            "MatMul", query, graph.op("Transpose", keys, perm=[0, 1, 3, 2])
-        )  # [..., T, capacity]
+        scores = graph.op("MatMul", query, graph.op("Transpose", keys, perm=[0, 1, 3, 2]))
         if part.softcap:
             cap = graph.constant(part.softcap, graph.dtype)
             scores = graph.op("Mul", graph.op("Tanh", graph.op("Div", scores, cap)), cap)

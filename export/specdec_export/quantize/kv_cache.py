@@ -8,7 +8,7 @@ from specdec_export.plan.builds import Build, FloatName
 from specdec_export.trace.parts import Array, Attention, Linear
 
 SAFE_PEAK = 64
-"""Larger keys lose too much in fp16. On some Arm processors they could also overflow the built-in attention."""
+"""Larger keys lose too much in fp16. On some Arm processors they could also overflow GroupQueryAttention."""
 _NORMALISED_PEAK = 4  # the assumed largest channel in a q or k norm, before its weight
 _TOKENS = 128  # enough, since a text's first token has the largest activations
 

@@ -19,10 +19,8 @@ def fold(graph: onnx.GraphProto) -> None:
 
     def sole_producer(name: str, kind: str) -> onnx.NodeProto | None:
         """The node of that kind that produces a value, if only one node reads the value."""
-        producer = producers.get(name)
-        return (
-            producer if producer is not None and producer.op_type == kind and consumers[name] == 1 else None
-        )
+        node = producers.get(name)
+        return node if node is not None and node.op_type == kind and consumers[name] == 1 else None
 
     for node in graph.node:
         if node.op_type == "Linear" and (norm := sole_producer(node.input[0], "Norm")):

@@ -31,9 +31,8 @@ class InPlaceAttention(AttentionBase):
         graph, size = self.graph, part.head_size
         query, key, value = self._unpack(part, qkv, part.rotary)
         keys, values = self._store(part, "key", key), self._store(part, "value", value)
-        query = graph.op(
-            "Mul", query, graph.constant(part.scale, graph.dtype)
-        )  # before MatMul, or fp16 overflows
+        # The queries are scaled rather than the scores, which could overflow fp16.
+        query = graph.op("Mul", query, graph.constant(part.scale, graph.dtype))
         # The heads that share a key head become further rows of it, so no key is repeated.
         query = graph.reshape(self._pad_to_batch(query, part.heads, size), 0, part.kv_heads, -1, size)
         scores = graph.op("MatMul", query, graph.op("Transpose", keys, perm=[0, 1, 3, 2]))
