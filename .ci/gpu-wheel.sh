@@ -4,5 +4,5 @@
 export SPECDEC_TEST_GPU_WHEEL="$PWD/.venv-gpu-wheel"
 python3 -m venv "$SPECDEC_TEST_GPU_WHEEL"
 "$SPECDEC_TEST_GPU_WHEEL/bin/pip" install --quiet --no-compile --editable . 'onnxruntime-gpu>=1.32,<1.33' onnx
-# TensorRT-RTX builds engines with no GPU, for tests/export/test_tensorrt_graph.py.
+# TensorRT-RTX builds engines with no GPU, for tests/export/graph/test_tensorrt.py.
 pip install --quiet 'tensorrt-rtx-cu13==1.7.*'

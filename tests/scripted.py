@@ -212,6 +212,9 @@ class NoRepeats:
         assert length <= len(self.tokens)
         del self.tokens[length:]
 
+    def close(self):
+        self.tokens = None
+
 
 def reference_distribution(logits, prompt, generated, options, rule=False):
     """p, written the slow and obvious way, with nothing from the product."""

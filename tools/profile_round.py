@@ -16,7 +16,8 @@ from typing import Any
 from specdec import Engine
 from specdec.backend.library import ort
 from specdec.bench.presets import GREEDY, SEEDED, TOP_K, TOP_P
-from specdec.core.scheduler import Scheduler
+from specdec.core import loop
+from specdec.core.round import Round
 from specdec.options import Prompt, RequestOptions
 
 PROMPT = [{"role": "user", "content": "Explain how a lock on a canal lifts a boat, step by step."}]
@@ -24,21 +25,21 @@ SAMPLING = {"greedy": GREEDY, "top-k": TOP_K, "top-p": TOP_P, "top-p, seeded": S
 
 
 class Stopwatch:
-    """Times each step of the scheduler, and each run of ONNX Runtime inside it."""
+    """Times each round, and each run of ONNX Runtime inside it."""
 
     def __init__(self) -> None:
         self.rounds: list[Counter[str]] = []
         self._current: Any = Counter()
-        session, step = ort().InferenceSession, Scheduler.step
+        session, step = ort().InferenceSession, loop.step
         session.run_with_iobinding = self._timed_run(session.run_with_iobinding)
 
-        def timed_step(scheduler: Scheduler) -> None:
+        def timed_step(round_: Round) -> None:
             self._current, start = Counter(), time.perf_counter()
-            step(scheduler)
+            step(round_)
             self._current["host"] = time.perf_counter() - start - self._current.total()
             self.rounds.append(self._current)
 
-        Scheduler.step = timed_step  # type: ignore[method-assign, assignment]
+        loop.step = timed_step
 
     def _timed_run(self, run: Callable[..., None]) -> Callable[..., None]:
         def timed(session: Any, *arguments: Any) -> None:

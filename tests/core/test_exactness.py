@@ -152,7 +152,7 @@ def test_dropping_a_drawn_guess_for_its_value_is_caught(monkeypatch):
         take(self, state, offer)
         if state.draft.guesses[-1].token == 0:
             state.draft.guesses.pop()
-            state.closed = True
+            state.give_up()
 
     monkeypatch.setattr(PlannedProposer, "_take", peek)
     assert largest_error({"speculate": "draft", "draft_tokens": 1, "temperature": 1.0})[0] > 0.01

@@ -103,6 +103,8 @@ class Sequence:
     def conclude(self) -> None:
         """Hand the listener its last event."""
         assert self.finish_reason is not None
+        if self.sampler.grammar is not None:
+            self.sampler.grammar.close()
         if self._error is not None:
             return self._listener(self._error)
         if self.finish_reason in ("cancelled", "timeout") and (held := self._text.flush()):

@@ -9,6 +9,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, Self, Unpack
 
@@ -55,6 +56,7 @@ class Engine:
         resources = Resources(cache, models.draft, _tokenizers(models, tokenizer))
         beside = SideThread("specdec-target") if models.side_by_side else None
         round_ = assemble(resources, planner, settings.max_queue, time.perf_counter, beside)
+        self._compilers = ThreadPoolExecutor(32, "specdec-grammar")  # threads start only when needed
         self._scheduler, self._process = round_.scheduler, os.getpid()
         thread = threading.Thread(target=_serve, args=(round_, models, beside), name="specdec", daemon=True)
         thread.start()
@@ -119,7 +121,13 @@ class Engine:
     def astream(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> AsyncStream:
         async def submit(listener: Listener) -> Sequence:
             # Queued only after the wait, so that a task cancelled meanwhile leaves nothing running.
-            sequence = await asyncio.to_thread(self._prepare, prompt, options, listener)
+            # A grammar can take seconds to compile, and must not use up the threads of other requests.
+            slow = any(options.get(rule) is not None for rule in ("json_schema", "regex", "grammar"))
+            running, prepare = (
+                asyncio.get_running_loop(),
+                functools.partial(self._prepare, prompt, options, listener),
+            )
+            sequence = await running.run_in_executor(self._compilers if slow else None, prepare)
             self._scheduler.submit(sequence)
             return sequence
 
@@ -183,6 +191,7 @@ class Engine:
     def close(self) -> None:
         """Cancel all requests and free the models."""
         self._shut_down()
+        self._validator.close()
 
     def __enter__(self) -> Self:
         return self

@@ -91,6 +91,9 @@ class RequestValidator:
         text = TextStream(self._tokenizer, ids, options.stop)
         return Sequence(ids, sampler, text, self._end_tokens, self._context_length, listener, arrival)
 
+    def close(self) -> None:
+        self._grammars.close()
+
     def _check_length(self, length: int) -> None:
         if length >= self._context_length:
             cure = " or raise max_context" * (self._context_length < self._manifest.target.context_length)

@@ -34,6 +34,8 @@ class Grammar(Protocol):
 
     def rewind(self, length: int) -> None: ...
 
+    def close(self) -> None: ...
+
 
 class Penalties:
     """Repetition counts the prompt, as in transformers. Presence and frequency do not, as in OpenAI's API."""

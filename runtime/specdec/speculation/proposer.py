@@ -7,7 +7,7 @@ from functools import partial
 
 from specdec.core.draft import Batch, Draft, Outcome
 from specdec.core.sequence import Sequence
-from specdec.errors import InvalidRequest
+from specdec.errors import InvalidRequest, Overloaded
 from specdec.model import Alternative, Model
 from specdec.options import MAX_DRAFT_TOKENS
 from specdec.sampling.guess import Guess
@@ -44,13 +44,15 @@ class _State:
     best: Offer | None = None
     rate: float = 0.0
     """The best offer's expected acceptance rate."""
-    closed: bool = False
-    """The grammar leads nowhere after the last guess."""
+
+    def give_up(self) -> None:
+        """A guess has led the grammar nowhere, or past a limit. That takes long, so there are no more."""
+        self.drafters, self.offered, self.best = [], {}, None
 
     def can_grow(self) -> bool:
         """A guess is of use only if the token that it leads to may still be committed."""
         sequence, guesses = self.sequence, self.draft.guesses
-        ended = self.closed or (guesses and guesses[-1].token in sequence.end_tokens)
+        ended = not self.drafters or (guesses and guesses[-1].token in sequence.end_tokens)
         return len(sequence.tokens) + len(guesses) + 1 < sequence.max_length and not ended
 
     def budget(self) -> Budget:
@@ -159,7 +161,7 @@ class PlannedProposer:
 
     def _start_draft(self, sequence: Sequence) -> _State:
         state = self._state(sequence)
-        state.draft, state.offered, state.closed = Draft(), {}, False
+        state.draft, state.offered = Draft(), {}
         state.stats.width, state.stats.survival = len(sequence.tokens) - sequence.num_computed_tokens, 1.0
         return state
 
@@ -201,7 +203,7 @@ class PlannedProposer:
         for state in states:
             free = [d for d in state.drafters if d is not model]
             for drafter in free:
-                if drafter not in state.offered:
+                if drafter in state.drafters and drafter not in state.offered:
                     self._ask(drafter, [state])
             offers = [state.offered[drafter][0] for drafter in free if drafter in state.offered]
             state.best, state.rate = rates.best(state.stats, state.sequence.sampler.position, offers)
@@ -278,8 +280,8 @@ class PlannedProposer:
             offer = next(rest, None)
             if offer is not None and (offer.token is None or state.sequence.sampler.allows(offer.token)):
                 state.offered[drafter] = offer, rest
-        except InvalidRequest:  # the grammar leads nowhere from here, which the target need not reach
-            pass
+        except (InvalidRequest, Overloaded):
+            state.give_up()
         except Exception:
             self._drop(drafter, [state])
 
@@ -297,8 +299,8 @@ class PlannedProposer:
         state.draft.guesses.append(guess)
         try:
             state.sequence.sampler.advance(guess.token)
-        except InvalidRequest:  # it is verified like any other guess, but nothing can follow it
-            state.closed = True
+        except InvalidRequest:  # it is still verified, like any guess that has been drawn
+            state.give_up()
 
     def _alternatives(self, state: _State, taken: Offer) -> list[_Candidate]:
         """Choosing among them looks at the guess, which rejection sampling forbids."""

@@ -1,0 +1,95 @@
+"""Finds tests that cannot fail: changes the core one operator at a time, and names each change that survives.
+
+python tools/mutate.py [MODULE ...]      for example core.commit; by default, all of MODULES
+"""
+
+import ast
+import copy
+import importlib.abc
+import importlib.util
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+MODULES = ["sampling.acceptance", "core.accept", "core.commit", "core.kv_cache_manager", "core.scheduler"]
+TESTS = [
+    f"tests/core/test_{name}.py" for name in ("memory", "round", "alternatives", "scheduler", "stateful")
+]
+TESTS += ["tests/sampling", "tests/speculation/test_drafters.py", "tests/core/test_exactness.py"]
+SECONDS = 120
+"""After this a mutant counts as caught, since it hangs."""
+
+_SWAPS: dict[type, Any] = {
+    ast.Add: ast.Sub,
+    ast.Sub: ast.Add,
+    ast.Div: ast.Mult,
+    ast.And: ast.Or,
+    ast.Or: ast.And,
+}
+_SWAPS |= {ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt, ast.Eq: ast.NotEq}
+_OTHER_NAME = {"min": "max", "max": "min"}
+
+
+def mutants(source: str) -> Iterator[tuple[str, ast.Module]]:
+    original = ast.parse(source)
+    for index, before in enumerate(ast.walk(original)):
+        tree = copy.deepcopy(original)
+        match node := list(ast.walk(tree))[index]:
+            case ast.BinOp() | ast.BoolOp() | ast.AugAssign() if type(node.op) in _SWAPS:
+                node.op = _SWAPS[type(node.op)]()
+            case ast.Compare(ops=[operator, *_]) if type(operator) in _SWAPS:
+                node.ops[0] = _SWAPS[type(operator)]()
+            case ast.Call(func=ast.Name(id="min" | "max") as function):
+                function.id = _OTHER_NAME[function.id]
+            case _:
+                continue
+        yield f"line {node.lineno}: {ast.unparse(before)}  ->  {ast.unparse(node)}", tree
+
+
+class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Serves one module from a mutated tree, so that no file is touched."""
+
+    def __init__(self, name: str, tree: ast.Module) -> None:
+        self._name, self._tree = name, tree
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> Any:
+        return importlib.util.spec_from_loader(name, self) if name == self._name else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        exec(compile(self._tree, self._name, "exec"), vars(module))
+
+
+def _run_tests(name: str, tree: ast.Module) -> None:
+    sys.meta_path.insert(0, _Importer(f"specdec.{name}", tree))
+    os.chdir(ROOT)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    sys.exit(pytest.main(["-x", "--tb=no", "-p", "no:cacheprovider", "-k", "not manuals", *TESTS]))
+
+
+def survives(name: str, tree: ast.Module) -> bool:
+    process = multiprocessing.get_context("fork").Process(target=_run_tests, args=(name, tree))
+    process.start()
+    process.join(SECONDS)
+    process.kill()
+    return process.exitcode == 0
+
+
+def main() -> None:
+    for index, name in enumerate(sys.argv[1:] or MODULES):
+        source = (ROOT / "runtime/specdec" / f"{name.replace('.', '/')}.py").read_text(encoding="utf-8")
+        if not index and not survives(name, ast.parse(source)):
+            sys.exit("The tests fail without any change. Mend that first.")
+        changes = list(mutants(source))
+        survivors = [change for change, tree in changes if survives(name, tree)]
+        print(f"{name}: {len(survivors)} of {len(changes)} survive", *survivors, sep="\n    ", flush=True)
+
+
+if __name__ == "__main__":
+    main()
