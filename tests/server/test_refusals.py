@@ -14,7 +14,7 @@ from starlette.requests import Request
 
 from specdec.server.body import read_body
 from specdec.server.errors import ApiError
-from specdec.server.schema import ChatRequest
+from specdec.server.schema import ChatBody
 from specdec.server.settings import MAX_NESTING
 
 CHAT = "/v1/chat/completions"
@@ -47,7 +47,7 @@ BAD_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments"
         ({"messages": []}, "messages"),
         ({"messages": ["Hi"]}, "messages[0]"),
         ({"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role"),
-        ({"messages": [{"role": "user"}]}, "no content"),
+        ({"messages": [{"role": "user"}]}, "messages[0] needs a content"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]"),
         ({"messages": [{"role": "assistant", "tool_calls": [BAD_CALL]}]}, "arguments"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
@@ -155,7 +155,7 @@ VALUES = st.recursive(
 
 @settings(max_examples=250, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
-    field=st.sampled_from(sorted(ChatRequest.model_fields.keys() - {"stream", "max_tokens"})), value=VALUES
+    field=st.sampled_from(sorted(ChatBody.model_fields.keys() - {"stream", "max_tokens"})), value=VALUES
 )
 def test_no_value_of_any_field_is_a_server_error(server, field, value):
     status, reply = server.ask(CHAT, GOOD | {field: value})

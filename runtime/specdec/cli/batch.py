@@ -1,12 +1,14 @@
 """`specdec generate --input`: a file of requests in, a line of JSON out for each, in order."""
 
+import queue
 import sys
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from specdec.cli.records import to_json, to_record
+from specdec.cli.requests_file import Line, parse_line
 from specdec.cli.terminal import note, write
 from specdec.errors import InvalidRequest, SpecdecError
 from specdec.options import Prompt, RequestOptions
@@ -14,40 +16,37 @@ from specdec.options import Prompt, RequestOptions
 if TYPE_CHECKING:
     from specdec.engine import Engine
 
-Line = tuple[int, Any]
-"""A line's number, and its JSON or the reason that it has none."""
+READ_AHEAD = 64
+"""Lines for each slot that may run or wait unprinted. They keep the batch full behind a long answer."""
 
-
-def read_lines(path: Path) -> list[Line]:
-    from specdec.text.files import read_jsonl
-
-    if not (lines := list(read_jsonl(path))):
-        raise InvalidRequest(
-            f'{str(path)!r} is empty. Write one request a line, such as {{"prompt": "Hello"}}.'
-        )
-    return lines
+Record = dict[str, Any]
 
 
 def answer_lines(
-    engine: "Engine", lines: list[Line], defaults: dict[str, Any], wrap: Callable[[str], Prompt]
-) -> int:
-    """Print each line's result or error as soon as all before it are done. Returns how many failed."""
+    engine: "Engine", lines: Iterable[Line], defaults: dict[str, Any], wrap: Callable[[str], Prompt]
+) -> None:
+    """Print each line's result or error as soon as all before it are done. Raises at last if any failed."""
     from tqdm import tqdm
 
-    def answer(line: Line) -> dict[str, Any]:
-        number, entry = line
-        record = {"line": number} | ({"id": entry["id"]} if isinstance(entry, dict) and "id" in entry else {})
+    def answer(line: Line) -> Record:
+        number, text = line
+        record: Record = {"line": number}
         try:
-            prompt, options = _parse(entry, wrap)
+            entry = parse_line(text)
+            if "id" in entry:
+                record["id"] = entry.pop("id")
+            prompt, options = _request(entry, wrap)
             return record | to_record(engine.generate(prompt, **defaults | options))
         except SpecdecError as error:
             return record | {"error": str(error)}
 
-    failed = 0
+    total = failed = 0
     # One caller for each slot keeps the batch full, and no timeout runs down in the queue.
     callers = ThreadPoolExecutor(engine.max_sequences)
     try:
-        for record in tqdm(callers.map(answer, lines), total=len(lines), unit="line", disable=None):
+        records = _map_lazily(callers, answer, lines, READ_AHEAD * engine.max_sequences)
+        for record in tqdm(records, unit=" lines", disable=None):
+            total += 1
             with tqdm.external_write_mode(sys.stderr):
                 write(to_json(record) + "\n")
                 if "error" in record:
@@ -55,22 +54,49 @@ def answer_lines(
                     note(f"Line {record['line']}: {record['error']}")
     finally:
         callers.shutdown(wait=False, cancel_futures=True)  # closing the engine ends those that run
-    return failed
+    if failed:
+        raise InvalidRequest(f"{failed} of {total} lines failed. Mend them and run those again.")
 
 
-def _parse(entry: Any, wrap: Callable[[str], Prompt]) -> tuple[Prompt, dict[str, Any]]:
-    if isinstance(entry, InvalidRequest):
-        raise entry
-    if not isinstance(entry, dict) or ("prompt" in entry) == ("messages" in entry):
-        raise InvalidRequest('A line must be an object with either "prompt" or "messages".')
-    options = {name: value for name, value in entry.items() if name not in ("id", "prompt", "messages")}
+def _map_lazily(
+    pool: ThreadPoolExecutor, answer: Callable[[Line], Record], lines: Iterable[Line], ahead: int
+) -> Iterator[Record]:
+    """Like `pool.map`, which would read all lines first.
+
+    A thread of its own reads them, so that answers are printed while a pipe waits for its next line.
+    """
+    pending: queue.Queue[Future[Record] | Exception | None] = queue.Queue(ahead)
+
+    def read() -> None:
+        try:
+            for line in lines:
+                pending.put(pool.submit(answer, line))
+            pending.put(None)
+        except Exception as error:
+            pending.put(error)
+
+    threading.Thread(target=read, name="specdec-input", daemon=True).start()
+    while (item := pending.get()) is not None:
+        if isinstance(item, Exception):
+            raise item
+        yield item.result()
+
+
+def _request(entry: dict[str, Any], wrap: Callable[[str], Prompt]) -> tuple[Prompt, dict[str, Any]]:
+    # Tables write null for an empty cell, so null means the same as leaving the field out.
+    options = {name: value for name, value in entry.items() if value is not None}
+    prompt, messages = options.pop("prompt", None), options.pop("messages", None)
+    if (prompt is None) == (messages is None):
+        raise InvalidRequest('A line must have either "prompt" or "messages".')
     if unknown := sorted(options.keys() - RequestOptions.__annotations__.keys()):
         raise InvalidRequest(f'There is no option {unknown[0]!r:.60}. Keep data of your own under "id".')
     if isinstance(bias := options.get("logit_bias"), dict):  # JSON's keys are strings
         options["logit_bias"] = {int(k) if k.isdecimal() and len(k) < 12 else k: v for k, v in bias.items()}
-    if "messages" in entry and not isinstance(entry["messages"], list):
-        raise InvalidRequest('"messages" must be a list of objects with a role and content.')
-    prompt = entry["prompt"] if "prompt" in entry else entry["messages"]
+    if messages is not None:
+        # The engine checks the messages, but would take a string or numbers for another kind of prompt.
+        if not (isinstance(messages, list) and messages and isinstance(messages[0], dict)):
+            raise InvalidRequest('"messages" must be a list of objects with a role and content.')
+        return messages, options
     if prompt == "":
         raise InvalidRequest("The prompt is empty. Give it some text.")
     return wrap(prompt) if isinstance(prompt, str) else prompt, options

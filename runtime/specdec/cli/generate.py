@@ -7,9 +7,10 @@ from typing import Any
 import click
 
 from specdec.cli.answer import note_stats, stream_answer
-from specdec.cli.batch import answer_lines, read_lines
+from specdec.cli.batch import answer_lines
 from specdec.cli.common import check_request, engine_options, load_engine, request_options, wrap_prompt
 from specdec.cli.records import to_json, to_record
+from specdec.cli.requests_file import read_lines
 from specdec.cli.terminal import note, write
 from specdec.errors import InvalidRequest
 from specdec.options import Prompt
@@ -35,7 +36,7 @@ _EXCLUSIVE = (
 @click.option("--trace", is_flag=True, help="Colour each token by its origin, and show rejected guesses.")
 @click.option("--compare", is_flag=True, help="Then answer again without speculation, and show both speeds.")
 @click.option("--json", "as_json", is_flag=True, help="Print the whole result as one JSON object.")
-@click.option("--logprobs", type=int, help="With --json or --input: log probabilities, and this many rivals.")
+@click.option("--logprobs", type=int, help="With --json or --input: log probabilities, with the N likeliest.")
 @click.option(
     "--input",
     "input_file",
@@ -81,9 +82,7 @@ def generate(
     if input_file:
         lines = read_lines(input_file)
         with load_engine(bundle, load) as engine:
-            failed = answer_lines(engine, lines, request, wrap_prompt(engine, raw, system))
-        if failed:
-            raise InvalidRequest(f"{failed} of {len(lines)} lines failed. Mend them and run those again.")
+            answer_lines(engine, lines, request, wrap_prompt(engine, raw, system))
         return
 
     text = _read_stdin(raw) if prompt is None else prompt

@@ -12,7 +12,7 @@ def to_record(result: Result) -> dict[str, Any]:
     record = dataclasses.asdict(result)
     if result.logprobs is not None:
         record["logprobs"] = [
-            _scored(entry.token_id, entry.logprob) | {"top": [_scored(*rival) for rival in entry.top]}
+            _scored(entry.token_id, entry.logprob) | {"top": [_scored(*other) for other in entry.top]}
             for entry in result.logprobs
         ]
     return record

@@ -53,7 +53,7 @@ def serve(
         api_key = os.environ.get("SPECDEC_API_KEY")
     with run.bind(host, port) as listener:
         local = run.is_loopback(listener)
-        # Any web site can point its own name at 127.0.0.1. With no key, only the Host header gives it away.
+        # Any web site can point its own name at 127.0.0.1. With no key, only the Host header shows that.
         hosts = (*LOCAL_NAMES, listener.getsockname()[0], *map(str.lower, (host, *allow_host)))
         check_hosts = allow_host or (local and api_key is None)
         settings = ServerSettings(model_name, api_key, max_body_bytes, hosts if check_hosts else None)

@@ -1,8 +1,14 @@
-"""A request's chunks as they come, for threads and for asyncio."""
+"""A request's chunks as they come, for threads and for asyncio.
+
+Any number of threads and tasks may use one stream. Each chunk goes to one reader, and all see its end.
+"""
 
 import asyncio
 import contextlib
+import copy
 import queue
+import threading
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Self
 
@@ -13,16 +19,75 @@ from specdec.results import Chunk, Result
 Listener = Callable[[Event], None]
 
 
-class _Reader:
-    """What both kinds of stream share: they end in one result or one error."""
+class _Inbox:
+    """The events of one request. It takes no lock, so no reader can hold up the engine's thread.
+
+    The engine refers to the inbox and not to the stream, so a stream that its caller drops is collected.
+    """
 
     def __init__(self) -> None:
+        self.chunks: deque[Chunk] = deque()
+        self.outcome: Result | SpecdecError | None = None
+        self._waiters: set[Callable[[], None]] = set()
+
+    def put(self, event: Event) -> None:
+        if isinstance(event, Chunk):
+            self.chunks.append(event)
+        else:
+            self.outcome = event
+        self.wake_all()
+
+    def ended(self) -> bool:
+        return self.outcome is not None
+
+    def readable(self) -> bool:
+        return bool(self.chunks) or self.ended()
+
+    def exhausted(self) -> bool:
+        return self.ended() and not self.chunks  # in this order, since no chunk arrives after the outcome
+
+    def wake_all(self) -> None:
+        for wake in self._waiters.copy():
+            wake()
+
+    def wait(self, condition: Callable[[], bool]) -> None:
+        signals: queue.SimpleQueue[None] = queue.SimpleQueue()
+        with self._waking(lambda: signals.put(None)):
+            while not condition():
+                signals.get()
+
+    async def async_wait(self, condition: Callable[[], bool]) -> None:
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the waiter's loop has closed
+                loop.call_soon_threadsafe(changed.set)
+
+        with self._waking(wake):
+            while not condition():
+                await changed.wait()
+                changed.clear()
+
+    @contextlib.contextmanager
+    def _waking(self, wake: Callable[[], None]) -> Iterator[None]:
+        """A waiter registers before it tests its condition, so it cannot miss a change."""
+        self._waiters.add(wake)
+        try:
+            yield
+        finally:
+            self._waiters.discard(wake)
+
+
+class _BaseStream:
+    """What both kinds of stream share: they can be cancelled, and they end in one result or one error."""
+
+    def __init__(self) -> None:
+        self._inbox = _Inbox()
         self._sequence: Sequence | None = None
-        self._outcome: Result | SpecdecError | None = None
         self._cancelled = False
 
     def cancel(self) -> None:
-        """Stop within a round, with the reason "cancelled". Any thread may call this."""
+        """Stop within a round, with the reason "cancelled". Any thread may call this, at any time."""
         self._cancelled = True
         if self._sequence is not None:
             self._sequence.cancelled = True
@@ -30,50 +95,45 @@ class _Reader:
     def __del__(self) -> None:
         self.cancel()  # nobody is left to read on
 
-    def _chunk(self, event: Event) -> Chunk | None:
-        if isinstance(event, Chunk):
-            return event
-        self._outcome = event
-        return None
-
     def _result(self) -> Result:
-        if isinstance(self._outcome, SpecdecError):
-            raise self._outcome
-        if self._outcome is None:
+        outcome = self._inbox.outcome
+        if isinstance(outcome, SpecdecError):
+            # Raising an error changes its traceback, so each caller gets a copy.
+            raise copy.copy(outcome) from outcome.__cause__
+        if outcome is None:
             raise InvalidRequest(
                 "The stream has not ended. Read it to its end, or leave its `async with` block."
             )
-        return self._outcome
+        return outcome
 
 
-class Stream(_Reader):
+class Stream(_BaseStream):
     """Iterate for chunks. Leaving the loop or the `with` block early cancels the request."""
 
     def __init__(self, submit: Callable[[Listener], Sequence]) -> None:
         super().__init__()
         self._submit = submit  # keeps the engine alive
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._sequence = submit(self._events.put)
+        self._sequence = submit(self._inbox.put)
 
     @property
     def result(self) -> Result:
-        """The whole answer. Waits for it, and passes over the chunks not yet read."""
-        for _ in self:
-            pass
+        """The whole answer. Waits for it, and leaves the unread chunks to whoever iterates."""
+        with self:  # Ctrl-C during the wait cancels the request
+            self._inbox.wait(self._inbox.ended)
         return self._result()
 
     def __next__(self) -> Chunk:
-        if self._outcome is None and (chunk := self._chunk(self._events.get())) is not None:
-            return chunk
+        while not self._inbox.exhausted():
+            self._inbox.wait(self._inbox.readable)
+            with contextlib.suppress(IndexError):  # the request has ended, or another reader was quicker
+                return self._inbox.chunks.popleft()
         self._result()
         raise StopIteration
 
     def __iter__(self) -> Iterator[Chunk]:
-        try:
+        with self:
             while (chunk := next(self, None)) is not None:
                 yield chunk
-        finally:
-            self.cancel()
 
     def __enter__(self) -> Self:
         return self
@@ -82,27 +142,28 @@ class Stream(_Reader):
         self.cancel()
 
 
-class AsyncStream(_Reader):
+class AsyncStream(_BaseStream):
     """`Stream` for asyncio. It joins the queue at `start`, at `async with`, or when first read."""
 
     def __init__(self, submit: Callable[[Listener], Awaitable[Sequence]]) -> None:
         super().__init__()
         self._submit = submit
-        self._events: asyncio.Queue[Event] = asyncio.Queue()
+        self._starting = threading.Lock()  # asyncio's own lock serves only one event loop
 
     async def start(self) -> None:
-        """Check the request and queue it, so that a refusal comes before any chunk is awaited."""
+        """Check the request and queue it, once. A refusal comes here, before any chunk is awaited."""
         if self._sequence is not None:
             return
-        loop, events = asyncio.get_running_loop(), self._events
-
-        def listen(event: Event) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed, and the stream with it
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
-        self._sequence = await self._submit(listen)
-        if self._cancelled:
-            self.cancel()
+        while not self._starting.acquire(blocking=False):
+            await self._inbox.async_wait(lambda: not self._starting.locked())
+        try:
+            if self._sequence is None:
+                self._sequence = await self._submit(self._inbox.put)
+            if self._cancelled:
+                self.cancel()
+        finally:
+            self._starting.release()
+            self._inbox.wake_all()
 
     @property
     def result(self) -> Result:
@@ -111,8 +172,10 @@ class AsyncStream(_Reader):
 
     async def __anext__(self) -> Chunk:
         await self.start()
-        if self._outcome is None and (chunk := self._chunk(await self._events.get())) is not None:
-            return chunk
+        while not self._inbox.exhausted():
+            await self._inbox.async_wait(self._inbox.readable)
+            with contextlib.suppress(IndexError):  # the request has ended, or another reader was quicker
+                return self._inbox.chunks.popleft()
         self._result()
         raise StopAsyncIteration
 
@@ -129,5 +192,5 @@ class AsyncStream(_Reader):
 
     async def __aexit__(self, error: type[BaseException] | None, *_: object) -> None:
         self.cancel()
-        while error is None and self._outcome is None:
-            self._chunk(await self._events.get())
+        if error is None:
+            await self._inbox.async_wait(self._inbox.ended)

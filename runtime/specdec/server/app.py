@@ -8,12 +8,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from specdec.engine import Engine
+from specdec.server.admission import AdmissionMiddleware
 from specdec.server.errors import ApiError
-from specdec.server.exchange import Exchange
-from specdec.server.gate import Gate
-from specdec.server.orders import chat_order, completion_order
 from specdec.server.page import page_response
 from specdec.server.replies import ChatReply, CompletionReply, Json
+from specdec.server.request import chat_request, completion_request
+from specdec.server.response import Responder
 from specdec.server.service import Service
 from specdec.server.settings import ServerSettings
 
@@ -23,12 +23,12 @@ def create_app(engine: Engine, settings: ServerSettings | None = None) -> FastAP
     service = Service(engine, settings or ServerSettings())
     app = FastAPI(title="specdec", openapi_url=None)  # the generated docs pages load scripts from a CDN
     app.state.service = service
-    app.add_middleware(Gate, service=service)
+    app.add_middleware(AdmissionMiddleware, service=service)
     app.add_exception_handler(ApiError, _error_response)
     app.add_exception_handler(HTTPException, _error_response)
     app.router.routes += [
-        Route("/v1/chat/completions", Exchange(service, chat_order, ChatReply), methods=["POST"]),
-        Route("/v1/completions", Exchange(service, completion_order, CompletionReply), methods=["POST"]),
+        Route("/v1/chat/completions", Responder(service, chat_request, ChatReply), methods=["POST"]),
+        Route("/v1/completions", Responder(service, completion_request, CompletionReply), methods=["POST"]),
     ]
     card = {
         "id": service.model_name,

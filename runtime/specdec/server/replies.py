@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from specdec.results import Chunk, Result, TokenLogprobs
-from specdec.server.orders import Order
+from specdec.results import Chunk, Result, Stats, TokenLogprobs
+from specdec.server.request import GenerationRequest
 from specdec.server.service import Event, Service
 from specdec.server.tool_calls import Call, CallFinder
 
@@ -20,7 +20,7 @@ LEAST_LOGPROB = -9999.0
 
 @dataclass
 class Part:
-    """A stretch of one choice: a round's worth in a stream, or else all of it."""
+    """Output of one choice: one round's in a stream, or else all of it."""
 
     index: int
     text: str = ""
@@ -31,26 +31,27 @@ class Part:
 
 
 class Reply(ABC):
-    """The answer to one order. A whole reply is its stream, collected."""
+    """The answer to one request. A whole reply is its stream, collected."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, service: Service, order: Order) -> None:
-        self._order = order
+    def __init__(self, service: Service, request: GenerationRequest) -> None:
+        self._request = request
         self._tokenizer = service.engine.tokenizer
         self._end_tokens = service.engine.manifest.end_tokens
-        self._finders = [order.toolbox and CallFinder(order.toolbox) for _ in range(order.choices)]
-        self._results: dict[int, Result] = {}
+        self._finders = [request.toolbox and CallFinder(request.toolbox) for _ in range(request.choices)]
+        self._stats: dict[int, Stats] = {}
+        self._completion_tokens = 0
         self._head = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "id": f"{self.id_prefix}-{request.id}",
             "created": int(time.time()),
             "model": service.model_name,
         }
 
     async def chunks(self, events: AsyncIterator[Event]) -> AsyncIterator[Json]:
-        with_usage = self._order.request.stream_options.include_usage
+        with_usage = self._request.body.stream_options.include_usage
         head = self._head | {"object": self.chunk_object} | ({"usage": None} if with_usage else {})
         async for index, event in events:
             part = self._part(index, event)
@@ -60,7 +61,7 @@ class Reply(ABC):
             yield head | {"choices": [], "usage": self._usage()}
 
     async def whole(self, events: AsyncIterator[Event]) -> Json:
-        choices = [Part(index) for index in range(self._order.choices)]
+        choices = [Part(index) for index in range(self._request.choices)]
         async for index, event in events:
             part, choice = self._part(index, event), choices[index]
             choice.text += part.text
@@ -72,7 +73,7 @@ class Reply(ABC):
         return self._head | {"object": self.whole_object} | rest
 
     def _part(self, index: int, event: Chunk | Result) -> Part:
-        part, finder, traced = Part(index), self._finders[index], self._order.request.trace
+        part, finder, traced = Part(index), self._finders[index], self._request.body.trace
         if isinstance(event, Chunk):
             part.text = finder.push(event.text) if finder else event.text
             part.logprobs = [
@@ -82,7 +83,8 @@ class Reply(ABC):
                 tokens = zip(event.token_ids, event.pieces, event.origins, strict=True)
                 part.trace = {"tokens": [{"id": i, "text": text, "origin": by} for i, text, by in tokens]}
             return part
-        self._results[index] = event
+        self._stats[index] = event.stats  # not the result, whose log probabilities can be megabytes
+        self._completion_tokens += len(event.token_ids)
         if finder:
             part.text, part.calls = finder.finish()
         called = part.calls and event.finish_reason == "stop"
@@ -92,21 +94,20 @@ class Reply(ABC):
         return part
 
     def _choice(self, part: Part) -> Json:
-        wanted = self._order.options.get("logprobs") is not None
+        asked = self._request.options.get("logprobs") is not None
         return {
             "index": part.index,
             **self._content(part),
-            "logprobs": self._logprobs(part) if wanted else None,
+            "logprobs": self._logprobs(part) if asked else None,
             "finish_reason": part.finish_reason,
             **({"trace": part.trace} if part.trace else {}),
         }
 
     def _usage(self) -> Json:
-        results = [self._results[index] for index in range(self._order.choices)]
-        firsts = [result.stats for result in results[:: self._order.request.n]]  # a prompt counts once
-        prompt = sum(stats.prompt_tokens for stats in firsts)
-        completion = sum(len(result.token_ids) for result in results)
-        accepted = sum(result.stats.accepted for result in results)
+        choices = [self._stats[index] for index in range(self._request.choices)]
+        firsts = choices[:: self._request.body.n]  # a prompt counts once
+        prompt, completion = sum(stats.prompt_tokens for stats in firsts), self._completion_tokens
+        accepted = sum(stats.accepted for stats in choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
@@ -114,7 +115,7 @@ class Reply(ABC):
             "prompt_tokens_details": {"cached_tokens": sum(stats.cached_tokens for stats in firsts)},
             "completion_tokens_details": {
                 "accepted_prediction_tokens": accepted,
-                "rejected_prediction_tokens": sum(result.stats.drafted for result in results) - accepted,
+                "rejected_prediction_tokens": sum(stats.drafted for stats in choices) - accepted,
             },
         }
 
@@ -128,12 +129,12 @@ class Reply(ABC):
 class ChatReply(Reply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, service: Service, order: Order) -> None:
-        super().__init__(service, order)
+    def __init__(self, service: Service, request: GenerationRequest) -> None:
+        super().__init__(service, request)
         self._opened: set[int] = set()
 
     def _content(self, part: Part) -> Json:
-        streamed = self._order.request.stream
+        streamed = self._request.body.stream
         message: Json = {} if part.index in self._opened else {"role": "assistant"}
         self._opened.add(part.index)
         message["content"] = part.text or (None if part.calls else "")
@@ -163,9 +164,9 @@ class ChatReply(Reply):
 class CompletionReply(Reply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, service: Service, order: Order) -> None:
-        super().__init__(service, order)
-        self._offsets = [0] * order.choices
+    def __init__(self, service: Service, request: GenerationRequest) -> None:
+        super().__init__(service, request)
+        self._offsets = [0] * request.choices
 
     def _content(self, part: Part) -> Json:
         return {"text": part.text}

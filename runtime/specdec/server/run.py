@@ -1,5 +1,6 @@
 """The server as a process: its socket, and how it drains."""
 
+import asyncio
 import ipaddress
 import logging
 import socket
@@ -11,12 +12,18 @@ import uvicorn
 from fastapi import FastAPI
 
 from specdec.errors import InvalidRequest
+from specdec.server.connections import Connections
 from specdec.server.service import Service
 
 logger = logging.getLogger(__name__)
 
-FAREWELL_SECONDS = 5
+SHUTDOWN_SECONDS = 5
 """How long cancelled requests get to tell their clients, once a drain has run out of time."""
+ACCEPT_BATCH = 16
+"""Connections accepted at a time. A larger burst could use up the files before any connection is counted."""
+LISTEN_BACKLOG = 2048
+SEND_BUFFER_BYTES = 256 << 10
+"""Left alone, the kernel takes megabytes for a client that does not read, and hides that it has stalled."""
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -30,6 +37,7 @@ def bind(host: str, port: int) -> socket.socket:
             f"Cannot listen on {host!r}, port {port}: {reason}. Change --host or --port."
         ) from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # tokens must not wait for a full packet
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
     return listener
 
 
@@ -44,26 +52,47 @@ def url_of(listener: socket.socket) -> str:
 
 def serve(app: FastAPI, listener: socket.socket, drain_seconds: float, on_ready: Callable[[], None]) -> None:
     """Answer requests until SIGTERM or Ctrl-C, then finish those under way."""
+    connections = Connections()
     config = uvicorn.Config(
-        app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=FAREWELL_SECONDS
+        app,
+        loop="asyncio",
+        http=connections.protocol,
+        ws="none",
+        backlog=ACCEPT_BATCH,
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=2 * SHUTDOWN_SECONDS,
     )
-    _DrainingServer(config, app.state.service, drain_seconds, on_ready).run([listener])
+    _DrainingServer(config, app.state.service, connections, drain_seconds, on_ready).run([listener])
 
 
 class _DrainingServer(uvicorn.Server):
     """Uvicorn shuts its port at the signal. This keeps it open, so that a balancer sees /ready fail."""
 
     def __init__(
-        self, config: uvicorn.Config, service: Service, drain_seconds: float, on_ready: Callable[[], None]
+        self,
+        config: uvicorn.Config,
+        service: Service,
+        connections: Connections,
+        drain_seconds: float,
+        on_ready: Callable[[], None],
     ) -> None:
         super().__init__(config)
         self._service, self._drain_seconds, self._on_ready = service, drain_seconds, on_ready
+        self._connections = connections
         self._deadline = 0.0
         self._announced = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(LISTEN_BACKLOG)  # asyncio has set the kernel's queue to ACCEPT_BATCH too
         self._on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # A dropped connection ends its request quietly. Uvicorn would cancel it, with a 500 and a traceback.
+        asyncio.get_running_loop().call_later(SHUTDOWN_SECONDS, self._connections.drop_all)
+        await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         again = self._service.draining
@@ -75,7 +104,10 @@ class _DrainingServer(uvicorn.Server):
         if service.draining and service.requests and not self._announced:
             self._announced = True
             logger.warning("Finishing %d request(s). Signal again to cancel them.", service.requests)
-        if service.draining and (not service.requests or time.monotonic() >= self._deadline):
+        if service.draining and (self._idle() or time.monotonic() >= self._deadline):
             service.cancel_all()
             return True
         return await super().on_tick(counter)
+
+    def _idle(self) -> bool:
+        return not (self._service.requests or self._connections.unsent)

@@ -1,6 +1,6 @@
 """The fields of OpenAI's requests that we honour. Any other is refused by name.
 
-Only types are checked here. The engine's `Options` check the ranges, once for every caller.
+Only types are checked here. The engine checks ranges, roles and contents, once for every caller.
 """
 
 from typing import Annotated, Any, Literal, Self
@@ -60,7 +60,7 @@ class PastCall(Fields):
 
 
 class Message(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: str
     content: Any = None
     name: str | None = None
     tool_calls: Annotated[list[PastCall], Field(fail_fast=True)] = []
@@ -88,7 +88,7 @@ class StreamOptions(Fields):
     include_obfuscation: Literal[False] = False
 
 
-class Request(Fields):
+class RequestBody(Fields):
     """What both routes take."""
 
     model: str | None = None
@@ -139,7 +139,7 @@ class Request(Fields):
         raise invalid(param, f"{param}: {_WORDING.get(error['type'], error['msg'])}.")
 
 
-class ChatRequest(Request):
+class ChatBody(RequestBody):
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -150,7 +150,7 @@ class ChatRequest(Request):
     chat_template_kwargs: dict[str, Any] | None = None
 
 
-class CompletionRequest(Request):
+class CompletionBody(RequestBody):
     prompt: Any
     max_tokens: int | None = 16
     logprobs: int | None = None

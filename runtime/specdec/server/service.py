@@ -1,4 +1,4 @@
-"""The engine as the routes see it: orders go in, and the events of all their choices come out."""
+"""The engine as the routes see it: requests go in, and the events of all their choices come out."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from specdec.engine.streams import AsyncStream
 from specdec.results import Chunk, Result
 from specdec.server.errors import ApiError, invalid, unsupported
 from specdec.server.metrics import Metrics
-from specdec.server.orders import Order
+from specdec.server.request import GenerationRequest
 from specdec.server.settings import MAX_CHOICES, ServerSettings
 
 Event = tuple[int, Chunk | Result]
@@ -19,6 +19,8 @@ _Queue = asyncio.Queue[Event | Exception]
 
 
 class Service:
+    """Runs requests on the engine, and knows which are under way when the server drains."""
+
     def __init__(self, engine: Engine, settings: ServerSettings) -> None:
         self.engine, self.settings = engine, settings
         self.model_name = settings.model_name or engine.manifest.target.source
@@ -28,6 +30,7 @@ class Service:
         self.requests = 0
         """How many are being read, run or answered."""
         self._out_of_time = False
+        self._deadlines: set[asyncio.Timeout] = set()
         self._relays: dict[asyncio.Task[None], AsyncStream] = {}
 
     def check_model(self, name: str | None) -> None:
@@ -49,46 +52,64 @@ class Service:
         finally:
             self.requests -= 1
 
+    @contextlib.asynccontextmanager
+    async def until_shutdown(self) -> AsyncIterator[None]:
+        """For the steps before a request is queued: `cancel_all` interrupts them with a 503."""
+        if self._out_of_time:
+            raise _shutting_down()
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self._deadlines.add(deadline)
+                try:
+                    yield
+                finally:
+                    self._deadlines.discard(deadline)
+        except TimeoutError:
+            raise _shutting_down() from None
+        if self._out_of_time:  # the step ended just before its interruption
+            raise _shutting_down()
+
     def cancel_all(self) -> None:
         """End a drain: what runs now, and what is still on its way to the queue."""
         self._out_of_time = True
+        while self._deadlines:
+            self._deadlines.pop().reschedule(0)
         for stream in self._relays.values():
             stream.cancel()
 
     @contextlib.asynccontextmanager
-    async def run(self, order: Order) -> AsyncIterator[AsyncIterator[Event]]:
+    async def run(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Event]]:
         """Queue every choice or none, so that a refusal precedes any reply. Leaving cancels the rest."""
-        self.check_model(order.request.model)
-        if order.toolbox and not self.engine.tokenizer.takes_tools:
+        self.check_model(request.body.model)
+        if request.toolbox and not self.engine.tokenizer.takes_tools:
             raise unsupported("tools", "This model's chat template does not take tools. Leave them out.")
         limit = min(MAX_CHOICES, self.engine.max_sequences + self.engine.max_queue)
-        if order.choices > limit:  # a 429 would invite retries that can never succeed
-            raise invalid("n", f"The request has {order.choices} choices. Split it into parts of {limit}.")
+        if request.choices > limit:  # a 429 would invite retries that can never succeed
+            raise invalid("n", f"The request has {request.choices} choices. Split it into parts of {limit}.")
         queue: _Queue = asyncio.Queue()
         with contextlib.ExitStack() as cleanup:
-            for index in range(order.choices):
-                prompt, choice = divmod(index, order.request.n)
-                options = order.options.copy()
-                options["choice"] = choice
-                stream = self.engine.astream(order.prompts[prompt], **options)
+            for index in range(request.choices):
+                prompt, choice = divmod(index, request.body.n)
+                options = request.options.copy()
+                options["choice"], options["group"] = choice, request.id
+                stream = self.engine.astream(request.prompts[prompt], **options)
                 cleanup.callback(stream.cancel)
-                await stream.start()
-                if self._out_of_time:
-                    raise _shutting_down()
+                async with self.until_shutdown():
+                    await stream.start()
                 relay = asyncio.create_task(self._relay(index, stream, queue))
                 self._relays[relay] = stream
                 relay.add_done_callback(self._relays.pop)
-            yield _events(queue, order.choices)
+            yield _events(queue, request.choices)
 
     async def _relay(self, index: int, stream: AsyncStream, queue: _Queue) -> None:
-        """Outlives a client that hangs up by a round, so that the work done for it is still counted."""
+        """Queue one choice's events. After a hang-up this goes on for a round, so that metrics count it."""
         began = time.perf_counter()
         try:
             async for chunk in stream:
                 queue.put_nowait((index, chunk))
             result = stream.result
             self.metrics.record(result, time.perf_counter() - began)
-            # If anyone still listens, it was the end of a drain that cancelled.
+            # A client that is still connected can only have been cancelled by the end of a drain.
             queue.put_nowait(_shutting_down() if result.finish_reason == "cancelled" else (index, result))
         except Exception as error:
             self.metrics.finished.labels("error").inc()

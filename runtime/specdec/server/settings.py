@@ -10,8 +10,16 @@ MAX_NESTING = 64
 MAX_CHOICES = 128
 """`n` times the number of prompts."""
 MAX_TOOLS = 128
+HEADER_SECONDS = 10.0
+"""For a request's headers to arrive, from the connection's start or the previous response."""
 BODY_SECONDS = 60.0
 """For a body to arrive. A stalled upload holds memory, and would hold up a drain."""
+READ_SECONDS = 60.0
+"""For a client to take some more of a response that is waiting for it."""
+MAX_UNREAD_BYTES = 2 << 20
+"""Of a stream's events that wait for the client, besides those in the socket's buffers."""
+MAX_CONNECTIONS = 4096
+"""Fewer if the process may not open so many files."""
 
 
 @dataclass(frozen=True)

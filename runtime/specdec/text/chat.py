@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,12 +15,10 @@ from jinja2.parser import Parser
 
 from specdec.errors import BundleError, InvalidRequest
 from specdec.text.files import read_json, read_text
+from specdec.text.messages import Messages, is_list_of_dicts, normalize_messages
 from specdec.text.sandbox import Sandbox
 
 MAX_TEMPLATE_LENGTH = 256 << 10
-MAX_MESSAGES = 20_000
-
-Messages = Sequence[Mapping[str, Any]]
 
 
 class _GenerationTag(Extension):
@@ -89,7 +87,7 @@ class ChatTemplates:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, Any]) -> None:
         self.sources = sources
         self._special_tokens = special_tokens
-        self._compiled: dict[str, jinja2.Template] = {}
+        self._compiled: dict[str, tuple[jinja2.Template, frozenset[str]]] = {}
 
     @property
     def takes_tools(self) -> bool:
@@ -102,8 +100,7 @@ class ChatTemplates:
 
     def render(self, messages: Messages, tools: Messages | None, arguments: Mapping[str, Any] | None) -> str:
         """The prompt for the assistant's next turn. `arguments["chat_template"]` picks a template by name."""
-        _check_messages(messages)
-        if tools is not None and not _is_list_of_dicts(tools):
+        if tools is not None and not is_list_of_dicts(tools):
             raise InvalidRequest("tools must be a list of dicts, each the JSON schema of a function.")
         if not isinstance(arguments, Mapping | None) or not all(
             isinstance(key, str) for key in arguments or ()
@@ -113,7 +110,8 @@ class ChatTemplates:
         if taken := extra.keys() & {"messages", "tools"}:
             raise InvalidRequest(f"template_args cannot set {min(taken)!r}. Pass it as its own argument.")
         usual = "tool_use" if tools is not None and "tool_use" in self.sources else "default"
-        template = self._template(extra.pop("chat_template", usual))
+        template, roles = self._template(extra.pop("chat_template", usual))
+        messages = normalize_messages(messages, roles)
         variables = {**self._special_tokens, "documents": None, "add_generation_prompt": True, **extra}
         try:
             return _SANDBOX.render(template, variables | {"messages": messages, "tools": tools})
@@ -127,7 +125,8 @@ class ChatTemplates:
                 "Check their roles and contents."
             ) from error
 
-    def _template(self, name: Any) -> jinja2.Template:
+    def _template(self, name: Any) -> tuple[jinja2.Template, frozenset[str]]:
+        """The compiled template of this name, and the roles that it names."""
         if not self.sources:
             raise InvalidRequest("This model has no chat template. Give the prompt as a string (--raw).")
         if not isinstance(name, str) or name not in self.sources:
@@ -139,7 +138,7 @@ class ChatTemplates:
             try:
                 if len(self.sources[name]) > MAX_TEMPLATE_LENGTH:
                     raise ValueError(f"it is over {MAX_TEMPLATE_LENGTH} characters")
-                self._compiled[name] = _SANDBOX.prepare(self.sources[name])
+                self._compiled[name] = _SANDBOX.prepare(self.sources[name]), _named_roles(self.sources[name])
             except Exception as error:  # Jinja's parser, or Python's on the code that Jinja writes
                 raise BundleError(
                     f"The chat template is broken: {_one_line(error)}. Mend it, or use a raw prompt."
@@ -147,22 +146,16 @@ class ChatTemplates:
         return self._compiled[name]
 
 
-def _is_list_of_dicts(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(item, Mapping) for item in value)
-
-
-def _check_messages(messages: Any) -> None:
-    if isinstance(messages, list | tuple) and len(messages) > MAX_MESSAGES:
-        raise InvalidRequest(f"The chat has {len(messages)} messages. Give at most {MAX_MESSAGES}.")
-    if not messages or not _is_list_of_dicts(messages):
-        raise InvalidRequest('A chat is a list of messages such as {"role": "user", "content": "Hello"}.')
-    for index, message in enumerate(messages):
-        if not isinstance(message.get("role"), str):
-            raise InvalidRequest(f'messages[{index}] needs a role, such as "user".')
-        content = message.get("content")
-        calls_tools = content is None and message.get("tool_calls")
-        if not (isinstance(content, str) or _is_list_of_dicts(content) or calls_tools):
-            raise InvalidRequest(f"messages[{index}] needs a content: a string, or a list of parts.")
+def _named_roles(source: str) -> frozenset[str]:
+    """The strings that a template compares a role with, such as "ipython" in Llama 3's."""
+    roles: set[str] = set()
+    for comparison in _SANDBOX.parse(source).find_all(nodes.Compare):
+        strings = {node.value for node in comparison.find_all(nodes.Const) if isinstance(node.value, str)}
+        attributes = {node.attr for node in comparison.find_all(nodes.Getattr)}
+        variables = {node.name for node in comparison.find_all(nodes.Name)}
+        if "role" in strings | attributes | variables:
+            roles |= strings - {"role"}
+    return frozenset(roles)
 
 
 def _one_line(error: Exception) -> str:

@@ -11,8 +11,9 @@ from typing import Any
 import tokenizers
 
 from specdec.errors import BundleError, InvalidRequest
-from specdec.text.chat import ChatTemplates, Messages, find_templates
+from specdec.text.chat import ChatTemplates, find_templates
 from specdec.text.files import read_json, read_text
+from specdec.text.messages import Messages
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

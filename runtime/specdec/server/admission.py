@@ -1,4 +1,4 @@
-"""What every request passes first: the checks of host and key, and the count of responses."""
+"""Admission: the checks that every request passes before it reaches a route."""
 
 import hmac
 import logging
@@ -16,7 +16,9 @@ OPEN_ROUTES = frozenset({"/", "/health", "/ready"})
 ROUTES = OPEN_ROUTES | {"/metrics", "/v1/models", "/v1/completions", "/v1/chat/completions"}
 
 
-class Gate:
+class AdmissionMiddleware:
+    """Refuses a request with a wrong Host header or API key, and counts every response."""
+
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
 
