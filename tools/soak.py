@@ -3,18 +3,21 @@
 python tools/soak.py BUNDLE [--requests 2000]
 
 Each case is first answered alone and without speculation. Under load it must give that very text again, or
-a beginning of it if cancelled. Exits with 1 if a request is lost or crossed, or if memory grows.
+a beginning of it if cancelled. Exits with 1 if a request is lost or crossed, or if memory leaks:
+warm-up ends and a leak does not, so while memory still rises, up to twice as many requests follow.
 """
 
 import json
 import random
+import statistics
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from http.client import HTTPException
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +29,9 @@ from live_server import LiveServer, events, specdec_server
 
 Json = dict[str, Any]
 BODY_LIMIT = 50_000
-MAX_GROWTH = 0.05
-"""Of resident memory, from the end of the first quarter, when slots and pools are warm, to the end."""
+MAX_BYTES_PER_REQUEST = 1000
+"""Resident memory that may still be gained for each request, once the server is warm."""
+EXTRA_BATCHES = 8
 WORDS = ["river", "stone", "seven", "lamp", "quiet", "north", "naïve", "雪", "🙂", "def", "return", "42"]
 VARIETY: tuple[Json, ...] = (
     {"temperature": 0},
@@ -108,7 +112,23 @@ def attempt(server: LiveServer, cases: list[Case], number: int) -> str:
         return "lost"
 
 
-def soak(server: LiveServer, requests: int, clients: int) -> Json:
+def growth(memory: list[int], batch_size: float) -> float:
+    """Bytes gained for each request of late, from the resident size after each batch.
+
+    The median of the last three rises ignores a single step, such as a pool that doubles, and a single pause.
+    """
+    return statistics.median(after - before for before, after in pairwise(memory[-4:])) / batch_size
+
+
+def run_until_warm(run_batch: Callable[[int], int], batch_size: float, extra_batches: int) -> list[int]:
+    """Run four batches, and more while memory rises. `run_batch` returns the resident size after one."""
+    memory = [run_batch(index) for index in range(4)]
+    while len(memory) < 4 + extra_batches and growth(memory, batch_size) > MAX_BYTES_PER_REQUEST:
+        memory.append(run_batch(len(memory)))
+    return memory
+
+
+def soak(server: LiveServer, requests: int, clients: int, extra_batches: int = EXTRA_BATCHES) -> Json:
     [model] = server.ask("/v1/models")[1]["data"]
     if not model["reproducible"]:
         raise click.ClickException(
@@ -118,23 +138,26 @@ def soak(server: LiveServer, requests: int, clients: int) -> Json:
     cases = [make_case(server, rng, model["chat"] and i % 2 == 0) for i in range(max(requests // 10, 1))]
     process = psutil.Process(server.process.pid)
     outcomes: Counter[str] = Counter()
-    memory = []
     with ThreadPoolExecutor(clients) as pool, tqdm(total=requests, leave=False, disable=None) as progress:
-        for quarter in range(4):
-            numbers = range(quarter * requests // 4, (quarter + 1) * requests // 4)
+
+        def run_batch(index: int) -> int:
+            numbers = range(index * requests // 4, (index + 1) * requests // 4)
+            progress.total = max(requests, numbers.stop)
             for outcome in pool.map(lambda number: attempt(server, cases, number), numbers):
                 outcomes[outcome] += 1
                 progress.update()
             for gauge in ("specdec_sequences_waiting", "specdec_sequences_running"):
                 server.wait_until(lambda name=gauge: server.metric(name) == 0, patience=60)  # type: ignore[misc]
-            memory.append(process.memory_info().rss)
+            return int(process.memory_info().rss)
+
+        memory = run_until_warm(run_batch, requests / 4, extra_batches)
     faults = outcomes["lost"] + outcomes["crossed"] + outcomes["misjudged"] + server.log.count("Traceback")
     return {
         "outcomes": dict(outcomes),
         "stopped_early": int(server.metric("specdec_sequences_finished_total", reason="cancelled")),
         "faults": faults + int(server.metric("specdec_sequences_finished_total", reason="error")),
-        "resident_megabytes_by_quarter": [round(size / 1e6, 1) for size in memory],
-        "memory_growth": round(memory[-1] / memory[0] - 1, 4),
+        "resident_megabytes_by_batch": [round(size / 1e6, 1) for size in memory],
+        "bytes_gained_per_request": round(growth(memory, requests / 4)),
     }
 
 
@@ -148,7 +171,7 @@ def main(bundle: Path, requests: int, clients: int) -> None:
         if report["faults"]:
             click.echo(server.log[-4000:], err=True)
     click.echo(json.dumps(report, indent=2))
-    sys.exit(bool(report["faults"] or report["memory_growth"] > MAX_GROWTH))
+    sys.exit(bool(report["faults"] or report["bytes_gained_per_request"] > MAX_BYTES_PER_REQUEST))
 
 
 if __name__ == "__main__":

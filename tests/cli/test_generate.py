@@ -1,11 +1,16 @@
 import dataclasses
 import json
 import re
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from specdec import Chunk, Engine, Result
 from specdec.cli.answer import traced
+from specdec.cli.batch import _map_lazily
 
 
 def user(text):
@@ -133,9 +138,10 @@ def test_input_keeps_the_order_and_survives_bad_lines(cli, tiny_bundle, library,
     assert records[1]["text"] == library.generate(user("one"), max_tokens=60).text
     assert records[4]["text"] == library.generate(user("two"), max_tokens=3).text
     assert records[8]["token_ids"] == [40, 40, 40]
-    for number, cause in {3: "not JSON", 5: "top_p", 6: "colour", 7: "object", 9: "NoneType"}.items():
+    for number, cause in {3: "not JSON", 5: "top_p", 6: "colour", 7: "object", 9: "either"}.items():
         assert cause in records[number]["error"]
         assert re.search(f"^Line {number}.*{cause}", result.stderr, re.MULTILINE)
+    assert not re.search(r"Line \d+: Line", result.stderr)
     assert "5 of 8 lines failed" in result.stderr
 
 
@@ -143,6 +149,85 @@ def test_input_may_be_longer_than_the_queue(cli, tiny_bundle, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"prompt": "a"}\n' * 150)
     result = cli("generate", tiny_bundle, "--input", tmp_path / "in.jsonl", "--max-tokens", 2)
     assert [len(json.loads(line)["token_ids"]) for line in result.stdout.splitlines()] == [2] * 150
+
+
+@pytest.fixture
+def answers(cli, tiny_bundle, tmp_path):
+    """The records that `--input` prints for a file of these bytes."""
+
+    def run(data, code=0):
+        (tmp_path / "in.jsonl").write_bytes(data)
+        result = cli("generate", tiny_bundle, "--input", tmp_path / "in.jsonl", "--max-tokens", 3, code=code)
+        return [json.loads(line) for line in result.stdout.splitlines()]
+
+    return run
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_null_in_a_line_is_a_field_left_out(answers, library, encoding):
+    line = {"id": None, "prompt": "Grüß\u2028dich", "messages": None, "max_tokens": None}
+    [record] = answers(json.dumps(line, ensure_ascii=False).encode(encoding))
+    assert record["token_ids"] == library.generate(user(line["prompt"]), max_tokens=3).token_ids
+    assert record["id"] is None
+
+
+def test_a_damaged_line_fails_alone(answers, monkeypatch):
+    monkeypatch.setattr("specdec.cli.requests_file.MAX_LINE_CHARACTERS", 60)
+    lines = [
+        b'{"prompt": "caf\xe9"}',
+        b'{"prompt": "%s"}' % (b"a" * 200),
+        b'{"messages": [{"role": "usr", "content": "a"}]}',
+        b'{"messages": [5, 6]}',
+        b'{"prompt": "a"}'.ljust(60),
+    ]
+    *failed, good = answers(b"\n".join(lines), code=1)
+    for record, cause in zip(failed, ["UTF-8", "over 60", "messages[0].role", "objects"], strict=True):
+        assert cause in record["error"]
+    assert (good["line"], len(good["token_ids"])) == (5, 3)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["\n", json.dumps([{"prompt": "a"}] * 8, indent=2), '[{"prompt": "a"}]', '{\n  "prompt": "a"\n}'],
+    ids=["empty", "indented array", "array", "indented object"],
+)
+def test_a_file_that_is_not_json_lines_gets_one_error_before_the_model_loads(cli, tmp_path, text):
+    (tmp_path / "in.json").write_text(text)
+    result = cli("generate", "./absent", "--input", tmp_path / "in.json", code=1)
+    [error] = result.stderr.splitlines()
+    assert "one object a line" in error
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs /dev/stdin")
+def test_input_answers_a_line_before_the_next_is_written(spawn, tiny_bundle):
+    process = spawn(
+        "generate", tiny_bundle, "--input", "/dev/stdin", "--max-tokens", 2, stdin=subprocess.PIPE
+    )
+    watchdog = threading.Timer(60, process.kill)
+    watchdog.daemon = True
+    watchdog.start()
+    for number in (1, 2):
+        process.stdin.write(b'{"prompt": "a"}\n')
+        process.stdin.flush()
+        assert json.loads(process.stdout.readline())["line"] == number
+    process.stdin.close()
+    assert process.wait() == 0
+    watchdog.cancel()
+
+
+def test_input_is_read_only_a_little_ahead():
+    printed = 0
+
+    def lines():
+        for number in range(1000):
+            assert number - printed <= 4 + 2  # besides the queue's, one is being printed and one put
+            yield number
+
+    with ThreadPoolExecutor(2) as pool:
+        for record in _map_lazily(pool, str, lines(), ahead=4):
+            assert record == str(printed)
+            printed += 1
+    assert printed == 1000
 
 
 def test_chat_remembers_until_reset(cli, tiny_bundle, library):

@@ -45,10 +45,12 @@ def test_a_hang_up_cancels(server, long_job, stream):
 
 
 def test_a_full_queue_refuses_and_recovers(server, client, long_job):
-    with server.send("/v1/completions", long_job | {"stream": True}) as connection:
-        assert connection.getresponse().status == 200  # every choice is queued by now
-        with pytest.raises(openai.RateLimitError) as caught:
-            client.completions.create(model="tiny", prompt="a", n=64, stream=True, extra_body=long_job)
+    job = long_job | {"n": 8}
+    with contextlib.ExitStack() as streams, pytest.raises(openai.RateLimitError) as caught:
+        for _ in range(200):  # a stream begins only when all its choices are queued
+            streams.enter_context(
+                client.completions.create(model="tiny", prompt="a", stream=True, extra_body=job)
+            )
     assert caught.value.response.headers["retry-after"] == "1"
     wait_until_idle(server)
     assert len(client.completions.create(model="tiny", prompt="a", n=64, max_tokens=1).choices) == 64
@@ -148,6 +150,21 @@ def test_a_failure_halfway_is_an_error_not_a_short_answer(library, caplog, error
     assert json.loads(last.removeprefix("data: ")) == whole.json()
     assert (error.args[0] in whole.text) == told
     assert error.args[0] in caplog.text
+
+
+def test_the_choices_of_a_request_share_a_group(library, monkeypatch):
+    groups, astream = [], library.astream
+
+    def spy(prompt, **options):
+        groups.append(options["group"])
+        return astream(prompt, **options)
+
+    monkeypatch.setattr(library, "astream", spy)
+    body = {"prompt": ["a", "b"], "n": 2, "max_tokens": 1}
+    with TestClient(create_app(library)) as http:
+        first, second = (http.post("/v1/completions", json=body).json()["id"] for _ in range(2))
+    assert [f"cmpl-{group}" for group in groups] == [first] * 4 + [second] * 4
+    assert first != second
 
 
 def test_a_taken_port_is_named_before_the_bundle_is_read():

@@ -154,9 +154,7 @@ VALUES = st.recursive(
 
 
 @settings(max_examples=250, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
-@given(
-    field=st.sampled_from(sorted(ChatBody.model_fields.keys() - {"stream", "max_tokens"})), value=VALUES
-)
+@given(field=st.sampled_from(sorted(ChatBody.model_fields.keys() - {"stream", "max_tokens"})), value=VALUES)
 def test_no_value_of_any_field_is_a_server_error(server, field, value):
     status, reply = server.ask(CHAT, GOOD | {field: value})
     assert status in (200, 400, 404), reply

@@ -12,7 +12,7 @@ from live_server import specdec_server
 
 def test_a_short_soak_loses_and_crosses_nothing(tiny_bundle):
     with specdec_server(tiny_bundle, "--threads", 1, "--max-body-bytes", soak.BODY_LIMIT) as server:
-        report = soak.soak(server, requests=120, clients=12)
+        report = soak.soak(server, requests=120, clients=12, extra_batches=0)
     assert report["outcomes"] == {"answered": 84, "cancelled": 24, "refused": 12}
     assert report["faults"] == 0
 
@@ -20,6 +20,22 @@ def test_a_short_soak_loses_and_crosses_nothing(tiny_bundle):
 def test_the_soak_sees_a_wrong_text(server):
     case = soak.Case("/v1/completions", {"prompt": "a", "temperature": 0}, ["someone else's answer"])
     assert soak.attempt(server, [case], 1) == "crossed"
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "leaks", "batches"),
+    [
+        pytest.param(lambda n: 140, False, 4, id="flat"),
+        pytest.param(lambda n: 150 - 16 * 0.4**n, False, 7, id="a long warm-up"),
+        pytest.param(lambda n: 140 + 20 * (n >= 3), False, 4, id="one late step"),
+        pytest.param(lambda n: 140 + 0.4 * n, True, 12, id="a leak of 1.6 kB a request"),
+        pytest.param(lambda n: 150 - 16 * 0.4**n + 0.4 * n, True, 12, id="a leak under a warm-up"),
+        pytest.param(lambda n: 140 + n - (n >= 3), True, 12, id="a leak that pauses"),
+    ],
+)
+def test_the_soak_tells_warm_up_from_a_leak(megabytes, leaks, batches):
+    memory = soak.run_until_warm(lambda n: int(megabytes(n) * 1e6), 250, soak.EXTRA_BATCHES)
+    assert (soak.growth(memory, 250) > soak.MAX_BYTES_PER_REQUEST, len(memory)) == (leaks, batches)
 
 
 def test_load_fills_every_row(tiny_bundle, tmp_path):
