@@ -79,6 +79,18 @@ def test_a_bad_completion(client, change):
         client.completions.create(**{"model": "tiny", "prompt": "a"} | change)
 
 
+@pytest.mark.parametrize(
+    ("message", "param", "code"),
+    [
+        ({"role": "wizard", "content": "Hi"}, "messages[0].role", None),
+        ({"role": "user", "content": [IMAGE]}, "messages[0].content[0]", "unsupported_parameter"),
+    ],
+)
+def test_a_bad_message_has_its_param(server, message, param, code):
+    error = server.ask(CHAT, GOOD | {"messages": [message]})[1]["error"]
+    assert (error["param"], error["code"]) == (param, code)
+
+
 def test_codes(client):
     with pytest.raises(openai.BadRequestError) as overflow:
         client.completions.create(model="tiny", prompt=[5] * 600)

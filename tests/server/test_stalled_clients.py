@@ -25,6 +25,7 @@ from specdec.server import connections, event_stream, run
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 connections.HEADER_SECONDS = connections.READ_SECONDS = {deadline}
+connections.MAX_UPLOAD_BYTES = 1 << 20
 event_stream.MAX_UNREAD_BYTES = 200_000
 run.SHUTDOWN_SECONDS, run.SEND_BUFFER_BYTES = 1, 4096
 main()
@@ -103,6 +104,17 @@ def test_more_stalled_connections_than_files_lock_nobody_out(patient, connect, s
     wait_for_drop(clients[0])
     clients[-1].sendall((STALLED_BODY + b'"prompt": "a"}'.ljust(99)).removeprefix(sent))
     assert response_of(clients[-1]).status == 200
+
+
+def test_unfinished_bodies_share_a_budget(patient, connect):
+    body = b'{"prompt": "a"}'.ljust(2 << 20)
+    unfinished = HEAD + b"Content-Length: %d\r\n\r\n" % len(body) + body[:-1]
+    oldest, *others = (connect(patient, unfinished) for _ in range(3))  # 6 MiB, with room for 5
+    wait_for_drop(oldest)
+    for client in others:
+        client.sendall(b" ")
+        assert response_of(client).status == 200
+    assert patient.ask("/v1/completions", body.ljust(4 << 20))[0] == 200  # the room has come back
 
 
 def test_a_running_request_is_not_dropped_to_make_room(patient, connect, post):

@@ -9,6 +9,7 @@ from starlette.testclient import TestClient
 
 from specdec.server import create_app
 from specdec.server.tool_calls import Call, CallFinder, Toolbox
+from specdec.text.chat import ChatTemplates
 
 OSLO = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 TIME = '{"name": "time", "arguments": {}}'
@@ -146,7 +147,8 @@ def test_a_call_that_the_model_chooses(library, tool_choice):
         body = {"messages": messages, "tools": TOOLS[1:], "tool_choice": tool_choice}
         message = http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]
     [(prompt, tools)] = engine.seen
-    assert prompt[0]["tool_calls"][0]["function"]["arguments"] == {"zone": 1}
+    template = ChatTemplates({"default": "{{ messages[0].tool_calls[0].function.arguments | tojson }}"}, {})
+    assert json.loads(template.render(prompt, None, None)) == {"zone": 1}
     calls = [call["function"]["name"] for call in message.get("tool_calls", [])]
     expected = {"auto": ("One moment.", ["time"], TOOLS[1:]), "none": (text, [], None)}
     assert (message["content"], calls, tools) == expected[tool_choice]

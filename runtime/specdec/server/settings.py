@@ -18,6 +18,8 @@ READ_SECONDS = 60.0
 """For a client to take some more of a response that is waiting for it."""
 MAX_UNREAD_BYTES = 2 << 20
 """Of a stream's events that wait for the client, besides those in the socket's buffers."""
+MAX_UPLOAD_BYTES = 128 << 20
+"""Of all the bodies that are still arriving, besides room for one of `max_body_bytes`."""
 MAX_CONNECTIONS = 4096
 """Fewer if the process may not open so many files."""
 

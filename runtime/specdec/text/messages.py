@@ -82,7 +82,7 @@ def _tool_calls(calls: Any, where: str) -> list[Mapping[str, Any]]:
     """OpenAI's clients give a call's arguments as JSON text, and templates expect the object."""
     if not is_list_of_dicts(calls):
         raise InvalidMessage(f"{where} must be a list of objects, one for each call.", where)
-    parsed = []
+    parsed: list[Mapping[str, Any]] = []
     for call in calls:
         match call:
             case {"function": {"arguments": str(text)} as function}:
