@@ -14,7 +14,7 @@ from starlette.requests import Request
 
 from specdec.server.body import read_body
 from specdec.server.errors import ApiError
-from specdec.server.schema import ChatRequest
+from specdec.server.schema import ChatBody
 from specdec.server.settings import MAX_NESTING
 
 CHAT = "/v1/chat/completions"
@@ -47,7 +47,7 @@ BAD_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments"
         ({"messages": []}, "messages"),
         ({"messages": ["Hi"]}, "messages[0]"),
         ({"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role"),
-        ({"messages": [{"role": "user"}]}, "no content"),
+        ({"messages": [{"role": "user"}]}, "messages[0] needs a content"),
         ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]"),
         ({"messages": [{"role": "assistant", "tool_calls": [BAD_CALL]}]}, "arguments"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
@@ -77,6 +77,18 @@ def test_a_bad_option_is_named(client, change, named, stream):
 def test_a_bad_completion(client, change):
     with pytest.raises(openai.BadRequestError):
         client.completions.create(**{"model": "tiny", "prompt": "a"} | change)
+
+
+@pytest.mark.parametrize(
+    ("message", "param", "code"),
+    [
+        ({"role": "wizard", "content": "Hi"}, "messages[0].role", None),
+        ({"role": "user", "content": [IMAGE]}, "messages[0].content[0]", "unsupported_parameter"),
+    ],
+)
+def test_a_bad_message_has_its_param(server, message, param, code):
+    error = server.ask(CHAT, GOOD | {"messages": [message]})[1]["error"]
+    assert (error["param"], error["code"]) == (param, code)
 
 
 def test_codes(client):
@@ -154,9 +166,7 @@ VALUES = st.recursive(
 
 
 @settings(max_examples=250, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
-@given(
-    field=st.sampled_from(sorted(ChatRequest.model_fields.keys() - {"stream", "max_tokens"})), value=VALUES
-)
+@given(field=st.sampled_from(sorted(ChatBody.model_fields.keys() - {"stream", "max_tokens"})), value=VALUES)
 def test_no_value_of_any_field_is_a_server_error(server, field, value):
     status, reply = server.ask(CHAT, GOOD | {field: value})
     assert status in (200, 400, 404), reply
