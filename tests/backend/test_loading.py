@@ -3,12 +3,14 @@
 import dataclasses
 import logging
 import os
+import shutil
 from pathlib import Path
 
 import onnx
 import pytest
 
 from backend.support import altered, load
+from specdec import Engine
 from specdec.backend import (
     PROVIDERS,
     LoadSettings,
@@ -197,3 +199,12 @@ def test_memory_follows_the_containers_limit(tmp_path):
     whole = available_memory(tmp_path)
     assert available_memory(tree(tmp_path, {"sys/fs/cgroup/memory.max": "max"})) == whole > 10**8
     assert available_memory(tree(tmp_path, {"sys/fs/cgroup/memory/memory.limit_in_bytes": "5000"})) == 5000
+
+
+def test_only_the_weights_that_are_loaded_are_hashed(full_bundle, tmp_path):
+    copy = shutil.copytree(full_bundle, tmp_path / "copy")
+    weights = copy / "target/cuda-fp16/model.onnx.data"
+    weights.write_bytes(bytes(weights.stat().st_size))
+    Engine.load(copy, provider="cpu", threads=1, reproducible=False).close()
+    with pytest.raises(BundleError, match="was altered"):
+        load(copy, graph="cuda")

@@ -38,6 +38,7 @@ def load_decoder(
 ) -> LoadedModel:
     variant = pick_variant(entry, provider)
     check_device(provider, settings.device_id, variant)
+    bundle.check_hashes(bundle.files_of(variant), settings.cache_folder)
     load = load_stock_decoder if variant.kind == "stock" else _load_exported
     model: LoadedModel = load(bundle, entry, variant, provider, settings, role)
     try:

@@ -6,7 +6,6 @@ import math
 import os
 import platform
 import sys
-import tempfile
 from pathlib import Path, PurePosixPath
 
 _ROOT = Path("/")
@@ -38,17 +37,6 @@ def return_freed_memory() -> None:
     """glibc keeps the holes in its heap resident until it is asked to give them back."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
-
-
-def default_cache_dir() -> Path:
-    if chosen := os.environ.get("SPECDEC_CACHE_DIR"):
-        return Path(chosen)
-    if base := os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA"):
-        return Path(base) / "specdec"
-    try:
-        return Path.home() / ".cache" / "specdec"
-    except RuntimeError:  # a container's user may have no home
-        return Path(tempfile.gettempdir()) / "specdec-cache"
 
 
 def processor() -> dict[str, str]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from specdec.backend.machine import default_cache_dir
 from specdec.bundle import MAX_STEP, ModelEntry
+from specdec.bundle.cache_folder import default_cache_folder
 
 Role = Literal["target", "draft"]
 
@@ -22,7 +22,7 @@ class LoadSettings:
     memory_limit: int | None = None
     """Bytes that one model's weights and scratch may take on a GPU. Its cache is counted apart."""
     cache_dir: str | os.PathLike[str] | None = None
-    """Where TensorRT engines and the width probe's results are kept. None: the user's cache folder."""
+    """Where TensorRT engines and the results of checks are kept. None: the user's cache folder."""
     graph_capture: bool = True
     paged_cache: bool = True
     drafts_by_token: bool | None = None
@@ -37,7 +37,7 @@ class LoadSettings:
 
     @property
     def cache_folder(self) -> Path:
-        return Path(self.cache_dir) if self.cache_dir is not None else default_cache_dir()
+        return Path(self.cache_dir) if self.cache_dir is not None else default_cache_folder()
 
     def insists_on_same_text(self, on_host: bool) -> bool:
         return on_host if self.reproducible is None else self.reproducible

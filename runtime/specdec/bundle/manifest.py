@@ -1,15 +1,17 @@
 """The manifest of a bundle: all that export and runtime share. docs/bundle.md describes the format."""
 
 import dataclasses
-import hashlib
 import json
 import os
 import types
 import typing
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
+from specdec.bundle.cache_folder import default_cache_folder
+from specdec.bundle.hashes import has_hash, hash_file
 from specdec.errors import BundleError
 
 FORMAT = 2
@@ -120,6 +122,8 @@ class Bundle:
 
     folder: Path
     manifest: Manifest
+    sealed: bool = False
+    """The manifest was read from the folder. One that is made in memory has no hashes to check."""
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> "Bundle":
@@ -131,7 +135,7 @@ class Bundle:
                     f"{str(folder)!r} {problem}. Give a folder made by specdec-export or `specdec pack`."
                 )
             with (folder / MANIFEST).open("rb") as file:
-                bundle = cls(folder.resolve(), parse_manifest(file.read(MAX_MANIFEST_BYTES + 1)))
+                bundle = cls(folder.resolve(), parse_manifest(file.read(MAX_MANIFEST_BYTES + 1)), sealed=True)
             bundle._check_files()
         except (OSError, ValueError, RuntimeError) as error:  # unreadable, a NUL in a name, a loop of links
             raise BundleError(
@@ -153,8 +157,26 @@ class Bundle:
         folder = PurePosixPath(variant.graph).parent
         return {n: f for n, f in self.manifest.files.items() if PurePosixPath(n).is_relative_to(folder)}
 
+    def common_files(self) -> set[str]:
+        """The files that belong to no variant: tokenizers, templates, references and licences."""
+        variants = [variant for model in self.manifest.models for variant in model.variants]
+        return set(self.manifest.files).difference(*map(self.files_of, variants))
+
+    def check_hashes(self, names: Iterable[str], cache_folder: Path) -> None:
+        """Refuse an altered file. A large one is read only if `cache_folder` has no record of this copy."""
+        for name in sorted(names) if self.sealed else ():
+            try:
+                intact = has_hash(self.path(name), self.manifest.files[name].sha256, cache_folder)
+            except OSError as error:
+                raise BundleError(f"Cannot read {name!r}: {error}. Check its rights and the disk.") from error
+            if not intact:
+                raise BundleError(
+                    f"{name!r} was altered or damaged: its SHA-256 is not the one in {MANIFEST}. "
+                    f"Replace {str(self.folder)!r} with a new copy, download or export."
+                )
+
     def altered_files(self) -> list[str]:
-        """The files whose hash is not the manifest's. Reads the whole bundle."""
+        """The files whose hash is not the manifest's. Reads the whole bundle, and trusts no record."""
         return [name for name, file in self.manifest.files.items() if describe(self.path(name)) != file]
 
     def _check_files(self) -> None:
@@ -172,15 +194,15 @@ class Bundle:
                 self.path(path.relative_to(self.folder).as_posix())
 
 
-def describe(path: Path) -> File:
-    with path.open("rb") as file:
-        return File(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+def describe(path: Path, cache_folder: Path | None = None) -> File:
+    return File(path.stat().st_size, hash_file(path, cache_folder))
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
     """Seal a folder: list every file in it, and write the manifest."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / MANIFEST)
-    files = {path.relative_to(folder).as_posix(): describe(path) for path in paths}
+    cache_folder = default_cache_folder()  # the records spare the first load from hashing the weights again
+    files = {path.relative_to(folder).as_posix(): describe(path, cache_folder) for path in paths}
     in_place = any(variant.kind == "in-place" for model in manifest.models for variant in model.variants)
     sealed = dataclasses.replace(manifest, files=files, format=2 if in_place else 1)
     (folder / MANIFEST).write_text(json.dumps(dataclasses.asdict(sealed), indent=2) + "\n", encoding="utf-8")

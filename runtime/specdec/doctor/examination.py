@@ -28,7 +28,8 @@ def examine(bundle: str | os.PathLike[str] | None = None, **load: Any) -> Iterat
             failed |= finding.status == "failure"
             yield finding
         if bundle is not None and not failed:
-            yield from _check_bundle(open_bundle(bundle, settings), settings)
+            # A load stops at the first altered file. The check that follows lists them all.
+            yield from _check_bundle(open_bundle(bundle, settings, check_hashes=False), settings)
     except SpecdecError as error:
         yield Finding("error", "failure", str(error), {"type": type(error).__name__})
 

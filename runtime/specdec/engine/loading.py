@@ -62,13 +62,21 @@ class Models:
                 model.close()
 
 
-def open_bundle(name: str | os.PathLike[str], settings: EngineSettings) -> Bundle:
-    """A folder; or, for a name like owner/model whose first part is no folder here, a hub repository."""
+def open_bundle(name: str | os.PathLike[str], settings: EngineSettings, check_hashes: bool = True) -> Bundle:
+    """A folder; or, for a name like owner/model whose first part is no folder here, a hub repository.
+
+    The hashes of a graph and its weights are checked later, if that graph is loaded.
+    """
     if not isinstance(name, str | os.PathLike):
         raise BundleError(f"A bundle is given as a path or a hub id, not as {type(name).__name__}.")
+    cache_folder = backend.LoadSettings(cache_dir=settings.cache_dir).cache_folder
     if isinstance(name, str) and _HUB_ID.fullmatch(name) and not os.path.exists(os.path.dirname(name)):
-        return download(name, backend.LoadSettings(cache_dir=settings.cache_dir).cache_folder)
-    return Bundle.open(name)
+        bundle = download(name, cache_folder)
+    else:
+        bundle = Bundle.open(name)
+    if check_hashes:
+        bundle.check_hashes(bundle.common_files(), cache_folder)
+    return bundle
 
 
 def load_models(bundle: Bundle, settings: EngineSettings) -> Models:
