@@ -35,11 +35,10 @@ def graph(data: bytes) -> None:
         outline.parse_outline(data)
 
 
-def jsonl(data: bytes) -> None:
+def text_file(data: bytes) -> None:
     with contextlib.suppress(SpecdecError):
         text = files.decode_text(data, "input")
         assert "\r" not in text and not text.startswith("\ufeff")
-        list(files.parse_jsonl(text))
 
 
 def template(data: bytes) -> None:
@@ -85,7 +84,7 @@ def _sample_graph() -> bytes:
 TARGETS: dict[str, tuple[Callable[[bytes], None], Callable[[], bytes]]] = {
     "manifest": (manifest, _sample_manifest),
     "graph": (graph, _sample_graph),
-    "jsonl": (jsonl, lambda: '{"prompt": "é"}\r\n\r\n[1]'.encode("utf-16")),
+    "text": (text_file, lambda: '{"prompt": "é"}\r\n\r\n[1]'.encode("utf-16")),
     "template": (
         template,
         lambda: (

@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 from types import SimpleNamespace
 
+import filelock
 import pytest
 
 from backend.host_cuda import HostEngine, HostStream, pretend_a_gpu
@@ -159,17 +160,19 @@ def test_the_second_starter_waits_and_builds_nothing(engine_cache):
 
 def test_a_killed_builder_leaves_no_lock(tmp_path):
     code = (
-        "import sys; from specdec.backend.tensorrt import locked\n"
-        "with locked(sys.argv[1]): print(flush=True); input()"
+        "import pathlib, sys; from specdec.backend.tensorrt import _built_once\n"
+        "with _built_once(pathlib.Path(sys.argv[1]), 'target'): print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", code, tmp_path / "lock"], **pipes) as holder:
-        holder.stdout.readline()
-        with (tmp_path / "lock").open("r+") as file:
-            assert not tensorrt._try_lock(file.fileno())
-            holder.kill()
-            holder.wait()
-            assert tensorrt._try_lock(file.fileno())
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path / "engine"], **pipes) as builder:
+        builder.stdout.readline()
+        lock = filelock.FileLock(tmp_path / "engine.lock", blocking=False)
+        with pytest.raises(filelock.Timeout):
+            lock.acquire()
+        builder.kill()
+        builder.wait()
+        with lock:
+            assert lock.is_locked
 
 
 def test_a_cache_that_cannot_be_written_serves_a_built_engine_only(engine_cache, monkeypatch):
@@ -177,7 +180,7 @@ def test_a_cache_that_cannot_be_written_serves_a_built_engine_only(engine_cache,
         raise PermissionError(13, "Read-only file system")
 
     built = folder_of(engine_cache())
-    monkeypatch.setattr(tensorrt, "locked", read_only)
+    monkeypatch.setattr(tensorrt, "FileLock", read_only)
     assert folder_of(engine_cache()) == built
     with pytest.raises(ProviderError, match="specdec warmup"):
         folder_of(engine_cache(context_length=64))

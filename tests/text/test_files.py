@@ -25,6 +25,7 @@ def test_utf_32_is_not_taken_for_utf_16():
     ("data", "reason"),
     [
         ("a\ncafé au lait".encode("cp1252"), "not UTF-8 text: see byte 0xe9 in line 2"),
+        (codecs.BOM_UTF8 + "a\né".encode("cp1252"), "not UTF-8 text: see byte 0xe9 in line 2"),
         (TEXT.encode("utf-16")[:-1], "not UTF-16"),
         (b"PK\x03\x04\x00\x00 some archive", "NUL bytes"),
     ],

@@ -3,13 +3,12 @@
 import contextlib
 import hashlib
 import logging
-import os
 import re
 import shutil
-import sys
-import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+
+from filelock import FileLock
 
 from specdec.backend import nvidia
 from specdec.backend.cache import cache_names
@@ -133,7 +132,7 @@ def _built_once(folder: Path, role: Role) -> Iterator[bool]:
         if build:
             try:
                 folder.parent.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(locked(folder.with_suffix(".lock")))
+                stack.enter_context(FileLock(folder.with_suffix(".lock")))
                 build = not (folder / COMPLETE).exists()  # another process may have built it meanwhile
                 if build:
                     shutil.rmtree(folder, ignore_errors=True)  # half an engine, from a build that was killed
@@ -150,30 +149,3 @@ def _built_once(folder: Path, role: Role) -> Iterator[bool]:
         yield build
         if build:
             (folder / COMPLETE).touch()
-
-
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Waits for a lock between processes. The system lifts it if its holder dies."""
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        while not _try_lock(descriptor):
-            time.sleep(0.1)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True

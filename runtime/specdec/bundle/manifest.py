@@ -3,12 +3,13 @@
 import dataclasses
 import json
 import os
-import types
-import typing
+import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
+from typing import Annotated, Literal
+
+import msgspec
 
 from specdec.bundle.cache_folder import default_cache_folder
 from specdec.bundle.hashes import has_hash, hash_file
@@ -29,6 +30,9 @@ BLOCK_SIZE = 256
 ProviderName = Literal["cpu", "cuda", "tensorrt", "webgpu"]
 Precision = Literal["fp32", "fp16", "bf16", "int8", "int4", "fp8"]
 GraphKind = Literal["fused", "in-place", "standard", "stock"]
+Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
+TokenId = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+Finite = Annotated[float, msgspec.Meta(gt=-1e300, lt=1e300)]
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
@@ -42,9 +46,9 @@ class File:
 class CacheShape:
     """Each layer has a key and a value of [slots, heads, capacity, head_size]."""
 
-    layers: int
-    heads: int
-    head_size: int
+    layers: Size
+    heads: Size
+    head_size: Size
     dtype: Literal["float32", "float16", "bfloat16"]
 
     @property
@@ -57,9 +61,9 @@ class Check:
     """How a graph's logits compared with transformers' at export."""
 
     status: Literal["passed", "lossy", "not run"]
-    max_difference: float | None = None
-    kl: float | None = None
-    top_agreement: float | None = None
+    max_difference: Finite | None = None
+    kl: Finite | None = None
+    top_agreement: Finite | None = None
     note: str | None = None
 
 
@@ -81,8 +85,8 @@ class ModelEntry:
     source: str
     revision: str | None
     architecture: str
-    vocab_size: int
-    context_length: int
+    vocab_size: Size
+    context_length: Size
     tokenizer: str
     """A folder in the layout of `save_pretrained`. A draft that shares the target's names the same one."""
     variants: tuple[Variant, ...]
@@ -95,18 +99,18 @@ class SamplingDefaults:
     """What the target's generation_config.json says. None where it is silent."""
 
     do_sample: bool = False
-    temperature: float | None = None
+    temperature: Finite | None = None
     top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
+    top_p: Finite | None = None
+    min_p: Finite | None = None
+    repetition_penalty: Finite | None = None
 
 
 @dataclass(frozen=True)
 class Manifest:
     target: ModelEntry
     draft: ModelEntry | None
-    end_tokens: tuple[int, ...]
+    end_tokens: tuple[TokenId, ...]
     sampling: SamplingDefaults
     files: dict[str, File] = field(default_factory=dict)
     format: int = 1
@@ -223,13 +227,14 @@ def parse_manifest(data: bytes) -> Manifest:
         raise BundleError(
             f"The bundle has format {version}; this release reads up to {FORMAT}. Upgrade specdec."
         )
-    manifest: Manifest = _convert(tree, Manifest, "manifest")
+    try:
+        manifest = msgspec.convert(tree, Manifest)  # unknown keys are passed over
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise _damaged(textwrap.shorten(str(error), 300)) from error
     for name in manifest.files:
         _check_name(name)
     for model in manifest.models:
         _check_model(model, manifest.files)
-    if not all(0 <= token < 1 << 31 for token in manifest.end_tokens):
-        raise _damaged("an end token is out of range")
     return manifest
 
 
@@ -241,11 +246,6 @@ def _check_model(model: ModelEntry, files: dict[str, File]) -> None:
     for name in named + ([model.reference] if model.reference else []):
         if name not in files:
             raise _damaged(f"{name!r} is not among its files")
-    sizes = [model.vocab_size, model.context_length]
-    for variant in model.variants:
-        sizes += [variant.cache.layers, variant.cache.heads, variant.cache.head_size]
-    if not all(0 < size < 1 << 31 for size in sizes):
-        raise _damaged(f"a size of {model.source!r} is out of range")
 
 
 def is_plain_path(name: str) -> bool:
@@ -256,27 +256,6 @@ def is_plain_path(name: str) -> bool:
 def _check_name(name: str) -> None:
     if not is_plain_path(name):
         raise _damaged(f"{name!r} is not a plain path inside the bundle")
-
-
-def _convert(value: Any, kind: Any, where: str) -> Any:
-    """Turn parsed JSON into the annotated type `kind`. Unknown keys are passed over."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):  # always `X | None`
-        return None if value is None else _convert(value, arguments[0], where)
-    if origin is Literal and value in arguments:
-        return value
-    if origin is tuple and isinstance(value, list):
-        return tuple(_convert(item, arguments[0], f"{where}[{i}]") for i, item in enumerate(value))
-    if origin is dict and isinstance(value, dict):
-        return {key: _convert(item, arguments[1], f"{where}[{key!r}]") for key, item in value.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        fields = [f for f in dataclasses.fields(kind) if f.name in value or f.default is dataclasses.MISSING]
-        return kind(**{f.name: _convert(value.get(f.name), f.type, f"{where}.{f.name}") for f in fields})
-    if kind is float and type(value) in (int, float) and abs(value) < 1e300:  # not NaN or infinite
-        return value
-    if type(value) is kind and kind is not float:
-        return value
-    raise _damaged(f"{where} is missing or has a wrong value")
 
 
 def _damaged(reason: str) -> BundleError:

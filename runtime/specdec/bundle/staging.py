@@ -9,6 +9,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
+
 from specdec.bundle.manifest import MANIFEST, Bundle
 from specdec.errors import BundleError
 
@@ -101,28 +103,16 @@ def _exchange(first: Path, second: Path) -> bool:
 @contextlib.contextmanager
 def _locked(path: Path, name: str) -> Iterator[None]:
     """The system drops the lock when its process dies, so none is ever stale."""
-    with path.open("ab") as file:
-        try:
-            _lock(file.fileno())
-            # The last holder may have deleted the file between our opening and our locking it.
-            held = os.path.samestat(os.fstat(file.fileno()), path.stat())
-        except (BlockingIOError, PermissionError, FileNotFoundError):
-            held = False
-        if not held:
-            raise BundleError(f"Another process is writing {name}. Wait for it, or name another folder.")
+    try:
+        lock = filelock.FileLock(path).acquire(blocking=False)
+    except filelock.Timeout:
+        raise BundleError(
+            f"Another process is writing {name}. Wait for it, or name another folder."
+        ) from None
+    with lock:
         try:
             yield
         finally:
+            # Deleted while it is held: filelock tells a writer who opened it meanwhile that it is stale.
             with contextlib.suppress(OSError):  # Windows does not delete an open file
                 path.unlink()
-
-
-def _lock(descriptor: int) -> None:
-    if sys.platform == "win32":
-        import msvcrt
-
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

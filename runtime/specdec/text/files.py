@@ -1,6 +1,5 @@
 """Text files as people save them: with a byte order mark, in UTF-16, with any line ending."""
 
-import codecs
 import json
 import os
 from collections.abc import Iterator
@@ -11,24 +10,16 @@ from specdec.errors import InvalidRequest
 
 MAX_FILE_BYTES = 1 << 30
 
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it goes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
 
 def decode_text(data: bytes, name: str) -> str:
     """`data` as text whose lines end in \\n. `name` says in an error where it came from."""
-    encoding = _encoding(data)
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, errors="replace").count("\n") + 1
+        line = error.object[: error.start].decode(error.encoding, errors="replace").count("\n") + 1
         raise InvalidRequest(
-            f"{name} is not {encoding.upper()} text: see byte 0x{data[error.start]:02x} in line {line}. "
-            "Save it as UTF-8."
+            f"{name} is not {error.encoding.upper()} text: "
+            f"see byte 0x{error.object[error.start]:02x} in line {line}. Save it as UTF-8."
         ) from error
     if "\0" in text:
         raise InvalidRequest(f"{name} holds NUL bytes, so it does not seem to be text. Save it as UTF-8.")
@@ -62,12 +53,8 @@ def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def read_jsonl(path: str | os.PathLike[str]) -> Iterator[tuple[int, Any]]:
     """Each line's number and its value, or the `InvalidRequest` that says why it has none."""
-    return parse_jsonl(read_text(path))
-
-
-def parse_jsonl(text: str) -> Iterator[tuple[int, Any]]:
     # Not `splitlines`: that also cuts at U+2028, which JSON allows inside a string.
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         if line := line.lstrip("\ufeff").strip():  # files joined with `cat` bring a mark each
             yield number, _parse(line, f"Line {number}")
 
@@ -80,15 +67,3 @@ def _parse(text: str, name: str) -> Any:
         return InvalidRequest(f"{name} is not JSON: {error.msg.removesuffix(' at')} at {place}.")
     except (ValueError, RecursionError):
         return InvalidRequest(f"{name} is nested too deeply, or holds too long a number.")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # UTF-16 with no mark: every other byte of Latin text is zero, and UTF-8 text has no zeros at all.
-    head = data[:4096]
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 4 and min(even, odd) <= len(head) // 32:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"

@@ -1,0 +1,61 @@
+"""The few fields of onnx.proto that an outline needs, since the onnx package is too heavy for the runtime."""
+
+import functools
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+EXTERNAL = 1
+"""The `data_location` of a tensor that lies in another file."""
+
+# For each message, its fields' names, numbers and types. A type in brackets is repeated.
+_MESSAGES = {
+    "Model": {"graph": (7, "Graph"), "functions": (25, "[Function]")},
+    "Function": {"node": (7, "[Node]"), "attribute_proto": (11, "[Attribute]")},
+    "Graph": {
+        "node": (1, "[Node]"),
+        "initializer": (5, "[Tensor]"),
+        "input": (11, "[ValueInfo]"),
+        "output": (12, "[ValueInfo]"),
+    },
+    "Node": {
+        "input": (1, "[string]"),
+        "output": (2, "[string]"),
+        "op_type": (4, "string"),
+        "attribute": (5, "[Attribute]"),
+        "domain": (7, "string"),
+    },
+    "Attribute": {
+        "name": (1, "string"),
+        "i": (3, "int64"),
+        "t": (5, "Tensor"),
+        "g": (6, "Graph"),
+        "tensors": (10, "[Tensor]"),
+        "graphs": (11, "[Graph]"),
+    },
+    "Tensor": {"name": (8, "string"), "external_data": (13, "[Entry]"), "data_location": (14, "int32")},
+    "Entry": {"key": (1, "string"), "value": (2, "string")},
+    "ValueInfo": {"name": (1, "string"), "type": (2, "Type")},
+    "Type": {"tensor_type": (1, "TensorType")},
+    "TensorType": {"elem_type": (1, "int32"), "shape": (2, "Shape")},
+    "Shape": {"dim": (1, "[Dimension]")},
+    "Dimension": {"dim_value": (1, "int64")},
+}
+
+
+@functools.cache
+def model_class() -> Any:
+    """Stands in for `onnx.ModelProto`. It is proto3, whose parser refuses a name that is not UTF-8."""
+    file = descriptor_pb2.FileDescriptorProto(name="outline.proto", syntax="proto3")
+    for message_name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=message_name)
+        for name, (number, declared) in fields.items():
+            field, kind = message.field.add(name=name, number=number), declared.strip("[]")
+            field.label = field.LABEL_OPTIONAL if kind == declared else field.LABEL_REPEATED
+            if kind in _MESSAGES:
+                field.type, field.type_name = field.TYPE_MESSAGE, f".{kind}"
+            else:
+                field.type = getattr(field, f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Model"))
