@@ -13,8 +13,9 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from specdec.backend import PROVIDERS, load, nvidia
+from specdec.backend import PROVIDERS, load
 from specdec.backend.library import ort
+from specdec.backend.providers import nvidia
 from specdec.engine import sizing
 
 

@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 
 import tiny
-from specdec.backend import PROVIDERS, LoadSettings, Provider, load_decoder, nvidia
+from specdec.backend import PROVIDERS, LoadSettings, Provider, load_decoder
+from specdec.backend.providers import nvidia
 from specdec.bundle import Bundle, write_manifest
 from specdec_export.builds import ABILITIES
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from specdec.backend.nvidia import MINIMUM_DRIVER
+from specdec.backend.providers.nvidia import MINIMUM_DRIVER
 from specdec.cli.serve import serve
 
 ROOT = Path(__file__).parents[2]

@@ -8,8 +8,9 @@ import pytest
 from click.testing import CliRunner
 
 from backend.support import altered, provider
-from specdec.backend import Decoder, nvidia, probe
+from specdec.backend import Decoder, probe
 from specdec.backend.padding import Padding
+from specdec.backend.providers import nvidia
 from specdec.cli.main import main
 
 

@@ -18,11 +18,11 @@ from specdec.backend import (
     choose_provider,
     default_threads,
     load_decoder,
-    nvidia,
     pick_variant,
     session,
 )
 from specdec.backend.library import ort
+from specdec.backend.providers import nvidia
 from specdec.bundle import Bundle
 from specdec.errors import BundleError, ProviderError
 

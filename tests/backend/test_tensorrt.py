@@ -14,8 +14,10 @@ import pytest
 from backend.host_cuda import HostEngine, HostStream, pretend_a_gpu
 from backend.support import altered
 from specdec import Engine
-from specdec.backend import PROVIDERS, LoadSettings, nvidia, pick_variant, tensorrt
+from specdec.backend import PROVIDERS, LoadSettings, pick_variant, session
 from specdec.backend.cuda import engine as engine_module
+from specdec.backend.providers import engine_cache as cache_module
+from specdec.backend.providers import nvidia
 from specdec.bundle import Bundle
 from specdec.errors import BundleError, ProviderError
 
@@ -59,7 +61,7 @@ def test_an_engine_is_built_once_and_serves_batches_within_its_profile(
     )
     pretend_a_gpu(monkeypatch)
     monkeypatch.setattr(engine_module, "library", lambda: trt)
-    monkeypatch.setattr(tensorrt, "build_engine", build)
+    monkeypatch.setattr(session, "build_engine", build)
     load = {"provider": "tensorrt", "cache_dir": tmp_path, "reproducible": False}
     assert texts(in_place_bundle, **load) == texts(in_place_bundle, provider="cpu")
     with Engine.load(in_place_bundle, max_sequences=3, **load) as engine:
@@ -78,7 +80,7 @@ def engine_cache(monkeypatch, tmp_path, full_bundle):
         bundle = Bundle.open(folder)
         entry = bundle.manifest.target
         chosen = LoadSettings(**{"cache_dir": tmp_path / "cache"} | settings)
-        return tensorrt.engine_cache(bundle, entry, pick_variant(entry, PROVIDERS[graph]), chosen, role)
+        return cache_module.engine_cache(bundle, entry, pick_variant(entry, PROVIDERS[graph]), chosen, role)
 
     return enter
 
@@ -160,8 +162,8 @@ def test_the_second_starter_waits_and_builds_nothing(engine_cache):
 
 def test_a_killed_builder_leaves_no_lock(tmp_path):
     code = (
-        "import pathlib, sys; from specdec.backend.tensorrt import _built_once\n"
-        "with _built_once(pathlib.Path(sys.argv[1]), 'target'): print(flush=True); input()"
+        "import pathlib, sys; from specdec.backend.providers.engine_cache import built_once\n"
+        "with built_once(pathlib.Path(sys.argv[1]), 'target'): print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code, tmp_path / "engine"], **pipes) as builder:
@@ -180,7 +182,7 @@ def test_a_cache_that_cannot_be_written_serves_a_built_engine_only(engine_cache,
         raise PermissionError(13, "Read-only file system")
 
     built = folder_of(engine_cache())
-    monkeypatch.setattr(tensorrt, "FileLock", read_only)
+    monkeypatch.setattr(cache_module, "FileLock", read_only)
     assert folder_of(engine_cache()) == built
     with pytest.raises(ProviderError, match="specdec warmup"):
         folder_of(engine_cache(context_length=64))

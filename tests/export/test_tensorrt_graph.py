@@ -18,7 +18,7 @@ import tiny
 from exported import expected, text_ids
 from specdec.backend.cuda import engine
 from specdec.backend.library import ort
-from specdec.backend.tensorrt import in_place_profile
+from specdec.backend.providers.tensorrt import in_place_profile
 from specdec.bundle import CacheShape
 from specdec.bundle.outline import read_outline
 from specdec_export.builds import Build

@@ -12,8 +12,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from specdec.backend import PROVIDERS, default_threads, machine, nvidia
+from specdec.backend import PROVIDERS, default_threads, machine
 from specdec.backend.library import ort
+from specdec.backend.providers import nvidia
 
 from . import plan
 from .bench import Bench, Failure, Figures

@@ -1,7 +1,7 @@
 """Runs a bundle's graphs on ONNX Runtime, behind `specdec.model.Model`.
 
-providers, nvidia, tensorrt    what differs between devices, and why one cannot load
-session                        a graph opened on a provider
+providers                      what differs between devices, and why one cannot load
+load, session                  the loader, and a graph opened on a provider
 kernels                        our own operators for the CPU
 runner, cuda                   the buffers of one shape of pass: ONNX Runtime's, or those on our own stream
 cache, step, decoder           a KV cache with a context for each slot, and a pass over it

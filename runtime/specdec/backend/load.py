@@ -5,7 +5,6 @@ import logging
 from pathlib import PurePosixPath
 from typing import Any
 
-from specdec.backend import nvidia
 from specdec.backend.blocks import pool_size
 from specdec.backend.cache import Cache, DeviceCache, HostCache
 from specdec.backend.cuda.cache import CudaBlockPool, CudaCache
@@ -19,12 +18,11 @@ from specdec.backend.kernels import Kernel, KernelUnavailable, find_kernel, is_w
 from specdec.backend.loaded import LoadedModel
 from specdec.backend.paged import PagedDecoder
 from specdec.backend.probe import settle_padding
-from specdec.backend.providers import Provider, pick_variant
+from specdec.backend.providers import Provider, nvidia, pick_variant
 from specdec.backend.runner import DeviceOutputs, HostOutputs, Runner, SessionRunner
-from specdec.backend.session import check_device, check_weight_files, model_name, open_session, translate
+from specdec.backend.session import check_device, model_name, open_session, translate
 from specdec.backend.settings import MAX_WANTED, LoadSettings, Role
-from specdec.backend.stock import load_stock_decoder
-from specdec.backend.tensorrt import open_engine
+from specdec.backend.stock import StockDecoder
 from specdec.bundle import PAGED_GRAPH, Bundle, ModelEntry, Variant
 from specdec.bundle.outline import read_outline
 
@@ -36,12 +34,14 @@ _FLASH_CAPABILITY, _FLASH_HEAD_SIZE = 8, 256  # without flash attention, a paged
 def load_decoder(
     bundle: Bundle, entry: ModelEntry, provider: Provider, settings: LoadSettings, role: Role
 ) -> LoadedModel:
+    """Open the entry's graph for this provider, give it a cache, and run its first passes."""
     variant = pick_variant(entry, provider)
     check_device(provider, settings.device_id, variant)
     bundle.check_hashes(bundle.files_of(variant), settings.cache_folder)
-    load = load_stock_decoder if variant.kind == "stock" else _load_exported
-    model: LoadedModel = load(bundle, entry, variant, provider, settings, role)
+    model = _open_decoder(bundle, entry, variant, provider, settings, role)
     try:
+        if isinstance(model, StockDecoder):
+            model.check_logits()
         # A draft's rounding changes only how many guesses are accepted, never the text.
         if settings.reproducible is not False and role == "target":
             settle_padding(model, bundle.files_of(variant), settings)
@@ -64,14 +64,14 @@ def paged_graph(bundle: Bundle, variant: Variant, provider: Provider, settings: 
     )
 
 
-def _load_exported(
+def _open_decoder(
     bundle: Bundle,
     entry: ModelEntry,
     variant: Variant,
     provider: Provider,
     settings: LoadSettings,
     role: Role,
-) -> Decoder | PagedDecoder:
+) -> LoadedModel:
     name, paged = model_name(entry, variant, role), paged_graph(bundle, variant, provider, settings)
     capture = (
         settings.graph_capture and bool(provider.captured_widths) and variant.kind == provider.captured_kind
@@ -80,24 +80,23 @@ def _load_exported(
     kernel = _kernel_for(name) if uses_kernel(outline) else None
     with contextlib.ExitStack() as on_failure:
         try:
-            stream = Stream(settings.device_id) if provider.own_stream else None
+            # A stock graph runs on ONNX Runtime's own stream and buffers.
+            stream = Stream(settings.device_id) if provider.own_stream and variant.kind != "stock" else None
             if stream:
                 on_failure.callback(stream.close)
             arguments = (bundle, entry, variant, outline, provider, settings, role)
-            session: Any
-            if stream and provider.name == "tensorrt" and variant.kind == "in-place":
-                check_weight_files(bundle, variant, outline, name)
-                session = open_engine(bundle, entry, variant, outline, settings, role, stream)
-            else:
-                session = open_session(*arguments, graph=paged, capture=capture, kernel=kernel, stream=stream)
-            inputs = check_graph(session, entry, variant, name, paged is not None)
-            decoder: Decoder | PagedDecoder
-            if stream and paged:
+            session = open_session(*arguments, graph=paged, capture=capture, kernel=kernel, stream=stream)
+            decoder: Decoder | PagedDecoder | StockDecoder
+            if variant.kind == "stock":
+                decoder = StockDecoder(session, outline, name, entry, variant, provider, settings)
+            elif stream and paged:
+                check_graph(session, entry, variant, name, paged=True)
                 runner = CudaRunner(session, stream, entry.vocab_size, settings.max_wanted(paged=True))
                 blocks = pool_size(settings.slots, settings.context_of(entry), settings.cache_tokens)
                 pool = CudaBlockPool(variant.cache, blocks, stream)
                 decoder = PagedDecoder(session, runner, pool, name, entry, variant, provider, settings)
             else:
+                inputs = check_graph(session, entry, variant, name, paged=False)
                 rows = settings.slots if provider.ragged and inputs >= RAGGED_INPUTS else 1
                 buffers = _slot_buffers(session, stream, entry, variant, provider, settings, rows)
                 decoder = Decoder(session, *buffers, name, entry, variant, provider, settings, rows, capture)

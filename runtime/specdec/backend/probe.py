@@ -14,11 +14,12 @@ from pathlib import Path
 
 import numpy as np
 
-from specdec.backend import machine, nvidia
+from specdec.backend import machine
 from specdec.backend.library import installed, ort
 from specdec.backend.loaded import LoadedModel
 from specdec.backend.padding import Padding
 from specdec.backend.paged import STEADY_PADDINGS, PagedDecoder
+from specdec.backend.providers import nvidia
 from specdec.backend.settings import LoadSettings
 from specdec.bundle import File
 from specdec.model import Model, Row, Scores

@@ -6,14 +6,15 @@ from collections import Counter
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from specdec.backend import nvidia, webgpu
+from specdec.backend.cuda.engine import EngineSession, build_engine
 from specdec.backend.cuda.runtime import Stream
 from specdec.backend.kernels import Kernel
 from specdec.backend.library import ort
 from specdec.backend.machine import default_threads, return_freed_memory
-from specdec.backend.providers import CPU, PROVIDERS, TENSORRT, Provider
+from specdec.backend.providers import CPU, PROVIDERS, TENSORRT, Provider, nvidia, webgpu
+from specdec.backend.providers.engine_cache import built_once, engine_cache, engine_folder
+from specdec.backend.providers.tensorrt import in_place_profile
 from specdec.backend.settings import LoadSettings, Role
-from specdec.backend.tensorrt import engine_cache
 from specdec.bundle import Bundle, ModelEntry, Variant
 from specdec.bundle.outline import Outline
 from specdec.errors import BundleError, ProviderError, SpecdecError
@@ -26,6 +27,7 @@ SESSION_CONFIG = {
     "session.record_ep_graph_assignment_info": "1",
 }
 FATAL_ONLY = 4  # every error reaches us as an exception; ONNX Runtime need not print it too
+ENGINE_FILE = "model.engine"
 
 HEAVY_OPERATORS = frozenset(
     {
@@ -70,9 +72,14 @@ def open_session(
     kernel: Kernel | None = None,
     stream: Stream | None = None,
 ) -> Any:
-    """An `InferenceSession` on `provider` for the variant's graph, or for another `graph` beside it."""
+    """An `InferenceSession` on `provider` for the variant's graph, or for another `graph` beside it.
+
+    For an in-place graph on TensorRT, an `EngineSession` takes its place.
+    """
     name, path = model_name(entry, variant, role), bundle.path(graph or variant.graph)
-    check_weight_files(bundle, variant, outline, name)
+    _check_weight_files(bundle, variant, outline, name)
+    if stream and provider.name == TENSORRT.name and variant.kind == "in-place":
+        return _open_engine(bundle, entry, variant, outline, settings, role, stream)
     options = provider.options_for(settings, capture, stream.handle if stream else None)
     try:
         with contextlib.ExitStack() as stack:
@@ -112,6 +119,27 @@ def translate(error: Exception, name: str, provider: Provider, action: str = "ru
         return BundleError(f"The graph of the {name} is damaged: {cause}\nCopy or export the bundle again.")
     cure = "Turn graph_capture off." if "capture" in text.lower() else "Try another precision or provider."
     return ProviderError(f"The {provider.name} provider cannot {action} the {name}: {cause}\n{cure}")
+
+
+def _open_engine(
+    bundle: Bundle,
+    entry: ModelEntry,
+    variant: Variant,
+    outline: Outline,
+    settings: LoadSettings,
+    role: Role,
+    stream: Stream,
+) -> EngineSession:
+    """The engine for an in-place graph, which is built if the cache folder lacks it."""
+    capacity = settings.capacity_of(entry)
+    profile = in_place_profile(outline, variant, settings.slots, capacity, role)
+    folder = engine_folder(bundle, variant, settings, {name: str(bounds) for name, bounds in profile.items()})
+    with built_once(folder, role) as build:
+        if build:
+            build_engine(
+                bundle.path(variant.graph), folder / ENGINE_FILE, profile, capacity, settings.memory_limit
+            )
+    return EngineSession(folder / ENGINE_FILE, outline, stream)
 
 
 def _create(
@@ -154,7 +182,7 @@ def _create(
     )
 
 
-def check_weight_files(bundle: Bundle, variant: Variant, outline: Outline, name: str) -> None:
+def _check_weight_files(bundle: Bundle, variant: Variant, outline: Outline, name: str) -> None:
     """A graph names its weight files itself. Only those that the manifest lists beside it are read."""
     listed, folder = bundle.files_of(variant), PurePosixPath(variant.graph).parent
     for file in outline.weight_files:

@@ -14,11 +14,11 @@ from specdec.backend.cache import DeviceCache, HostCache, cache_names
 from specdec.backend.device import Device, Meter
 from specdec.backend.padding import Padding
 from specdec.backend.providers import Provider
-from specdec.backend.session import model_name, open_session, translate
-from specdec.backend.settings import MAX_WANTED, LoadSettings, Role
+from specdec.backend.session import translate
+from specdec.backend.settings import MAX_WANTED, LoadSettings
 from specdec.backend.stock_cache import CopyingCache, InPlaceCache, StockCache
-from specdec.bundle import Bundle, ModelEntry, Variant
-from specdec.bundle.outline import Outline, read_outline
+from specdec.bundle import ModelEntry, Variant
+from specdec.bundle.outline import Outline
 from specdec.errors import BundleError, ProviderError
 from specdec.model import TOP_CANDIDATES, Row, Scores
 
@@ -72,6 +72,11 @@ class StockDecoder:
 
     def warm_up(self) -> None:
         """Nothing is captured."""
+
+    def check_logits(self) -> None:
+        """A graph may declare logits for every position and compute only the last. One pass tells."""
+        self.forward([Row(0, 0, [0, 0][: self.context_length], 0)])
+        self.release(0)
 
     def forward(self, rows: Sequence[Row]) -> Scores:
         self._check(rows)
@@ -162,23 +167,3 @@ def _fed_inputs(outline: Outline, variant: Variant, name: str) -> dict[str, str]
     if not fits:
         raise BundleError(f"The graph of the {name} does not fit its manifest. Pack or export it again.")
     return types
-
-
-def load_stock_decoder(
-    bundle: Bundle,
-    entry: ModelEntry,
-    variant: Variant,
-    provider: Provider,
-    settings: LoadSettings,
-    role: Role,
-) -> StockDecoder:
-    name, outline = model_name(entry, variant, role), read_outline(bundle.path(variant.graph))
-    session = open_session(bundle, entry, variant, outline, provider, settings, role)
-    try:
-        decoder = StockDecoder(session, outline, name, entry, variant, provider, settings)
-    except Exception as error:  # no room for the cache, most likely
-        raise translate(error, name, provider, "load") from error
-    # A graph may declare logits for every position and compute only the last. One pass tells.
-    decoder.forward([Row(0, 0, [0, 0][: decoder.context_length], 0)])
-    decoder.release(0)
-    return decoder

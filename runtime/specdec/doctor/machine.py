@@ -3,9 +3,10 @@
 import platform
 from collections.abc import Iterator
 
-from specdec.backend import PROVIDERS, available_memory, default_threads, machine, nvidia
+from specdec.backend import PROVIDERS, available_memory, default_threads, machine
 from specdec.backend.kernels import KernelUnavailable, find_kernel
 from specdec.backend.library import WHEELS, installed, ort
+from specdec.backend.providers import nvidia
 from specdec.doctor.finding import Finding, Status
 
 _PACKAGES = ("specdec-onnx", *WHEELS, "onnxruntime-ep-webgpu", "tensorrt-cu13", "numpy", "tokenizers")

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from specdec.backend.nvidia import CUDA_LIBRARIES
+from specdec.backend.providers.nvidia import CUDA_LIBRARIES
 
 TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3  # values of cudaMemcpyKind
 _NON_BLOCKING = 1  # the stream does not wait for the default stream, which the host program may use

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from specdec.backend.library import ort
+from specdec.backend.providers.base import CAPTURED_WIDTHS, Provider
 
 RUNTIME_NAME = "WebGpuExecutionProvider"
 
@@ -31,3 +32,16 @@ def webgpu_obstacle() -> str | None:
             "Install a Vulkan driver; for a software one, also set ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER=1."
         )
     return None
+
+
+# Version 0.4 is silently wrong on steps of 32 tokens or more, and on `query_seqlens`.
+WEBGPU = Provider(
+    "webgpu",
+    (RUNTIME_NAME,),
+    device="webgpu",
+    graphs=("webgpu", "tensorrt"),
+    max_width=28,
+    captured_widths=CAPTURED_WIDTHS,
+    capture_option="enableGraphCapture",
+    obstacle=webgpu_obstacle,
+)
