@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -92,3 +93,16 @@ def test_a_bundle_that_was_written_here_is_not_read_again(tmp_path, monkeypatch,
     hashed.clear()
     Bundle.open(tmp_path / "bundle").check_hashes([bundles.GRAPH], default_cache_folder())
     assert hashed == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the folders are Linux's")
+def test_the_cache_folder_follows_the_environment(monkeypatch):
+    for name in ("SPECDEC_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value, expected in [
+        ("HOME", "/home/someone", "/home/someone/.cache/specdec"),
+        ("XDG_CACHE_HOME", "/caches", "/caches/specdec"),
+        ("SPECDEC_CACHE_DIR", "/chosen", "/chosen"),
+    ]:
+        monkeypatch.setenv(name, value)
+        assert default_cache_folder() == Path(expected)

@@ -95,12 +95,24 @@ def test_hard_json_is_refused(data):
 
 @pytest.mark.parametrize(
     "change",
-    [{"end_tokens": [-1]}, {"end_tokens": [2**64]}, {"sampling": {"top_p": float("nan")}}, {"format": True}],
-    ids=str,
+    [
+        {"end_tokens": [-1]},
+        {"end_tokens": [2**64]},
+        {"sampling": {"top_p": float("nan")}},
+        {"sampling": {"top_p": 10**400}},
+        {"format": True},
+    ],
+    ids=lambda change: str(change)[:40],
 )
 def test_numbers_that_no_export_writes_are_refused(folder, change):
     edit(folder, lambda tree: tree.update(change))
     with pytest.raises(BundleError, match="damaged"):
+        Bundle.open(folder)
+
+
+def test_a_wrong_value_is_named_by_its_place(folder):
+    edit(folder, lambda tree: tree["target"]["variants"][0]["cache"].update(heads="two"))
+    with pytest.raises(BundleError, match=r"target\.variants\[0\]\.cache\.heads.*export the bundle again"):
         Bundle.open(folder)
 
 

@@ -5,7 +5,10 @@ That a copy has a hash is recorded as an empty file in the cache folder, named a
 
 import contextlib
 import hashlib
+import logging
 from pathlib import Path
+
+logger = logging.getLogger(__name__)
 
 SMALL_FILE_BYTES = 8 << 20
 """A file up to this size is read at every check."""
@@ -28,6 +31,8 @@ def has_hash(path: Path, sha256: str, cache_folder: Path) -> bool:
     with contextlib.suppress(OSError):  # a cache folder that may not be entered holds no record
         if _record(cache_folder, _identity(path), sha256).exists():
             return True
+    if path.stat().st_size > SMALL_FILE_BYTES:
+        logger.info("Checking the hash of %r. The cache folder keeps the result.", str(path))
     return hash_file(path, cache_folder) == sha256
 
 

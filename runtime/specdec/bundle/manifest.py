@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import textwrap
 from collections.abc import Iterable
@@ -32,7 +33,6 @@ Precision = Literal["fp32", "fp16", "bf16", "int8", "int4", "fp8"]
 GraphKind = Literal["fused", "in-place", "standard", "stock"]
 Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
 TokenId = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
-Finite = Annotated[float, msgspec.Meta(gt=-1e300, lt=1e300)]
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
@@ -61,9 +61,9 @@ class Check:
     """How a graph's logits compared with transformers' at export."""
 
     status: Literal["passed", "lossy", "not run"]
-    max_difference: Finite | None = None
-    kl: Finite | None = None
-    top_agreement: Finite | None = None
+    max_difference: float | None = None
+    kl: float | None = None
+    top_agreement: float | None = None
     note: str | None = None
 
 
@@ -99,11 +99,11 @@ class SamplingDefaults:
     """What the target's generation_config.json says. None where it is silent."""
 
     do_sample: bool = False
-    temperature: Finite | None = None
+    temperature: float | None = None
     top_k: int | None = None
-    top_p: Finite | None = None
-    min_p: Finite | None = None
-    repetition_penalty: Finite | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
 
 
 @dataclass(frozen=True)
@@ -217,7 +217,7 @@ def parse_manifest(data: bytes) -> Manifest:
     if len(data) > MAX_MANIFEST_BYTES:
         raise _damaged(f"it is over {MAX_MANIFEST_BYTES >> 20} MB")
     try:
-        tree = json.loads(data)
+        tree = json.loads(data, parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError) as error:
         raise _damaged(f"it is not JSON ({error})") from error
     version = tree.get("format") if isinstance(tree, dict) else None
@@ -256,6 +256,12 @@ def is_plain_path(name: str) -> bool:
 def _check_name(name: str) -> None:
     if not is_plain_path(name):
         raise _damaged(f"{name!r} is not a plain path inside the bundle")
+
+
+def _finite(number: str) -> float:
+    if not math.isfinite(value := float(number)):
+        raise ValueError(f"{number:.40} is not a finite number")
+    return value
 
 
 def _damaged(reason: str) -> BundleError:
