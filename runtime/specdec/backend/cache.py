@@ -40,7 +40,7 @@ class Cache(Protocol):
 
 
 class HostCache:
-    """In anonymous mappings, whose pages take memory only once a token is written to them."""
+    """A KV cache in anonymous mappings, whose pages take memory only once a token is written to them."""
 
     def __init__(self, shape: CacheShape, slots: int, capacity: int, sides: int) -> None:
         self._names = cache_names(shape.layers)
@@ -84,7 +84,7 @@ class HostCache:
 
 
 class DeviceCache:
-    """In device buffers. These cannot be sliced, so slots that share a pass are bound as one."""
+    """A KV cache in device buffers. These cannot be sliced, so slots that share a pass are bound as one."""
 
     def __init__(
         self, shape: CacheShape, slots: int, capacity: int, sides: int, device: Device, rows: int
@@ -127,6 +127,6 @@ def _reserve(size: int) -> mmap.mmap:
     pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     # Each head starts a run of its own, so huge pages would make one token cost 2 MB a head.
     if hasattr(mmap, "MADV_NOHUGEPAGE"):
-        with contextlib.suppress(OSError):  # a kernel that has none
+        with contextlib.suppress(OSError):  # the system may have no huge pages
             pages.madvise(mmap.MADV_NOHUGEPAGE)
     return pages

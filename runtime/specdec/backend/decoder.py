@@ -19,14 +19,14 @@ from specdec.bundle import ModelEntry, Variant
 from specdec.model import Row, Scores
 
 MAX_STEPS = 256
-"""Bindings kept, captured ones apart. Batches come in far more shapes than that."""
+"""How many IO bindings are kept, not counting captured ones. Batches come in far more shapes."""
 CAPTURED_KEYS = (1024, 4096)
 """An in-place graph is captured for contexts up to these, and runs plainly beyond."""
 _DEVICE_WANTED = (*CAPTURED_WIDTHS, 32, MAX_WANTED)  # each has its own buffer of logits
 
 
 class Decoder:
-    """Not thread-safe: one scheduler owns it."""
+    """A model whose cache has a whole context for each slot. Not thread-safe: one scheduler owns it."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class Decoder:
 
     @property
     def takes_alternatives(self) -> bool:
-        """Only our kernel's attention knows them, and only its bits are known to be those of a plain step."""
+        """Only our CPU kernel verifies alternative tokens, with the same bits as a plain step."""
         return self.width_invariant and self.provider.on_host and self.padding == Padding()
 
     def padded(self, width: int) -> int:
@@ -103,7 +103,7 @@ class Decoder:
     def forward(self, rows: Sequence[Row]) -> Scores:
         if len(rows) != 1 or self._least_total or self._reads_in_steps or rows[0].alternatives:
             return self._forward_batch(rows)
-        # The same as below for a row that has its binding to itself, in a few microseconds.
+        # A fast path for a row that has its IO binding to itself. It gives the same result.
         slot, start, tokens, wanted, temperature, _ = row = rows[0]
         check_row(self, row, self._lengths)
         width = len(tokens)

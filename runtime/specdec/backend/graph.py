@@ -23,7 +23,7 @@ Types = Mapping[str, tuple[tuple[int, ...], str]]
 
 
 class Shape(NamedTuple):
-    """All that tells the buffers of one pass from another's."""
+    """The dimensions of a pass. Passes of the same shape share their buffers."""
 
     span: range
     """The slots that are bound: B of them."""
@@ -52,7 +52,7 @@ class Shape(NamedTuple):
 
 
 class PagedShape(NamedTuple):
-    """The same for a paged graph."""
+    """The dimensions of a pass of a paged graph."""
 
     tokens: int
     rows: int

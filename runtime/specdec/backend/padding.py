@@ -1,4 +1,4 @@
-"""The widths at which passes really run."""
+"""How passes are padded, so that a token's scores do not depend on the width of its pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -103,7 +103,7 @@ def digests(scores: Scores) -> Prints:
 
 
 def _candidates(decoder: LoadedModel, insist: bool) -> Iterator[Padding]:
-    """Unless we insist, only those that are nearly free. The others can cost a multiple."""
+    """The paddings to try. Those that slow a pass several times are tried only for reproducible text."""
     if isinstance(decoder, PagedDecoder):
         yield from STEADY_PADDINGS * insist
         return
@@ -123,7 +123,7 @@ def _long_contexts_agree(model: Model) -> bool:
     end = max(0, length - LENGTH)
 
     def read(text: list[int], width: int) -> Prints:
-        """The prints of the last pass. The first pass takes the remainder, so that the last is full."""
+        """The digests of the last pass. The first pass takes the remainder, so that the last is full."""
         prints: Prints = []
         for stop in reversed(range(len(text), 0, -width)):
             piece = text[max(0, stop - width) : stop]
@@ -151,7 +151,7 @@ def _widths_agree(model: Model, tokens: Sequence[int], reference: Prints, start:
 
 
 def _neighbours_agree(model: Model, tokens: Sequence[int], reference: Prints) -> bool:
-    """Slot 0 holds the text already. It goes back to meet a newcomer, first behind it and then ahead."""
+    """Whether batching keeps the scores. Slot 0, which holds the text, shares passes with slot 1."""
     if model.max_rows == 1 or len(tokens) < 8:
         return True
     for cuts in (((1, 0, 3), (0, 5, 6)), ((0, 6, 8), (1, 3, 4))):

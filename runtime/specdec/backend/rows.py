@@ -1,4 +1,4 @@
-"""What every decoder asks of a row before it writes anything."""
+"""The checks that a decoder makes on a row before it writes to the cache."""
 
 from collections.abc import Sequence
 

@@ -24,7 +24,7 @@ from specdec.model import TOP_CANDIDATES, Row, Scores
 
 
 class StockDecoder:
-    """Not thread-safe: one scheduler owns it."""
+    """A model whose graph another tool wrote. Not thread-safe: one scheduler owns it."""
 
     max_rows = 1
     captured_widths: tuple[int, ...] = ()

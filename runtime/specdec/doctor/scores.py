@@ -121,7 +121,7 @@ def check_passes(model: LoadedModel, variant: Variant, text: Sequence[int], role
 
 
 def _in_company(model: Model, tokens: list[int], alone: Logits) -> list[tuple[Logits, Logits]]:
-    """Slot 0 holds the text, and goes back in it. Slot 1 starts it afresh in the same passes."""
+    """Slot 0 holds the text and is rolled back. Slot 1 reads it from the start, in the same passes."""
     pairs = []
     for cuts in (((0, 6, 8), (1, 0, 7)), ((1, 7, 8), (0, 8, 13))):
         rows = [Row(slot, start, tokens[start:end], end - start) for slot, start, end in cuts]
