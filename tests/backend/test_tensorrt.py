@@ -8,13 +8,16 @@ import threading
 from pathlib import Path
 from types import SimpleNamespace
 
+import filelock
 import pytest
 
 from backend.host_cuda import HostEngine, HostStream, pretend_a_gpu
 from backend.support import altered
 from specdec import Engine
-from specdec.backend import PROVIDERS, LoadSettings, nvidia, pick_variant, tensorrt
+from specdec.backend import PROVIDERS, LoadSettings, pick_variant, session
 from specdec.backend.cuda import engine as engine_module
+from specdec.backend.providers import engine_cache as cache_module
+from specdec.backend.providers import nvidia
 from specdec.bundle import Bundle
 from specdec.errors import BundleError, ProviderError
 
@@ -58,7 +61,7 @@ def test_an_engine_is_built_once_and_serves_batches_within_its_profile(
     )
     pretend_a_gpu(monkeypatch)
     monkeypatch.setattr(engine_module, "library", lambda: trt)
-    monkeypatch.setattr(tensorrt, "build_engine", build)
+    monkeypatch.setattr(session, "build_engine", build)
     load = {"provider": "tensorrt", "cache_dir": tmp_path, "reproducible": False}
     assert texts(in_place_bundle, **load) == texts(in_place_bundle, provider="cpu")
     with Engine.load(in_place_bundle, max_sequences=3, **load) as engine:
@@ -77,7 +80,7 @@ def engine_cache(monkeypatch, tmp_path, full_bundle):
         bundle = Bundle.open(folder)
         entry = bundle.manifest.target
         chosen = LoadSettings(**{"cache_dir": tmp_path / "cache"} | settings)
-        return tensorrt.engine_cache(bundle, entry, pick_variant(entry, PROVIDERS[graph]), chosen, role)
+        return cache_module.engine_cache(bundle, entry, pick_variant(entry, PROVIDERS[graph]), chosen, role)
 
     return enter
 
@@ -159,17 +162,19 @@ def test_the_second_starter_waits_and_builds_nothing(engine_cache):
 
 def test_a_killed_builder_leaves_no_lock(tmp_path):
     code = (
-        "import sys; from specdec.backend.tensorrt import locked\n"
-        "with locked(sys.argv[1]): print(flush=True); input()"
+        "import pathlib, sys; from specdec.backend.providers.engine_cache import built_once\n"
+        "with built_once(pathlib.Path(sys.argv[1]), 'target'): print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", code, tmp_path / "lock"], **pipes) as holder:
-        holder.stdout.readline()
-        with (tmp_path / "lock").open("r+") as file:
-            assert not tensorrt._try_lock(file.fileno())
-            holder.kill()
-            holder.wait()
-            assert tensorrt._try_lock(file.fileno())
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path / "engine"], **pipes) as builder:
+        builder.stdout.readline()
+        lock = filelock.FileLock(tmp_path / "engine.lock", blocking=False)
+        with pytest.raises(filelock.Timeout):
+            lock.acquire()
+        builder.kill()
+        builder.wait()
+        with lock:
+            assert lock.is_locked
 
 
 def test_a_cache_that_cannot_be_written_serves_a_built_engine_only(engine_cache, monkeypatch):
@@ -177,7 +182,7 @@ def test_a_cache_that_cannot_be_written_serves_a_built_engine_only(engine_cache,
         raise PermissionError(13, "Read-only file system")
 
     built = folder_of(engine_cache())
-    monkeypatch.setattr(tensorrt, "locked", read_only)
+    monkeypatch.setattr(cache_module, "FileLock", read_only)
     assert folder_of(engine_cache()) == built
     with pytest.raises(ProviderError, match="specdec warmup"):
         folder_of(engine_cache(context_length=64))

@@ -1,15 +1,19 @@
 """The manifest of a bundle: all that export and runtime share. docs/bundle.md describes the format."""
 
 import dataclasses
-import hashlib
 import json
+import math
 import os
-import types
-import typing
+import textwrap
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
+from typing import Annotated, Literal
 
+import msgspec
+
+from specdec.bundle.cache_folder import default_cache_folder
+from specdec.bundle.hashes import has_hash, hash_file
 from specdec.errors import BundleError
 
 FORMAT = 2
@@ -27,6 +31,8 @@ BLOCK_SIZE = 256
 ProviderName = Literal["cpu", "cuda", "tensorrt", "webgpu"]
 Precision = Literal["fp32", "fp16", "bf16", "int8", "int4", "fp8"]
 GraphKind = Literal["fused", "in-place", "standard", "stock"]
+Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
+TokenId = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
@@ -40,9 +46,9 @@ class File:
 class CacheShape:
     """Each layer has a key and a value of [slots, heads, capacity, head_size]."""
 
-    layers: int
-    heads: int
-    head_size: int
+    layers: Size
+    heads: Size
+    head_size: Size
     dtype: Literal["float32", "float16", "bfloat16"]
 
     @property
@@ -79,8 +85,8 @@ class ModelEntry:
     source: str
     revision: str | None
     architecture: str
-    vocab_size: int
-    context_length: int
+    vocab_size: Size
+    context_length: Size
     tokenizer: str
     """A folder in the layout of `save_pretrained`. A draft that shares the target's names the same one."""
     variants: tuple[Variant, ...]
@@ -104,7 +110,7 @@ class SamplingDefaults:
 class Manifest:
     target: ModelEntry
     draft: ModelEntry | None
-    end_tokens: tuple[int, ...]
+    end_tokens: tuple[TokenId, ...]
     sampling: SamplingDefaults
     files: dict[str, File] = field(default_factory=dict)
     format: int = 1
@@ -120,6 +126,8 @@ class Bundle:
 
     folder: Path
     manifest: Manifest
+    sealed: bool = False
+    """The manifest was read from the folder. One that is made in memory has no hashes to check."""
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> "Bundle":
@@ -131,7 +139,7 @@ class Bundle:
                     f"{str(folder)!r} {problem}. Give a folder made by specdec-export or `specdec pack`."
                 )
             with (folder / MANIFEST).open("rb") as file:
-                bundle = cls(folder.resolve(), parse_manifest(file.read(MAX_MANIFEST_BYTES + 1)))
+                bundle = cls(folder.resolve(), parse_manifest(file.read(MAX_MANIFEST_BYTES + 1)), sealed=True)
             bundle._check_files()
         except (OSError, ValueError, RuntimeError) as error:  # unreadable, a NUL in a name, a loop of links
             raise BundleError(
@@ -153,8 +161,26 @@ class Bundle:
         folder = PurePosixPath(variant.graph).parent
         return {n: f for n, f in self.manifest.files.items() if PurePosixPath(n).is_relative_to(folder)}
 
+    def common_files(self) -> set[str]:
+        """The files that belong to no variant: tokenizers, templates, references and licences."""
+        variants = [variant for model in self.manifest.models for variant in model.variants]
+        return set(self.manifest.files).difference(*map(self.files_of, variants))
+
+    def check_hashes(self, names: Iterable[str], cache_folder: Path) -> None:
+        """Refuse an altered file. A large one is read only if `cache_folder` has no record of this copy."""
+        for name in sorted(names) if self.sealed else ():
+            try:
+                intact = has_hash(self.path(name), self.manifest.files[name].sha256, cache_folder)
+            except OSError as error:
+                raise BundleError(f"Cannot read {name!r}: {error}. Check its rights and the disk.") from error
+            if not intact:
+                raise BundleError(
+                    f"{name!r} was altered or damaged: its SHA-256 is not the one in {MANIFEST}. "
+                    f"Replace {str(self.folder)!r} with a new copy, download or export."
+                )
+
     def altered_files(self) -> list[str]:
-        """The files whose hash is not the manifest's. Reads the whole bundle."""
+        """The files whose hash is not the manifest's. Reads the whole bundle, and trusts no record."""
         return [name for name, file in self.manifest.files.items() if describe(self.path(name)) != file]
 
     def _check_files(self) -> None:
@@ -172,15 +198,15 @@ class Bundle:
                 self.path(path.relative_to(self.folder).as_posix())
 
 
-def describe(path: Path) -> File:
-    with path.open("rb") as file:
-        return File(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+def describe(path: Path, cache_folder: Path | None = None) -> File:
+    return File(path.stat().st_size, hash_file(path, cache_folder))
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
     """Seal a folder: list every file in it, and write the manifest."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / MANIFEST)
-    files = {path.relative_to(folder).as_posix(): describe(path) for path in paths}
+    cache_folder = default_cache_folder()  # the records spare the first load from hashing the weights again
+    files = {path.relative_to(folder).as_posix(): describe(path, cache_folder) for path in paths}
     in_place = any(variant.kind == "in-place" for model in manifest.models for variant in model.variants)
     sealed = dataclasses.replace(manifest, files=files, format=2 if in_place else 1)
     (folder / MANIFEST).write_text(json.dumps(dataclasses.asdict(sealed), indent=2) + "\n", encoding="utf-8")
@@ -191,7 +217,7 @@ def parse_manifest(data: bytes) -> Manifest:
     if len(data) > MAX_MANIFEST_BYTES:
         raise _damaged(f"it is over {MAX_MANIFEST_BYTES >> 20} MB")
     try:
-        tree = json.loads(data)
+        tree = json.loads(data, parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError) as error:
         raise _damaged(f"it is not JSON ({error})") from error
     version = tree.get("format") if isinstance(tree, dict) else None
@@ -201,13 +227,14 @@ def parse_manifest(data: bytes) -> Manifest:
         raise BundleError(
             f"The bundle has format {version}; this release reads up to {FORMAT}. Upgrade specdec."
         )
-    manifest: Manifest = _convert(tree, Manifest, "manifest")
+    try:
+        manifest = msgspec.convert(tree, Manifest)  # unknown keys are passed over
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise _damaged(textwrap.shorten(str(error), 300)) from error
     for name in manifest.files:
         _check_name(name)
     for model in manifest.models:
         _check_model(model, manifest.files)
-    if not all(0 <= token < 1 << 31 for token in manifest.end_tokens):
-        raise _damaged("an end token is out of range")
     return manifest
 
 
@@ -219,11 +246,6 @@ def _check_model(model: ModelEntry, files: dict[str, File]) -> None:
     for name in named + ([model.reference] if model.reference else []):
         if name not in files:
             raise _damaged(f"{name!r} is not among its files")
-    sizes = [model.vocab_size, model.context_length]
-    for variant in model.variants:
-        sizes += [variant.cache.layers, variant.cache.heads, variant.cache.head_size]
-    if not all(0 < size < 1 << 31 for size in sizes):
-        raise _damaged(f"a size of {model.source!r} is out of range")
 
 
 def is_plain_path(name: str) -> bool:
@@ -236,25 +258,10 @@ def _check_name(name: str) -> None:
         raise _damaged(f"{name!r} is not a plain path inside the bundle")
 
 
-def _convert(value: Any, kind: Any, where: str) -> Any:
-    """Turn parsed JSON into the annotated type `kind`. Unknown keys are passed over."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):  # always `X | None`
-        return None if value is None else _convert(value, arguments[0], where)
-    if origin is Literal and value in arguments:
-        return value
-    if origin is tuple and isinstance(value, list):
-        return tuple(_convert(item, arguments[0], f"{where}[{i}]") for i, item in enumerate(value))
-    if origin is dict and isinstance(value, dict):
-        return {key: _convert(item, arguments[1], f"{where}[{key!r}]") for key, item in value.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        fields = [f for f in dataclasses.fields(kind) if f.name in value or f.default is dataclasses.MISSING]
-        return kind(**{f.name: _convert(value.get(f.name), f.type, f"{where}.{f.name}") for f in fields})
-    if kind is float and type(value) in (int, float) and abs(value) < 1e300:  # not NaN or infinite
-        return value
-    if type(value) is kind and kind is not float:
-        return value
-    raise _damaged(f"{where} is missing or has a wrong value")
+def _finite(number: str) -> float:
+    if not math.isfinite(value := float(number)):
+        raise ValueError(f"{number:.40} is not a finite number")
+    return value
 
 
 def _damaged(reason: str) -> BundleError:
