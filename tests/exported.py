@@ -35,7 +35,7 @@ def decoder(folder: Path, graph: str = "cpu", *, slots: int = 1) -> Iterator[Mod
 
 def scores(model: Model, *rows: Row) -> np.ndarray:
     result = model.forward(rows)
-    return np.array([np.array(result.logits(i)) for i in range(sum(row.wanted for row in rows))])
+    return np.array([np.array(result.logits(i)) for i in range(sum(row.num_logits for row in rows))])
 
 
 def drive(model: Model, ids: Sequence[int]) -> np.ndarray:

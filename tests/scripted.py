@@ -56,7 +56,7 @@ class ScriptedModel:
         self.logits, self.vocab_size, self.top, self.least, self.sleep = logits, vocab_size, top, least, sleep
         self.cost, self.clock = cost or (lambda width, context: 0.01), Clock()
         self.name, self.context_length, self.slots = "scripted model", 4096, 4
-        self.max_rows, self.max_width, self.max_wanted = 64, 128, 64
+        self.max_rows, self.max_width, self.max_logits = 64, 128, 64
         self.takes_alternatives, self.on_device = least == 1, False
         vars(self).update(limits)
         self.cache = [[] for _ in range(self.slots)]
@@ -69,7 +69,7 @@ class ScriptedModel:
         width = sum(self.padded(len(row.tokens)) + len(row.alternatives) for row in rows)
         assert 0 < len({row.slot for row in rows}) == len(rows) <= self.max_rows
         assert width <= self.max_width
-        assert sum(row.wanted + len(row.alternatives) for row in rows) <= self.max_wanted
+        assert sum(row.num_logits + len(row.alternatives) for row in rows) <= self.max_logits
         self.passes.append(rows)
         self.clock.now += self.cost(width, sum(row.start for row in rows))
         if self.sleep:

@@ -29,21 +29,21 @@ class Row(NamedTuple):
     start: int
     """The position of `tokens[0]`. What the slot holds from here on is forgotten: this is the rollback."""
     tokens: Sequence[int]
-    wanted: int
+    num_logits: int
     """How many of the last positions need scores. 0 in the middle of a prefill."""
     temperature: float = 1.0
-    """The temperature, above 0, at which `Scores.mass` is summed."""
+    """The temperature, above 0, at which `Scores.denominator` is summed."""
     alternatives: Sequence[Alternative] = ()
-    """Each counts as a wanted token of the pass. Their scores follow those of the row's own positions."""
+    """Each counts as a scored token of the pass. Their scores follow those of the row's own positions."""
 
 
 class Scores(NamedTuple):
-    """The wanted positions of a pass, row after row. Valid until the model's next pass."""
+    """The scored positions of a pass, row after row. Valid until the model's next pass."""
 
     top_ids: Ids
     """[positions, min(TOP_CANDIDATES, vocabulary)], by falling logit. Ties come in any order."""
     top_logits: Floats
-    mass: Floats
+    denominator: Floats
     """[positions]: sum(exp((logits - max) / temperature)). NaN where the logits hold NaN or +inf."""
     logits: Callable[[int], Floats]
     """The whole row of one position. On a device this is a copy over the bus."""
@@ -66,8 +66,8 @@ class Model(Protocol):
     """Rows in one pass: `slots`, or 1 where the graph cannot batch."""
     max_width: int
     """Tokens in one pass, all rows together, each counted as `padded` says."""
-    max_wanted: int
-    """Wanted positions in one pass, all rows together."""
+    max_logits: int
+    """Scored positions in one pass, all rows together."""
 
     @property
     def takes_alternatives(self) -> bool:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal, TypedDict
 
-from specdec.bundle import SamplingDefaults
 from specdec.errors import InvalidRequest
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -22,6 +21,18 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MIN_TEMPERATURE = 1e-6
 """Below this, decoding is greedy: dividing by it would overflow."""
+
+
+@dataclass(frozen=True)
+class SamplingDefaults:
+    """What the target's generation_config.json says. None where it is silent."""
+
+    do_sample: bool = False
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
 
 
 class RequestOptions(TypedDict, total=False):

@@ -66,7 +66,7 @@ def expected_logits(tokens: list[int]) -> np.ndarray:
 
 
 def all_logits(scores) -> np.ndarray:
-    return np.array([scores.logits(index) for index in range(len(scores.mass))])
+    return np.array([scores.logits(index) for index in range(len(scores.denominator))])
 
 
 @functools.cache

@@ -29,7 +29,7 @@ def assert_scores(scores, expected, temperatures, tolerance=2e-4):
         np.take_along_axis(expected, scores.top_ids, 1), scores.top_logits, atol=tolerance
     )
     mass = np.exp((expected - expected.max(1, keepdims=True)) / np.array(temperatures)[:, None]).sum(1)
-    np.testing.assert_allclose(scores.mass, mass, rtol=10 * tolerance)
+    np.testing.assert_allclose(scores.denominator, mass, rtol=10 * tolerance)
 
 
 def wander(model, passes):
@@ -44,11 +44,11 @@ def wander(model, passes):
             rows.append(Row(slot, start, tokens, rng.randint(0, len(tokens)), rng.choice([0.5, 1.0])))
         scores = model.forward(rows)
         expected = np.concatenate(
-            [expected_logits(texts[r.slot])[len(texts[r.slot]) - r.wanted :] for r in rows]
+            [expected_logits(texts[r.slot])[len(texts[r.slot]) - r.num_logits :] for r in rows]
         )
-        assert len(scores.mass) == len(expected)
+        assert len(scores.denominator) == len(expected)
         if len(expected):
-            assert_scores(scores, expected, [row.temperature for row in rows for _ in range(row.wanted)])
+            assert_scores(scores, expected, [row.temperature for row in rows for _ in range(row.num_logits)])
         source, other = rng.sample(range(model.slots), 2)
         if rng.random() < 0.1:
             model.release(other)
@@ -95,7 +95,7 @@ def test_the_widest_pass_beside_a_full_idle_slot(full_bundle):
 
 
 def test_a_temperature_near_zero_leaves_the_mass_a_number(full_bundle):
-    assert load(full_bundle).forward([Row(0, 0, TEXT[:2], 1, 1e-300)]).mass[0] == 1
+    assert load(full_bundle).forward([Row(0, 0, TEXT[:2], 1, 1e-300)]).denominator[0] == 1
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_a_closed_model_says_so(full_bundle):
 def test_a_nan_does_not_outlive_its_request_in_the_two_buffer_cache(full_bundle):
     model = load(full_bundle, graph="tensorrt")
     model._cache._arrays[1][..., 100, :] = np.nan  # what an overflow leaves among the values
-    assert np.isnan(model.forward([Row(0, 0, TEXT[:3], 1)]).mass).all()
+    assert np.isnan(model.forward([Row(0, 0, TEXT[:3], 1)]).denominator).all()
     model.release(0)
     assert_scores(model.forward([Row(0, 0, TEXT[:3], 3)]), expected_logits(TEXT[:3]), [1.0] * 3)
 

@@ -96,7 +96,7 @@ def test_text_that_speculation_changes(tiny_bundle, monkeypatch):
     forward = Decoder.forward
 
     def wrong_when_verifying(model, rows):
-        if len(rows) == 1 and rows[0].wanted == 5 and rows[0].temperature == 1 and rows[0].start < 48:
+        if len(rows) == 1 and rows[0].num_logits == 5 and rows[0].temperature == 1 and rows[0].start < 48:
             rows = [rows[0]._replace(tokens=[7] * len(rows[0].tokens))]
         return forward(model, rows)
 

@@ -58,7 +58,7 @@ def test_any_sequence_of_passes_gives_transformers_scores(pair, form):
             start = min(800, max(0, len(texts[slot]) - rng.choice([0, 0, 0, 1, 4, 30])))
             texts[slot][start:] = tokens = rng.choices(range(512), k=rng.choice([1, 1, 3, 7, 19, 80, 85]))
             rows.append(Row(slot, start, tokens, rng.randint(1, min(4, len(tokens)))))
-        right = np.concatenate([expected(source, texts[row.slot])[-row.wanted :] for row in rows])
+        right = np.concatenate([expected(source, texts[row.slot])[-row.num_logits :] for row in rows])
         np.testing.assert_allclose(all_logits(model.forward(rows)), right, atol=1e-3)
         first, second = sorted(rng.sample(range(3), 2), key=lambda slot: -len(texts[slot]))
         if rng.random() < 0.15:
@@ -116,7 +116,7 @@ def test_a_nan_does_not_outlive_its_request(pair):
     at(pool._tensors["past_blocks.0.value", "present_blocks.0.value"], pool._shape, np.float32)[1, 100] = (
         np.nan
     )
-    assert np.isnan(model.forward([Row(0, 3, [4], 1)]).mass).all()
+    assert np.isnan(model.forward([Row(0, 3, [4], 1)]).denominator).all()
     model.release(0)
     np.testing.assert_array_equal(all_logits(model.forward([Row(0, 0, [1, 2, 3], 3)])), clean)
 

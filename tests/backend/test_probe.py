@@ -23,14 +23,14 @@ class Rounding:
         self.quirk, self.cache_dtype = quirk, cache_dtype
 
     def set_padding(self, padding):
-        self.padded, self.max_wanted = padding, padding.widest(64)
+        self.padded, self.max_logits = padding, padding.widest(64)
         self.max_width = padding.widest(256)
         self.max_rows = 1 if padding.alone or padding.fixed else 2
 
     def forward(self, rows):
         widths = [self.padded(len(row.tokens)) for row in rows]
-        error = 1e-15 * self.quirk(widths, self.padded(sum(row.wanted for row in rows)))
-        ends = [(row.start + len(row.tokens), row.wanted) for row in rows]
+        error = 1e-15 * self.quirk(widths, self.padded(sum(row.num_logits for row in rows)))
+        ends = [(row.start + len(row.tokens), row.num_logits) for row in rows]
         logits = np.array([[position, error] for end, n in ends for position in range(end - n, end)])
         return Scores(None, None, np.ones(len(logits)), logits.__getitem__)
 
@@ -94,7 +94,9 @@ def prints(model, tokens, widths, neighbour=False):
         if neighbour and model.max_rows > 1 and len(piece) < 200:
             rows.append(Row(2, 0, tokens[: 1 + start % 5], 0))
         start += len(piece)
-        found |= zip(range(start - rows[0].wanted, start), probe.digests(model.forward(rows)), strict=True)
+        found |= zip(
+            range(start - rows[0].num_logits, start), probe.digests(model.forward(rows)), strict=True
+        )
     return found
 
 

@@ -48,7 +48,7 @@ def check_passes(model, expected, tolerance):
 
     def check(slot, start, end, wanted):
         scores = model.forward([Row(slot, start, TOKENS[start:end], wanted)])
-        assert len(scores.mass) == wanted
+        assert len(scores.denominator) == wanted
         for index in range(wanted):
             np.testing.assert_allclose(scores.logits(index), expected[end - wanted + index], atol=tolerance)
 
@@ -110,8 +110,8 @@ def test_scores_hold_the_top_candidates_the_mass_and_any_nan():
     scores = reduce_logits(logits, 0.5)
     assert scores.top_ids[0].tolist() == np.argsort(-logits[0])[:64].tolist()
     assert scores.top_logits[0].tolist() == sorted(logits[0], reverse=True)[:64]
-    assert scores.mass[0] == pytest.approx(np.exp(2 * (logits[0] - logits[0].max())).sum())
-    assert np.isnan(scores.mass[1:]).all()
+    assert scores.denominator[0] == pytest.approx(np.exp(2 * (logits[0] - logits[0].max())).sum())
+    assert np.isnan(scores.denominator[1:]).all()
 
 
 @pytest.mark.slow

@@ -38,7 +38,7 @@ def test_every_listed_command_exists(cli, name):
 
 def test_every_option_of_the_library_has_a_flag():
     assert set(inspect.signature(Engine.load).parameters) - set(ENGINE_FLAGS) == {"bundle", "max_queue"}
-    assert set(RequestOptions.__annotations__) - set(REQUEST_FLAGS) == {"choice", "logprobs"}
+    assert set(RequestOptions.__annotations__) - set(REQUEST_FLAGS) == {"choice", "group", "logprobs"}
 
 
 @pytest.mark.parametrize(

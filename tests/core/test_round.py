@@ -87,7 +87,7 @@ def test_tokens_that_a_grammar_forces_are_guessed_for_free():
 def test_a_long_prompt_is_prefilled_in_chunks():
     loop = reciters(target={"max_width": 16})
     assert loop.generate(TEXT * 4, max_tokens=1).token_ids == [0]
-    assert [(len(row.tokens), row.wanted) for (row,) in loop.target.passes] == [(16, 0), (16, 0), (8, 1)]
+    assert [(len(row.tokens), row.num_logits) for (row,) in loop.target.passes] == [(16, 0), (16, 0), (8, 1)]
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1.0}])
@@ -170,7 +170,7 @@ def test_greedy_and_seeded_texts_do_not_depend_on_speculation(
     prompt, sampling, speculate, draft_tokens, max_width, least, rule, end_tokens
 ):
     logits = random_logits(5, 3, memory=3)
-    limits = {"max_width": max_width, "max_wanted": max_width}
+    limits = {"max_width": max_width, "max_logits": max_width}
     target = ScriptedModel(logits, 5, least=least, context_length=48, **limits)
     loop = Loop(target, ScriptedModel(near(logits, 5, 4), 5, **limits), end_tokens=end_tokens)
     request = loop.submit(

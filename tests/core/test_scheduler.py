@@ -46,7 +46,7 @@ REQUEST = st.fixed_dictionaries(
     st.sampled_from([60, 999]),
 )
 def test_a_requests_tokens_do_not_depend_on_its_neighbours(requests, max_rows, width, budget):
-    loop = pair({"budget": budget}, slots=3, max_rows=max_rows, max_width=width, max_wanted=width, least=2)
+    loop = pair({"budget": budget}, slots=3, max_rows=max_rows, max_width=width, max_logits=width, least=2)
     started = []
     for options in map(dict, requests):
         (shared, own), wait, cancel = options.pop("prompt"), options.pop("wait"), options.pop("cancel")

@@ -1,4 +1,4 @@
-"""Requests, cancellations, preemptions and prefix reuse in any order. Each text must be that request's alone."""
+"""Requests, cancellations, preemptions and prefix reuse in any order change no request's text."""
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -41,7 +41,7 @@ class Traffic(RuleBasedStateMachine):
             "slots": 3,
             "max_rows": max_rows,
             "max_width": width,
-            "max_wanted": width,
+            "max_logits": width,
             "context_length": CONTEXT,
         }
         draft = ScriptedModel(near(LOGITS, VOCAB, 2), VOCAB, cost=lambda *_: 0.0005, **limits)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from specdec import Engine, InvalidRequest, Overloaded
-from specdec.core.round import Round
+from specdec.core.verify import Verifier
 
 PROMPTS = [f"Story number {n}: " + "la " * n for n in range(12)]
 OPTIONS = {"max_tokens": 20, "temperature": 0.9, "seed": 3}
@@ -22,9 +22,9 @@ def expected(engine):
 @pytest.fixture
 def turnstile(monkeypatch):
     """Rounds run only as the test releases them, or once it has ended."""
-    gate, run = threading.Semaphore(0), Round.run
+    gate, verify = threading.Semaphore(0), Verifier.verify
     monkeypatch.setattr(
-        Round, "run", lambda self, sequences: gate.acquire(timeout=20) and run(self, sequences)
+        Verifier, "verify", lambda *arguments: gate.acquire(timeout=20) and verify(*arguments)
     )
     yield gate
     gate.release(10_000)

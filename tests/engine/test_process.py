@@ -9,7 +9,7 @@ PROGRAMS = {
     "a forked child is told to load its own": """
         engine.generate("Hi", max_tokens=2)
         if child := os.fork():
-            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) + len(engine.generate("Hi", max_tokens=5).token_ids))
+            print(os.waitpid(child, 0)[1] + len(engine.generate("Hi", max_tokens=5).token_ids))
         else:
             for call in (engine.generate, engine.stream, lambda prompt: engine.generate_batch([prompt])):
                 try:

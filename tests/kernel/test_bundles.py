@@ -71,7 +71,7 @@ def test_alternatives_get_the_bits_of_plain_steps(family, tmp_path):
     found, wanted = all_logits(model.forward(rows)), []
     for row in rows:
         end = row.start + len(row.tokens)
-        wanted += [text[:length] for length in range(end - row.wanted + 1, end + 1)]
+        wanted += [text[:length] for length in range(end - row.num_logits + 1, end + 1)]
         wanted += [[*text[:position], token] for position, token in row.alternatives]
     for logits, tokens in zip(found, wanted, strict=True):
         np.testing.assert_array_equal(logits, model.forward([Row(1, 0, tokens, 1)]).logits(0))

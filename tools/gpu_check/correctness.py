@@ -62,7 +62,7 @@ def logits(bench: Bench, models: list[Model]) -> Figures:
             errors: dict[str, float] = {}
             for stage, rows, found in _stages(decoder, texts):
                 right = np.concatenate(
-                    [expected[r.slot][: r.start + len(r.tokens)][-r.wanted :] for r in rows]
+                    [expected[r.slot][: r.start + len(r.tokens)][-r.num_logits :] for r in rows]
                 )
                 errors[stage] = max(errors.get(stage, 0), round(_error(found, right), 4))
             decoder.close()
@@ -109,17 +109,17 @@ def _stages(model: LoadedModel, texts: list[list[int]]) -> Iterator[tuple[str, l
 def _pieces(row: Row, width: int) -> Iterator[Row]:
     for offset in range(0, len(row.tokens), width):
         tokens = row.tokens[offset : offset + width]
-        yield Row(row.slot, row.start + offset, tokens, min(len(tokens), row.wanted))
+        yield Row(row.slot, row.start + offset, tokens, min(len(tokens), row.num_logits))
 
 
 def _checked_logits(model: LoadedModel, rows: list[Row]) -> Logits:
     """NaN where the top candidates or the denominator do not fit the logits."""
     scores = model.forward(rows)
-    whole = np.array([scores.logits(index) for index in range(len(scores.mass))], np.float32)
+    whole = np.array([scores.logits(index) for index in range(len(scores.denominator))], np.float32)
     best = np.sort(whole, axis=1)[:, ::-1][:, : scores.top_ids.shape[1]]
     picked = np.take_along_axis(whole, scores.top_ids.clip(0, model.vocab_size - 1), axis=1)
     fit = (best == picked).all(axis=1) & (best == scores.top_logits).all(axis=1)
-    fit &= np.isclose(scores.mass, np.exp(whole - best[:, :1]).sum(axis=1), rtol=1e-4)
+    fit &= np.isclose(scores.denominator, np.exp(whole - best[:, :1]).sum(axis=1), rtol=1e-4)
     return np.where(fit[:, None], whole, np.float32("nan"))
 
 

@@ -32,9 +32,9 @@ class Scripted:
         scores, index = self._forward(rows), 0
         for row in rows if self.text else ():
             end = row.start + len(row.tokens) + 1
-            for position in range(end - row.wanted, end):
+            for position in range(end - row.num_logits, end):
                 scores.top_ids[index, 0] = self.text[position]
                 scores.top_logits[index, 0] += 1  # no tie
-                scores.mass[index] = 1.5  # a confidence that tells the planner nothing
+                scores.denominator[index] = 1.5  # a confidence that tells the planner nothing
                 index += 1
         return scores

@@ -36,7 +36,7 @@ def passes(bench: Bench, models: list[Model], **settings: Any) -> Figures:
     figures["prefill, tokens/s"] = round(bench.scaled(2048) / _median_seconds(prefill, 2))
     _prefill(model, text[:long])
     for past in (long, PROMPT):
-        rows = {width: [Row(0, past, text[:width], width)] for width in WIDTHS if width <= model.max_wanted}
+        rows = {width: [Row(0, past, text[:width], width)] for width in WIDTHS if width <= model.max_logits}
         figures[f"ms after {past} tokens"] = {
             width: _rounded(1000 * _median_seconds(functools.partial(model.forward, row), bench.scaled(15)))
             for width, row in rows.items()

@@ -71,7 +71,7 @@ def _ours(folder: Path, texts: list[list[int]]) -> Floats:
     with closing(
         load_decoder(bundle, bundle.manifest.target, choose_provider("cpu", ["cpu"]), settings, "target")
     ) as model:
-        width = min(model.max_width, model.max_wanted)
+        width = min(model.max_width, model.max_logits)
         for ids in texts:
             for start in range(0, len(ids), width):
                 tokens = ids[start : start + width]

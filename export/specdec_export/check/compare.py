@@ -98,11 +98,11 @@ def _run_stages(model: Model, ids: Sequence[int]) -> Iterator[tuple[str, int, Ar
         return np.array([np.array(scores.logits(i)) for i in range(len(tokens))], np.float32)
 
     ids = ids[: model.context_length]
-    wide = min(_WIDE_STEP, model.max_wanted, len(ids) // 4)
+    wide = min(_WIDE_STEP, model.max_logits, len(ids) // 4)
     steps = min(_SINGLE_STEPS, len(ids) // 4)
     prefill = len(ids) - steps - 2 * wide
-    for start in range(0, prefill, model.max_wanted):
-        yield "prefill", start, run(start, ids[start : min(start + model.max_wanted, prefill)])
+    for start in range(0, prefill, model.max_logits):
+        yield "prefill", start, run(start, ids[start : min(start + model.max_logits, prefill)])
     yield (
         "single steps",
         prefill,

@@ -13,7 +13,7 @@ from specdec.backend.providers import CAPTURED_WIDTHS, Provider
 from specdec.backend.rows import all_tokens, check_row, closed, positions_up_to
 from specdec.backend.runner import Runner
 from specdec.backend.session import translate
-from specdec.backend.settings import MAX_WANTED, LoadSettings
+from specdec.backend.settings import MAX_LOGITS, LoadSettings
 from specdec.backend.step import Step
 from specdec.bundle import ModelEntry, Variant
 from specdec.model import Row, Scores
@@ -22,7 +22,7 @@ MAX_STEPS = 256
 """How many IO bindings are kept, not counting captured ones. Batches come in far more shapes."""
 CAPTURED_KEYS = (1024, 4096)
 """An in-place graph is captured for contexts up to these, and runs plainly beyond."""
-_DEVICE_WANTED = (*CAPTURED_WIDTHS, 32, MAX_WANTED)  # each has its own buffer of logits
+_DEVICE_LOGITS = (*CAPTURED_WIDTHS, 32, MAX_LOGITS)  # each has its own buffer of logits
 
 
 class Decoder:
@@ -72,9 +72,9 @@ class Decoder:
     def set_padding(self, padding: Padding) -> None:
         self.padding = padding
         self._widths = padding.table(self.provider.max_width, self.captured_widths)
-        self._wanted = padding.table(MAX_WANTED, () if self.provider.on_host else _DEVICE_WANTED)
+        self._padded_logits = padding.table(MAX_LOGITS, () if self.provider.on_host else _DEVICE_LOGITS)
         self.max_width = len(self._widths) - 1
-        self.max_wanted = min(len(self._wanted) - 1, self.max_width)
+        self.max_logits = min(len(self._padded_logits) - 1, self.max_width)
         self.max_rows = 1 if padding.fixed or padding.alone else self._rows
         self._lone_steps.clear()
 
@@ -91,7 +91,7 @@ class Decoder:
         if not self.provider.own_stream:
             return
         widest = min(self.max_width, self.context_length)
-        self.forward([Row(0, 0, [0] * widest, min(widest, self.max_wanted))])
+        self.forward([Row(0, 0, [0] * widest, min(widest, self.max_logits))])
         starts = [0, CAPTURED_KEYS[0]] if self._reads_in_steps else [0]
         for slot, start, width in itertools.product(range(self.slots), starts, self.captured_widths):
             # The cache holds zeros, which serve as a past.
@@ -104,10 +104,10 @@ class Decoder:
         if len(rows) != 1 or self._least_total or self._reads_in_steps or rows[0].alternatives:
             return self._forward_batch(rows)
         # A fast path for a row that has its IO binding to itself. It gives the same result.
-        slot, start, tokens, wanted, temperature, _ = row = rows[0]
+        slot, start, tokens, num_logits, temperature, _ = row = rows[0]
         check_row(self, row, self._lengths)
         width = len(tokens)
-        key = (slot, self._sides[slot], width, wanted)
+        key = (slot, self._sides[slot], width, num_logits)
         step = self._lone_steps.get(key)
         if step is None:
             step = self._lone_steps[key] = self._step_for(rows)
@@ -119,19 +119,23 @@ class Decoder:
         if self._has_positions:
             step.positions[:] = self._positions[start:end]
         step.past_length[0], step.last_positions[0], step.total_length[0] = start, end - 1, end
-        return self._run(step, rows, wanted)
+        return self._run(step, rows, num_logits)
 
     def _forward_batch(self, rows: Sequence[Row]) -> Scores:
         for row in rows:
             check_row(self, row, self._lengths)
         step = self._step_for(rows)
         self._write_batch(step, rows)
-        return self._run(step, rows, _wanted(rows))
+        return self._run(step, rows, _num_logits(rows))
 
     def _write_batch(self, step: Step, rows: Sequence[Row]) -> None:
         widths = [self._widths[len(row.tokens)] for row in rows]
         places = [[position - row.start for position, _ in row.alternatives] for row in rows]
-        layout = [(row.slot, len(row.tokens), row.wanted, row.temperature) for row in rows], widths, places
+        layout = (
+            [(row.slot, len(row.tokens), row.num_logits, row.temperature) for row in rows],
+            widths,
+            places,
+        )
         if step.layout != layout:
             step.arrange(rows, widths)
             step.layout = layout
@@ -150,9 +154,9 @@ class Decoder:
             step.last_positions[index] = end - 1
         step.total_length[0] = max(self._least_total, *ends)
 
-    def _run(self, step: Step, rows: Sequence[Row], wanted: int) -> Scores:
+    def _run(self, step: Step, rows: Sequence[Row], num_logits: int) -> Scores:
         try:
-            scores = step.run(wanted)
+            scores = step.run(num_logits)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             for row in rows:  # the pass may have written anything from `start` on
                 self._lengths[row.slot] = row.start
@@ -162,7 +166,7 @@ class Decoder:
         if self._two_sided:
             self._sides[rows[0].slot] ^= 1
         # Such a graph multiplies unused positions by zero, so one NaN would outlive its request.
-        if self._masks_cache and np.isnan(scores.mass).any():
+        if self._masks_cache and np.isnan(scores.denominator).any():
             self._spoiled.update(row.slot for row in rows)
         return scores
 
@@ -198,16 +202,20 @@ class Decoder:
             raise closed(self)
         slots = {row.slot for row in rows}
         widths = [self.padded(len(row.tokens)) + len(row.alternatives) for row in rows]
-        tokens, wanted = sum(widths), _wanted(rows)
+        tokens, num_logits = sum(widths), _num_logits(rows)
         if (
             not 0 < len(slots) == len(rows) <= self.max_rows
             or tokens > self.max_width
-            or wanted > self.max_wanted
+            or num_logits > self.max_logits
         ):
-            raise ValueError(f"rows of {widths} tokens, {wanted} wanted, are no pass of the {self.name}")
+            raise ValueError(
+                f"rows of {widths} tokens, {num_logits} to score, are no pass of the {self.name}"
+            )
         keys = self._keys(max(row.start + width for row, width in zip(rows, widths, strict=True)))
         captured = len(rows) == 1 and tokens in self.captured_widths and keys <= CAPTURED_KEYS[-1]
-        computed = tokens if captured else self._wanted[max(wanted, 1)]  # one captured graph for each width
+        computed = (
+            tokens if captured else self._padded_logits[max(num_logits, 1)]
+        )  # one captured graph for each width
         span = self._cache.span(min(slots), max(slots))
         shape = Shape(span, self._sides[rows[0].slot], tokens, max(widths), computed, keys)
         steps = self._captured if captured else self._steps
@@ -230,10 +238,10 @@ class Decoder:
             self._cache.bind(binding, shape.span, shape.side)
 
         try:
-            return Step(shape, self._runner.bind(shape.inputs(), shape.wanted, bind_cache, captured))
+            return Step(shape, self._runner.bind(shape.inputs(), shape.num_logits, bind_cache, captured))
         except Exception as error:
             raise translate(error, self.name, self.provider) from error
 
 
-def _wanted(rows: Sequence[Row]) -> int:
-    return sum([row.wanted + len(row.alternatives) for row in rows])
+def _num_logits(rows: Sequence[Row]) -> int:
+    return sum([row.num_logits + len(row.alternatives) for row in rows])

@@ -32,7 +32,7 @@ class Shape(NamedTuple):
     """T, padding included."""
     widest: int
     """S, the widest row."""
-    wanted: int
+    num_logits: int
     """R, padding included."""
     keys: int = 0
     """L, how much of the cache an in-place graph reads."""
@@ -40,7 +40,7 @@ class Shape(NamedTuple):
     def inputs(self) -> Types:
         slots = len(self.span)
         return {
-            **_token_inputs(self.tokens, self.wanted),
+            **_token_inputs(self.tokens, self.num_logits),
             "seqlens_k": ((slots,), "int32"),
             "total_sequence_length": ((1,), "int32"),
             "query_seqlens": ((slots,), "int32"),
@@ -58,11 +58,11 @@ class PagedShape(NamedTuple):
     rows: int
     blocks: int
     """The width of the block table."""
-    wanted: int
+    num_logits: int
 
     def inputs(self) -> Types:
         return {
-            **_token_inputs(self.tokens, self.wanted),
+            **_token_inputs(self.tokens, self.num_logits),
             "row_offsets": ((self.rows + 1,), "int32"),
             "past_lengths": ((self.rows,), "int32"),
             "block_table": ((self.rows, self.blocks), "int32"),
@@ -70,22 +70,22 @@ class PagedShape(NamedTuple):
         }
 
 
-def _token_inputs(tokens: int, wanted: int) -> Types:
+def _token_inputs(tokens: int, num_logits: int) -> Types:
     return {
         "input_ids": ((1, tokens), "int32"),
         "position_ids": ((1, tokens), "int32"),
-        "logit_index": ((wanted,), "int32"),
-        "inverse_temperature": ((wanted, 1), "float32"),
+        "logit_index": ((num_logits,), "int32"),
+        "inverse_temperature": ((num_logits, 1), "float32"),
     }
 
 
-def output_types(wanted: int, vocab_size: int) -> Types:
+def output_types(num_logits: int, vocab_size: int) -> Types:
     top = min(TOP_CANDIDATES, vocab_size)
     return {
-        "top_ids": ((wanted, top), "int32"),
-        "top_logits": ((wanted, top), "float32"),
-        "mass": ((wanted, 1), "float32"),
-        "logits": ((wanted, vocab_size), "float32"),
+        "top_ids": ((num_logits, top), "int32"),
+        "top_logits": ((num_logits, top), "float32"),
+        "mass": ((num_logits, 1), "float32"),
+        "logits": ((num_logits, vocab_size), "float32"),
     }
 
 

@@ -21,7 +21,7 @@ from specdec.backend.probe import settle_padding
 from specdec.backend.providers import Provider, nvidia, pick_variant
 from specdec.backend.runner import DeviceOutputs, HostOutputs, Runner, SessionRunner
 from specdec.backend.session import check_device, model_name, open_session, translate
-from specdec.backend.settings import MAX_WANTED, LoadSettings, Role
+from specdec.backend.settings import MAX_LOGITS, LoadSettings, Role
 from specdec.backend.stock import StockDecoder
 from specdec.bundle import PAGED_GRAPH, Bundle, ModelEntry, Variant
 from specdec.bundle.outline import read_outline
@@ -91,7 +91,7 @@ def _open_decoder(
                 decoder = StockDecoder(session, outline, name, entry, variant, provider, settings)
             elif stream and paged:
                 check_graph(session, entry, variant, name, paged=True)
-                runner = CudaRunner(session, stream, entry.vocab_size, settings.max_wanted(paged=True))
+                runner = CudaRunner(session, stream, entry.vocab_size, settings.max_logits(paged=True))
                 blocks = pool_size(settings.slots, settings.context_of(entry), settings.cache_tokens)
                 pool = CudaBlockPool(variant.cache, blocks, stream)
                 decoder = PagedDecoder(session, runner, pool, name, entry, variant, provider, settings)
@@ -126,10 +126,10 @@ def _slot_buffers(
     )
     if stream:
         kind = EngineRunner if isinstance(session, EngineSession) else CudaRunner
-        return kind(session, stream, entry.vocab_size, MAX_WANTED), CudaCache(*sizes, stream)
+        return kind(session, stream, entry.vocab_size, MAX_LOGITS), CudaCache(*sizes, stream)
     device = Device(provider.device, settings.device_id if provider.device_option else 0, session)
     if provider.on_host:
-        return SessionRunner(session, device, HostOutputs(entry.vocab_size, MAX_WANTED)), HostCache(*sizes)
+        return SessionRunner(session, device, HostOutputs(entry.vocab_size, MAX_LOGITS)), HostCache(*sizes)
     runner = SessionRunner(session, device, DeviceOutputs(entry.vocab_size, device))
     return runner, DeviceCache(*sizes, device, rows)
 

@@ -53,12 +53,12 @@ class PagedDecoder:
     ) -> None:
         self.session, self.name, self.provider, self.meter = session, name, provider, runner.meter
         self.vocab_size, self.slots, self.max_rows = entry.vocab_size, settings.slots, settings.slots
-        self.context_length, self.max_wanted = settings.context_of(entry), settings.max_wanted(paged=True)
+        self.context_length, self.max_logits = settings.context_of(entry), settings.max_logits(paged=True)
         self.cache_dtype: str = variant.cache.dtype
         self.reproducible = False
         self.tables = BlockTables(pool, self.slots, self.context_length)
         self._runner, self._pool, self._capture = runner, pool, settings.graph_capture
-        self._most_wanted, self._settings = self.max_wanted, settings
+        self._most_logits, self._settings = self.max_logits, settings
         self.drafts_by_token = settings.drafts_by_token is not False
         """Whether a pass with guesses is a `TokenStep`, as one with a token for each sequence always is."""
         self._bounds = context_bounds(self.context_length)
@@ -73,8 +73,8 @@ class PagedDecoder:
         """Under a ladder of widths, every pass is a `RowStep`."""
         self.padding = padding
         self.max_width = (padding.ladder or WIDTHS)[-1]
-        self.max_wanted = min(self._most_wanted, self.max_width)
-        self._token_widths = [] if padding.ladder else [width for width in WIDTHS if width <= self.max_wanted]
+        self.max_logits = min(self._most_logits, self.max_width)
+        self._token_widths = [] if padding.ladder else [width for width in WIDTHS if width <= self.max_logits]
         self._row_widths = padding.ladder or (PREFILL_WIDTHS if self.drafts_by_token else WIDTHS[1:])
 
     @property
@@ -89,11 +89,11 @@ class PagedDecoder:
         """Time the choices that depend on the card, and run every shape that is left on padding alone."""
         try:
             # The widest pass comes first, so that all others fit in its scratch memory.
-            _seconds(self._row_step(self.max_width, self.slots, self.max_wanted), repeats=0)
+            _seconds(self._row_step(self.max_width, self.slots, self.max_logits), repeats=0)
             if self._token_widths and self._settings.drafts_by_token is None:
                 self._choose_shapes()
             for width in self._row_widths:
-                _seconds(self._row_step(width, self.slots, self.max_wanted), repeats=0)
+                _seconds(self._row_step(width, self.slots, self.max_logits), repeats=0)
                 _seconds(self._row_step(width, 1, 1), repeats=0)
             for width in self._token_widths:
                 for bound in self._bounds:
@@ -117,16 +117,16 @@ class PagedDecoder:
     def forward(self, rows: Sequence[Row]) -> Scores:
         if self.session is None:
             raise closed(self)
-        tokens = wanted = widest = longest = 0
+        tokens = num_logits = widest = longest = 0
         for row in rows:
             check_row(self, row, self._lengths)
             width = len(row.tokens)
-            tokens, wanted = tokens + width, wanted + row.wanted
+            tokens, num_logits = tokens + width, num_logits + row.num_logits
             widest, longest = max(widest, width), max(longest, row.start + width)
         distinct = len(rows) == 1 or 0 < len({row.slot for row in rows}) == len(rows)
-        if not distinct or tokens > self.max_width or wanted > self.max_wanted:
+        if not distinct or tokens > self.max_width or num_logits > self.max_logits:
             raise ValueError(
-                f"{len(rows)} rows of {tokens} tokens, {wanted} wanted, are no pass of the {self.name}"
+                f"{len(rows)} rows of {tokens} tokens, {num_logits} to score, are no pass of the {self.name}"
             )
         try:
             for row in rows:
@@ -134,17 +134,17 @@ class PagedDecoder:
                 self.tables.reserve(row.slot, row.start, row.start + len(row.tokens))
             step: RowStep | TokenStep
             by_token = widest <= (LONGEST_DRAFT if self.drafts_by_token else 1)
-            if by_token and self._token_widths and tokens <= self.max_wanted:
+            if by_token and self._token_widths and tokens <= self.max_logits:
                 step = self._token_step(_next_of(self._token_widths, tokens), longest)
             else:
-                step = self._row_step(_next_of(self._row_widths, tokens), len(rows), wanted)
+                step = self._row_step(_next_of(self._row_widths, tokens), len(rows), num_logits)
             step.write(rows)
-            scores = step.run(wanted)
+            scores = step.run(num_logits)
         except Exception as error:
             raise translate(error, self.name, self.provider) from error
         for row in rows:
             self._lengths[row.slot] = row.start + len(row.tokens)
-        if math.isnan(sum(scores.mass.tolist())):
+        if math.isnan(sum(scores.denominator.tolist())):
             self._spoiled.update(row.slot for row in rows)
         return scores
 
@@ -179,17 +179,17 @@ class PagedDecoder:
             self._token_steps[width, index] = step
         return step
 
-    def _row_step(self, width: int, rows: int, wanted: int) -> RowStep:
-        """A lone prefill has a shape of its own, since idle rows and unwanted logits cost a little."""
-        lone = rows == 1 and wanted <= 1 and width > LONGEST_DRAFT and not self.padding.ladder
-        rows, wanted = (1, 1) if lone else (min(width, self.slots), min(width, self.max_wanted))
-        shape = PagedShape(width, rows + 1, self.tables.array.shape[1], wanted)
+    def _row_step(self, width: int, rows: int, num_logits: int) -> RowStep:
+        """A lone prefill has a shape of its own, since idle rows and unused logits cost a little."""
+        lone = rows == 1 and num_logits <= 1 and width > LONGEST_DRAFT and not self.padding.ladder
+        rows, num_logits = (1, 1) if lone else (min(width, self.slots), min(width, self.max_logits))
+        shape = PagedShape(width, rows + 1, self.tables.array.shape[1], num_logits)
         if shape not in self._row_steps:
             self._row_steps[shape] = RowStep(self._bind(shape), self.tables, self._positions)
         return self._row_steps[shape]
 
     def _bind(self, shape: PagedShape) -> Pass:
-        return self._runner.bind(shape.inputs(), shape.wanted, self._pool.bind, self._capture)
+        return self._runner.bind(shape.inputs(), shape.num_logits, self._pool.bind, self._capture)
 
 
 def context_bounds(context: int) -> list[int]:

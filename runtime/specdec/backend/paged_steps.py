@@ -26,13 +26,13 @@ class _PagedStep:
     def _write_tokens(self, rows: Sequence[Row]) -> int:
         """Returns how many there are."""
         offset = scored = 0
-        for _, start, tokens, wanted, temperature, _ in rows:
+        for _, start, tokens, num_logits, temperature, _ in rows:
             end = offset + len(tokens)
             self._ids[offset:end] = tokens
             self._positions[offset:end] = self._counting[start : start + end - offset]
-            self._index[scored : scored + wanted] = COUNTING[end - wanted : end]
-            self._heat[scored : scored + wanted] = inverse(temperature)
-            offset, scored = end, scored + wanted
+            self._index[scored : scored + num_logits] = COUNTING[end - num_logits : end]
+            self._heat[scored : scored + num_logits] = inverse(temperature)
+            offset, scored = end, scored + num_logits
         return offset
 
 
@@ -55,8 +55,8 @@ class TokenStep(_PagedStep):
     def write(self, rows: Sequence[Row]) -> None:
         layout = None
         if len(rows) == 1:  # a lone request's passes repeat, and differ only in tokens and positions
-            slot, start, tokens, wanted, temperature, _ = rows[0]
-            layout = slot, len(tokens), wanted, temperature, self._blocks.changes
+            slot, start, tokens, num_logits, temperature, _ = rows[0]
+            layout = slot, len(tokens), num_logits, temperature, self._blocks.changes
             if layout == self._lone_layout:
                 ids, positions, past = self._views  # far quicker than NumPy's assignments
                 for index, token in enumerate(tokens):

@@ -68,12 +68,12 @@ def find_padding(decoder: LoadedModel, insist: bool = True) -> Padding | None:
         for padding in _candidates(decoder, insist):
             decoder.set_padding(padding)
             shape = (
-                decoder.max_wanted,
+                decoder.max_logits,
                 decoder.padded(len(tokens)),
                 *padding.ladder,
             )  # most rules run the reference alike
             if shape not in references:
-                references[shape] = score_text(decoder, tokens, decoder.max_wanted)
+                references[shape] = score_text(decoder, tokens, decoder.max_logits)
             rule = dataclasses.replace(padding, alone=False)
             if rule not in verdicts:
                 verdicts[rule] = _widths_agree(decoder, tokens, references[shape])
@@ -97,8 +97,8 @@ def score_text(model: Model, tokens: Sequence[int], width: int, start: int = 0) 
 
 def digests(scores: Scores) -> Prints:
     return [
-        hashlib.sha256(scores.logits(index).tobytes() + mass.tobytes()).digest()
-        for index, mass in enumerate(scores.mass)
+        hashlib.sha256(scores.logits(index).tobytes() + denominator.tobytes()).digest()
+        for index, denominator in enumerate(scores.denominator)
     ]
 
 
@@ -127,24 +127,24 @@ def _long_contexts_agree(model: Model) -> bool:
         prints: Prints = []
         for stop in reversed(range(len(text), 0, -width)):
             piece = text[max(0, stop - width) : stop]
-            wanted = min(len(piece), LENGTH, model.max_wanted) * (stop == len(text))
-            prints = digests(model.forward([Row(0, stop - len(piece), piece, wanted, TEMPERATURE)]))
+            num_logits = min(len(piece), LENGTH, model.max_logits) * (stop == len(text))
+            prints = digests(model.forward([Row(0, stop - len(piece), piece, num_logits, TEMPERATURE)]))
         return prints
 
     widest = read(tokens, model.max_width)
     read(tokens[:end], min(61, model.max_width))
-    reference = [b""] * end + score_text(model, tokens, model.max_wanted, end)
+    reference = [b""] * end + score_text(model, tokens, model.max_logits, end)
     return reference[-len(widest) :] == widest and _widths_agree(model, tokens, reference, end)
 
 
 def _widths_agree(model: Model, tokens: Sequence[int], reference: Prints, start: int = 0) -> bool:
-    for width, wanted in PIECES:
-        width, wanted = min(width, model.max_wanted), min(wanted, model.max_wanted)
+    for width, num_logits in PIECES:
+        width, num_logits = min(width, model.max_logits), min(num_logits, model.max_logits)
         end = start + width
         if end > len(tokens):
             break
-        scores = model.forward([Row(0, start, tokens[start:end], wanted, TEMPERATURE)])
-        if digests(scores) != reference[end - wanted : end]:
+        scores = model.forward([Row(0, start, tokens[start:end], num_logits, TEMPERATURE)])
+        if digests(scores) != reference[end - num_logits : end]:
             return False
         start = end
     return True

@@ -11,11 +11,13 @@ from specdec.model import Model, Row
 
 def check_row(model: Model, row: Row, lengths: Sequence[int]) -> None:
     """`lengths` are those of the model's slots."""
-    slot, start, tokens, wanted, _, alternatives = row
+    slot, start, tokens, num_logits, _, alternatives = row
     if not (0 <= slot < model.slots and 0 <= start <= lengths[slot]):
         raise ValueError(f"position {start} lies past the end of slot {slot} of the {model.name}")
-    if not 0 <= wanted <= len(tokens) <= model.context_length - start or not len(tokens):
-        raise ValueError(f"{len(tokens)} tokens at {start}, {wanted} wanted, do not fit the {model.name}")
+    if not 0 <= num_logits <= len(tokens) <= model.context_length - start or not len(tokens):
+        raise ValueError(
+            f"{len(tokens)} tokens at {start}, {num_logits} to score, do not fit the {model.name}"
+        )
     if alternatives:
         if not model.takes_alternatives or any(not 0 <= p - start < len(tokens) for p, _ in alternatives):
             raise ValueError(f"the {model.name} cannot score the alternatives {alternatives}")

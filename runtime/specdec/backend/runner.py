@@ -23,8 +23,8 @@ class Pass(Protocol):
     def arrays(self) -> Mapping[str, NDArray[Any]]:
         """The inputs, on the host. Those that the graph does not declare are never read."""
 
-    def run(self, wanted: int) -> Scores:
-        """The scores of the first `wanted` positions."""
+    def run(self, num_logits: int) -> Scores:
+        """The scores of the first `num_logits` positions."""
 
 
 class Runner(Protocol):
@@ -93,13 +93,13 @@ class _SessionPass:
         runner.outputs.bind(binding, positions)
         self._run = functools.partial(runner.session.run_with_iobinding, binding, run_options(graph_id))
 
-    def run(self, wanted: int) -> Scores:
+    def run(self, num_logits: int) -> Scores:
         for upload in self._uploads:
             upload()
         start = time.perf_counter()
         self._run()
         self._meter.seconds += time.perf_counter() - start
-        return self._outputs.read(self._positions, wanted)
+        return self._outputs.read(self._positions, num_logits)
 
 
 class _Upload:
@@ -118,16 +118,16 @@ class HostOutputs:
     def __init__(self, vocab_size: int, max_rows: int) -> None:
         types = output_types(max_rows, vocab_size)
         self._arrays = {name: np.zeros(shape, dtype) for name, (shape, dtype) in types.items()}
-        ids, top, mass, logits = self._arrays.values()
+        ids, top, denominator, logits = self._arrays.values()
         row = list(logits).__getitem__
-        self._scores = [Scores(ids[:n], top[:n], mass[:n, 0], row) for n in range(max_rows + 1)]
+        self._scores = [Scores(ids[:n], top[:n], denominator[:n, 0], row) for n in range(max_rows + 1)]
 
     def bind(self, binding: Any, rows: int) -> None:
         for name, array in self._arrays.items():
             binding.bind_ortvalue_output(name, ort().OrtValue.ortvalue_from_numpy(array[:rows]))
 
-    def read(self, rows: int, wanted: int) -> Scores:
-        return self._scores[wanted]
+    def read(self, rows: int, num_logits: int) -> Scores:
+        return self._scores[num_logits]
 
 
 class DeviceOutputs:
@@ -145,11 +145,11 @@ class DeviceOutputs:
         for name, value in self._values[rows].items():
             binding.bind_ortvalue_output(name, value)
 
-    def read(self, rows: int, wanted: int) -> Scores:
-        if not wanted:
+    def read(self, rows: int, num_logits: int) -> Scores:
+        if not num_logits:
             return self._nothing
         *reduced, logits = self._values[rows].values()
-        ids, top, mass = (self._device.download(value)[:wanted] for value in reduced)
+        ids, top, denominator = (self._device.download(value)[:num_logits] for value in reduced)
         fetched: list[Floats] = []
 
         def row(index: int) -> Floats:
@@ -157,4 +157,4 @@ class DeviceOutputs:
                 fetched.extend(self._device.download(logits))
             return fetched[index]
 
-        return Scores(ids, top, mass[:, 0], row, on_device=True)
+        return Scores(ids, top, denominator[:, 0], row, on_device=True)

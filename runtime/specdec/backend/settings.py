@@ -10,7 +10,7 @@ from specdec.bundle.cache_folder import default_cache_folder
 
 Role = Literal["target", "draft"]
 
-MAX_WANTED = 64
+MAX_LOGITS = 64
 """Positions of one pass that can reach the output head."""
 
 
@@ -42,12 +42,12 @@ class LoadSettings:
     def insists_on_same_text(self, on_host: bool) -> bool:
         return on_host if self.reproducible is None else self.reproducible
 
-    def max_wanted(self, paged: bool) -> int:
+    def max_logits(self, paged: bool) -> int:
         """A paged graph serves many sequences at once, and leaves room for three guesses in each."""
-        wanted = MAX_WANTED
-        while paged and wanted < min(4 * self.slots, MAX_STEP):
-            wanted *= 2
-        return wanted
+        num_logits = MAX_LOGITS
+        while paged and num_logits < min(4 * self.slots, MAX_STEP):
+            num_logits *= 2
+        return num_logits
 
     def context_of(self, entry: ModelEntry) -> int:
         return min(self.context_length or entry.context_length, entry.context_length)

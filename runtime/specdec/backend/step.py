@@ -40,20 +40,20 @@ class Step:
         for name in ("query_seqlens", "spread_index"):
             arrays[name].fill(0)
         index, heat = arrays["logit_index"], arrays["inverse_temperature"]
-        offset = wanted = 0
+        offset = num_logits = 0
         for row, width in zip(rows, widths, strict=True):
             batch, end = row.slot - self.shape.span.start, offset + len(row.tokens)
             arrays["query_seqlens"][batch] = width
             arrays["spread_index"][batch, :width] = COUNTING[offset : offset + width]
             arrays["gather_index"][0, offset : offset + width] = COUNTING[:width] + batch * widest
-            index[wanted : wanted + row.wanted] = COUNTING[end - row.wanted : end]
-            heat[wanted : wanted + row.wanted + len(row.alternatives)] = inverse(row.temperature)
-            offset, wanted = offset + width, wanted + row.wanted
+            index[num_logits : num_logits + row.num_logits] = COUNTING[end - row.num_logits : end]
+            heat[num_logits : num_logits + row.num_logits + len(row.alternatives)] = inverse(row.temperature)
+            offset, num_logits = offset + width, num_logits + row.num_logits
             for position, _ in row.alternatives:  # it names the cell of the token that it stands in for
                 arrays["gather_index"][0, offset] = batch * widest + position - row.start
-                index[wanted] = offset
-                offset, wanted = offset + 1, wanted + 1
-        index[wanted:], heat[wanted:] = 0, 1
+                index[num_logits] = offset
+                offset, num_logits = offset + 1, num_logits + 1
+        index[num_logits:], heat[num_logits:] = 0, 1
         # The padding is token 0. It follows the real tokens, so none of them attends to it.
         packer = struct.Struct(
             "".join(

@@ -15,7 +15,7 @@ from specdec.backend.device import Device, Meter
 from specdec.backend.padding import Padding
 from specdec.backend.providers import Provider
 from specdec.backend.session import translate
-from specdec.backend.settings import MAX_WANTED, LoadSettings
+from specdec.backend.settings import MAX_LOGITS, LoadSettings
 from specdec.backend.stock_cache import CopyingCache, InPlaceCache, StockCache
 from specdec.bundle import ModelEntry, Variant
 from specdec.bundle.outline import Outline
@@ -63,7 +63,7 @@ class StockDecoder:
     def set_padding(self, padding: Padding) -> None:
         self.padding = padding
         self.max_width = padding.widest(self.provider.max_width)
-        self.max_wanted = min(MAX_WANTED, self.max_width)
+        self.max_logits = min(MAX_LOGITS, self.max_width)
         # A stock graph's position tables end with its context, so padding has to fit inside that.
         self.context_length = min(self._asked_context, self._graph_context - (padding(1) - 1))
 
@@ -80,7 +80,7 @@ class StockDecoder:
 
     def forward(self, rows: Sequence[Row]) -> Scores:
         self._check(rows)
-        slot, start, tokens, wanted, temperature, _ = rows[0]
+        slot, start, tokens, num_logits, temperature, _ = rows[0]
         count, width = len(tokens), self.padding(len(tokens))
         values = {
             "input_ids": np.pad(np.asarray(tokens), (0, width - count)),
@@ -96,7 +96,7 @@ class StockDecoder:
         if logits.shape != (1, width, self.vocab_size):
             raise self._wrong_logits(logits.shape, width)
         self._lengths[slot] = start + count
-        return reduce_logits(logits[0, count - wanted : count].astype(np.float32), temperature)
+        return reduce_logits(logits[0, count - num_logits : count].astype(np.float32), temperature)
 
     def copy_prefix(self, source: int, destination: int, length: int) -> bool:
         if not 0 <= length <= self._lengths[source]:
@@ -119,13 +119,15 @@ class StockDecoder:
             raise ProviderError(f"The {self.name} has been closed. Load it again.")
         if len(rows) != 1:
             raise ValueError(f"the {self.name} takes one row a pass, not {len(rows)}")
-        slot, start, tokens, wanted, *_ = rows[0]
+        slot, start, tokens, num_logits, *_ = rows[0]
         if not (0 <= slot < self.slots and 0 <= start <= self._lengths[slot]):
             raise ValueError(f"position {start} lies past the end of slot {slot} of the {self.name}")
-        if not 0 <= wanted <= len(tokens) <= min(self.max_width, self.context_length - start) or not len(
+        if not 0 <= num_logits <= len(tokens) <= min(self.max_width, self.context_length - start) or not len(
             tokens
         ):
-            raise ValueError(f"{len(tokens)} tokens at {start}, {wanted} wanted, do not fit the {self.name}")
+            raise ValueError(
+                f"{len(tokens)} tokens at {start}, {num_logits} to score, do not fit the {self.name}"
+            )
         if max(tokens) >= self.vocab_size or min(tokens) < 0:
             raise ValueError(f"a token lies outside the vocabulary of the {self.name}")
 
@@ -147,8 +149,10 @@ def reduce_logits(logits: NDArray[np.float32], temperature: float) -> Scores:
     ids = np.argpartition(logits, -count, axis=1)[:, -count:]
     ids = np.take_along_axis(ids, np.argsort(-np.take_along_axis(logits, ids, 1), axis=1), 1)
     with np.errstate(invalid="ignore", over="ignore"):  # inf - inf makes the NaN that the caller looks for
-        mass = np.exp((logits - logits.max(axis=1, keepdims=True)) / np.float32(temperature)).sum(axis=1)
-    return Scores(ids, np.take_along_axis(logits, ids, 1), mass, logits.__getitem__)
+        denominator = np.exp((logits - logits.max(axis=1, keepdims=True)) / np.float32(temperature)).sum(
+            axis=1
+        )
+    return Scores(ids, np.take_along_axis(logits, ids, 1), denominator, logits.__getitem__)
 
 
 def _fed_inputs(outline: Outline, variant: Variant, name: str) -> dict[str, str]:

@@ -16,13 +16,13 @@ from specdec.bundle.manifest import (
     ModelEntry,
     Precision,
     ProviderName,
-    SamplingDefaults,
     Variant,
     describe,
     is_plain_path,
     parse_manifest,
     write_manifest,
 )
+from specdec.options import SamplingDefaults
 
 __all__ = [
     "BLOCK_SIZE",

@@ -5,9 +5,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from specdec.bundle.manifest import SamplingDefaults
 from specdec.errors import BundleError, InvalidRequest
-from specdec.options import Options
+from specdec.options import Options, SamplingDefaults
 from specdec.text import Tokenizer
 from specdec.text.files import read_json
 

@@ -15,6 +15,7 @@ import msgspec
 from specdec.bundle.cache_folder import default_cache_folder
 from specdec.bundle.hashes import has_hash, hash_file
 from specdec.errors import BundleError
+from specdec.options import SamplingDefaults
 
 FORMAT = 2
 """The newest. It adds the in-place graph, and a bundle without one is still written as format 1."""
@@ -92,18 +93,6 @@ class ModelEntry:
     variants: tuple[Variant, ...]
     reference: str | None = None
     """An .npz of transformers' scores on a short text, for `specdec doctor`."""
-
-
-@dataclass(frozen=True)
-class SamplingDefaults:
-    """What the target's generation_config.json says. None where it is silent."""
-
-    do_sample: bool = False
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def accept(verification: Verification) -> list[Outcome]:
         except SpecdecError as error:
             outcome.error = error
         outcomes.append(outcome)
-        first_logits += row.wanted + len(row.alternatives)
+        first_logits += row.num_logits + len(row.alternatives)
         first_token += len(row.tokens)
     return outcomes
 
@@ -31,7 +31,7 @@ def _walk(verification: Verification, outcome: Outcome, first: int) -> None:
     """`first` is where the row's scores begin."""
     sequence, guesses, alternatives = outcome.sequence, outcome.draft.guesses, outcome.draft.alternatives
     sequence.sampler.rewind(len(sequence.tokens))
-    for offset in range(outcome.row.wanted):
+    for offset in range(outcome.row.num_logits):
         guess = guesses[offset] if offset < len(guesses) else None
         token, probability = _choose(verification, outcome, first + offset, guess)
         if guess is not None and token == guess.token:
@@ -43,7 +43,7 @@ def _walk(verification: Verification, outcome: Outcome, first: int) -> None:
         origin = alternatives.get(alternative, "corrected" if guess else "bonus" if guesses else "target")
         goes_on = _append(verification, outcome, first + offset, token, probability, origin)
         if goes_on and alternative in alternatives:  # the pass has scored the position after it too
-            index = first + outcome.row.wanted + list(alternatives).index(alternative)
+            index = first + outcome.row.num_logits + list(alternatives).index(alternative)
             _append(verification, outcome, index, *_choose(verification, outcome, index, None), "bonus")
         return
 
@@ -51,7 +51,7 @@ def _walk(verification: Verification, outcome: Outcome, first: int) -> None:
 def _choose(
     verification: Verification, outcome: Outcome, index: int, guess: Guess | None
 ) -> tuple[int, float]:
-    if not 0 < verification.scores.mass.item(index) < math.inf:
+    if not 0 < verification.scores.denominator.item(index) < math.inf:
         raise not_a_number(verification.model)
     return outcome.sequence.sampler.choose(verification.scores, index, guess)
 

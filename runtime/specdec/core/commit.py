@@ -30,7 +30,7 @@ def _count(outcome: Outcome, length: int) -> list[int]:
     stats, draft, accepted = outcome.sequence.stats, outcome.draft, outcome.accepted
     # Guesses past the end of the text count nowhere, nor do those drafted ahead that the pass did not reach.
     rejects = accepted < len(outcome.choices)
-    verified = draft.guesses[: max(outcome.row.wanted - 1, accepted + 1) if rejects else accepted]
+    verified = draft.guesses[: max(outcome.row.num_logits - 1, accepted + 1) if rejects else accepted]
     hits, rejected = [guess.origin for guess in verified[:accepted]], [g.token for g in verified[accepted:]]
     if rejects and Alternative(length + accepted, outcome.choices[accepted].token) in draft.alternatives:
         hits, rejected = [*hits, outcome.choices[accepted].origin], []

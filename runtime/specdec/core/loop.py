@@ -23,7 +23,7 @@ def step(round_: Round) -> None:
     except Exception as error:  # a whole pass failed, and nothing says for whose sake
         if not isinstance(error, SpecdecError):
             log.exception("A round failed")
-        for sequence in scheduler.running:
+        for sequence in scheduler.running or scheduler.waiting[:1]:  # one must end, or this would repeat
             if sequence.finish_reason is None:
                 sequence.fail(_for_caller(error))
     scheduler.retire(round_.clock())

@@ -114,7 +114,7 @@ class Scheduler:
         model = self._cache.target.model
         decoding: list[Sequence] = []
         prefills: dict[Sequence, Row] = {}
-        width, num_logits = model.max_width, model.max_wanted
+        width, num_logits = model.max_width, model.max_logits
         prefill_width = width if all(sequence.prefilling for sequence in self.running) else SHARED_PREFILL
         for sequence in self.running[: model.max_rows]:
             start = sequence.num_computed_tokens

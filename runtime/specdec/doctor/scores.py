@@ -91,11 +91,11 @@ def check_passes(model: LoadedModel, variant: Variant, text: Sequence[int], role
     tokens = np.resize(text, min(LONG_TEXT, model.context_length)).tolist()
     head, tail = tokens[:48], max(len(tokens) - 24, 0)
     narrow = _score(model, head, 0, [NARROW])
-    comparisons = {"widths": [(narrow, _score(model, head, 0, [model.max_wanted]))]}
+    comparisons = {"widths": [(narrow, _score(model, head, 0, [model.max_logits]))]}
     if model.max_rows > 1 and len(head) >= 16:
         comparisons["batch"] = _in_company(model, head, narrow)
     _prefill(model, tokens[:tail], [model.max_width])
-    whole = _score(model, tokens, tail, [model.max_wanted])
+    whole = _score(model, tokens, tail, [model.max_logits])
     if model.max_rows > 1 and tail >= 16:
         rows = [Row(1, 0, head[:3], 0), Row(0, tail, tokens[tail : tail + 5], 5)]  # a rollback, too
         comparisons["batch"].append((whole[:5], _logits(model, rows)))
@@ -140,7 +140,7 @@ def _score(model: Model, tokens: list[int], start: int, widths: list[int]) -> Lo
     """The logits of `tokens[start:]` in slot 0, in passes of the given widths in turn."""
     parts: list[Logits] = []
     while start < len(tokens):
-        piece = tokens[start : start + min(widths[len(parts) % len(widths)], model.max_wanted)]
+        piece = tokens[start : start + min(widths[len(parts) % len(widths)], model.max_logits)]
         parts.append(_logits(model, [Row(0, start, piece, len(piece))]))
         start += len(piece)
     return np.concatenate(parts)
@@ -148,15 +148,17 @@ def _score(model: Model, tokens: list[int], start: int, widths: list[int]) -> Lo
 
 def _logits(model: Model, rows: list[Row]) -> Logits:
     scores = model.forward(rows)
-    logits = np.array([scores.logits(index) for index in range(len(scores.mass))])
+    logits = np.array([scores.logits(index) for index in range(len(scores.denominator))])
     if not np.isfinite(logits).all():
         raise not_a_number(model)
     # Greedy decoding reads only the candidates that the graph picked, so those must be right too.
     best = np.sort(logits, axis=1)[:, ::-1][:, : scores.top_ids.shape[1]]
     picked = np.take_along_axis(logits, scores.top_ids.clip(0, model.vocab_size - 1), axis=1)
-    mass = np.exp(logits - best[:, :1], dtype=np.float64).sum(axis=1)
+    denominator = np.exp(logits - best[:, :1], dtype=np.float64).sum(axis=1)
     if not (
-        (best == picked).all() and (best == scores.top_logits).all() and np.allclose(scores.mass, mass, 1e-2)
+        (best == picked).all()
+        and (best == scores.top_logits).all()
+        and np.allclose(scores.denominator, denominator, 1e-2)
     ):
         raise ProviderError(f"The top candidates of the {model.name} are not those of its logits.")
     return logits

@@ -29,7 +29,7 @@ def check_costs(model: LoadedModel, text: list[int], role: str) -> Iterator[Find
     for start in range(0, past, 8):
         model.forward([Row(0, start, tokens[start : min(start + 8, past)], 0)])
     costs = {}
-    for width in (w for w in WIDTHS if w <= min(model.max_wanted, len(tokens))):
+    for width in (w for w in WIDTHS if w <= min(model.max_logits, len(tokens))):
         row, times = Row(0, past, tokens[past : past + width], width), []
         for _ in range(4):  # the first also allocates and captures
             begin = time.perf_counter()

@@ -117,7 +117,7 @@ def load_models(bundle: Bundle, settings: EngineSettings) -> Models:
             return shared
         if backend.pick_variant(entry, where).kind == "stock":  # its cache lies in the arena too
             return replace(shared, memory_limit=settings.memory_limit)
-        positions = shared.max_wanted(shared.paged_cache)
+        positions = shared.max_logits(shared.paged_cache)
         return replace(shared, memory_limit=footprint(bundle, entry, where, positions))
 
     target_model = backend.load_decoder(bundle, target, provider, own_settings(target, provider), "target")

@@ -99,7 +99,7 @@ def _on_device(
 
     def room(slots: int) -> int:
         """The tokens that fit beside the models."""
-        positions = replace(settings, slots=slots).max_wanted(settings.paged_cache)
+        positions = replace(settings, slots=slots).max_logits(settings.paged_cache)
         models = sum(footprint(bundle, entry, where, positions) for entry, where in placed)
         if placed[0][1].device == "cuda":
             free = free_memory(settings.device_id)

@@ -46,7 +46,7 @@ native_call = _NativeCalls()
 
 @functools.cache
 def drain_at_exit() -> None:
-    """Call it after an engine's finalizer has been made, so that at exit callers are parked before that runs."""
+    """Call it after making an engine's finalizer, so that at exit callers are parked before that runs."""
     atexit.register(native_call.drain)
     if hasattr(os, "register_at_fork"):  # the threads that were counted do not exist in a child
         os.register_at_fork(after_in_child=functools.partial(_NativeCalls.__init__, native_call))

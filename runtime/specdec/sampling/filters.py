@@ -17,7 +17,7 @@ class Candidates(NamedTuple):
     logits: Floats
     floor: float = -math.inf
     """No token left out has a logit above this."""
-    mass: float | None = None
+    denominator: float | None = None
     """sum(exp((logit - max) / temperature)) over all tokens, those left out too, where it is known."""
 
 
@@ -29,7 +29,7 @@ def best(candidates: Candidates) -> int | None:
 
 def filtered(candidates: Candidates, options: Options) -> Distribution | None:
     """What the filters keep, or None unless that provably lies within the candidates."""
-    ids, logits, floor, mass = candidates
+    ids, logits, floor, denominator = candidates
     order = np.lexsort((ids, -logits))  # falling; a tie goes to the lowest id
     order = order[: np.count_nonzero(logits > floor)]  # the rest might tie with a token left out
     if not len(order):
@@ -42,10 +42,10 @@ def filtered(candidates: Candidates, options: Options) -> Distribution | None:
 
     count = len(order)
     if options.top_p < 1:
-        if not complete and (mass is None or options.top_k):
+        if not complete and (denominator is None or options.top_k):
             return None  # top-p takes a share of a total that is not known
         cumulative = weights.cumsum()
-        total = cumulative[-1] if complete or mass is None else mass
+        total = cumulative[-1] if complete or denominator is None else denominator
         count = int(cumulative.searchsorted(options.top_p * total)) + 1
         complete |= count <= len(order)
     if options.min_p > 0:
@@ -63,14 +63,14 @@ def filtered_row(logits: Floats, options: Options) -> Distribution:
     size = len(logits)
     truncates = 0 < options.top_k < size or options.top_p < 1 or options.min_p > 0
     weights = np.exp((logits - logits.max()) / options.temperature)
-    mass = float(weights.sum(dtype=np.float64))
+    denominator = float(weights.sum(dtype=np.float64))
     if not truncates:
-        return Distribution(np.arange(size), np.divide(weights, mass, dtype=np.float64))
+        return Distribution(np.arange(size), np.divide(weights, denominator, dtype=np.float64))
     count = max(512, options.top_k + 1)
     while True:
         floor = float(np.partition(logits, size - count)[size - count]) if count < size else -math.inf
         ids = np.flatnonzero(logits > floor)
-        if (kept := filtered(Candidates(ids, logits[ids], floor, mass), options)) is not None:
+        if (kept := filtered(Candidates(ids, logits[ids], floor, denominator), options)) is not None:
             return kept
         if count >= size:
             raise FloatingPointError("no token has a finite logit")

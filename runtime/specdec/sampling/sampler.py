@@ -124,8 +124,8 @@ class Sampler:
     def _top_candidates(self, scores: Scores, index: int) -> Candidates:
         ids, logits = scores.top_ids[index], scores.top_logits[index]
         floor = float(logits[-1]) if len(ids) < self.vocab_size else -math.inf
-        mass = None if self._processors else float(scores.mass[index])
-        return Candidates(ids, self._process(ids, logits), floor, mass)
+        denominator = None if self._processors else float(scores.denominator[index])
+        return Candidates(ids, self._process(ids, logits), floor, denominator)
 
     def _whole_row(self, scores: Scores, index: int) -> Floats:
         logits = self._process(_ALL, scores.logits(index))

@@ -29,10 +29,10 @@ class SplitDistribution:
         above = logits > self._floor  # the last candidates might tie with tokens that were left out
         ids = ids[above]
         order = ids.argsort()
-        mass = float(scores.mass[index])
-        head = np.exp((logits[above][order].astype(np.float64) - top) / temperature) / mass
+        denominator = float(scores.denominator[index])
+        head = np.exp((logits[above][order].astype(np.float64) - top) / temperature) / denominator
         # The last candidate bounds the tail both ways, whatever the denominator's rounding.
-        self._last = math.exp((self._floor - top) / temperature) / mass
+        self._last = math.exp((self._floor - top) / temperature) / denominator
         tail = max(self._last, min(vocab_size * self._last, 1.0 - float(head.sum())))
         self._coarse = Distribution(np.append(_TAIL, ids[order]), np.append(tail, head))
 

@@ -116,7 +116,7 @@ class AcceptanceRates:
         return (free, free_rate) if free_rate > rate.value else (model, rate.value)
 
     def runners_up(self, stats: AcceptanceStats, position: int, taken: int) -> list[tuple[Offer, float]]:
-        """The other tokens in view at a position, with their acceptance rates: offers that lost, and runners-up."""
+        """The other tokens in view at a position, with their rates: offers that lost, and runners-up."""
         predictions = stats.predictions[position]
         offers = stats.contenders
         by_token = {offer.token: (offer, rate) for offer, rate in offers.values()}

@@ -145,7 +145,7 @@ class Planner:
     def _profit(
         self, stats: AcceptanceStats, rate: float, later_rate: float, later_cost: float, enough: float = 1e9
     ) -> float:
-        """Tokens gained, less their cost, by a guess of acceptance rate `rate` and the best number after it."""
+        """Tokens gained, less their cost, by a guess of this rate and the best number after it."""
         curve, padded, price = self._curve, self._padded, self._row_price
         others = self.width - padded[stats.width]
         survival = stats.survival * rate

@@ -198,7 +198,7 @@ class PlannedProposer:
             self._take(state, state.best)
 
     def _gather_offers(self, states: list[_State], alone: bool, insist: bool = False) -> None:
-        """Find each sequence's best offer for its open position. With `insist`, the draft model always runs."""
+        """Find each sequence's best offer for its open position. With `insist`, the draft model must run."""
         began, rates, model = self._clock(), self.planner.rates, self._model
         for state in states:
             free = [d for d in state.drafters if d is not model]

@@ -43,7 +43,7 @@ def test_reduced_outputs_agree_with_the_logits(tiny_bundle: Path) -> None:
         result = model.forward([Row(0, 0, text_ids(9), 2, temperature=0.7)])
         logits = result.logits(1)
         assert list(result.top_ids[1]) == list(np.argsort(-logits)[:64])
-        assert result.mass[1] == pytest.approx(np.exp((logits - logits.max()) / 0.7).sum(), rel=1e-4)
+        assert result.denominator[1] == pytest.approx(np.exp((logits - logits.max()) / 0.7).sum(), rel=1e-4)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])

@@ -110,7 +110,7 @@ class _CudaPass:
         self._scores: dict[int, Scores] = {}
         self._launch_kernels = functools.partial(runner.session.run_with_iobinding, binding, runner.options)
 
-    def run(self, wanted: int) -> Scores:
+    def run(self, num_logits: int) -> Scores:
         runner = self._runner
         stream, meter = runner.stream, runner.meter
         stream.select()
@@ -123,10 +123,10 @@ class _CudaPass:
         runner.fetched.clear()
         if self._to_capture:  # after a plain run, in which the kernels have been chosen and tuned
             self._to_capture, self._replay = False, stream.capture(self._enqueue)
-        if wanted not in self._scores:
-            ids, top, mass = (array[:wanted] for array in self._candidates.values())
-            self._scores[wanted] = Scores(ids, top, mass[:, 0], runner.fetch, on_device=True)
-        return self._scores[wanted]
+        if num_logits not in self._scores:
+            ids, top, denominator = (array[:num_logits] for array in self._candidates.values())
+            self._scores[num_logits] = Scores(ids, top, denominator[:, 0], runner.fetch, on_device=True)
+        return self._scores[num_logits]
 
     def _enqueue(self) -> None:
         runner = self._runner

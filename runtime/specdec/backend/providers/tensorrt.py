@@ -6,7 +6,7 @@ from specdec.backend.cache import cache_names
 from specdec.backend.graph import Shape
 from specdec.backend.providers import nvidia
 from specdec.backend.providers.base import Provider
-from specdec.backend.settings import MAX_WANTED, Role
+from specdec.backend.settings import MAX_LOGITS, Role
 from specdec.bundle import MAX_STEP, Variant
 from specdec.bundle.outline import Outline, Port
 from specdec.errors import BundleError
@@ -43,7 +43,7 @@ def in_place_profile(
     shapes = (
         Shape(range(1), 0, 1, 1, 1, 1),
         Shape(range(1), 0, width, width, width, min(capacity, TUNED_KEYS)),
-        Shape(range(slots), 0, MAX_STEP, MAX_STEP, MAX_WANTED, capacity),
+        Shape(range(slots), 0, MAX_STEP, MAX_STEP, MAX_LOGITS, capacity),
     )
     profile = {name: tuple(s.inputs()[name][0] for s in shapes) for name in shapes[0].inputs()}
     for past, _ in cache_names(cache.layers):
@@ -60,14 +60,14 @@ def profile_options(
     It must name exactly the inputs with a free dimension, or a cached engine is taken for a stale one.
     """
     free = [name for name, port in inputs.items() if None in port.shape]
-    bounds = {"min": (1, 1), "opt": (TUNED_WIDTH[role],) * 2, "max": (MAX_STEP, MAX_WANTED)}
+    bounds = {"min": (1, 1), "opt": (TUNED_WIDTH[role],) * 2, "max": (MAX_STEP, MAX_LOGITS)}
     options = {}
-    for bound, (width, wanted) in bounds.items():
+    for bound, (width, num_logits) in bounds.items():
         shapes: dict[str, tuple[int, ...]] = {
             "input_ids": (1, width),
             "position_ids": (1, width),
-            "logit_index": (wanted,),
-            "inverse_temperature": (wanted, 1),
+            "logit_index": (num_logits,),
+            "inverse_temperature": (num_logits, 1),
         }
         cache = (1, variant.cache.heads, capacity, variant.cache.head_size)
         shapes |= {name: cache for name in free if name.startswith("past_key_values.")}

@@ -34,7 +34,7 @@ DRAFTERS: dict[str, Callable[[Resources], Drafter | None]] = {
     "lookup": lambda _: LookupDrafter(),
     "draft": _draft_model,
 }
-"""By the name that `speculate=` takes, which is also the origin of their offers. None: the bundle has none."""
+"""By the name that `speculate=` takes, which is also their offers' origin. None: the bundle has none."""
 
 
 def make_drafters(resources: Resources) -> dict[str, Drafter]:

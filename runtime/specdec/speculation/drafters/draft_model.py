@@ -49,7 +49,7 @@ class DraftModelDrafter(ModelBasedDrafter):
         if not rows:
             return [()] * len(sequences)
         scores = self._cache.forward(list(rows.values()))
-        scored = [sequence for sequence, row in rows.items() if row.wanted]
+        scored = [sequence for sequence, row in rows.items() if row.num_logits]
         drafts = {sequence: self._draft(sequence, scores, index) for index, sequence in enumerate(scored)}
         return [drafts.get(sequence, ()) for sequence in sequences]
 
@@ -102,13 +102,13 @@ class DraftModelDrafter(ModelBasedDrafter):
 
     def _draft(self, sequence: Sequence, scores: Scores, index: int) -> Iterator[Offer]:
         """Lazy, so that what goes wrong here concerns this sequence alone."""
-        sampler, mass = sequence.sampler, scores.mass.item(index)
-        if not 0 < mass < math.inf:
+        sampler, denominator = sequence.sampler, scores.denominator.item(index)
+        if not 0 < denominator < math.inf:
             self._cache.release(self._states[sequence].slot)
             raise not_a_number(self._model)
         q, token = None, None
         if sampler.is_plain_greedy:
-            token, confidence = scores.top_ids.item(index, 0), 1 / mass
+            token, confidence = scores.top_ids.item(index, 0), 1 / denominator
             belief = partial(_belief_from_scores, scores, index)
             leaders = partial(_leaders_from_scores, scores, index)
         elif (view := sampler.draft_view(scores, index)) is not None:
@@ -144,4 +144,4 @@ def _belief_from_scores(scores: Scores, index: int, token: int) -> float:
     if token not in leaders:
         return 0.0
     gap = scores.top_logits.item(index, leaders.index(token)) - scores.top_logits.item(index, 0)
-    return math.exp(gap) / float(scores.mass.item(index))
+    return math.exp(gap) / float(scores.denominator.item(index))

@@ -56,7 +56,7 @@ class RetokenizedDrafter(ModelBasedDrafter):
 
     def propose(self, sequences: list[Sequence], budgets: list[Budget]) -> list[Iterable[Offer]]:
         model, room = self._model, self._model.max_width
-        most_rows = min(model.max_rows, model.max_wanted // 2)
+        most_rows = min(model.max_rows, model.max_logits // 2)
         drafts: dict[Sequence, Iterable[Offer]] = {}
         rows: dict[Sequence, Row] = {}
         for sequence, (guesses, _) in zip(sequences, budgets, strict=True):
@@ -66,17 +66,17 @@ class RetokenizedDrafter(ModelBasedDrafter):
                     None, [self._translate(leftover, state.forecast[2], continued=True)]
                 )
             elif unread and len(rows) < most_rows and (size := fitting(model, len(unread), room)):
-                start, wanted = unread.start, self._wanted(state) if size == len(unread) else 0
+                start, num_logits = unread.start, self._num_logits(state) if size == len(unread) else 0
                 rows[sequence] = Row(
-                    self._manager.slot(sequence), start, state.ids[start : start + size], wanted
+                    self._manager.slot(sequence), start, state.ids[start : start + size], num_logits
                 )
                 room -= model.padded(size)
         if rows:
             scores, end = self._cache.forward(list(rows.values())), 0
             for sequence, row in rows.items():
-                if row.wanted:
-                    end += row.wanted
-                    drafts[sequence] = self._lazy_draft(sequence, scores, end - 1, heal=row.wanted == 2)
+                if row.num_logits:
+                    end += row.num_logits
+                    drafts[sequence] = self._lazy_draft(sequence, scores, end - 1, heal=row.num_logits == 2)
         return [drafts.get(sequence, ()) for sequence in sequences]
 
     def release(self, sequence: Sequence) -> None:
@@ -134,9 +134,9 @@ class RetokenizedDrafter(ModelBasedDrafter):
         held = self._cache.tokens[self._manager.slot(sequence)]
         read = common_prefix(held, state.ids, min(state.agreed, state.settled_ids, len(held)))
         state.agreed = min(read, state.settled_ids)
-        return min(read, len(state.ids) - self._wanted(state))
+        return min(read, len(state.ids) - self._num_logits(state))
 
-    def _wanted(self, state: _State) -> int:
+    def _num_logits(self, state: _State) -> int:
         """Positions to score: one more for `_healed`, unless the draft chose its last token itself."""
         chosen = self._draft.tokenizer.token_bytes(state.ids[-1]) == state.forecast[1]
         return 1 if chosen or len(state.ids) == 1 else 2
@@ -151,18 +151,18 @@ class RetokenizedDrafter(ModelBasedDrafter):
 
     def _lazy_draft(self, sequence: Sequence, scores: Scores, index: int, heal: bool) -> Iterator[Offer]:
         """Lazy, so that what goes wrong here concerns this sequence alone."""
-        if not 0 < scores.mass.item(index) < math.inf:
+        if not 0 < scores.denominator.item(index) < math.inf:
             self._cache.release(self._manager.slot(sequence))
             raise not_a_number(self._model)
         if offer := self._offer(self._states[sequence], scores, index, heal):
             yield offer
 
     def _offer(self, state: _State, scores: Scores, index: int, heal: bool) -> Offer | None:
-        mass, length = scores.mass.item(index), state.settled_tokens + len(state.tail)
+        denominator, length = scores.denominator.item(index), state.settled_tokens + len(state.tail)
         if heal and (healed := self._healed(state.ids[-1], scores, index - 1)):
             state.forecast = (length, *healed)
             return self._translate(*healed, continued=True)
-        draft, level = self._draft.tokenizer, bisect_right(_CONFIDENCE_CLASSES, 1 / mass)
+        draft, level = self._draft.tokenizer, bisect_right(_CONFIDENCE_CLASSES, 1 / denominator)
         leader = scores.top_ids.item(index, 0)
         if leader in draft.special_ids:  # these have no bytes to pass on, but an end is an end
             end = self._target.tokenizer.end_token
@@ -201,4 +201,4 @@ class RetokenizedDrafter(ModelBasedDrafter):
         weight = sum(
             math.exp(x - logits[0]) for x, first in zip(logits, firsts, strict=True) if first == token
         )
-        return min(1.0, weight / float(scores.mass.item(index)))
+        return min(1.0, weight / float(scores.denominator.item(index)))
