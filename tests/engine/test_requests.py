@@ -99,7 +99,7 @@ BAD_REQUESTS = [
     ("a", {"seed": 1 << 70}, "seed"),
     ("a", {"stop": [""]}, "stop"),
     ("a", {"stop": ["x"] * 65}, "at most 64"),
-    ("a", {"speculate": "fast"}, "auto, off, draft or lookup"),
+    ("a", {"speculate": "fast"}, "auto, off, draft, grammar, lookup"),
     ("a", {"speculate": "off", "draft_tokens": 2}, "no use"),
     ("a", {"draft_tokens": 99}, "draft_tokens"),
     ("a", {"logit_bias": {9999: 1}}, "logit_bias"),
