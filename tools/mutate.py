@@ -15,15 +15,23 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import hypothesis  # noqa: F401 (loaded once here, and not in every child)
+import numpy  # noqa: F401
 import pytest
 
 ROOT = Path(__file__).parents[1]
-MODULES = ["sampling.acceptance", "core.accept", "core.commit", "core.kv_cache_manager", "core.scheduler"]
-TESTS = [
-    f"tests/core/test_{name}.py" for name in ("memory", "round", "alternatives", "scheduler", "stateful")
+_LOOP = [
+    f"tests/core/test_{name}.py" for name in ("memory", "round", "scheduler", "stateful", "alternatives")
 ]
-TESTS += ["tests/sampling", "tests/speculation/test_drafters.py", "tests/core/test_exactness.py"]
-SECONDS = 120
+MODULES = {
+    "sampling.acceptance": ["tests/sampling", "tests/core/test_exactness.py"],
+    "core.accept": [*_LOOP, "tests/speculation/test_drafters.py"],
+    "core.commit": _LOOP,
+    "core.kv_cache_manager": _LOOP,
+    "core.scheduler": _LOOP,
+}
+"""Each with the tests that should notice a change in it."""
+SECONDS = 60
 """After this a mutant counts as caught, since it hangs."""
 
 _SWAPS: dict[type, Any] = {
@@ -70,7 +78,7 @@ def _run_tests(name: str, tree: ast.Module) -> None:
     sys.meta_path.insert(0, _Importer(f"specdec.{name}", tree))
     os.chdir(ROOT)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    sys.exit(pytest.main(["-x", "--tb=no", "-p", "no:cacheprovider", "-k", "not manuals", *TESTS]))
+    sys.exit(pytest.main(["-x", "--tb=no", "-p", "no:cacheprovider", "-k", "not manuals", *MODULES[name]]))
 
 
 def survives(name: str, tree: ast.Module) -> bool:
@@ -87,8 +95,10 @@ def main() -> None:
         if not index and not survives(name, ast.parse(source)):
             sys.exit("The tests fail without any change. Mend that first.")
         changes = list(mutants(source))
-        survivors = [change for change, tree in changes if survives(name, tree)]
-        print(f"{name}: {len(survivors)} of {len(changes)} survive", *survivors, sep="\n    ", flush=True)
+        for change, tree in changes:
+            if survives(name, tree):
+                print(f"{name}, {change}", flush=True)
+        print(f"{name}: {len(changes)} changes tried", flush=True)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,8 @@ def test_a_preempted_request_goes_before_those_that_never_ran_and_takes_no_place
 
 def test_a_lone_request_runs_even_past_the_budget():
     loop = pair({"budget": 20})
-    assert len(loop.generate([1] * 18, max_tokens=30).token_ids) == 30
+    result = loop.generate([1] * 18, max_tokens=60)
+    assert (len(result.token_ids), result.stats.preemptions) == (60, 0)
     assert loop.cache.available_blocks == 1
 
 
@@ -81,6 +82,13 @@ def test_a_slot_that_held_a_longer_text_is_emptied_if_that_does_not_fit():
     assert loop.generate(long[:40], max_tokens=1).stats.cached_tokens == 39
     loop.submit([2] * 40, max_tokens=40, speculate="off")
     assert loop.generate(long[:40], max_tokens=1).stats.cached_tokens == 0
+
+
+def test_with_no_prefix_cache_the_lowest_slot_serves_again():
+    loop = pair()
+    loop.cache.target.enabled = False
+    assert [loop.generate([1] * 20, max_tokens=1).stats.cached_tokens for _ in range(3)] == [0, 0, 0]
+    assert {row.slot for rows in loop.target.passes for row in rows} == {0}
 
 
 def test_a_failed_request_leaves_no_prefix():

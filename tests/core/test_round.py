@@ -70,6 +70,7 @@ def test_each_token_has_its_origin_and_rejected_guesses_are_shown():
     ]
     stats = request.outcome.stats
     assert (stats.rounds, stats.drafted, stats.accepted, stats.draft_lengths) == (4, 5, 4, {0: 1, 2: 2, 1: 1})
+    assert (stats.drafted_by, stats.accepted_by) == ({"draft": 5}, {"draft": 4})
 
 
 def test_a_bundle_without_a_draft_speculates_by_lookup():
