@@ -11,8 +11,8 @@ from specdec.engine import Engine
 from specdec.server.admission import AdmissionMiddleware
 from specdec.server.errors import ApiError
 from specdec.server.page import page_response
-from specdec.server.replies import ChatReply, CompletionReply, Json
-from specdec.server.request import chat_request, completion_request
+from specdec.server.protocols.openai.replies import ChatReply, CompletionReply, Json
+from specdec.server.protocols.openai.requests import chat_request, completion_request
 from specdec.server.response import Responder
 from specdec.server.service import Service
 from specdec.server.settings import ServerSettings

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from specdec.server.body import parse_object, read_body
 from specdec.server.errors import ApiError
 from specdec.server.event_stream import EventStream
-from specdec.server.replies import Reply
+from specdec.server.protocols.openai.replies import Reply
 from specdec.server.request import GenerationRequest
 from specdec.server.service import Service
 

@@ -1,0 +1,1 @@
+"""The wire protocols. Each turns its requests into a `GenerationRequest`, and its events into replies."""
