@@ -141,7 +141,6 @@ def test_one_request_splits_a_long_context_and_pays_for_no_idle_slot(null_driver
     names = " ".join(name for _, name in alone)
     assert names.count("splitkv_combine") == names.count("SwiGLU") == 2
     assert names.count("LayerNorm") == 5 and names.count("QkNormRotary") == 4  # the q/k norms are fused
-    assert "Sanitize" not in names
 
 
 def test_a_head_of_an_odd_size_is_not_expanded_in_every_step(null_driver, gpu_bundles):

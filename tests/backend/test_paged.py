@@ -126,7 +126,7 @@ def test_more_requests_than_the_pool_holds_all_get_the_cpus_text(pair, monkeypat
     system = random.Random(0).choices(range(3, 512), k=300)
     prompts = [[*system, *[token] * token] for token in range(3, 9)]
     options = {"max_tokens": 8, "temperature": 0, "speculate": "draft", "draft_tokens": 3}
-    load = {"max_sequences": 4, "max_context": 600, "threads": 1}
+    load = {"max_sequences": 4, "max_context": 600, "threads": 1, "paged_cache": True}
     with Engine.load(pair, provider="cuda", memory_limit=12 * BLOCK_SIZE * 1024, **load) as engine:
         assert not engine.reproducible and "--reproducible" in caplog.text
         engine.generate(system, max_tokens=1)

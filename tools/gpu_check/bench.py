@@ -57,7 +57,7 @@ class Bench:
     def models(self, target: Model, draft: Model | None, **load: Any) -> tuple[Models, EngineSettings]:
         """`load` holds arguments of `Engine.load`."""
         logging.getLogger("specdec").setLevel(logging.ERROR)
-        own = {"provider": self.provider, "cache_dir": self.work / "cache"}
+        own = {"provider": self.provider, "cache_dir": self.work / "cache", "paged_cache": True}
         settings = EngineSettings(**{**(Engine.load.__kwdefaults__ or {}), **own, **load})
         return load_models(self.bundle(target, draft), settings), settings
 

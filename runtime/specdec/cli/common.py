@@ -89,7 +89,7 @@ ENGINE_FLAGS = dict(
         ),
         _flag("prefix_cache", bool, "Reuse the cache of a prompt's known beginning. Default: on."),
         _flag("graph_capture", bool, "Replay captured GPU graphs. Default: on."),
-        _flag("paged_cache", bool, "On CUDA, take the cache in blocks as tokens arrive. Default: on."),
+        _flag("paged_cache", bool, "On CUDA, take the cache in blocks as tokens arrive. Default: off."),
     ]
 )
 

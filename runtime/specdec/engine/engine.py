@@ -81,7 +81,7 @@ class Engine:
         cache_dir: str | os.PathLike[str] | None = None,
         max_queue: int = 64,
         graph_capture: bool = True,
-        paged_cache: bool = True,
+        paged_cache: bool = False,
     ) -> Self:
         """Open a bundle from a folder or a hub id. docs/python.md explains the arguments."""
         settings = EngineSettings(

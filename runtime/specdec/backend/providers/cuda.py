@@ -15,8 +15,6 @@ CUDA = Provider(
     # By default fp32 products are rounded to 10 bits, and the arena doubles whenever it grows.
     options={"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested"},
     session_config={
-        # The block tables are ours and are checked on the host. Checking them again takes 3 kernels a layer.
-        "session.paged_attention.skip_input_sanitizer": "1",
         # Otherwise the arena keeps the memory of every weight that has been repacked.
         "session.use_device_allocator_for_initializers": "1",
     },
