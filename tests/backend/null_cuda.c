@@ -47,6 +47,8 @@ int cudaGetDeviceCount(int *out) { return number(out, 1); }
 int cudaGetDevice(int *out) { return number(out, 0); }
 int cudaDeviceGetAttribute(int *out, int attribute) { return cuDeviceGetAttribute(out, attribute); }
 int cudaMemGetInfo(size_t *left, size_t *total) { *total = MEMORY; *left = MEMORY - null_held; return 0; }
+/* CUB picks its algorithms by `ptxVersion`, the ninth word of cudaFuncAttributes. `binaryVersion` follows. */
+int cudaFuncGetAttributes(int *out) { out[8] = out[9] = capability(); return 0; }
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *out) { return number(out, 2); }
 const char *cudaGetErrorString(int error) { return error == OUT_OF_MEMORY ? "out of memory" : "not permitted"; }
 const char *cudaGetErrorName(int error) { return cudaGetErrorString(error); }

@@ -190,3 +190,20 @@ def test_greedy_and_seeded_texts_do_not_depend_on_speculation(
     assert "".join(chunk.text for chunk in request.chunks) == result.text
     assert result.stats.accepted <= result.stats.drafted
     assert result.stats.rounds == len(request.chunks)
+
+
+def test_a_denominator_of_zero_is_an_error():
+    loop = reciters()
+    forward = loop.target.forward
+    loop.target.forward = lambda rows: forward(rows)._replace(denominator=np.zeros(1))
+    with pytest.raises(ProviderError, match="NaN or infinite"):
+        loop.generate([0], max_tokens=1)
+
+
+def test_the_grammar_is_not_moved_past_the_last_token():
+    class Ends(NoRepeats):
+        def advance(self, token):
+            assert token != 3
+            super().advance(token)
+
+    assert reciters(end_tokens=(3,)).generate([0], rule=Ends(10), speculate="off").token_ids == [1, 2, 3]

@@ -6,6 +6,7 @@ import pytest
 from core.test_exactness import EveryBranch
 from scripted import Loop, ScriptedModel, near, random_logits
 from specdec.model import Row
+from specdec.sampling.acceptance import residual
 from specdec.sampling.distribution import Distribution, race
 from specdec.sampling.tail import SplitDistribution
 
@@ -48,3 +49,8 @@ def test_few_rounds_fetch_a_row(seed):
     assert result.stats.accepted > 50 and target.rows_fetched < result.stats.rounds / 4
     if seed:
         assert loop.generate([1, 2, 3], speculate="off", **options).token_ids == result.token_ids
+
+
+def test_the_residual_of_equal_distributions_is_p():
+    p = Distribution(np.array([1, 2]), np.array([0.25, 0.75]))
+    assert residual(p, p).probabilities.tolist() == [0.25, 0.75]

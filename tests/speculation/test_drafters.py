@@ -60,6 +60,15 @@ def test_a_drafter_proposes_a_whole_draft_at_once_and_hears_the_outcome(monkeypa
     assert request.sequence in drafter.released and request.outcome.stats.accepted_by == {"counting": 5}
 
 
+def test_each_sequence_of_a_batch_gets_its_own_hidden_states(monkeypatch):
+    drafter = Counting()
+    loop = loop_with(drafter, monkeypatch)
+    for prompt in ([1, 2], [3], [4, 5, 6]):
+        loop.submit(prompt, max_tokens=1, speculate="counting")
+    loop.drain()
+    assert [hidden for *_, hidden in drafter.outcomes] == [[10, 20], [30], [40, 50, 60]]
+
+
 @pytest.mark.parametrize("method", ["propose", "on_verified", "release"])
 def test_a_drafter_that_raises_fails_no_request(monkeypatch, caplog, method):
     drafter = Counting()
