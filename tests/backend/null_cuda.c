@@ -32,6 +32,7 @@ int cuDeviceTotalMem_v2(size_t *out) { *out = MEMORY; return 0; }
 int cuDeviceGetAttribute(int *out, int attribute) {
     switch (attribute) {
     case 1: return number(out, 1024);                    /* threads in a block */
+    case 5: return number(out, 0x7fffffff);              /* blocks in a grid */
     case 8: return number(out, 48 << 10);                /* shared memory of a block */
     case 16: return number(out, 108);                    /* multiprocessors */
     case 75: return number(out, capability() / 10);
