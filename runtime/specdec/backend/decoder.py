@@ -10,7 +10,7 @@ from specdec.backend.cache import Cache
 from specdec.backend.graph import Shape
 from specdec.backend.padding import Padding
 from specdec.backend.providers import CAPTURED_WIDTHS, Provider
-from specdec.backend.rows import all_tokens, check_row, closed, positions_up_to
+from specdec.backend.rows import all_tokens, check_prefix, check_row, closed, positions_up_to
 from specdec.backend.runner import Runner
 from specdec.backend.session import translate
 from specdec.backend.settings import MAX_LOGITS, LoadSettings
@@ -171,8 +171,7 @@ class Decoder:
         return scores
 
     def copy_prefix(self, source: int, destination: int, length: int) -> bool:
-        if not 0 <= length <= self._lengths[source]:
-            raise ValueError(f"slot {source} holds {self._lengths[source]} tokens, not {length}")
+        check_prefix(source, length, self._lengths)
         sides = self._sides
         if not self._cache.copy((source, sides[source]), (destination, sides[destination]), length):
             return False

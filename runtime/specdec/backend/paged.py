@@ -15,7 +15,7 @@ from specdec.backend.graph import PagedShape
 from specdec.backend.padding import Padding
 from specdec.backend.paged_steps import RowStep, TokenStep
 from specdec.backend.providers import Provider
-from specdec.backend.rows import check_row, closed, positions_up_to
+from specdec.backend.rows import check_prefix, check_row, closed, positions_up_to
 from specdec.backend.runner import Pass, Runner
 from specdec.backend.session import translate
 from specdec.backend.settings import LoadSettings
@@ -149,8 +149,7 @@ class PagedDecoder:
         return scores
 
     def copy_prefix(self, source: int, destination: int, length: int) -> bool:
-        if not 0 <= length <= self._lengths[source]:
-            raise ValueError(f"slot {source} holds {self._lengths[source]} tokens, not {length}")
+        check_prefix(source, length, self._lengths)
         self.tables.share(source, destination, length)
         self._lengths[destination] = length
         return True

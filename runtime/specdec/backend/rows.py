@@ -26,6 +26,11 @@ def check_row(model: Model, row: Row, lengths: Sequence[int]) -> None:
         raise ValueError(f"a token lies outside the vocabulary of the {model.name}")
 
 
+def check_prefix(slot: int, length: int, lengths: Sequence[int]) -> None:
+    if not 0 <= length <= lengths[slot]:
+        raise ValueError(f"slot {slot} holds {lengths[slot]} tokens, not {length}")
+
+
 def all_tokens(row: Row) -> list[int]:
     return [*row.tokens, *[token for _, token in row.alternatives]]
 

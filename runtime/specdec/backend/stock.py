@@ -14,12 +14,13 @@ from specdec.backend.cache import DeviceCache, HostCache, cache_names
 from specdec.backend.device import Device, Meter
 from specdec.backend.padding import Padding
 from specdec.backend.providers import Provider
+from specdec.backend.rows import check_prefix, closed
 from specdec.backend.session import translate
 from specdec.backend.settings import MAX_LOGITS, LoadSettings
 from specdec.backend.stock_cache import CopyingCache, InPlaceCache, StockCache
 from specdec.bundle import ModelEntry, Variant
 from specdec.bundle.outline import Outline
-from specdec.errors import BundleError, ProviderError
+from specdec.errors import BundleError
 from specdec.model import TOP_CANDIDATES, Row, Scores
 
 
@@ -99,8 +100,7 @@ class StockDecoder:
         return reduce_logits(logits[0, count - num_logits : count].astype(np.float32), temperature)
 
     def copy_prefix(self, source: int, destination: int, length: int) -> bool:
-        if not 0 <= length <= self._lengths[source]:
-            raise ValueError(f"slot {source} holds {self._lengths[source]} tokens, not {length}")
+        check_prefix(source, length, self._lengths)
         if copied := self._cache.copy(source, destination, length):
             self._lengths[destination] = length
         return copied
@@ -116,7 +116,7 @@ class StockDecoder:
 
     def _check(self, rows: Sequence[Row]) -> None:
         if self.session is None:
-            raise ProviderError(f"The {self.name} has been closed. Load it again.")
+            raise closed(self)
         if len(rows) != 1:
             raise ValueError(f"the {self.name} takes one row a pass, not {len(rows)}")
         slot, start, tokens, num_logits, *_ = rows[0]
