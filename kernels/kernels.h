@@ -18,6 +18,9 @@ enum {
     BLOCK_ROWS = 64,     // rows that share one reading of the weights
     BLOCK_QUERIES = 32,  // queries that share one reading of the cache
     MAX_HEAD_SIZE = 512,
+    MAX_DELTA_SIZE = 256,          // of a key or a value of the delta rule
+    MAX_DELTA_MATRIX = 128 * 256,  // of both multiplied: a thread keeps one on its stack
+    MAX_EXPERTS = 1024,
     TOP_CANDIDATES = 64,
 };
 
@@ -55,26 +58,57 @@ typedef struct {
     float *outliers;  // [rows, CHUNK]
 } Block;
 
-// y = activation(norm(x) @ weights + bias) + residual
+// y = activation(norm(x) @ weights + bias) * scale + residual
 typedef struct {
     Size rows, inputs, outputs;
     const float *x;  // [rows, inputs]
     Norm norm;
     Weights weights;
-    const float *bias;  // [panels * PANEL], or NULL
+    const float *row_scales;  // [rows], or NULL: as if each row of x were multiplied by its own
+    const float *bias;        // [panels * PANEL], or NULL
     Activation activation;
     bool gated;             // a panel's first half is activated, and multiplies its second half
+    float alpha, limit;     // a limit clamps both halves, and gives gate * sigmoid(alpha * gate) * (up + 1)
+    float scale;            // 0 for none
     const float *residual;  // [rows, outputs], or NULL
     float *y;               // [rows, outputs]
     Block *blocks;          // scratch: one for every BLOCK_ROWS rows
 } Linear;
 
+// How a token's logits choose its experts and weigh them.
+typedef struct {
+    Size experts, top_k;
+    bool sigmoid;              // or else a softmax over all experts
+    bool normalized;           // the chosen weights sum to 1
+    const float *choice_bias;  // [experts], or NULL: added to the weights, but only to choose
+    const float *factors;      // [experts], or NULL: multiplies the weights last
+} Router;
+
+typedef struct {
+    int32_t expert;
+    float weight;
+    Size row;  // of the experts' results
+} Pick;
+
+// y = the weighted sum of each token's results * scale + residual
+typedef struct {
+    Size top_k, size;
+    const Pick *picks;      // [tokens, top_k]
+    const float *results;   // [tokens * top_k, size]
+    float scale;            // 0 for none
+    const float *residual;  // [tokens, size], or NULL
+    float *y;               // [tokens, size]
+} Mixture;
+
 // Causal grouped-query attention for a batch of sequences, each with its own number of new tokens.
 typedef struct {
     Size heads, kv_heads, head_size, capacity;
-    Size window;  // positions that a token sees, its own included; 0 for all
+    Size window;         // positions that a token sees, its own included; 0 for all
+    Size chunk;          // a token sees only its own chunk of so many positions; 0 for no chunks
+    bool bidirectional;  // a token also sees the later ones of its pass. Such a pass has no alternatives
     float scale;
-    float softcap;  // 0 for none
+    float softcap;       // 0 for none
+    const float *sinks;  // [heads]: a score without a value in each head's softmax, or NULL
     Size rotary_pairs;
     const float *cos, *sin;  // [positions, rotary_pairs]
     const float *qkv;        // [tokens, (heads + 2 * kv_heads) * head_size]
@@ -96,6 +130,29 @@ typedef struct {
     Token *tokens;
 } Sequence;
 
+// A causal convolution along a run: each slot's last inputs and its new ones, end to end.
+typedef struct {
+    Size taps, channels;  // it reads the first `channels` of a row
+    Size row_size, history_rows, tokens;
+    const float *history, *x;    // [history_rows, row_size] and [tokens, row_size]
+    const float *weight, *bias;  // [taps, channels] and [channels]
+    const int32_t *run;          // each place names a row of `history`, or after those of `x`
+    Size length;                 // of the run, without its padding
+} Convolution;
+
+static inline const float *row_at(const Convolution *c, Size place) {
+    Size row = c->run[place], token = row - c->history_rows;
+    return token < 0 ? c->history + row * c->row_size : c->x + token * c->row_size;
+}
+
+// The gated delta rule. A row is query, key, value, z, b and a. A head's matrix is [panels, key_size, PANEL].
+typedef struct {
+    Convolution convolution;
+    Size slots, heads, key_heads, key_size, value_size;
+    const float *a_log, *dt_bias;  // [heads]
+    float *y, *gate;               // [tokens, heads, value_size]
+} DeltaRule;
+
 // The steps, compiled for one instruction set. Each call is one thread's task.
 typedef struct {
     void (*normalize)(const Norm *, const float *x, Size size, float *y);
@@ -106,6 +163,11 @@ typedef struct {
     void (*embed)(const Weights *, Size token, Size size, float *y);
     float (*reduce_logits)(const float *logits, Size size, float inverse_temperature, float *top,
                            int32_t *ids);
+    void (*convolve)(const Convolution *, Size place, Size first, Size count, float *y);
+    void (*advance)(const DeltaRule *, Size head, Size place, const float *before, float *after);
+    void (*sigmoid)(const float *x, Size count, float *y);
+    void (*route)(const Router *, const float *logits, Pick *picks);
+    void (*mix)(const Mixture *, Size token);
 } Variant;
 
 // The variant of that name if this processor can run it, else NULL.

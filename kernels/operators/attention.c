@@ -16,6 +16,7 @@ enum {
     GATHER_INDEX,
     COS,
     SIN,
+    SINKS,
     INPUTS
 };
 
@@ -51,7 +52,8 @@ static const char *read_shapes(const Call *call, Attention *a) {
     REQUIRE(a->head_size <= MAX_HEAD_SIZE, "the heads are too large");
     REQUIRE(a->heads > 0 && a->heads < INT32_MAX && a->heads % a->kv_heads == 0,
             "the heads do not fit the cache");
-    REQUIRE(a->window >= 0, "the window is negative");
+    REQUIRE(a->window >= 0 && a->chunk >= 0, "the window is negative");
+    REQUIRE(!a->sinks || fits(&in[SINKS], FLOAT, SHAPE(a->heads)), "the sinks do not fit the heads");
     REQUIRE(fits(&in[QKV], FLOAT, SHAPE(FREE, (a->heads + 2 * a->kv_heads) * a->head_size)),
             "the projection does not fit the heads");
     if (a->cos) {
@@ -94,6 +96,7 @@ static const char *read_sequences(const Call *call, Job *job, Token *listed) {
             if (i >= 0 && i < width && rows[i] != row)
                 sequence->tokens[sequence->count++] = (Token){row, sequence->start + i};
         }
+        REQUIRE(!a->bidirectional || sequence->count == width, "a bidirectional row has alternatives");
         job->blocks =
             larger(job->blocks, divide_up(sequence->count * (a->heads / a->kv_heads), BLOCK_QUERIES));
         total += sequence->count;
@@ -132,6 +135,9 @@ static const char *run(Call *call) {
                .attention = {
                    .heads = call->attributes.heads,
                    .window = call->attributes.window,
+                   .chunk = call->attributes.chunk,
+                   .bidirectional = call->attributes.bidirectional,
+                   .sinks = in[SINKS].data,
                    .scale = call->attributes.scale,
                    .softcap = call->attributes.softcap,
                    .cos = in[COS].data,
@@ -148,12 +154,12 @@ static const char *run(Call *call) {
     return complaint;
 }
 
-#define ATTENTION(CACHE)                                                     \
-    {"Attention",                                                            \
-     COS,                                                                    \
-     INPUTS,                                                                 \
-     3,                                                                      \
-     {FLOAT, CACHE, CACHE, INT32, INT32, INT32, INT32, INT32, FLOAT, FLOAT}, \
-     {FLOAT, CACHE, CACHE},                                                  \
+#define ATTENTION(CACHE)                                                            \
+    {"Attention",                                                                   \
+     COS,                                                                           \
+     INPUTS,                                                                        \
+     3,                                                                             \
+     {FLOAT, CACHE, CACHE, INT32, INT32, INT32, INT32, INT32, FLOAT, FLOAT, FLOAT}, \
+     {FLOAT, CACHE, CACHE},                                                         \
      run}
 const Operator half_attention_operator = ATTENTION(HALF), float_attention_operator = ATTENTION(FLOAT);

@@ -1,4 +1,4 @@
-// specdec.Linear: a norm, a matrix product, a bias, an activation and a residual in one node.
+// specdec.Linear: a norm, a matrix product, a bias, an activation, a scale and a residual in one node.
 #include <stdlib.h>
 
 #include "node.h"
@@ -23,22 +23,12 @@ static void multiply(void *data, size_t task) {
 
 // The blocks and all their arrays, in one allocation.
 static Block *allocate_blocks(const Weights *weights, Size rows) {
-    enum { ALIGNMENT = 64 };
-    bool quantized = is_quantized(weights->format);
-    Size count = divide_up(rows, BLOCK_ROWS), groups = quantized ? weights->depth / weights->group : 0;
-    Size row_bytes = weights->depth * (quantized ? 1 : sizeof(float));
-    Size scratch = rows * (row_bytes + (CHUNK + 2 * groups) * sizeof(float));
-    Block *blocks = malloc(count * sizeof(Block) + ALIGNMENT + scratch);
+    Size count = divide_up(rows, BLOCK_ROWS);
+    Block *blocks = malloc(count * sizeof(Block) + CACHE_LINE + rows * row_bytes(weights));
     if (!blocks) return NULL;
-
-    char *values = (char *)(blocks + count);
-    values += -(uintptr_t)values % ALIGNMENT;
-    float *outliers = (float *)(values + rows * row_bytes), *steps = outliers + rows * CHUNK;
-    int32_t *totals = (int32_t *)(steps + rows * groups);
     for (Size row = 0; row < rows; row += BLOCK_ROWS)
         blocks[row / BLOCK_ROWS] =
-            (Block){smaller(BLOCK_ROWS, rows - row), values + row * row_bytes, steps + row * groups,
-                    totals + row * groups, outliers + row * CHUNK};
+            block_at(weights, next_line(blocks + count), row, smaller(BLOCK_ROWS, rows - row));
     return blocks;
 }
 
@@ -54,6 +44,7 @@ static const char *run(Call *call) {
                    .bias = in[BIAS].data,
                    .activation = call->attributes.activation,
                    .gated = call->attributes.gated,
+                   .scale = call->attributes.scale,
                    .residual = in[RESIDUAL].data,
                }};
     Linear *linear = &job.linear;

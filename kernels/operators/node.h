@@ -5,7 +5,7 @@
 #include "../kernels.h"
 #include "ort.h"
 
-enum { MAX_INPUTS = 10, MAX_OUTPUTS = 3 };
+enum { MAX_INPUTS = 19, MAX_OUTPUTS = 4 };
 
 typedef struct {
     void *data;  // NULL if the input is left out or empty
@@ -16,8 +16,10 @@ typedef struct {
 
 // The attributes of all the operators. One that a node lacks is 0.
 typedef struct {
-    int64_t output_size, gated, centred, heads, window;
+    int64_t output_size, gated, centred, heads, window, chunk, bidirectional;
     float epsilon, scale, softcap;
+    int64_t inner_size, top_k, sigmoid, normalized, weighs_input;
+    float alpha, limit;
     Activation activation;
 } Attributes;
 
@@ -38,8 +40,9 @@ typedef struct {
     const char *(*run)(Call *);  // returns what is wrong, or NULL
 } Operator;
 
-extern const Operator linear_operator, embedding_operator, norm_operator, logits_operator;
+extern const Operator linear_operator, embedding_operator, norm_operator, logits_operator, experts_operator;
 extern const Operator half_attention_operator, float_attention_operator;
+extern const Operator convolve_operator, delta_net_operator, sigmoid_operator;
 
 #define REQUIRE(condition, complaint)       \
     do {                                    \
@@ -73,6 +76,17 @@ const char *read_norm(const Call *call, const Tensor *inputs, Size size, Norm *n
 
 // From five inputs in a row: values, scales, factors, outliers and their weights. A row has `size` inputs.
 const char *read_weights(const Tensor *inputs, Size size, Weights *weights);
+
+static inline Size whole_lines(Size bytes) { return divide_up(bytes, CACHE_LINE) * CACHE_LINE; }
+static inline char *next_line(void *memory) { return (char *)memory + -(uintptr_t)memory % CACHE_LINE; }
+
+// The scratch memory that one row of activations takes before it meets these weights: whole cache lines.
+Size row_bytes(const Weights *weights);
+
+// The block of `rows` rows that starts `first` rows into that memory.
+Block block_at(const Weights *weights, char *scratch, Size first, Size rows);
+
+void copy_row(const Weights *weights, const Block *from, Size source, const Block *to, Size row);
 
 // Joins an operator to a variant, in the form that ONNX Runtime takes. It lasts as long as the process.
 const OrtCustomOp *describe(const Operator *operator, const Variant * variant);

@@ -125,10 +125,13 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
         for (Size from = 0; from < size; from += CHUNK)
             for (Size i = 0; i < smaller(CHUNK, size - from); i++)
                 queries[from / CHUNK][q][i] = query[from + i] * a->scale;
-        softmax[q] = (Softmax){.most = -INFINITY,
-                               .first = a->window ? larger(position + 1 - a->window, 0) : 0,
-                               .end = position + 1,
-                               .cached_end = position + (token < sequence->width)};
+        Size chunk_start = a->chunk ? position / a->chunk * a->chunk : 0;
+        Size last = a->bidirectional ? sequence->start + sequence->width - 1 : position;
+        softmax[q] = (Softmax){.lanes = {a->sinks ? 1 : 0},
+                               .most = a->sinks ? a->sinks[head] : -INFINITY,
+                               .first = larger(a->window ? position + 1 - a->window : 0, chunk_start),
+                               .end = last + 1,
+                               .cached_end = last + (token < sequence->width)};
         first = smaller(first, softmax[q].first / CHUNK * CHUNK), end = larger(end, softmax[q].end);
     }
     clear(mixed, count * size);

@@ -59,13 +59,27 @@ static TARGET void prepare_row(const Linear *linear, Size index) {
     }
 }
 
-// The bias, the activation, the gate and the residual, for one row of a panel.
+// gpt-oss's activation, of a gated panel's two halves.
+INLINE void activate_clamped(float *restrict sums, float alpha, float limit) {
+    for (Size i = 0; i < PANEL / 2; i++) {
+        float gate = sums[i] > limit ? limit : sums[i], up = sums[PANEL / 2 + i];
+        sums[i] = gate / (1 + exponential(-alpha * gate));
+        sums[PANEL / 2 + i] = (up > limit ? limit : up < -limit ? -limit : up) + 1;
+    }
+}
+
+// The bias, the activation, the gate, the scale and the residual, for one row of a panel.
 INLINE void finish_row(const Linear *linear, Size row, Size panel, float *restrict sums, const Size width) {
+    if (linear->row_scales)
+        for (Size i = 0; i < PANEL; i++) sums[i] *= linear->row_scales[row];
     if (linear->bias)
         for (Size i = 0; i < PANEL; i++) sums[i] += linear->bias[panel * PANEL + i];
-    activate(linear->activation, sums, width);
+    if (width < PANEL && linear->limit) activate_clamped(sums, linear->alpha, linear->limit);
+    else activate(linear->activation, sums, width);
     if (width < PANEL)
         for (Size i = 0; i < width; i++) sums[i] *= sums[width + i];
+    if (linear->scale)
+        for (Size i = 0; i < width; i++) sums[i] *= linear->scale;
 
     Size count = smaller(width, linear->outputs - panel * width),
          place = row * linear->outputs + panel * width;

@@ -3,7 +3,10 @@
 
 #include "attention.h"
 #include "embedding.h"
+#include "experts.h"
 #include "linear.h"
 #include "logits.h"
+#include "recurrent.h"
 
-const Variant VARIANT = {normalize, prepare_row, multiply_panel, store_head, attend, embed, reduce_logits};
+const Variant VARIANT = {normalize,     prepare_row, multiply_panel, store_head, attend, embed,
+                         reduce_logits, convolve,    advance,        sigmoid,    route,  mix};

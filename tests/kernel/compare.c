@@ -88,6 +88,8 @@ static void linear(const Variant *variant, int index, Format format) {
     if (below(2)) l.norm = some_norm(l.inputs);
     if (below(2)) l.bias = floats(l.weights.panels * PANEL, 1);
     if (below(2)) l.residual = floats(l.rows * l.outputs, 1);
+    if (below(2)) l.row_scales = floats(l.rows, 1), l.scale = 0.22f;
+    if (!below(3)) l.alpha = 1.702f, l.limit = 3;
     l.y = array(l.rows * l.outputs * sizeof(float));
 
     Size blocks = divide_up(l.rows, BLOCK_ROWS), depth = l.weights.depth;
@@ -115,6 +117,8 @@ static void attention(const Variant *variant, int index, Format format) {
          start = below(3) ? below(150) : 0;
     a.heads = a.kv_heads * group, a.capacity = divide_up(start + width, PANEL) * PANEL;
     a.window = below(2) ? 1 + below(80) : 0;
+    a.chunk = below(3) ? 0 : 1 + below(100);
+    a.sinks = below(3) ? NULL : floats(a.heads, 3);
     a.softcap = below(3) ? 0 : 5;
     a.rotary_pairs = below(3) * a.head_size / 4;
     if (a.rotary_pairs) {
@@ -122,6 +126,7 @@ static void attention(const Variant *variant, int index, Format format) {
         a.sin = floats((start + width) * a.rotary_pairs, 1);
     }
     Size cache = a.kv_heads * a.capacity * a.head_size, count = width + below(4);
+    a.bidirectional = count == width && index % 2;
     Size results = count * a.heads * a.head_size;
     a.qkv = floats(count * (a.heads + 2 * a.kv_heads) * a.head_size, 3);
     a.keys = numbers(format, cache, 3);
@@ -156,14 +161,83 @@ static void row_steps(const Variant *variant, int index, Format format) {
     record(ids, count * sizeof(int32_t));
 }
 
+static void experts(const Variant *variant, int index, Format format) {
+    Router router = {.experts = index ? 1 + below(140) : MAX_EXPERTS, .sigmoid = below(2)};
+    router.top_k = 1 + below(smaller(router.experts, 10)), router.normalized = below(2);
+    if (below(2)) router.choice_bias = floats(router.experts, 0.1f);
+    if (below(2)) router.factors = floats(router.experts, 2);
+    Pick *picks = array(router.top_k * sizeof(Pick));
+    variant->route(&router, floats(router.experts, index % 2 ? 4 : 100), picks);
+    for (Size i = 0; i < router.top_k; i++) picks[i].row = below(router.top_k);
+    record(picks, router.top_k * sizeof(Pick));
+
+    Mixture mixture = {.top_k = router.top_k, .size = 1 + below(200), .picks = picks};
+    mixture.results = floats(router.top_k * mixture.size, 3);
+    if (below(2)) mixture.scale = 0.22f;
+    if (below(2)) mixture.residual = floats(mixture.size, 1);
+    mixture.y = array(mixture.size * sizeof(float));
+    variant->mix(&mixture, 0);
+    record(mixture.y, mixture.size * sizeof(float));
+}
+
+// A run of `length` places, each of which names any row of the history or of the tokens.
+static Convolution some_convolution(Size channels, Size row_size, Size length) {
+    Convolution c = {.taps = 1 + below(4), .channels = channels, .row_size = row_size};
+    c.history_rows = 1 + below(4), c.tokens = 1 + below(4), c.length = c.taps - 1 + length;
+    c.history = floats(c.history_rows * row_size, 3);
+    c.x = floats(c.tokens * row_size, 3);
+    c.weight = floats(c.taps * channels, 1);
+    c.bias = floats(channels, 1);
+    int32_t *run = array(c.length * sizeof(int32_t));
+    for (Size i = 0; i < c.length; i++) run[i] = (int32_t)below(c.history_rows + c.tokens);
+    c.run = run;
+    return c;
+}
+
+static void gates(const Variant *variant, int index, Format format) {
+    Size channels = 1 + below(200), first = below(channels), count = channels - first;
+    Convolution c = some_convolution(channels, channels + below(3), 1);
+    float *y = array(count * sizeof(float));
+    variant->convolve(&c, c.length - 1, first, count, y);
+    record(y, count * sizeof(float));
+    variant->sigmoid(floats(count, index % 2 ? 4 : 200), count, y);
+    record(y, count * sizeof(float));
+}
+
+static void delta_rule(const Variant *variant, int index, Format format) {
+    static const Size sizes[][2] = {{128, MAX_DELTA_SIZE}, {MAX_DELTA_SIZE, 128}};
+    DeltaRule d = {.slots = 1, .key_heads = 1 + below(2)};
+    d.heads = d.key_heads * (1 + below(2));
+    d.key_size = index < 2 ? sizes[index][0] : 1 + below(40);
+    d.value_size = index < 2 ? sizes[index][1] : 1 + below(80);
+    Size values = d.heads * d.value_size, channels = 2 * d.key_heads * d.key_size + values;
+    d.convolution = some_convolution(channels, channels + values + 2 * d.heads, 3);
+    d.a_log = floats(d.heads, 4);
+    d.dt_bias = floats(d.heads, index % 2 ? 2 : 100);
+    Size outputs = d.convolution.tokens * values * sizeof(float), cells = d.key_size * d.value_size;
+    d.y = array(outputs);
+    d.gate = array(outputs);
+    float *matrix = floats(cells, 1), *copy = array(cells * sizeof(float));
+    Size head = below(d.heads), place = d.convolution.taps - 1;
+    variant->advance(&d, head, place, matrix, matrix);  // a settled position, and two open ones
+    variant->advance(&d, head, place + 1, matrix, copy);
+    variant->advance(&d, head, place + 2, copy, copy);
+    record(matrix, cells * sizeof(float));
+    record(copy, cells * sizeof(float));
+    record(d.y, outputs);
+    record(d.gate, outputs);
+}
+
 static const struct {
     const char *name;
     void (*run)(const Variant *, int, Format);
     Format format;
 } kinds[] = {
-    {"linear", linear, INT4},          {"linear", linear, INT8},          {"linear", linear, FLOAT16},
-    {"linear", linear, FLOAT32},       {"attention", attention, FLOAT16}, {"attention", attention, FLOAT32},
-    {"row steps", row_steps, FLOAT32},
+    {"linear", linear, INT4},          {"linear", linear, INT8},
+    {"linear", linear, FLOAT16},       {"linear", linear, FLOAT32},
+    {"attention", attention, FLOAT16}, {"attention", attention, FLOAT32},
+    {"row steps", row_steps, FLOAT32}, {"experts", experts, FLOAT32},
+    {"gates", gates, FLOAT32},         {"delta rule", delta_rule, FLOAT32},
 };
 enum { KINDS = sizeof kinds / sizeof kinds[0] };
 

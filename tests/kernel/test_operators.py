@@ -56,6 +56,8 @@ class Node:
         others = {
             "Attention": [types.get("keys", 1)] * 2,
             "ReduceLogits": [TensorProto.INT32, TensorProto.FLOAT],
+            "Convolve": [TensorProto.FLOAT],
+            "DeltaNet": [TensorProto.FLOAT] * 3,
         }
         outputs = {f"y{i}": kind for i, kind in enumerate([TensorProto.FLOAT, *others.get(self.kind, [])])}
         names = [name * (name in feed) for name in self.inputs]
@@ -92,6 +94,31 @@ LINEAR = Node(
 EMBEDDING = Node("Embedding", {"ids": ints([0, 63, 17]), **WEIGHTS}, {"output_size": 100})
 NORMALIZE = Node("Norm", {"x": normal(5, 100), **NORM}, {"epsilon": 1e-5, "centred": 1})
 LOGITS = Node("ReduceLogits", {"logits": normal(3, 259), "inverse_temperature": abs(normal(3, 1))}, {})
+# Five experts of 100 by 40. With 150 tokens, some get more than one block of rows.
+EXPERTS = Node(
+    "Experts",
+    {
+        "x": normal(150, 100),
+        "logits": normal(150, 5) + np.float32([2, 0, 0, -9, 0]),
+        "up": RANDOM.integers(256, size=(15, 32, 32, 4), dtype=np.uint8),
+        "up_scales": normal(15, 2, 32, dtype=np.float16) / 500,
+        "up_factors": normal(128),
+        "up_outliers": ints([3, 99]),
+        "up_outlier_weights": normal(15, 2, 32, dtype=np.float16),
+        "down": RANDOM.integers(256, size=(5, 4, 8, 32, 4), dtype=np.uint8),
+        "down_scales": normal(5, 4, 1, 32, dtype=np.float16) / 50,
+        "down_factors": normal(5, 64),
+        "down_outliers": ints([[7], [0], [39], [1], [20]]),
+        "down_outlier_weights": normal(5, 4, 1, 32, dtype=np.float16),
+        "up_bias": normal(5, 96),
+        "down_bias": normal(5, 128),
+        "choice_bias": None,
+        "factors": normal(5),
+        **NORM,
+        "residual": normal(150, 100),
+    },
+    {"inner_size": 40, "top_k": 2, "activation": "silu", "epsilon": 1e-5, "centred": 1, "scale": 0.25},
+)
 ANGLES = normal(160, 4)
 # Three slots: 150 tokens from the start, an idle one, and 2 tokens after a past of 70.
 ATTENTION = Node(
@@ -155,6 +182,40 @@ def test_a_row_depends_neither_on_its_neighbours_nor_on_the_threads():
         assert (LINEAR.changed(x=x[rows], residual=residual[rows]).run(threads=1)[0] == whole[rows]).all()
     (spoiled,) = LINEAR.changed(x=x, weight=None, norm_bias=None).run()
     assert np.isnan(spoiled[:2]).all() and np.isfinite(spoiled[2:]).all()
+
+
+def test_experts_give_the_sum_of_each_chosen_ones_linear_layers():
+    given, (mixed,) = EXPERTS.inputs, EXPERTS.run()
+    weights = np.exp(given["logits"]) / np.exp(given["logits"]).sum(axis=1, keepdims=True)
+    weights *= (weights >= np.sort(weights)[:, -2:-1]) * given["factors"]
+    expected = given["residual"].astype(float)
+    for expert in range(5):
+        up, down = ([given[name] for name in given if name.startswith(side)] for side in ("up", "down"))
+        up = [array[3 * expert : 3 * expert + 3] if array.ndim > 1 else array for array in up[:5]]
+        up = dict(zip(WEIGHTS, up, strict=True)) | {"bias": given["up_bias"][expert]}
+        (inner,) = LINEAR.changed(x=given["x"], **up, residual=None, output_size=40).run()
+        down = {name: array[expert] for name, array in zip([*WEIGHTS, "bias"], down, strict=True)}
+        bare = dict.fromkeys([*NORM, "residual", "activation", "gated"])
+        (result,) = LINEAR.changed(x=inner, **down, **bare, output_size=100).run()
+        expected += 0.25 * weights[:, expert, None] * result
+    np.testing.assert_allclose(mixed, expected, rtol=1e-5, atol=1e-4)
+
+
+def test_a_token_among_experts_depends_neither_on_its_neighbours_nor_on_the_threads():
+    (whole,), by_token = EXPERTS.run(threads=3), {n: EXPERTS.inputs[n] for n in ("x", "logits", "residual")}
+    for rows in (slice(149, 150), slice(3, 11), slice(40, 120)):
+        part = EXPERTS.changed(**{name: array[rows] for name, array in by_token.items()})
+        np.testing.assert_array_equal(part.run(threads=1)[0], whole[rows])
+    logits = by_token["logits"].copy()
+    logits[0], logits[1, 2], logits[2, 4], logits[3] = np.nan, -np.nan, np.inf, -np.inf
+    (spoiled,) = EXPERTS.changed(logits=logits).run()
+    assert np.isnan(spoiled[:4]).all() and (spoiled[4:] == whole[4:]).all()
+
+
+def test_a_tie_goes_to_the_lowest_expert():
+    tied, apart = (np.tile(np.float32([0, 1, 1, last, 0]), (150, 1)) for last in (1, 0))
+    node = EXPERTS.changed(sigmoid=1)
+    np.testing.assert_array_equal(node.changed(logits=tied).run()[0], node.changed(logits=apart).run()[0])
 
 
 def test_a_norm():
@@ -242,6 +303,16 @@ def test_one_bad_logit_makes_the_denominator_nan(poison, position):
         (LINEAR, {"residual": normal(1, 30)}, "residual does not fit"),
         (LINEAR, {"output_size": 33}, "do not fit the outputs"),
         (LINEAR, {"activation": "a name longer than any buffer for it"}, "unknown activation"),
+        (EXPERTS, {"logits": normal(149, 5)}, "logits do not fit"),
+        (EXPERTS, {"logits": normal(150, 1025)}, "too many experts"),
+        (EXPERTS, {"top_k": 6}, "top_k does not fit"),
+        (EXPERTS, {"choice_bias": normal(4)}, "bias or factors do not fit"),
+        (EXPERTS, {"inner_size": 49}, "up projections do not fit"),
+        (EXPERTS, {"down": None}, "weights do not fit the inputs"),
+        (EXPERTS, {"down_factors": normal(4, 64)}, "weights do not fit the experts"),
+        (EXPERTS, {"down_outliers": ints([[0], [0], [0], [0], [40]])}, "no input"),
+        (EXPERTS, {"down_bias": normal(5, 100)}, "bias does not fit"),
+        (EXPERTS, {"residual": normal(150, 99)}, "residual does not fit"),
         (EMBEDDING, {"ids": ints([64])}, "outside the table"),
         (EMBEDDING, {"ids": ints([-1])}, "outside the table"),
         (LOGITS, {"inverse_temperature": normal(2, 1)}, "temperatures do not fit"),
@@ -280,11 +351,12 @@ def damaged(value, chance):
 
 @pytest.mark.filterwarnings("ignore:.*encountered in cast")
 @pytest.mark.parametrize(
-    "node", [LINEAR, EMBEDDING, NORMALIZE, LOGITS, ATTENTION], ids=lambda node: node.kind
+    "node", [LINEAR, EMBEDDING, NORMALIZE, LOGITS, ATTENTION, EXPERTS], ids=lambda node: node.kind
 )
 def test_random_damage_ends_in_a_result_or_an_error(node):
     chance, parts, results = random.Random(0), node.inputs | node.attributes, 0
     parts |= {"window": 9} if node is ATTENTION else {}
+    parts |= {"choice_bias": normal(5)} if node is EXPERTS else {}
     for _ in range(200):
         changes = {
             name: damaged(parts[name], chance) for name in chance.sample(list(parts), chance.randint(1, 2))
