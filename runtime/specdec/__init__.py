@@ -11,7 +11,7 @@ from specdec.errors import (
     ProviderError,
     SpecdecError,
 )
-from specdec.results import Chunk, Result, Stats, TokenLogprobs
+from specdec.results import Chunk, Result, Stats, TokenLogprobs, ToolCall, ToolCallDelta
 
 if TYPE_CHECKING:
     from specdec.engine import Engine
@@ -31,6 +31,8 @@ __all__ = [
     "Stats",
     "Stream",
     "TokenLogprobs",
+    "ToolCall",
+    "ToolCallDelta",
 ]
 
 # These bring in NumPy and ONNX Runtime, which `specdec --help` should not wait for.

@@ -13,6 +13,8 @@ Ids = NDArray[np.integer]
 
 TOP_CANDIDATES = 64
 """How many of the largest logits a graph reports for each position."""
+ANY_LENGTH = 1 << 31
+"""The `max_rollback` of a model that has only keys and values."""
 
 
 class Alternative(NamedTuple):
@@ -49,8 +51,6 @@ class Scores(NamedTuple):
     """The whole row of one position. On a device this is a copy over the bus."""
     on_device: bool = False
     """A whole row is dear, so it is worth some work to do without."""
-    hidden_states: Floats | None = None
-    """[tokens of all rows, size], for drafters that read them. None where the graph gives none."""
 
 
 class Model(Protocol):
@@ -68,6 +68,8 @@ class Model(Protocol):
     """Tokens in one pass, all rows together, each counted as `padded` says."""
     max_logits: int
     """Scored positions in one pass, all rows together."""
+    max_rollback: int
+    """How many of a slot's last tokens can be taken back at no cost, unless settled. No draft is longer."""
 
     @property
     def takes_alternatives(self) -> bool:
@@ -84,6 +86,48 @@ class Model(Protocol):
 
     def release(self, slot: int) -> None:
         """Empty a slot, and hand its memory back where that is possible."""
+
+    def resume_point(self, slot: int, length: int) -> int:
+        """The last position, up to `length`, at which a row can start without earlier tokens being reread."""
+
+    def settle(self, slot: int, length: int) -> None:
+        """Promise that the first `length` tokens will stay after the next pass, which saves work."""
+
+    def snapshot(self, slot: int) -> None:
+        """Keep the slot's end, and the tokens that could now be taken back, as resume points for later."""
+
+
+class Head(NamedTuple):
+    """A drafting head. Beside each token, its model reads the target's hidden state at that position.
+
+    Its `Scores.top_ids` are the target's tokens, even where its logits cover only some of those.
+    """
+
+    model: Model
+    keep: Callable[[int, Alternative], None]
+    """Tells the backend that this alternative of the target's last pass, in this slot, was chosen."""
+    block: int = 0
+    """The tokens that end a row, if it drafts a block at a time: the text's last, and then masks."""
+    guesses: int = 1
+    """How many a pass gives for one sequence."""
+    mask_token: int = 0
+    context_offset: int = 0
+    """Added to the ids before a block, of which only the hidden states are read."""
+
+
+class RollsBackByLength:
+    """The rollback of a `Model` that has only keys and values: every position is a resume point."""
+
+    max_rollback = ANY_LENGTH
+
+    def resume_point(self, slot: int, length: int) -> int:
+        return length
+
+    def settle(self, slot: int, length: int) -> None:
+        pass
+
+    def snapshot(self, slot: int) -> None:
+        pass
 
 
 def fitting(model: Model, tokens: int, room: int) -> int:

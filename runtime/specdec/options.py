@@ -5,9 +5,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from specdec.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from specdec.text.prediction import Prediction
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 """Text to complete as it is, chat messages, or token ids."""
@@ -15,8 +18,11 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 Speculate = Literal["auto", "off", "draft", "lookup"] | str
 """Or the name of any other drafter."""
 
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
 MAX_DRAFT_TOKENS = 31
 MAX_LOGPROBS = 20
+MAX_PREDICTION_CHARACTERS = 1 << 18
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MIN_TEMPERATURE = 1e-6
@@ -39,6 +45,8 @@ class RequestOptions(TypedDict, total=False):
     """The keyword arguments of `Engine.generate` and its kin. docs/python.md explains each."""
 
     max_tokens: int | None
+    min_tokens: int | None
+    ignore_eos: bool | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
@@ -54,13 +62,20 @@ class RequestOptions(TypedDict, total=False):
     draft_tokens: int | None
     timeout: float | None
     logprobs: int | None
+    prompt_logprobs: int | None
     json_schema: Mapping[str, Any] | str | None
     regex: str | None
     grammar: str | None
     tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    reasoning_budget: int | None
+    continue_final_message: bool | None
     template_args: Mapping[str, Any] | None
     cache_key: str | None
     group: str | None
+    prediction: str | None
 
 
 @dataclass(frozen=True)
@@ -68,6 +83,8 @@ class Options:
     """A request's options with every gap filled."""
 
     max_tokens: int | None = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -83,13 +100,22 @@ class Options:
     draft_tokens: int | None = None
     timeout: float | None = None
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     json_schema: Mapping[str, Any] | str | None = None
     regex: str | None = None
     grammar: str | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    reasoning_budget: int | None = None
+    continue_final_message: bool = False
     template_args: Mapping[str, Any] | None = None
     cache_key: str | None = None
     group: str | None = None
+    prediction: str | None = None
+    predicted: "Prediction | None" = None
+    """`prediction` in the target's tokens. Request validation fills it in."""
 
     @classmethod
     def resolve(cls, given: RequestOptions, defaults: SamplingDefaults) -> "Options":
@@ -112,7 +138,10 @@ class Options:
         return self.temperature < MIN_TEMPERATURE or self.top_k == 1
 
     def __post_init__(self) -> None:
-        check_number("max_tokens", self.max_tokens, 1, whole=True)
+        check_number("max_tokens", self.max_tokens, 0, whole=True)
+        most = math.inf if self.max_tokens is None else self.max_tokens
+        check_number("min_tokens", self.min_tokens, 0, most, whole=True)
+        check_number("prompt_logprobs", self.prompt_logprobs, 0, MAX_LOGPROBS, whole=True)
         check_number("temperature", self.temperature, 0, 1e6)
         check_number("top_k", self.top_k, 0, whole=True)
         check_number("top_p", self.top_p, 0, 1)
@@ -125,33 +154,60 @@ class Options:
         check_number("draft_tokens", self.draft_tokens, 0, MAX_DRAFT_TOKENS, whole=True)
         check_number("timeout", self.timeout, 0, 1e9)
         check_number("logprobs", self.logprobs, 0, MAX_LOGPROBS, whole=True)
+        check_number("reasoning_budget", self.reasoning_budget, 0, 2**31, whole=True)
         self._check_types()
+        if self.reasoning_effort not in (None, *REASONING_EFFORTS):
+            known = ", ".join(REASONING_EFFORTS)
+            raise InvalidRequest(
+                f"reasoning_effort must be one of {known}, not {self.reasoning_effort!r:.40}."
+            )
         self._check_stop()
+        self._check_prediction()
         for token, bias in (self.logit_bias or {}).items():
             check_number("A token id in logit_bias", token, 0, whole=True, required=True)
             check_number("A value in logit_bias", bias, -100, 100, required=True)
         if self.speculate == "off" and self.draft_tokens:
             raise InvalidRequest('draft_tokens has no use with speculate="off". Leave one of them out.')
+        if self.tool_choice not in ("auto", "none") and not self.tools:
+            raise InvalidRequest("tool_choice demands a call, but there are no tools. Give some.")
         if sum(rule is not None for rule in (self.json_schema, self.regex, self.grammar)) > 1:
             raise InvalidRequest("Give only one of json_schema, regex and grammar.")
 
     def _check_types(self) -> None:
         expected: dict[str, tuple[tuple[type, ...], str]] = {
+            "ignore_eos": ((bool,), "True or False"),
             "logit_bias": ((Mapping,), "a dict from token id to bias"),
             "stop": ((list, tuple), "a string or a list of strings"),
             "json_schema": ((Mapping, str), "a dict or JSON text"),
             "regex": ((str,), "a string"),
             "grammar": ((str,), "a string"),
             "tools": ((list, tuple), "a list of tool descriptions"),
+            "tool_choice": ((str,), '"auto", "none", "required" or the name of a tool'),
+            "parallel_tool_calls": ((bool,), "True or False"),
+            "continue_final_message": ((bool,), "True or False"),
             "template_args": ((Mapping,), "a dict"),
             "cache_key": ((str,), "a string"),
             "speculate": ((str,), "auto, off or the name of a drafter"),
             "group": ((str,), "a string"),
+            "prediction": ((str,), "a string"),
         }
         for name, (kinds, description) in expected.items():
             value = getattr(self, name)
             if value is not None and not isinstance(value, kinds):
                 raise InvalidRequest(f"{name} must be {description}, not {type(value).__name__}.")
+
+    def _check_prediction(self) -> None:
+        text = self.prediction or ""
+        if len(text) > MAX_PREDICTION_CHARACTERS:
+            raise InvalidRequest(
+                f"prediction has {len(text)} characters. Give at most {MAX_PREDICTION_CHARACTERS}."
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequest(
+                f"prediction holds the lone surrogate {text[error.start]!a}. Check its source's encoding."
+            ) from error
 
     def _check_stop(self) -> None:
         if len(self.stop) > MAX_STOP_STRINGS:

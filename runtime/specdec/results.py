@@ -1,7 +1,7 @@
 """What a request gives back."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class TokenLogprobs(NamedTuple):
@@ -11,6 +11,24 @@ class TokenLogprobs(NamedTuple):
     logprob: float
     top: tuple[tuple[int, float], ...]
     """(token id, log probability) of the likeliest tokens, as many as `logprobs` asked for."""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """A JSON object, as text. It can be cut short, as by `max_tokens`."""
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """A piece of the call at `index`. Only a call's first piece has its `id` and `name`."""
+
+    index: int
+    id: str | None = None
+    name: str | None = None
+    arguments: str = ""
 
 
 @dataclass
@@ -28,7 +46,7 @@ class Stats:
     tokens_per_second: float = 0.0
     """From the first token to the last, so a draft model's prefill counts and the target's does not."""
     drafted_by: dict[str, int] = field(default_factory=dict)
-    """Guesses by drafter: "draft", "lookup", "grammar"."""
+    """Guesses by drafter: "draft", "head", "lookup", "prediction", "grammar"."""
     accepted_by: dict[str, int] = field(default_factory=dict)
     draft_lengths: dict[int, int] = field(default_factory=dict)
     """How many rounds verified each number of guesses."""
@@ -36,6 +54,13 @@ class Stats:
     """Rounds in which the draft model ran beside the target."""
     preemptions: int = 0
     """How often the request gave way to others, for memory or for a fair share of the slots."""
+    first_drafted_by: dict[str, int] = field(default_factory=dict)
+    """By drafter: the rounds whose first guess was its own."""
+    first_accepted_by: dict[str, int] = field(default_factory=dict)
+    accepted_prediction_tokens: int = 0
+    """Tokens of the request's `prediction` that appear in the answer. Set when the request ends."""
+    rejected_prediction_tokens: int = 0
+    """The rest of its tokens."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +70,19 @@ class Chunk:
     text: str
     token_ids: list[int]
     origins: list[str] = field(default_factory=list)
-    """For each token: the drafter whose guess was accepted ("draft", "lookup", "grammar"), or
+    """For each token: the drafter whose guess was accepted (such as "draft" or "lookup"), or
     "corrected" (in place of a rejected guess), "bonus" (after a full acceptance), "target" (no guesses)."""
     pieces: list[str] = field(default_factory=list)
     """For each token, the text that it released. They join to `text`."""
     rejected: list[int] = field(default_factory=list)
     """The guesses that the round threw away, if they stood where its last token stands."""
     logprobs: list[TokenLogprobs] | None = None
+    content: str = ""
+    """What the chunk adds to `Result.content`. Within a chunk, reasoning comes first and calls last."""
+    reasoning: str = ""
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    """`Result.prompt_logprobs`, in the first chunk alone."""
 
 
 @dataclass(frozen=True)
@@ -62,3 +93,20 @@ class Result:
     """One of "stop", "length", "cancelled" or "timeout". More may come."""
     stats: Stats
     logprobs: list[TokenLogprobs] | None = None
+    content: str = ""
+    """The answer without reasoning and tool calls. For a prompt that is no chat, all of `text`."""
+    reasoning: str = ""
+    reasoning_tokens: int = 0
+    """How many of `token_ids` went into reasoning, its markers included."""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    """For each token of the prompt but the first, which nothing predicts."""
+
+    def as_message(self) -> dict[str, Any]:
+        """The assistant's turn, to append to the chat."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.content} | {k: v for k, v in optional.items() if v}

@@ -6,7 +6,7 @@ A fused graph writes it in place. A standard graph reads one copy and writes ano
 import contextlib
 import math
 import mmap
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,6 +20,26 @@ def cache_names(layers: int, paged: bool = False) -> list[tuple[str, str]]:
     parts = [f"{layer}.{part}" for layer in range(layers) for part in ("key", "value")]
     past, present = ("past_blocks", "present_blocks") if paged else ("past_key_values", "present")
     return [(f"{past}.{part}", f"{present}.{part}") for part in parts]
+
+
+class CacheTensor(NamedTuple):
+    """The keys, or the values, of one layer."""
+
+    names: list[tuple[str, str]]
+    """(input, output) of that layer, and of each that shares its buffers."""
+    heads: int
+    head_size: int
+
+
+def cache_tensors(shape: CacheShape, paged: bool = False) -> list[CacheTensor]:
+    """The buffers that a cache needs."""
+    tensors: dict[int, CacheTensor] = {}
+    layers = shape.each_layer
+    for index, pair in enumerate(cache_names(shape.layers, paged)):
+        layer = layers[index // 2]
+        owner = index if layer.shares is None else 2 * layer.shares + index % 2
+        tensors.setdefault(owner, CacheTensor([], layer.heads, layer.head_size)).names.append(pair)
+    return list(tensors.values())
 
 
 class Cache(Protocol):
@@ -43,23 +63,26 @@ class HostCache:
     """A KV cache in anonymous mappings, whose pages take memory only once a token is written to them."""
 
     def __init__(self, shape: CacheShape, slots: int, capacity: int, sides: int) -> None:
-        self._names = cache_names(shape.layers)
+        self._tensors = cache_tensors(shape)
         self._type = ONNX_TYPES[shape.dtype]
-        dimensions = (sides, slots, shape.heads, capacity, shape.head_size)
+        sizes = [(sides, slots, heads, capacity, head_size) for _, heads, head_size in self._tensors]
         storage = np.dtype(STORAGE[shape.dtype])
-        self._maps = [_reserve(math.prod(dimensions) * storage.itemsize) for _ in self._names]
-        self._arrays = [np.frombuffer(pages, storage).reshape(dimensions) for pages in self._maps]
+        self._maps = [reserve_pages(math.prod(size) * storage.itemsize) for size in sizes]
+        self._arrays = [
+            np.frombuffer(pages, storage).reshape(size) for pages, size in zip(self._maps, sizes, strict=True)
+        ]
 
     def span(self, first: int, last: int) -> range:
         return range(first, last + 1)  # slots are contiguous, so a lone request pays for no idle one
 
     def bind(self, binding: Any, span: range, side: int) -> None:
-        for (past, present), array in zip(self._names, self._arrays, strict=True):
+        for tensor, array in zip(self._tensors, self._arrays, strict=True):
             shape = (len(span), *array.shape[2:])
             base = array.ctypes.data + span.start * array.strides[1]
             written = (side + 1) % len(array)
-            binding.bind_input(past, "cpu", 0, self._type, shape, base + side * array.strides[0])
-            binding.bind_output(present, "cpu", 0, self._type, shape, base + written * array.strides[0])
+            for past, present in tensor.names:
+                binding.bind_input(past, "cpu", 0, self._type, shape, base + side * array.strides[0])
+                binding.bind_output(present, "cpu", 0, self._type, shape, base + written * array.strides[0])
 
     def copy(self, source: tuple[int, int], destination: tuple[int, int], length: int) -> bool:
         length += -length % PANEL  # our CPU kernel interleaves the keys of that many positions
@@ -89,11 +112,11 @@ class DeviceCache:
     def __init__(
         self, shape: CacheShape, slots: int, capacity: int, sides: int, device: Device, rows: int
     ) -> None:
-        self._names = cache_names(shape.layers)
+        self._tensors = cache_tensors(shape)
         self._device, self._dtype, self._rows = device, shape.dtype, rows
-        dimensions = (rows, shape.heads, capacity, shape.head_size)
+        sizes = [(rows, heads, capacity, head_size) for _, heads, head_size in self._tensors]
         self._groups = [  # [group of `rows` slots][side][tensor]
-            [[device.reserve(dimensions, shape.dtype) for _ in self._names] for _ in range(sides)]
+            [[device.reserve(size, shape.dtype) for size in sizes] for _ in range(sides)]
             for _ in range(slots // rows)
         ]
         for slot in range(0, slots, rows):  # a masked position still counts as 0 * x, and x could be NaN
@@ -105,10 +128,11 @@ class DeviceCache:
 
     def bind(self, binding: Any, span: range, side: int) -> None:
         sides = self._groups[span.start // self._rows]
-        pairs = zip(self._names, sides[side], sides[(side + 1) % len(sides)], strict=True)
-        for (past, present), read, written in pairs:
-            binding.bind_ortvalue_input(past, read)
-            binding.bind_ortvalue_output(present, written)
+        buffers = zip(self._tensors, sides[side], sides[(side + 1) % len(sides)], strict=True)
+        for tensor, read, written in buffers:
+            for past, present in tensor.names:
+                binding.bind_ortvalue_input(past, read)
+                binding.bind_ortvalue_output(present, written)
 
     def copy(self, source: tuple[int, int], destination: tuple[int, int], length: int) -> bool:
         return False
@@ -122,7 +146,7 @@ class DeviceCache:
                 self._device.clear(value, self._dtype)
 
 
-def _reserve(size: int) -> mmap.mmap:
+def reserve_pages(size: int) -> mmap.mmap:
     # Private: the default is shared memory, which MADV_DONTNEED does not free.
     pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     # Each head starts a run of its own, so huge pages would make one token cost 2 MB a head.

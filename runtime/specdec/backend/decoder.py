@@ -1,5 +1,6 @@
 """`specdec.model.Model` over a graph whose cache has a whole context for each slot, on any provider."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from specdec.backend.cache import Cache
-from specdec.backend.graph import Shape
+from specdec.backend.features import Features
+from specdec.backend.graph import Shape, StateSizes
 from specdec.backend.padding import Padding
 from specdec.backend.providers import CAPTURED_WIDTHS, Provider
 from specdec.backend.rows import all_tokens, check_prefix, check_row, closed, positions_up_to
@@ -16,7 +18,7 @@ from specdec.backend.session import translate
 from specdec.backend.settings import MAX_LOGITS, LoadSettings
 from specdec.backend.step import Step
 from specdec.bundle import ModelEntry, Variant
-from specdec.model import Row, Scores
+from specdec.model import RollsBackByLength, Row, Scores
 
 MAX_STEPS = 256
 """How many IO bindings are kept, not counting captured ones. Batches come in far more shapes."""
@@ -25,7 +27,7 @@ CAPTURED_KEYS = (1024, 4096)
 _DEVICE_LOGITS = (*CAPTURED_WIDTHS, 32, MAX_LOGITS)  # each has its own buffer of logits
 
 
-class Decoder:
+class Decoder(RollsBackByLength):
     """A model whose cache has a whole context for each slot. Not thread-safe: one scheduler owns it."""
 
     def __init__(
@@ -48,6 +50,8 @@ class Decoder:
         self.context_length = settings.context_of(entry)
         self.cache_dtype: str = variant.cache.dtype
         self.kernel: str | None = None
+        self.features: Features | None = None
+        """Set before the first pass, for a head and for its target."""
         self.width_invariant = self.reproducible = False
         self.captured_widths: tuple[int, ...] = provider.captured_widths if capture else ()
         self._runner, self._cache, self._rows, self.meter = runner, cache, rows, runner.meter
@@ -156,7 +160,12 @@ class Decoder:
 
     def _run(self, step: Step, rows: Sequence[Row], num_logits: int) -> Scores:
         try:
-            scores = step.run(num_logits)
+            if self.features is None:
+                scores = step.run(num_logits)
+            else:
+                self.features.before(rows, self.padded)
+                scores = step.run(num_logits)
+                self.features.after(rows, self.padded)
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             for row in rows:  # the pass may have written anything from `start` on
                 self._lengths[row.slot] = row.start
@@ -175,6 +184,8 @@ class Decoder:
         sides = self._sides
         if not self._cache.copy((source, sides[source]), (destination, sides[destination]), length):
             return False
+        if self.features:
+            self.features.copy_prefix(source, destination, length)
         self._lengths[destination] = length
         return True
 
@@ -184,6 +195,8 @@ class Decoder:
             self._spoiled.remove(slot)
             self._cache.clear(slot)
         self._cache.release(slot)
+        if self.features:
+            self.features.release(slot)
 
     def close(self) -> None:
         """Free the weights and the cache now. Bindings go first: they point into both."""
@@ -191,12 +204,13 @@ class Decoder:
             return
         for steps in (self._lone_steps, self._steps, self._captured):
             steps.clear()
-        self.session = None
+        self.session = self.features = None
         del self._cache
         self._runner.close()
         del self._runner
 
-    def _step_for(self, rows: Sequence[Row]) -> Step:
+    def _check_pass(self, rows: Sequence[Row]) -> list[int]:
+        """Returns the width at which each row runs."""
         if self.session is None:
             raise closed(self)
         slots = {row.slot for row in rows}
@@ -210,13 +224,19 @@ class Decoder:
             raise ValueError(
                 f"rows of {widths} tokens, {num_logits} to score, are no pass of the {self.name}"
             )
+        return widths
+
+    def _step_for(self, rows: Sequence[Row]) -> Step:
+        slots, widths = [row.slot for row in rows], self._check_pass(rows)
+        tokens, num_logits = sum(widths), _num_logits(rows)
         keys = self._keys(max(row.start + width for row, width in zip(rows, widths, strict=True)))
         captured = len(rows) == 1 and tokens in self.captured_widths and keys <= CAPTURED_KEYS[-1]
         computed = (
             tokens if captured else self._padded_logits[max(num_logits, 1)]
         )  # one captured graph for each width
         span = self._cache.span(min(slots), max(slots))
-        shape = Shape(span, self._sides[rows[0].slot], tokens, max(widths), computed, keys)
+        state = self._state_sizes(len(span), tokens, captured)
+        shape = Shape(span, self._sides[rows[0].slot], tokens, max(widths), computed, keys, state)
         steps = self._captured if captured else self._steps
         if len(self._lone_steps) >= 4 * MAX_STEPS:
             self._lone_steps.clear()
@@ -232,10 +252,16 @@ class Decoder:
         steps = (keys for keys in CAPTURED_KEYS if keys >= length)
         return min(next(steps, length + -length % CAPTURED_KEYS[0]), self._capacity) * self._reads_in_steps
 
-    def _bind(self, shape: Shape, captured: bool) -> Step:
-        def bind_cache(binding: Any) -> None:
-            self._cache.bind(binding, shape.span, shape.side)
+    def _state_sizes(self, slots: int, tokens: int, captured: bool) -> StateSizes | None:
+        return None
 
+    def _bind_cache(self, shape: Shape, binding: Any) -> None:
+        self._cache.bind(binding, shape.span, shape.side)
+        if self.features:
+            self.features.bind(binding, shape.tokens)
+
+    def _bind(self, shape: Shape, captured: bool) -> Step:
+        bind_cache = functools.partial(self._bind_cache, shape)
         try:
             return Step(shape, self._runner.bind(shape.inputs(), shape.num_logits, bind_cache, captured))
         except Exception as error:

@@ -3,11 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from specdec.backend.cache import cache_names
-from specdec.bundle import BLOCK_SIZE, ModelEntry, Variant
+from specdec.backend.cache import cache_names, cache_tensors
+from specdec.bundle import BLOCK_SIZE, ModelEntry, StateShape, Variant
 from specdec.errors import BundleError
 from specdec.model import TOP_CANDIDATES
 
+FEATURES, HIDDEN_STATES = "features", "hidden_states"
+"""A head's input, and the output of a head or of its target that feeds it."""
 RAGGED_INPUTS = {"query_seqlens", "spread_index", "gather_index"}
 _COMMON_INPUTS = {"input_ids", "logit_index", "inverse_temperature"}
 _REQUIRED = {
@@ -20,6 +22,54 @@ TYPE_NAMES = {"float32": "float", "float16": "float16", "bfloat16": "bfloat16", 
 
 Types = Mapping[str, tuple[tuple[int, ...], str]]
 """The shape and the element type of some tensors, by name."""
+
+
+class StateTensor(NamedTuple):
+    """One buffer of a recurrent layer."""
+
+    past: str
+    present: str
+    shape: tuple[int, ...]
+    """For one slot."""
+    dtype: str
+
+
+def state_tensors(state: StateShape) -> list[StateTensor]:
+    kinds: dict[str, tuple[tuple[int, ...], str]] = {
+        "history": ((state.history, state.channels), state.dtype)
+    }
+    if state.matrix:
+        kinds["matrix"] = state.matrix, "float32"
+    return [
+        StateTensor(f"past_state.{layer}.{name}", f"present_state.{layer}.{name}", *kind)
+        for layer in range(state.layers)
+        for name, kind in kinds.items()
+    ]
+
+
+class StateSizes(NamedTuple):
+    """The dimensions that a hybrid adds to a pass."""
+
+    history: int
+    taps: int
+    settled: int
+    """The positions that the states take in, padding included."""
+    open: int
+    """The positions after those, padding included."""
+
+    def inputs(self, slots: int, tokens: int) -> Types:
+        shapes = {
+            "history_index": (slots, self.history),
+            "run_index": (slots * self.history + tokens + self.taps,),
+            "run_offsets": (2,),
+            "token_index": (tokens,),
+            "settled_index": (self.settled,),
+            "settled_offsets": (slots + 1,),
+            "open_index": (self.open,),
+            "open_offsets": (slots + 1,),
+            "result_index": (tokens,),
+        }
+        return {name: (shape, "int32") for name, shape in shapes.items()}
 
 
 class Shape(NamedTuple):
@@ -36,6 +86,7 @@ class Shape(NamedTuple):
     """R, padding included."""
     keys: int = 0
     """L, how much of the cache an in-place graph reads."""
+    state: StateSizes | None = None
 
     def inputs(self) -> Types:
         slots = len(self.span)
@@ -48,6 +99,7 @@ class Shape(NamedTuple):
             "gather_index": ((1, self.tokens), "int32"),
             "past_length": ((1,), "int32"),
             "key_positions": ((self.keys,), "int32"),
+            **(self.state.inputs(slots, self.tokens) if self.state else {}),
         }
 
 
@@ -90,7 +142,7 @@ def output_types(num_logits: int, vocab_size: int) -> Types:
 
 
 def check_graph(
-    session: Any, entry: ModelEntry, variant: Variant, name: str, paged: bool = False
+    session: Any, entry: ModelEntry, variant: Variant, name: str, paged: bool = False, is_head: bool = False
 ) -> set[str]:
     """The graph's inputs, cache apart. Buffers are bound by address, so their sizes must be right."""
 
@@ -112,18 +164,28 @@ def check_graph(
     cache = variant.cache
     if sum(key.startswith(("past_key_values.", "past_blocks.")) for key in inputs) != 2 * cache.layers:
         raise mismatch(f"its cache does not have {cache.layers} layers")
-    pairs, results = cache_names(cache.layers, paged), output_types(1, entry.vocab_size)
-    pasts = {past for past, _ in pairs}
-    known = (PagedShape(1, 1, 1, 1) if paged else Shape(range(1), 0, 1, 1, 1)).inputs()
+    state = cache.state
+    state_layers = state.layers if state else 0
+    if sum(key.startswith("past_state.") and key.endswith(".history") for key in inputs) != state_layers:
+        raise mismatch(f"it does not have {state_layers} recurrent layers")
+    states = state_tensors(state) if state else []
+    pairs = cache_names(cache.layers, paged) + [(tensor.past, tensor.present) for tensor in states]
+    results = output_types(1, entry.vocab_size)
+    pasts = {past for past, _ in pairs} | ({FEATURES} if is_head else set())
+    sizes = StateSizes(1, 1, 1, 1) if state else None
+    known = (PagedShape(1, 1, 1, 1) if paged else Shape(range(1), 0, 1, 1, 1, state=sizes)).inputs()
     missing = (_COMMON_INPUTS | _REQUIRED["paged" if paged else variant.kind] | pasts) - inputs.keys()
     missing |= {*results, *(present for _, present in pairs)} - outputs.keys()
     if missing:
         raise mismatch(f"it lacks {min(missing)!r}")
     if unknown := inputs.keys() - pasts - known.keys():
         raise mismatch(f"it has an unknown input {min(unknown)!r}")
-    middle = (BLOCK_SIZE, cache.heads) if paged else (cache.heads, None)
-    for past in pasts:
-        check(inputs[past], (None, *middle, cache.head_size), cache.dtype)
+    for names, heads, head_size in cache_tensors(cache, paged):
+        middle = (BLOCK_SIZE, heads) if paged else (heads, None)
+        for past, _ in names:
+            check(inputs[past], (None, *middle, head_size), cache.dtype)
+    for tensor in states:
+        check(inputs[tensor.past], (None, *tensor.shape), tensor.dtype)
     for key, (shape, dtype) in results.items():
         check(outputs[key], (None, shape[1]), dtype)
     return inputs.keys() - pasts

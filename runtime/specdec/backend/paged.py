@@ -20,7 +20,7 @@ from specdec.backend.runner import Pass, Runner
 from specdec.backend.session import translate
 from specdec.backend.settings import LoadSettings
 from specdec.bundle import BLOCK_SIZE, ModelEntry, Variant
-from specdec.model import Row, Scores
+from specdec.model import RollsBackByLength, Row, Scores
 
 WIDTHS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
 """A pass is padded to the next of these, all rows together. Each costs some tenths of a second at load."""
@@ -34,7 +34,7 @@ STEADY_PADDINGS = (Padding(ladder=(16, 64, 256)), Padding(ladder=(64, 256)), Pad
 """For repeatable bits, the cheapest first. Which widths agree depends on the matrix kernels."""
 
 
-class PagedDecoder:
+class PagedDecoder(RollsBackByLength):
     """Not thread-safe: one scheduler owns it."""
 
     kernel: str | None = None

@@ -34,6 +34,8 @@ HEAVY_OPERATORS = frozenset(
         "Attention",
         "GroupQueryAttention",
         "PagedAttention",
+        "GatedDeltaNet",
+        "VarlenCausalConvWithState",
         "Linear",
         "MatMul",
         "MatMulNBits",

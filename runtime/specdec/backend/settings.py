@@ -8,7 +8,7 @@ from typing import Literal
 from specdec.bundle import MAX_STEP, ModelEntry
 from specdec.bundle.cache_folder import default_cache_folder
 
-Role = Literal["target", "draft"]
+Role = Literal["target", "draft", "head"]
 
 MAX_LOGITS = 64
 """Positions of one pass that can reach the output head."""
@@ -34,6 +34,8 @@ class LoadSettings:
     """None, or more than the model has: the model's own."""
     cache_tokens: int | None = None
     """What a paged cache holds for all slots together. None: a whole context for each."""
+    snapshots: int = 0
+    """How many earlier states a hybrid can keep for cached prefixes, in all slots together."""
 
     @property
     def cache_folder(self) -> Path:

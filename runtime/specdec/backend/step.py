@@ -21,8 +21,8 @@ def inverse(temperature: float) -> float:
 
 class Step:
     def __init__(self, shape: Shape, buffers: Pass) -> None:
-        self.shape, self.run, self._arrays = shape, buffers.run, buffers.arrays
-        self._arrays["key_positions"][:] = np.arange(shape.keys)
+        self.shape, self.run, self.arrays = shape, buffers.run, buffers.arrays
+        self.arrays["key_positions"][:] = np.arange(shape.keys)
         self.layout: object = None
         """What `arrange` was last called for: rounds repeat, so most passes need not call it."""
 
@@ -36,7 +36,7 @@ class Step:
 
     def arrange(self, rows: Sequence[Row], widths: Sequence[int]) -> None:
         """Write the inputs that depend only on slots, sizes and temperatures. `widths` are padded."""
-        arrays, widest = self._arrays, self.shape.widest
+        arrays, widest = self.arrays, self.shape.widest
         for name in ("query_seqlens", "spread_index"):
             arrays[name].fill(0)
         index, heat = arrays["logit_index"], arrays["inverse_temperature"]
@@ -64,4 +64,4 @@ class Step:
         self.write_tokens = functools.partial(packer.pack_into, self.ids, 0)
 
     def _view(self, name: str) -> memoryview:
-        return self._arrays[name].reshape(-1).data
+        return self.arrays[name].reshape(-1).data

@@ -21,10 +21,10 @@ from specdec.backend.stock_cache import CopyingCache, InPlaceCache, StockCache
 from specdec.bundle import ModelEntry, Variant
 from specdec.bundle.outline import Outline
 from specdec.errors import BundleError
-from specdec.model import TOP_CANDIDATES, Row, Scores
+from specdec.model import TOP_CANDIDATES, RollsBackByLength, Row, Scores
 
 
-class StockDecoder:
+class StockDecoder(RollsBackByLength):
     """A model whose graph another tool wrote. Not thread-safe: one scheduler owns it."""
 
     max_rows = 1

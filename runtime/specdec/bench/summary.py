@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from specdec.bench.turns import Run, Timing
+from specdec.bench.turns import Guesses, Run, Timing
 
 OVERALL = "overall"
 WORTH_KEEPING = 1.03
@@ -22,6 +22,20 @@ class Row:
     acceptance: float | None
     time_to_first_token: float
     peak_memory: int | None
+
+
+@dataclass(frozen=True)
+class DrafterRow:
+    """What one drafter did in one mode, over all prompts."""
+
+    mode: str
+    drafter: str
+    drafted: int
+    acceptance: float | None
+    first_drafted: int
+    first_acceptance: float | None
+    share_of_tokens: float | None
+    """The share of the answers' tokens that were its guesses."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +77,29 @@ def summarise(runs: Sequence[Run], modes: Sequence[str], baseline: str) -> list[
                     acceptance=ratio(sum(t.accepted for t in timings), sum(t.drafted for t in timings)),
                     time_to_first_token=fmean(t.time_to_first_token for t in timings),
                     peak_memory=max(t.peak_memory or 0 for t in timings) or None,
+                )
+            )
+    return rows
+
+
+def summarise_drafters(runs: Sequence[Run], modes: Sequence[str]) -> list[DrafterRow]:
+    """A row for each mode and each drafter that guessed in it."""
+    rows = []
+    for mode in modes:
+        timings = [run.timing for run in runs if run.mode == mode]
+        tokens = sum(len(timing.token_ids) for timing in timings)
+        for name in sorted({name for timing in timings for name in timing.guesses}):
+            counts = [timing.guesses[name] for timing in timings if name in timing.guesses]
+            total = Guesses(*map(sum, zip(*counts, strict=True)))
+            rows.append(
+                DrafterRow(
+                    mode,
+                    name,
+                    drafted=total.drafted,
+                    acceptance=ratio(total.accepted, total.drafted),
+                    first_drafted=total.first_drafted,
+                    first_acceptance=ratio(total.first_accepted, total.first_drafted),
+                    share_of_tokens=ratio(total.accepted, tokens),
                 )
             )
     return rows

@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 from specdec.bench.prompts import Question
 from specdec.bench.worker import Worker
@@ -12,6 +12,15 @@ WARM_UP = "Describe how a bicycle's gears work."
 WARM_UP_TOKENS = 24
 SETTLE_SECONDS = 0.1
 """A thread pool spins for a moment after its last job. That should not be on the next contender's time."""
+
+
+class Guesses(NamedTuple):
+    """One drafter's counts. The last two are of the guesses that opened a round's draft."""
+
+    drafted: int
+    accepted: int
+    first_drafted: int
+    first_accepted: int
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,7 @@ class Timing:
     drafted: int = 0
     accepted: int = 0
     peak_memory: int | None = None
+    guesses: dict[str, Guesses] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -50,8 +60,17 @@ class Mode:
         result, memory = self.worker.generate(prompt, self.options | {"max_tokens": max_tokens})
         stats, tokens = result.stats, result.token_ids
         seconds = (len(tokens) - 1) / stats.tokens_per_second if stats.tokens_per_second else 0.0
+        counts = stats.drafted_by, stats.accepted_by, stats.first_drafted_by, stats.first_accepted_by
+        guesses = {name: Guesses(*(count.get(name, 0) for count in counts)) for name in stats.drafted_by}
         return Timing(
-            tokens, stats.time_to_first_token, seconds, stats.rounds, stats.drafted, stats.accepted, memory
+            tokens,
+            stats.time_to_first_token,
+            seconds,
+            stats.rounds,
+            stats.drafted,
+            stats.accepted,
+            memory,
+            guesses,
         )
 
 

@@ -28,13 +28,15 @@ class Loaded:
     provider: str
     reproducible: bool
     kernel: str | None
+    drafters: tuple[str, ...]
+    """Those that guess for any prompt."""
 
 
 class Worker:
     def __init__(self, bundle: str, load: dict[str, Any]) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, far_end = context.Pipe()
-        # With the prefix cache, whoever ran second on a prompt would skip its prefill.
+        # With the prefix cache, whoever ran second on a prompt would skip its prefill and know its answer.
         arguments = (far_end, bundle, load | {"prefix_cache": False})
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
         self._process.start()
@@ -85,11 +87,15 @@ class Worker:
 def _serve(pipe: Connection, bundle: str, load: dict[str, Any]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     from specdec.engine import Engine
+    from specdec.speculation.drafters import FROM_REQUEST
 
     with contextlib.suppress(EOFError, ConnectionError):  # the parent has gone
         try:
             with Engine.load(bundle, **load) as engine:
-                pipe.send(Loaded(engine.manifest, engine.provider, engine.reproducible, engine.kernel))
+                drafters = tuple(name for name in engine.drafters if name not in FROM_REQUEST)
+                pipe.send(
+                    Loaded(engine.manifest, engine.provider, engine.reproducible, engine.kernel, drafters)
+                )
                 while True:
                     function, args, kwargs = pipe.recv()
                     pipe.send(function(engine, *args, **kwargs))

@@ -80,7 +80,7 @@ def read_credits(bundle: Bundle) -> list[Credit]:
         return read_config(bundle.path(name)) if name in bundle.manifest.files else {}
 
     credits = []
-    for role, model in zip(("target", "draft"), bundle.manifest.models, strict=False):
+    for role, model in bundle.manifest.by_role.items():
         credits.append(_with_license(Credit(role, model.source, model.revision), record(role)))
         if base := record(f"{role}-base"):
             credit = Credit(f"{role}-base", _text(base.get("name")) or "unknown", _text(base.get("revision")))

@@ -18,7 +18,7 @@ from specdec.errors import BundleError
 from specdec.options import SamplingDefaults
 
 FORMAT = 2
-"""The newest. It adds the in-place graph, and a bundle without one is still written as format 1."""
+"""The newest. It adds in-place graphs, uneven caches, states and heads. A bundle with none is format 1."""
 MANIFEST = "specdec.json"
 MAX_MANIFEST_BYTES = 4 << 20
 
@@ -32,6 +32,7 @@ BLOCK_SIZE = 256
 ProviderName = Literal["cpu", "cuda", "tensorrt", "webgpu"]
 Precision = Literal["fp32", "fp16", "bf16", "int8", "int4", "fp8"]
 GraphKind = Literal["fused", "in-place", "standard", "stock"]
+HeadKind = Literal["eagle3", "dflash", "mtp"]
 Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
 TokenId = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
@@ -44,6 +45,39 @@ class File:
 
 
 @dataclass(frozen=True)
+class CacheLayer:
+    heads: Size
+    head_size: Size
+    shares: int | None = None
+    """An earlier layer whose buffers are this one's too. Both write the same keys and values."""
+
+
+@dataclass(frozen=True)
+class StateShape:
+    """What each recurrent layer of a hybrid keeps for a slot: a history of its inputs, and maybe a matrix."""
+
+    layers: Size
+    channels: Size
+    taps: Annotated[int, msgspec.Meta(gt=1, le=64)]
+    """Of its convolution."""
+    window: Annotated[int, msgspec.Meta(gt=0, le=MAX_STEP)]
+    """How many positions can be taken back."""
+    dtype: Literal["float32", "float16", "bfloat16"]
+    """Of the history. A matrix is float32."""
+    matrix: tuple[Size, Size, Size] | None = None
+    """The delta rule's (value heads, value size, key size)."""
+
+    @property
+    def history(self) -> int:
+        return self.window + self.taps - 1
+
+    @property
+    def bytes_per_slot(self) -> int:
+        matrix = 4 * math.prod(self.matrix) if self.matrix else 0
+        return self.layers * (self.history * self.channels * _ITEM_BYTES[self.dtype] + matrix)
+
+
+@dataclass(frozen=True)
 class CacheShape:
     """Each layer has a key and a value of [slots, heads, capacity, head_size]."""
 
@@ -51,10 +85,19 @@ class CacheShape:
     heads: Size
     head_size: Size
     dtype: Literal["float32", "float16", "bfloat16"]
+    uneven: tuple[CacheLayer, ...] = ()
+    """Every layer, if they are not all alike."""
+    state: StateShape | None = None
+    """A hybrid's other layers, which are not among `layers`."""
+
+    @property
+    def each_layer(self) -> tuple[CacheLayer, ...]:
+        return self.uneven or (CacheLayer(self.heads, self.head_size),) * self.layers
 
     @property
     def bytes_per_token(self) -> int:
-        return 2 * self.layers * self.heads * self.head_size * _ITEM_BYTES[self.dtype]
+        values = sum(layer.heads * layer.head_size for layer in self.uneven if layer.shares is None)
+        return 2 * (values or self.layers * self.heads * self.head_size) * _ITEM_BYTES[self.dtype]
 
 
 @dataclass(frozen=True)
@@ -80,6 +123,11 @@ class Variant:
     cache: CacheShape
     check: Check
 
+    @property
+    def format(self) -> int:
+        """The oldest that can describe it."""
+        return 2 if self.kind == "in-place" or self.cache.uneven or self.cache.state else 1
+
 
 @dataclass(frozen=True)
 class ModelEntry:
@@ -93,6 +141,24 @@ class ModelEntry:
     variants: tuple[Variant, ...]
     reference: str | None = None
     """An .npz of transformers' scores on a short text, for `specdec doctor`."""
+    expert_share: float | None = None
+    """In a mixture of experts, the share of them that one token chooses. It shapes the planner's costs."""
+
+
+@dataclass(frozen=True)
+class HeadEntry:
+    """A drafter that reads the target's hidden states. Each of its graphs lies beside the target's."""
+
+    model: ModelEntry
+    """Its `vocab_size` is the width of its logits, which may cover only some of the target's tokens."""
+    kind: HeadKind
+    size: Size
+    """Of the vector that the target gives it for each position."""
+    block: Annotated[int, msgspec.Meta(ge=0, le=64)] = 0
+    """The tokens of one block, the first of which is the text's last. 0: it drafts step by step."""
+    guesses: Annotated[int, msgspec.Meta(gt=0, le=64)] = 1
+    """How many a pass gives: those of a block's last positions."""
+    mask_token: TokenId = 0
 
 
 @dataclass(frozen=True)
@@ -103,10 +169,17 @@ class Manifest:
     sampling: SamplingDefaults
     files: dict[str, File] = field(default_factory=dict)
     format: int = 1
+    head: HeadEntry | None = None
+    """A bundle has a draft model or a head, or neither."""
 
     @property
     def models(self) -> tuple[ModelEntry, ...]:
-        return (self.target, self.draft) if self.draft else (self.target,)
+        return tuple(self.by_role.values())
+
+    @property
+    def by_role(self) -> dict[str, ModelEntry]:
+        models = {"target": self.target, "draft": self.draft, "head": self.head and self.head.model}
+        return {role: model for role, model in models.items() if model}
 
 
 @dataclass(frozen=True)
@@ -196,8 +269,8 @@ def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
     paths = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / MANIFEST)
     cache_folder = default_cache_folder()  # the records spare the first load from hashing the weights again
     files = {path.relative_to(folder).as_posix(): describe(path, cache_folder) for path in paths}
-    in_place = any(variant.kind == "in-place" for model in manifest.models for variant in model.variants)
-    sealed = dataclasses.replace(manifest, files=files, format=2 if in_place else 1)
+    version = max((variant.format for model in manifest.models for variant in model.variants), default=1)
+    sealed = dataclasses.replace(manifest, files=files, format=2 if manifest.head else version)
     (folder / MANIFEST).write_text(json.dumps(dataclasses.asdict(sealed), indent=2) + "\n", encoding="utf-8")
     return sealed
 
@@ -224,7 +297,19 @@ def parse_manifest(data: bytes) -> Manifest:
         _check_name(name)
     for model in manifest.models:
         _check_model(model, manifest.files)
+    if manifest.head:
+        _check_head(manifest.head, manifest)
     return manifest
+
+
+def _check_head(head: HeadEntry, manifest: Manifest) -> None:
+    if manifest.draft or head.guesses > max(head.block, 1) or head.mask_token >= manifest.target.vocab_size:
+        raise _damaged("its head does not fit the rest")
+    homes = {(v.provider, v.kind, PurePosixPath(v.graph).parent) for v in manifest.target.variants}
+    for variant in head.model.variants:
+        home = (variant.provider, "fused", PurePosixPath(variant.graph).parent)
+        if home not in homes or variant.kind != "fused" or variant.provider not in ("cpu", "cuda"):
+            raise _damaged(f"the head {variant.graph!r} lies beside no graph that can have one")
 
 
 def _check_model(model: ModelEntry, files: dict[str, File]) -> None:
@@ -235,6 +320,21 @@ def _check_model(model: ModelEntry, files: dict[str, File]) -> None:
     for name in named + ([model.reference] if model.reference else []):
         if name not in files:
             raise _damaged(f"{name!r} is not among its files")
+    for variant in model.variants:
+        _check_cache(variant)
+
+
+def _check_cache(variant: Variant) -> None:
+    if variant.cache.state and (variant.kind != "fused" or variant.provider not in ("cpu", "cuda")):
+        raise _damaged(f"{variant.graph!r} is no graph that can have a recurrent state")
+    layers = variant.cache.uneven
+    if layers and (len(layers) != variant.cache.layers or variant.kind == "stock"):
+        raise _damaged(f"the layers of its cache do not fit {variant.graph!r}")
+    for index, layer in enumerate(layers):
+        if layer.shares is not None and not (
+            0 <= layer.shares < index and layers[layer.shares] == CacheLayer(layer.heads, layer.head_size)
+        ):
+            raise _damaged(f"layer {index} of a cache shares with no earlier layer of its shape")
 
 
 def is_plain_path(name: str) -> bool:

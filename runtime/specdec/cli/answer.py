@@ -1,5 +1,7 @@
 """Showing one answer as it streams, for `generate` and `chat`."""
 
+import dataclasses
+import json
 import os
 import sys
 from typing import TYPE_CHECKING, Any
@@ -16,7 +18,9 @@ if TYPE_CHECKING:
 
 STYLES: dict[str, dict[str, Any]] = {
     "draft": {"fg": "green"},
+    "head": {"fg": "green"},
     "lookup": {"fg": "cyan"},
+    "prediction": {"fg": "bright_green"},
     "grammar": {"fg": "magenta"},
     "corrected": {"fg": "yellow"},
     "bonus": {"fg": "blue"},
@@ -26,6 +30,7 @@ STYLES: dict[str, dict[str, Any]] = {
 
 
 def stream_answer(engine: "Engine", prompt: Prompt, request: dict[str, Any], trace: bool) -> Result:
+    reasoning = False
     with engine.stream(prompt, **request) as stream:
         if trace and _in_colour():
             click.echo(" ".join(click.style(name, **style) for name, style in STYLES.items()), err=True)
@@ -33,9 +38,25 @@ def stream_answer(engine: "Engine", prompt: Prompt, request: dict[str, Any], tra
             if trace:
                 click.echo(traced(chunk, engine.tokenizer, _in_colour()), nl=False)
             else:
-                write(chunk.text)
-        write("\n")
-        return stream.result
+                reasoning = _show(chunk, reasoning)
+        result = stream.result
+    if reasoning:
+        note("")
+    calls = [] if trace else [json.dumps(dataclasses.asdict(call)) for call in result.tool_calls]
+    write("\n" if result.content and calls else "")
+    write("\n".join(calls) + "\n")
+    return result
+
+
+def _show(chunk: Chunk, in_reasoning: bool) -> bool:
+    """Reasoning goes to stderr, so that a pipe gets the answer alone. Returns whether it is under way."""
+    if chunk.reasoning:
+        click.secho(inert(chunk.reasoning), dim=not os.environ.get("NO_COLOR") or None, nl=False, err=True)
+    in_reasoning |= bool(chunk.reasoning)
+    if in_reasoning and chunk.content:
+        note("")
+    write(chunk.content)
+    return in_reasoning and not chunk.content
 
 
 def traced(chunk: Chunk, tokenizer: "Tokenizer", colour: bool) -> str:

@@ -10,16 +10,26 @@ import click
 from tqdm import tqdm
 
 from specdec.bench.prompts import Question, load_questions
-from specdec.bench.summary import OVERALL, cell, choose_draft, complete, differing, ratio, summarise, table
+from specdec.bench.summary import (
+    OVERALL,
+    cell,
+    choose_draft,
+    complete,
+    differing,
+    ratio,
+    summarise,
+    summarise_drafters,
+    table,
+)
 from specdec.bench.turns import WARM_UP, Mode, Run, take_turns
 from specdec.bench.worker import Loaded, Worker
-from specdec.cli.common import ENGINE_FLAGS, REQUEST_FLAGS, SAMPLING_FLAGS, check_request, gather
+from specdec.cli.common import ENGINE_FLAGS, REQUEST_FLAGS, SAMPLING_FLAGS, check_request, find_bundle, gather
 from specdec.cli.terminal import inert, note, write
 from specdec.errors import InvalidRequest
 from specdec.options import Options, RequestOptions
 
-MODES = ("plain", "off", "lookup", "draft", "auto")
-WITH_DRAFT = ("draft", "auto")
+WITHOUT_MODEL = ("plain", "off", "lookup")
+"""The modes that are the same for every bundle of one target."""
 
 
 @click.command()
@@ -32,9 +42,9 @@ WITH_DRAFT = ("draft", "auto")
 @click.option(
     "--mode",
     "modes",
-    type=click.Choice(MODES),
+    metavar="MODE",
     multiple=True,
-    help="Repeatable. plain is off with --no-reproducible. Default: all but draft.",
+    help="plain (off with --no-reproducible), off, a drafter's name, or auto. Repeatable. Default: all.",
 )
 @click.option(
     "--max-tokens", type=click.IntRange(2), default=96, show_default=True, help="New tokens a prompt."
@@ -53,48 +63,75 @@ def bench(
     request: dict[str, Any],
     load: dict[str, Any],
 ) -> None:
-    """Measure decoding with and without speculation. Greedy unless a sampling option is given.
+    """Measure decoding without speculation, with each drafter alone, and with all together.
 
-    Give several bundles of one target to learn which draft to keep.
+    It is greedy unless a sampling option is given. Give several bundles of one target to learn
+    which draft to keep.
     """
     if not request.keys() & {"temperature", "top_k", "top_p", "min_p"}:
         request["temperature"] = 0.0
     check_request(request)
     questions = load_questions(prompts, tasks, limit)
-    chosen = [mode for mode in MODES if (mode in modes if modes else mode != "draft")]
     with ExitStack() as stack:
-        contenders = _load_modes(stack, list(dict.fromkeys(bundles)), chosen, request, load)
+        contenders = _load_modes(stack, list(dict.fromkeys(bundles)), modes, request, load)
         runs = _measure(contenders, questions, max_tokens)
     report = _report(runs, contenders, request) | {"max_tokens": max_tokens, "options": request}
     write((json.dumps(report) if as_json else _describe(report)) + "\n")
 
 
 def _load_modes(
-    stack: ExitStack, bundles: list[str], modes: list[str], request: dict[str, Any], load: dict[str, Any]
+    stack: ExitStack,
+    bundles: list[str],
+    asked: tuple[str, ...],
+    request: dict[str, Any],
+    load: dict[str, Any],
 ) -> dict[str, Mode]:
-    """The modes with no draft model run on the first bundle, and the others on each."""
+    """The modes with no drafting model run on the first bundle, and the others on each that has theirs."""
+    from specdec.speculation.drafters import DRAFTERS, FROM_REQUEST  # here, so that `--help` needs no NumPy
+
+    known = ["plain", "off", *(name for name in DRAFTERS if name not in FROM_REQUEST), "auto"]
+    if unknown := [mode for mode in asked if mode not in known]:
+        raise click.BadParameter(f"{unknown[0]!r:.40} is not one of {', '.join(known)}.", param_hint="--mode")
+    found = {bundle: find_bundle(bundle, load) for bundle in bundles}
     workers: dict[tuple[str, bool], Worker] = {}
+
+    def worker(bundle: str, plain: bool = False) -> Worker:
+        if (bundle, plain) not in workers:
+            note(f"Loading {bundle}{' for plain decoding' if plain else ''}...")
+            settings = load | {"reproducible": False} if plain else load
+            workers[bundle, plain] = stack.enter_context(Worker(found[bundle], settings))
+            if _target(workers[bundle, plain].loaded) != _target(next(iter(workers.values())).loaded):
+                raise InvalidRequest(
+                    f"{bundle!r} and {bundles[0]!r} differ in their target or its precision. "
+                    "To compare drafts, export each with the same target."
+                )
+        return workers[bundle, plain]
+
     contenders = {}
-    for mode in modes:
-        plain = mode == "plain"
-        options = request | {"speculate": "off" if plain else mode}
+    for mode in (mode for mode in known if mode in (asked or known)):
+        options = request | {"speculate": "off" if mode == "plain" else mode}
         if options["speculate"] == "off":
             options.pop("draft_tokens", None)
-        candidates = bundles if mode in WITH_DRAFT else bundles[:1]
-        for bundle in candidates:
-            if (bundle, plain) not in workers:
-                note(f"Loading {bundle}{' for plain decoding' if plain else ''}...")
-                settings = load | {"reproducible": False} if plain else load
-                workers[bundle, plain] = stack.enter_context(Worker(bundle, settings))
-                if _target(workers[bundle, plain].loaded) != _target(next(iter(workers.values())).loaded):
-                    raise InvalidRequest(
-                        f"{bundle!r} and {bundles[0]!r} differ in their target or its precision. "
-                        "To compare drafts, export each with the same target."
-                    )
-            contenders[f"{mode} {bundle}" if len(candidates) > 1 else mode] = Mode(
-                workers[bundle, plain], options
-            )
+        if mode in WITHOUT_MODEL:
+            contenders[mode] = Mode(worker(bundles[0], mode == "plain"), options)
+            continue
+        able = [bundle for bundle in bundles if mode in ("auto", *worker(bundle).loaded.drafters)]
+        if asked and not able:
+            raise InvalidRequest(f"No bundle given has the drafter {mode!r}. Leave out --mode {mode}.")
+        for bundle in able:
+            contenders[f"{mode} {bundle}" if len(bundles) > 1 else mode] = Mode(worker(bundle), options)
     return contenders
+
+
+def _drafting_models(mode: Mode) -> str:
+    """The models that guess in a mode: a draft model or a head by its source, any other by its drafter."""
+    loaded = mode.worker.loaded
+    sources = {role: model.source for role, model in loaded.manifest.by_role.items()}
+    return " and ".join(
+        sources.get(name, name)
+        for name in loaded.drafters
+        if name not in WITHOUT_MODEL and mode.options["speculate"] in (name, "auto")
+    )
 
 
 def _target(loaded: Loaded) -> tuple[object, ...]:
@@ -137,11 +174,7 @@ def _report(runs: list[Run], contenders: dict[str, Mode], request: dict[str, Any
     comparable = "off" in names and (options.greedy or options.seed is not None)
     speculative = [name for name, mode in contenders.items() if mode.options["speculate"] != "off"]
 
-    drafts = {
-        name: mode.worker.loaded.manifest.draft.source
-        for name, mode in contenders.items()
-        if mode.options["speculate"] in WITH_DRAFT and mode.worker.loaded.manifest.draft
-    }
+    drafts = {name: models for name, mode in contenders.items() if (models := _drafting_models(mode))}
     verdict = None
     if drafts and speeds.get("lookup"):
         verdict = dataclasses.asdict(choose_draft({name: speeds[name] for name in drafts}, speeds["lookup"]))
@@ -153,6 +186,7 @@ def _report(runs: list[Run], contenders: dict[str, Mode], request: dict[str, Any
         "reproducible": loaded.reproducible,
         "baseline": names[0],
         "summary": [dataclasses.asdict(row) for row in rows],
+        "drafters": [dataclasses.asdict(row) for row in summarise_drafters(runs, names)],
         "differing_prompts": {name: differing(runs, name, "off") for name in speculative if comparable},
         "verdict": verdict,
         "runs": [dataclasses.asdict(run) for run in runs],
@@ -194,6 +228,8 @@ def _describe(report: dict[str, Any]) -> str:
         table(header, rows),
         "",
     ]
+    if report["drafters"]:
+        lines += [_drafter_table(report["drafters"]), ""]
     for mode, others in report["differing_prompts"].items():
         which = f" Prompts that differ: {', '.join(map(str, others))}." if others else ""
         lines.append(
@@ -204,3 +240,20 @@ def _describe(report: dict[str, Any]) -> str:
         lines.append(f"The draft {best} gives {verdict['gain']:.2f}x the speed of lookup alone.")
         lines.append("Keep that draft." if verdict["keep"] else "Lookup alone is the better choice.")
     return "\n".join(lines).rstrip()
+
+
+def _drafter_table(rows: list[dict[str, Any]]) -> str:
+    header = ("mode", "drafter", "guesses", "accepted", "first guesses", "first accepted", "share of tokens")
+    cells = [
+        (
+            inert(row["mode"]),
+            row["drafter"],
+            str(row["drafted"]),
+            cell(row["acceptance"], "{:.0%}"),
+            str(row["first_drafted"]),
+            cell(row["first_acceptance"], "{:.0%}"),
+            cell(row["share_of_tokens"], "{:.0%}"),
+        )
+        for row in rows
+    ]
+    return table(header, cells)

@@ -49,7 +49,7 @@ def chat(bundle: str, system: str | None, trace: bool, request: dict[str, Any], 
                 write("\n")
                 note("[dropped]")
             else:
-                history = [*asked, {"role": "assistant", "content": result.text}]
+                history = [*asked, result.as_message()]
                 note_stats(result)
 
 

@@ -11,7 +11,7 @@ import click
 
 from specdec.bundle import SamplingDefaults
 from specdec.cli.terminal import note
-from specdec.options import Options, Prompt, RequestOptions
+from specdec.options import REASONING_EFFORTS, Options, Prompt, RequestOptions
 
 if TYPE_CHECKING:
     from specdec.engine import Engine
@@ -64,6 +64,14 @@ def _biases(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) 
         raise click.BadParameter("Write a token id, '=' and a number, as in 42=-5.") from None
 
 
+def _text_file(ctx: click.Context, param: click.Parameter, path: str | None) -> str | None:
+    if path is None:
+        return None
+    from specdec.text.files import read_text
+
+    return read_text(path)
+
+
 def _flag(name: str, kind: Any, text: str, **more: Any) -> tuple[str, Decorator]:
     """A flag that is None unless given, so that the engine alone holds defaults and checks ranges."""
     flag = name.replace("_", "-")
@@ -90,6 +98,9 @@ ENGINE_FLAGS = dict(
         _flag("prefix_cache", bool, "Reuse the cache of a prompt's known beginning. Default: on."),
         _flag("graph_capture", bool, "Replay captured GPU graphs. Default: on."),
         _flag("paged_cache", bool, "On CUDA, take the cache in blocks as tokens arrive. Default: off."),
+        _flag("chat_template", str, "A Jinja file that replaces the bundle's template.", metavar="FILE"),
+        _flag("tool_call_parser", str, "The form of tool calls. Default: auto, from the chat template."),
+        _flag("reasoning_parser", str, "The form of reasoning. Default: auto, from the chat template."),
     ]
 )
 
@@ -109,6 +120,8 @@ SAMPLING_FLAGS = dict(
 REQUEST_FLAGS = dict(
     [
         _flag("max_tokens", int, "Most new tokens. Default: the context that is left."),
+        _flag("min_tokens", int, "No end token comes before so many others."),
+        _flag("ignore_eos", bool, "Go on past end tokens. Default: off."),
         *SAMPLING_FLAGS.items(),
         _flag(
             "logit_bias",
@@ -119,15 +132,27 @@ REQUEST_FLAGS = dict(
             callback=_biases,
         ),
         _flag("stop", str, "End the answer before this text. Repeatable.", multiple=True),
-        _flag("speculate", click.Choice(["auto", "off", "draft", "lookup"]), "Who guesses. Default: auto."),
+        _flag(
+            "speculate",
+            click.Choice(["auto", "off", "draft", "head", "lookup", "prediction"]),
+            "Who guesses. Default: auto.",
+        ),
         _flag("draft_tokens", int, "Guesses a round. Default: the planner chooses."),
+        _flag(
+            "prediction", str, "A file that the answer will resemble.", metavar="FILE", callback=_text_file
+        ),
         _flag("timeout", float, "End a request after this many seconds."),
         _flag("json_schema", Document("JSON", dict), "The answer follows this schema."),
         _flag("regex", str, "The answer matches this expression."),
         _flag("grammar", Document("LARK"), "The answer follows this grammar."),
-        _flag("tools", Document("JSON", list), "Tool descriptions for the chat template."),
+        _flag("tools", Document("JSON", list), "The tools that the model may call."),
+        _flag("tool_choice", str, "auto, none, required, or the name of a tool. Default: auto."),
+        _flag("parallel_tool_calls", bool, "Allow several calls in one answer. Default: on."),
+        _flag("reasoning_effort", click.Choice(REASONING_EFFORTS), "Default: the model's own."),
+        _flag("reasoning_budget", int, "Most tokens of reasoning before the answer."),
+        _flag("continue_final_message", bool, "Go on with the last message's text. Default: off."),
         _flag("template_args", Document("JSON", dict), "More variables for the chat template."),
-        _flag("cache_key", str, "Share cached prefixes only with requests of this key."),
+        _flag("cache_key", str, "Share cached prefixes and earlier answers only within this key."),
     ]
 )
 
@@ -154,10 +179,17 @@ engine_options = gather("load", ENGINE_FLAGS)
 request_options = gather("request", REQUEST_FLAGS)
 
 
-def load_engine(bundle: str, load: dict[str, Any]) -> "Engine":
-    from specdec.engine import Engine  # NumPy and ONNX Runtime, which `--help` should not wait for
+def find_bundle(name: str, load: dict[str, Any]) -> str:
+    """A name that the engine can open. A checkpoint is exported first, unless the cache has its bundle."""
+    from specdec.cli import first_run  # NumPy and ONNX Runtime, which `--help` should not wait for
 
-    return Engine.load(bundle, **load)
+    return first_run.find_bundle(name, load)
+
+
+def load_engine(name: str, load: dict[str, Any]) -> "Engine":
+    from specdec.engine import Engine
+
+    return Engine.load(find_bundle(name, load), **load)
 
 
 def check_request(request: dict[str, Any]) -> None:

@@ -3,12 +3,17 @@
 import dataclasses
 import json
 import textwrap
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from specdec.cli.common import ENGINE_FLAGS, gather
+from specdec.cli.common import ENGINE_FLAGS, find_bundle, gather
 from specdec.cli.terminal import inert
+from specdec.errors import SpecdecError
+
+if TYPE_CHECKING:
+    from specdec.doctor import Finding
 
 _COLOURS = {"ok": "green", "note": None, "warning": "yellow", "failure": "red"}
 _INDENT = 27
@@ -24,10 +29,8 @@ def doctor(bundle: str | None, load: dict[str, Any], as_json: bool) -> None:
     Looks at versions and providers, then at the bundle's files, its logits, its speed, and whether
     speculation leaves the text unchanged. Exits with 1 if a check fails.
     """
-    from specdec.doctor import examine
-
     findings = []
-    for finding in examine(bundle, **load):
+    for finding in _examine(bundle, load):
         findings.append(finding)
         if not as_json:
             status = click.style(f"{finding.status:<8}", fg=_COLOURS[finding.status])
@@ -38,3 +41,16 @@ def doctor(bundle: str | None, load: dict[str, Any], as_json: bool) -> None:
         click.echo(json.dumps({"ok": healthy, "findings": [dataclasses.asdict(f) for f in findings]}))
     if not healthy:
         raise SystemExit(1)
+
+
+def _examine(name: str | None, load: dict[str, Any]) -> Iterator["Finding"]:
+    """If a checkpoint cannot be exported, the machine is still checked, since it may be the cause."""
+    from specdec.doctor import Finding, examine
+
+    try:
+        bundle = None if name is None else find_bundle(name, load)
+    except SpecdecError as error:
+        yield from (finding for finding in examine(None, **load) if finding.check != "error")
+        yield Finding("error", "failure", str(error), {"type": type(error).__name__})
+    else:
+        yield from examine(bundle, **load)

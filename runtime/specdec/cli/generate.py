@@ -8,7 +8,14 @@ import click
 
 from specdec.cli.answer import note_stats, stream_answer
 from specdec.cli.batch import answer_lines
-from specdec.cli.common import check_request, engine_options, load_engine, request_options, wrap_prompt
+from specdec.cli.common import (
+    check_request,
+    engine_options,
+    find_bundle,
+    load_engine,
+    request_options,
+    wrap_prompt,
+)
 from specdec.cli.records import to_json, to_record
 from specdec.cli.requests_file import read_lines
 from specdec.cli.terminal import note, write
@@ -37,6 +44,7 @@ _EXCLUSIVE = (
 @click.option("--compare", is_flag=True, help="Then answer again without speculation, and show both speeds.")
 @click.option("--json", "as_json", is_flag=True, help="Print the whole result as one JSON object.")
 @click.option("--logprobs", type=int, help="With --json or --input: log probabilities, with the N likeliest.")
+@click.option("--prompt-logprobs", type=int, help="The same for the tokens of the prompt.")
 @click.option(
     "--input",
     "input_file",
@@ -55,6 +63,7 @@ def generate(
     compare: bool,
     as_json: bool,
     logprobs: int | None,
+    prompt_logprobs: int | None,
     input_file: Path | None,
     request: dict[str, Any],
     load: dict[str, Any],
@@ -73,10 +82,11 @@ def generate(
     for one, other in _EXCLUSIVE:
         if given[one] and given[other]:
             raise click.UsageError(f"{one} and {other} do not go together.")
-    if logprobs is not None:
-        if not (as_json or input_file):
-            raise click.UsageError("--logprobs needs --json or --input to show them.")
-        request["logprobs"] = logprobs
+    for name, count in (("logprobs", logprobs), ("prompt_logprobs", prompt_logprobs)):
+        if count is not None:
+            if not (as_json or input_file):
+                raise click.UsageError(f"--{name.replace('_', '-')} needs --json or --input to show them.")
+            request[name] = count
     check_request(request)
 
     if input_file:
@@ -88,6 +98,7 @@ def generate(
     text = _read_stdin(raw) if prompt is None else prompt
     if not text:
         raise InvalidRequest("The prompt is empty. Give it as an argument or on stdin.")
+    bundle = find_bundle(bundle, load)  # once, so that --compare runs the same export
     with load_engine(bundle, load) as engine:
         wrapped = wrap_prompt(engine, raw, system)(text)
         if as_json:
@@ -123,6 +134,7 @@ def _compare(
         "speculate": "off",
         "draft_tokens": None,
         "max_tokens": len(result.token_ids) or 1,
+        "min_tokens": min(request.get("min_tokens", 0), len(result.token_ids)),
     }
     with load_engine(bundle, load | {"reproducible": False}) as engine:
         plain = engine.generate(prompt, **plain_request).stats.tokens_per_second

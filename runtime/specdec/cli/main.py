@@ -47,7 +47,10 @@ class Commands(ShortErrors, click.Group):
 )
 @click.pass_context
 def main(ctx: click.Context, log_level: str) -> None:
-    """Exact speculative decoding on ONNX Runtime. Make a bundle with specdec-export first."""
+    """Exact speculative decoding on ONNX Runtime.
+
+    A BUNDLE is a folder or a hub id. An ordinary checkpoint in its place is exported once, into the cache.
+    """
     logger, handler = logging.getLogger("specdec"), Notes()
     logger.setLevel(log_level.upper())
     logger.addHandler(handler)

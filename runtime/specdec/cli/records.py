@@ -10,11 +10,12 @@ from specdec.results import Result
 
 def to_record(result: Result) -> dict[str, Any]:
     record = dataclasses.asdict(result)
-    if result.logprobs is not None:
-        record["logprobs"] = [
-            _scored(entry.token_id, entry.logprob) | {"top": [_scored(*other) for other in entry.top]}
-            for entry in result.logprobs
-        ]
+    for name in ("logprobs", "prompt_logprobs"):
+        if (entries := getattr(result, name)) is not None:
+            record[name] = [
+                _scored(entry.token_id, entry.logprob) | {"top": [_scored(*other) for other in entry.top]}
+                for entry in entries
+            ]
     return record
 
 

@@ -22,6 +22,7 @@ LOCAL_NAMES = ("localhost", "127.0.0.1", "::1")
 @click.option("--api-key", help="The key that clients must send. Default: $SPECDEC_API_KEY, or none.")
 @click.option("--model-name", help="What clients give as `model`. Default: the target's name.")
 @click.option("--allow-host", multiple=True, help="A Host header to accept besides localhost. Repeatable.")
+@click.option("--allow-origin", multiple=True, help="A web site whose pages may call the server. Repeatable.")
 @click.option(
     "--max-queue", type=int, default=64, show_default=True, help="Requests that may wait for a slot."
 )
@@ -35,12 +36,13 @@ def serve(
     api_key: str | None,
     model_name: str | None,
     allow_host: tuple[str, ...],
+    allow_origin: tuple[str, ...],
     max_queue: int,
     max_body_bytes: int,
     drain_seconds: float,
     load: dict[str, Any],
 ) -> None:
-    """Serve BUNDLE through OpenAI's API, with a page to try it at /."""
+    """Serve BUNDLE through OpenAI's and Anthropic's APIs, with a page to try it at /."""
     try:
         from specdec.server import ServerSettings, create_app, run
     except ModuleNotFoundError as error:
@@ -56,9 +58,13 @@ def serve(
         # Any web site can point its own name at 127.0.0.1. With no key, only the Host header shows that.
         hosts = (*LOCAL_NAMES, listener.getsockname()[0], *map(str.lower, (host, *allow_host)))
         check_hosts = allow_host or (local and api_key is None)
-        settings = ServerSettings(model_name, api_key, max_body_bytes, hosts if check_hosts else None)
+        settings = ServerSettings(
+            model_name, api_key, max_body_bytes, hosts if check_hosts else None, allow_origin
+        )
         if not local and api_key is None:
             note("Warning: whoever can reach this port can use the model. Set SPECDEC_API_KEY.")
+        if "*" in allow_origin and api_key is None:
+            note("Warning: any web page that is opened here can use the model. Set SPECDEC_API_KEY.")
         with load_engine(bundle, load | {"max_queue": max_queue}) as engine:
             app = create_app(engine, settings)
             ready = f"Serving {app.state.service.model_name} at {run.url_of(listener)}"

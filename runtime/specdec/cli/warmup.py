@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from specdec.cli.common import engine_options
+from specdec.cli.common import engine_options, find_bundle
 from specdec.cli.terminal import note
 
 
@@ -21,6 +21,7 @@ def warmup(bundle: str, load: dict[str, Any]) -> None:
     """
     from specdec.engine.warmup import warm_up
 
+    bundle = find_bundle(bundle, load)
     with _running_clock("Warming up"):
         line = warm_up(bundle, **load)
     note(line)

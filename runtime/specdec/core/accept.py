@@ -11,27 +11,35 @@ from specdec.sampling.sampler import logprobs
 
 
 def accept(verification: Verification) -> list[Outcome]:
-    outcomes, first_logits, first_token = [], 0, 0
-    hidden = verification.scores.hidden_states
+    outcomes, first_logits = [], 0
     for sequence, row in verification.rows.items():
         outcome = Outcome(sequence, verification.drafts.get(sequence) or Draft(), row)
-        if hidden is not None:
-            outcome.hidden_states = hidden[first_token : first_token + len(row.tokens)]
         try:
-            _walk(verification, outcome, first_logits)
+            if sequence.scoring:
+                _score_prompt(verification, outcome, first_logits)
+            if len(sequence.tokens) < sequence.max_length:
+                _walk(verification, outcome, first_logits + len(outcome.prompt_logprobs))
         except SpecdecError as error:
             outcome.error = error
         outcomes.append(outcome)
         first_logits += row.num_logits + len(row.alternatives)
-        first_token += len(row.tokens)
     return outcomes
 
 
+def _score_prompt(verification: Verification, outcome: Outcome, first: int) -> None:
+    """Every position of the row is scored. Those inside the prompt have their next token already."""
+    sequence, row = outcome.sequence, outcome.row
+    count = sequence.options.prompt_logprobs or 0
+    for index, token in enumerate(sequence.tokens[row.start + 1 : row.start + 1 + row.num_logits], first):
+        _check_finite(verification, index)
+        outcome.prompt_logprobs.append(logprobs(verification.scores, index, token, count))
+
+
 def _walk(verification: Verification, outcome: Outcome, first: int) -> None:
-    """`first` is where the row's scores begin."""
+    """`first` is where the scores after the sequence's last token begin."""
     sequence, guesses, alternatives = outcome.sequence, outcome.draft.guesses, outcome.draft.alternatives
     sequence.sampler.rewind(len(sequence.tokens))
-    for offset in range(outcome.row.num_logits):
+    for offset in range(outcome.row.num_logits - len(outcome.prompt_logprobs)):
         guess = guesses[offset] if offset < len(guesses) else None
         token, probability = _choose(verification, outcome, first + offset, guess)
         if guess is not None and token == guess.token:
@@ -51,9 +59,13 @@ def _walk(verification: Verification, outcome: Outcome, first: int) -> None:
 def _choose(
     verification: Verification, outcome: Outcome, index: int, guess: Guess | None
 ) -> tuple[int, float]:
+    _check_finite(verification, index)
+    return outcome.sequence.sampler.choose(verification.scores, index, guess)
+
+
+def _check_finite(verification: Verification, index: int) -> None:
     if not 0 < verification.scores.denominator.item(index) < math.inf:
         raise not_a_number(verification.model)
-    return outcome.sequence.sampler.choose(verification.scores, index, guess)
 
 
 def _append(

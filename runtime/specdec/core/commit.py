@@ -7,6 +7,8 @@ from specdec.model import Alternative
 def commit(outcomes: list[Outcome], proposer: Proposer, now: float) -> None:
     for outcome in outcomes:
         sequence, row, length = outcome.sequence, outcome.row, len(outcome.sequence.tokens)
+        if outcome.prompt_logprobs and sequence.prompt_logprobs is not None:
+            sequence.prompt_logprobs[row.start :] = outcome.prompt_logprobs
         for choice in outcome.choices:
             sequence.append(choice.token, choice.origin, choice.logprobs)
             if sequence.finish_reason:  # what follows a stop string counts nowhere
@@ -22,6 +24,8 @@ def commit(outcomes: list[Outcome], proposer: Proposer, now: float) -> None:
             sequence.fail(outcome.error)
         elif outcome.choices:
             sequence.publish(now, _count(outcome, length))
+        elif kept == sequence.max_length:  # the prompt is read, and max_tokens is 0
+            sequence.finish_reason = "length"
     proposer.on_verified(outcomes)
 
 

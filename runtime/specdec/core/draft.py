@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from specdec.core.sequence import Sequence
 from specdec.errors import SpecdecError
-from specdec.model import Alternative, Floats, Row
+from specdec.model import Alternative, Row
 from specdec.results import TokenLogprobs
 from specdec.sampling.guess import Guess
 
@@ -52,10 +52,10 @@ class Outcome:
     """The new tokens. None come of a chunk in the middle of a prefill."""
     accepted: int = 0
     """How many of the first choices are the draft's guesses."""
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    """Of the prompt's tokens that follow those of the row, if the request wants them."""
     error: SpecdecError | None = None
     """What ends the request after these tokens."""
-    hidden_states: Floats | None = None
-    """The target's, for each token of the row, if its graph gives them. Valid until its next pass."""
 
 
 class Proposer(Protocol):

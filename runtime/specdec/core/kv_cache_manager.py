@@ -53,7 +53,8 @@ class KVCacheManager:
             self._empty(slot)
         self.available_blocks -= self._blocks[slot]
         self.extend(sequence)
-        sequence.num_computed_tokens = self.target.adopt(slot, sequence.tokens, sequence.options.cache_key)
+        key = sequence.options.cache_key
+        sequence.num_computed_tokens = self.target.adopt(slot, sequence.reusable_tokens, key)
         return True
 
     def extend(self, sequence: Sequence) -> bool:
@@ -82,7 +83,7 @@ class KVCacheManager:
     def _best_slot(self, sequence: Sequence) -> int:
         """A slot whose text this sequence goes on with; or else the one whose loss costs least."""
         held, key = self.target.tokens, sequence.options.cache_key
-        reusable = {slot: self.target.reusable(slot, sequence.tokens, key) for slot in self._free}
+        reusable = {slot: self.target.reusable(slot, sequence.reusable_tokens, key) for slot in self._free}
         closest = max(reusable, key=reusable.__getitem__)
         if 2 * reusable[closest] > len(held[closest]):
             return closest

@@ -15,9 +15,14 @@ class PrefixCache:
         self.model = model
         self.tokens: list[list[int]] = [[] for _ in range(model.slots)]
         self._keys: list[str | None] = [None] * model.slots
+        self._marks: list[list[int]] = [[] for _ in range(model.slots)]  # where a snapshot is still due
         self.enabled = enabled
 
-    def forward(self, rows: Sequence[Row]) -> Scores:
+    def forward(self, rows: Sequence[Row], settled: Sequence[int] = ()) -> Scores:
+        """`settled` gives, for the first rows, how many of the slot's tokens will never be taken back."""
+        for row, length in zip(rows, settled, strict=False):
+            if not self._marks[row.slot] or (row.num_logits and not self._reaches_mark(row)):
+                self.model.settle(row.slot, length)
         try:
             scores = self.model.forward([self._embeddable(row) for row in rows])
         except BaseException:
@@ -26,22 +31,47 @@ class PrefixCache:
             raise
         for row in rows:
             self.tokens[row.slot][row.start :] = row.tokens
+            if self._marks[row.slot] and self._reaches_mark(row):
+                self.model.snapshot(row.slot)
+                self._marks[row.slot] = [m for m in self._marks[row.slot] if m > len(self.tokens[row.slot])]
         return scores
 
     def reusable(self, slot: int, tokens: Sequence[int], key: str | None) -> int:
-        """How many of `tokens` the slot holds for this tenant. Never the last, whose scores are needed."""
-        if not self.enabled or self._keys[slot] != key:
-            return 0
-        return min(common_prefix(self.tokens[slot], tokens), len(tokens) - 1)
+        """How many of `tokens` the slot can go on from. Never the last, whose scores are needed."""
+        return self.model.resume_point(slot, self._shared(slot, tokens, key))
 
     def adopt(self, slot: int, tokens: Sequence[int], key: str | None) -> int:
         """Start a text in a slot, from the longest prefix that any slot has of it. Returns that length."""
-        lengths = [self.reusable(other, tokens, key) for other in range(len(self.tokens))]
+        shared = [self._shared(other, tokens, key) for other in range(len(self.tokens))]
+        lengths = [self.model.resume_point(other, count) for other, count in enumerate(shared)]
         length, longest = lengths[slot], max(lengths)
         if longest >= length + MIN_COPIED and self.model.copy_prefix(lengths.index(longest), slot, longest):
             length = longest
         self.tokens[slot], self._keys[slot] = list(tokens[:length]), key
+
+        # Later texts will part from this one where it parted from an earlier one, as after a system prompt,
+        # or near its end: the same prompt again, or a chat's next turn with the answer rewritten.
+        self._marks[slot] = []
+        if self.enabled and self.model.max_rollback < len(tokens):
+            parting = [max(shared)] if max(shared) >= length + MIN_COPIED else []
+            self._marks[slot] = [*parting, len(tokens)]
         return length
+
+    def chunk(self, slot: int, start: int, size: int) -> int:
+        """How many of the next `size` tokens one row may read: a snapshot reaches only so far back."""
+        marks = self._marks[slot]
+        return (
+            marks[0] - start if marks and start < marks[0] < start + size - self.model.max_rollback else size
+        )
+
+    def _shared(self, slot: int, tokens: Sequence[int], key: str | None) -> int:
+        """How many of `tokens`, the last apart, the slot holds for this tenant."""
+        if not self.enabled or self._keys[slot] != key:
+            return 0
+        return min(common_prefix(self.tokens[slot], tokens), len(tokens) - 1)
+
+    def _reaches_mark(self, row: Row) -> bool:
+        return self._marks[row.slot][0] <= row.start + len(row.tokens)
 
     def _embeddable(self, row: Row) -> Row:
         """A target with a padded vocabulary can choose an id that the draft lacks, which then reads 0."""
@@ -51,7 +81,7 @@ class PrefixCache:
         )
 
     def release(self, slot: int) -> None:
-        self.tokens[slot] = []
+        self.tokens[slot], self._marks[slot] = [], []
         self.model.release(slot)
 
 

@@ -31,16 +31,16 @@ class Scheduler:
         self._changed = threading.Condition(threading.RLock())
         self._closed = False
 
-    def submit(self, sequence: Sequence, bounded: bool = True) -> None:
+    def submit(self, *sequences: Sequence, bounded: bool = True) -> None:
         with self._changed:
             if self._closed:
                 raise InvalidRequest("The engine is closed. Load it again.")
-            if bounded and self._places_taken([*self.waiting, sequence]) > self._max_queue:
+            if bounded and self._places_taken([*self.waiting, *sequences]) > self._max_queue:
                 raise Overloaded(
                     f"The queue is full, with {len(self.running)} requests running and {len(self.waiting)} "
                     "waiting. Try again later, or raise max_queue, max_sequences or memory_limit."
                 )
-            self.waiting.append(sequence)
+            self.waiting.extend(sequences)
             self._changed.notify()
 
     def close(self) -> None:
@@ -124,13 +124,16 @@ class Scheduler:
                     decoding.append(sequence)
                     width, num_logits = width - model.padded(size), num_logits - size
             elif num_logits and (chunk := fitting(model, min(size, prefill_width), width)):
-                tokens, temperature = sequence.tokens[start : start + chunk], sequence.sampler.temperature
-                prefills[sequence] = Row(
-                    self._cache.slot(sequence), start, tokens, int(chunk == size), temperature
+                slot = self._cache.slot(sequence)
+                chunk = self._cache.target.chunk(
+                    slot, start, min(chunk, num_logits) if sequence.scoring else chunk
                 )
+                scored = chunk if sequence.scoring else int(chunk == size)
+                tokens, temperature = sequence.tokens[start : start + chunk], sequence.sampler.temperature
+                prefills[sequence] = Row(slot, start, tokens, scored, temperature)
                 width, num_logits, prefill_width = (
                     width - model.padded(chunk),
-                    num_logits - 1,
+                    num_logits - max(scored, 1),
                     prefill_width - chunk,
                 )
         if len(decoding) + len(prefills) < len(self.running):

@@ -1,6 +1,7 @@
 """One request in flight."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable
+from dataclasses import replace
 from typing import Protocol
 
 from specdec.errors import SpecdecError
@@ -39,11 +40,15 @@ class Sequence:
         """The prompt and what has been committed."""
         self.num_computed_tokens = 0
         """How many of them the target's cache holds."""
-        self.sampler, self.options, self.end_tokens = sampler, sampler.options, end_tokens
+        self.sampler, self.options = sampler, sampler.options
+        self.end_tokens = () if self.options.ignore_eos else end_tokens
         self.prompt_length = len(self.tokens)
-        self.max_length = min(
-            context_length, self.prompt_length + (self.options.max_tokens or context_length)
+        most = context_length if self.options.max_tokens is None else self.options.max_tokens
+        self.max_length = min(context_length, self.prompt_length + most)
+        self.prompt_logprobs: list[TokenLogprobs] | None = (
+            None if self.options.prompt_logprobs is None else []
         )
+        """Those found so far, from the prompt's second token on."""
         self.arrival = arrival
         self.group: Hashable = object() if self.options.group is None else self.options.group
         """Slots are shared out fairly between groups."""
@@ -63,6 +68,16 @@ class Sequence:
         """It is reading its prompt, or all its tokens again after a preemption."""
         # A decoding sequence has one token that is not cached, or two if the first was an alternative.
         return len(self.tokens) == self.prompt_length or len(self.tokens) - self.num_computed_tokens > 2
+
+    @property
+    def scoring(self) -> bool:
+        """It still needs logits inside its prompt, for `prompt_logprobs`."""
+        return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length - 1
+
+    @property
+    def reusable_tokens(self) -> list[int]:
+        """The tokens to look up in the prefix cache, up to the first whose logits are needed."""
+        return self.tokens[: len(self.prompt_logprobs or ()) + 1] if self.scoring else self.tokens
 
     def append(self, token: int, origin: str, logprobs: TokenLogprobs | None) -> None:
         """Append one token, and check every way to stop."""
@@ -86,7 +101,8 @@ class Sequence:
             self.stats.tokens_per_second = (self._published - 1) / elapsed
         pieces, token_ids = self._pieces[start:], self.tokens[self.prompt_length + start :]
         logprobs = None if self.options.logprobs is None else self._logprobs[start:]
-        self._listener(Chunk("".join(pieces), token_ids, self._origins[start:], pieces, rejected, logprobs))
+        chunk = Chunk("".join(pieces), token_ids, self._origins[start:], pieces, rejected, logprobs)
+        self._listener(chunk if start else replace(chunk, prompt_logprobs=self.prompt_logprobs))
 
     def has_ended(self, now: float) -> bool:
         """This is where a cancellation or a timeout takes effect."""
@@ -112,6 +128,5 @@ class Sequence:
             self._listener(Chunk(held, []))
         logprobs = None if self.options.logprobs is None else self._logprobs
         token_ids = self.tokens[self.prompt_length :]
-        return self._listener(
-            Result("".join(self._pieces), token_ids, self.finish_reason, self.stats, logprobs)
-        )
+        result = Result("".join(self._pieces), token_ids, self.finish_reason, self.stats, logprobs)
+        return self._listener(replace(result, prompt_logprobs=self.prompt_logprobs))

@@ -32,15 +32,16 @@ class Verifier:
     def verify(self, batch: Batch, drafts: dict[Sequence, Draft]) -> Verification:
         rows = {sequence: self._row(sequence, draft) for sequence, draft in drafts.items()} | batch.prefills
         target, draft_ahead = self._cache.target, self._beside and self._proposer.ahead(batch)
+        settled = [len(sequence.tokens) for sequence in drafts]  # only guesses are ever taken back
         start = self._clock()
         if self._beside and draft_ahead:
-            verifying = self._beside.submit(target.forward, list(rows.values()))
+            verifying = self._beside.submit(target.forward, list(rows.values()), settled)
             try:
                 draft_ahead()
             finally:
                 scores = verifying.result()
         else:
-            scores = target.forward(list(rows.values()))
+            scores = target.forward(list(rows.values()), settled)
         self._proposer.on_pass(batch, self._clock() - start, overlapped=bool(draft_ahead))
         return Verification(target.model, rows, drafts, scores)
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from typing import Literal
 
 from specdec.backend import LoadedModel
 from specdec.backend.stock import StockDecoder
@@ -29,9 +28,10 @@ def check_costs(model: LoadedModel, text: list[int], role: str) -> Iterator[Find
     for start in range(0, past, 8):
         model.forward([Row(0, start, tokens[start : min(start + 8, past)], 0)])
     costs = {}
-    for width in (w for w in WIDTHS if w <= min(model.max_logits, len(tokens))):
+    for width in (w for w in WIDTHS if w <= min(model.max_logits, model.max_rollback, len(tokens))):
         row, times = Row(0, past, tokens[past : past + width], width), []
         for _ in range(4):  # the first also allocates and captures
+            model.settle(0, past)
             begin = time.perf_counter()
             model.forward([row])
             times.append(time.perf_counter() - begin)
@@ -51,7 +51,7 @@ def check_costs(model: LoadedModel, text: list[int], role: str) -> Iterator[Find
 
 
 def check_speculation(engine: Engine) -> Iterator[Finding]:
-    forced: Literal["draft", "lookup"] = "draft" if engine.manifest.draft else "lookup"
+    forced = next(name for name in ("draft", "head", "lookup") if name in engine.drafters)
     plain: list[Result] = []
     planned: list[Result] = []
     differing = 0

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, Self, Unpack
+from typing import Self, Unpack, cast
 
 from specdec.bundle import Manifest
 from specdec.core import loop
@@ -30,7 +30,9 @@ from specdec.results import Result
 from specdec.speculation.calibration import calibrate
 from specdec.speculation.drafters import Resources
 from specdec.speculation.planner import Planner
+from specdec.speculation.proposer import PlannedProposer
 from specdec.text import Tokenizer
+from specdec.text.parsers import ParserNames
 
 
 class Engine:
@@ -38,7 +40,7 @@ class Engine:
 
     def __init__(self, models: Models, tokenizer: Tokenizer, settings: EngineSettings) -> None:
         target = models.target
-        self.manifest: Manifest = models.bundle.manifest
+        self.manifest: Manifest = _with_end_token(models.bundle.manifest, tokenizer)
         self.tokenizer = tokenizer
         self.provider: str = models.provider
         self.context_length: int = target.context_length
@@ -48,14 +50,19 @@ class Engine:
         """The variant of specdec's CPU kernel that runs the target. None: ONNX Runtime's own operators."""
         self.max_sequences: int = target.slots
         self.max_queue = settings.max_queue
-        self._validator = RequestValidator(self.manifest, tokenizer, self.context_length)
 
-        planner = Planner(target.padded, target.max_width)
-        calibrate(planner, target, models.draft, time.perf_counter)
+        planner = Planner(target.padded, target.max_width, target.max_rollback)
+        calibrate(
+            planner, target, models.head or models.draft, time.perf_counter, self.manifest.target.expert_share
+        )
         cache = KVCacheManager(target, models.token_budget, settings.prefix_cache)
-        resources = Resources(cache, models.draft, _tokenizers(models, tokenizer))
+        draft = None if models.head else models.draft
+        resources = Resources(cache, draft, _tokenizers(models, tokenizer), models.head)
         beside = SideThread("specdec-target") if models.side_by_side else None
         round_ = assemble(resources, planner, settings.max_queue, time.perf_counter, beside)
+        self.drafters: tuple[str, ...] = cast(PlannedProposer, round_.proposer).drafter_names
+        """The drafters that this bundle has, by the names that `speculate=` takes."""
+        self._validator = RequestValidator(self.manifest, tokenizer, self.context_length, self.drafters)
         self._compilers = ThreadPoolExecutor(32, "specdec-grammar")  # threads start only when needed
         self._scheduler, self._process = round_.scheduler, os.getpid()
         thread = threading.Thread(target=_serve, args=(round_, models, beside), name="specdec", daemon=True)
@@ -82,6 +89,9 @@ class Engine:
         max_queue: int = 64,
         graph_capture: bool = True,
         paged_cache: bool = False,
+        chat_template: str | os.PathLike[str] | None = None,
+        tool_call_parser: str = "auto",
+        reasoning_parser: str = "auto",
     ) -> Self:
         """Open a bundle from a folder or a hub id. docs/python.md explains the arguments."""
         settings = EngineSettings(
@@ -99,9 +109,13 @@ class Engine:
             max_queue=max_queue,
             memory_limit=memory_limit,
             cache_dir=cache_dir,
+            chat_template=chat_template,
+            tool_call_parser=tool_call_parser,
+            reasoning_parser=reasoning_parser,
         )
+        parsers = ParserNames(tool_call_parser, reasoning_parser)
         opened = open_bundle(bundle, settings)
-        tokenizer = Tokenizer.load(opened.path(opened.manifest.target.tokenizer))
+        tokenizer = Tokenizer.load(opened.path(opened.manifest.target.tokenizer), chat_template, parsers)
         return cls(load_models(opened, settings), tokenizer, settings)
 
     def generate(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> Result:
@@ -122,7 +136,7 @@ class Engine:
         async def submit(listener: Listener) -> Sequence:
             # Queued only after the wait, so that a task cancelled meanwhile leaves nothing running.
             # A grammar can take seconds to compile, and must not use up the threads of other requests.
-            slow = any(options.get(rule) is not None for rule in ("json_schema", "regex", "grammar"))
+            slow = any(options.get(rule) is not None for rule in ("json_schema", "regex", "grammar", "tools"))
             running, prepare = (
                 asyncio.get_running_loop(),
                 functools.partial(self._prepare, prompt, options, listener),
@@ -144,7 +158,7 @@ class Engine:
         for index, prompt in enumerate(prompts):
             try:
                 with native_call():
-                    todo.append(self._validator.checked_ids(prompt, resolved))
+                    todo.append(self._validator.checked(prompt, resolved))
             except InvalidRequest as error:
                 raise type(error)(f"Prompt {index}: {error}") from error
 
@@ -154,13 +168,13 @@ class Engine:
         try:
             while len(results) < len(todo):
                 # No more at once than there are slots, which leaves the queue to other callers.
-                for index in range(
-                    len(results) + len(running), min(len(todo), len(results) + self.max_sequences)
-                ):
+                fresh = range(len(results) + len(running), min(len(todo), len(results) + self.max_sequences))
+                for index in fresh:
                     listener, now = functools.partial(_tag, events, index), time.perf_counter()
                     with native_call():
                         running[index] = self._validator.sequence(todo[index], resolved, listener, now)
-                    self._scheduler.submit(running[index], bounded=False)
+                if fresh:  # together, or the first would start alone
+                    self._scheduler.submit(*(running[index] for index in fresh), bounded=False)
                 index, event = events.get()
                 if isinstance(event, SpecdecError):
                     raise event
@@ -172,11 +186,11 @@ class Engine:
                 sequence.cancelled = True
         return [results[index] for index in range(len(todo))]
 
-    def tokenize(self, prompt: Prompt, *, tools: Any = None, template_args: Any = None) -> list[int]:
-        """The ids that `generate` would give the model for this prompt."""
-        options = self._validator.options({"tools": tools, "template_args": template_args})
+    def tokenize(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> list[int]:
+        """The ids that `generate` would give the model for this prompt and these options."""
+        resolved = self._validator.options(options)
         with native_call():
-            return self._validator.tokenize(prompt, options)
+            return self._validator.tokenize(prompt, resolved).ids
 
     @property
     def running(self) -> int:
@@ -203,8 +217,8 @@ class Engine:
         self._check_process()
         arrival, options = time.perf_counter(), self._validator.options(given)
         with native_call():
-            ids = self._validator.checked_ids(prompt, options)
-            return self._validator.sequence(ids, options, listener, arrival)
+            tokenized = self._validator.checked(prompt, options)
+            return self._validator.sequence(tokenized, options, listener, arrival)
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:
@@ -217,6 +231,14 @@ class Engine:
         sequence = self._prepare(prompt, given, listener)
         self._scheduler.submit(sequence)
         return sequence
+
+
+def _with_end_token(manifest: Manifest, tokenizer: Tokenizer) -> Manifest:
+    """Many tuned models end a turn with the tokenizer's end token, and their generation config omits it."""
+    token = tokenizer.end_token
+    if token is None or token in manifest.end_tokens or token >= manifest.target.vocab_size:
+        return manifest
+    return replace(manifest, end_tokens=(*manifest.end_tokens, token))
 
 
 def _tokenizers(models: Models, target: Tokenizer) -> tuple[Tokenizer, Tokenizer] | None:

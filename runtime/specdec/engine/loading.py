@@ -1,17 +1,18 @@
 """From a bundle's name to its two models, with caches sized to the memory that they may take."""
 
+import logging
 import os
-import re
 from dataclasses import dataclass, replace
 
 from specdec import backend
 from specdec.bundle import Bundle, ModelEntry
-from specdec.bundle.hub.download import download
+from specdec.bundle.hub.download import HubId, download
 from specdec.engine.sizing import Wishes, footprint, size_caches
 from specdec.errors import BundleError, InvalidRequest
+from specdec.model import Head
 from specdec.options import check_number
 
-_HUB_ID = re.compile(r"(?!models/)\w[\w.-]*/\w[\w.-]*")
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,9 @@ class EngineSettings:
     max_queue: int
     memory_limit: int | None
     cache_dir: str | os.PathLike[str] | None
+    chat_template: str | os.PathLike[str] | None = None
+    tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
 
     def __post_init__(self) -> None:
         check_number("threads", self.threads, 1, 1024, whole=True)
@@ -41,8 +45,9 @@ class EngineSettings:
         check_number("max_sequences", self.max_sequences, 1, 64, whole=True)
         check_number("max_queue", self.max_queue, 0, whole=True, required=True)
         check_number("memory_limit", self.memory_limit, 1, whole=True)
-        if not isinstance(self.cache_dir, str | os.PathLike | None):
-            raise InvalidRequest(f"cache_dir must be a path, not {type(self.cache_dir).__name__}.")
+        for name, path in (("cache_dir", self.cache_dir), ("chat_template", self.chat_template)):
+            if not isinstance(path, str | os.PathLike | None):
+                raise InvalidRequest(f"{name} must be a path, not {type(path).__name__}.")
 
 
 @dataclass(frozen=True)
@@ -51,13 +56,15 @@ class Models:
     provider: str
     target: backend.LoadedModel
     draft: backend.LoadedModel | None
+    """The draft model, or the head's."""
     token_budget: int
     """How many tokens all slots together may hold."""
     side_by_side: bool
     """The two have devices or threads of their own, so both can run at once."""
+    head: Head | None = None
 
     def close(self) -> None:
-        for model in (self.target, self.draft):
+        for model in (self.draft, self.target):  # a head reads the target's buffers
             if model is not None:
                 model.close()
 
@@ -70,7 +77,7 @@ def open_bundle(name: str | os.PathLike[str], settings: EngineSettings, check_ha
     if not isinstance(name, str | os.PathLike):
         raise BundleError(f"A bundle is given as a path or a hub id, not as {type(name).__name__}.")
     cache_folder = backend.LoadSettings(cache_dir=settings.cache_dir).cache_folder
-    if isinstance(name, str) and _HUB_ID.fullmatch(name) and not os.path.exists(os.path.dirname(name)):
+    if isinstance(name, str) and HubId.parse(name):
         bundle = download(name, cache_folder)
     else:
         bundle = Bundle.open(name)
@@ -93,6 +100,11 @@ def load_models(bundle: Bundle, settings: EngineSettings) -> Models:
         raise InvalidRequest(
             "The bundle has no draft model. Leave draft_provider out, or export with --draft."
         )
+    head_entry = bundle.manifest.head if backend.head_variant(bundle, provider) else None
+    if head_entry:
+        placed.append((head_entry.model, provider))
+    elif bundle.manifest.head:
+        log.warning("The bundle's head has no graph for %s, so it is left out.", provider.name)
 
     shared = backend.LoadSettings(
         threads=settings.threads,
@@ -102,14 +114,22 @@ def load_models(bundle: Bundle, settings: EngineSettings) -> Models:
         paged_cache=settings.paged_cache,
         reproducible=settings.reproducible,
     )
-    wishes = Wishes(settings.max_context, settings.max_sequences, settings.memory_limit)
+    wishes = Wishes(
+        settings.max_context, settings.max_sequences, settings.memory_limit, settings.prefix_cache
+    )
     size = size_caches(bundle, placed, wishes, shared)
     shared = replace(
         shared,
         slots=size.slots,
         context_length=size.context,
         cache_tokens=size.tokens if size.paged else None,
+        snapshots=size.snapshots,
     )
+    for entry, where in placed:
+        if settings.paged_cache and where.paged and backend.pick_variant(entry, where).cache.state:
+            log.warning("%r has recurrent layers, so its cache is not paged.", entry.source)
+    if settings.paged_cache and provider.paged and head_entry:
+        log.warning("The bundle has a head, so its cache is not paged.")
 
     def own_settings(entry: ModelEntry, where: backend.Provider) -> backend.LoadSettings:
         """Under a limit, each model's arena gets what was set aside for it."""
@@ -118,17 +138,20 @@ def load_models(bundle: Bundle, settings: EngineSettings) -> Models:
         if backend.pick_variant(entry, where).kind == "stock":  # its cache lies in the arena too
             return replace(shared, memory_limit=settings.memory_limit)
         positions = shared.max_logits(shared.paged_cache)
-        return replace(shared, memory_limit=footprint(bundle, entry, where, positions))
+        return replace(shared, memory_limit=footprint(bundle, entry, where, positions, size.slots))
 
     target_model = backend.load_decoder(bundle, target, provider, own_settings(target, provider), "target")
-    draft_model = None
-    if draft is not None:
-        own = replace(own_settings(draft, draft_provider), threads=settings.draft_threads or settings.threads)
+    draft_model = head = None
+    for entry, where in placed[1:]:
+        own = replace(own_settings(entry, where), threads=settings.draft_threads or settings.threads)
         try:
-            draft_model = backend.load_decoder(bundle, draft, draft_provider, own, "draft")
+            if head_entry:
+                draft_model, head = backend.load_head(bundle, target_model, own)
+            else:
+                draft_model = backend.load_decoder(bundle, entry, where, own, "draft")
         except BaseException:
             target_model.close()
             raise
     split_threads = provider.on_host and settings.draft_threads is not None
     side_by_side = draft is not None and (provider.device != draft_provider.device or split_threads)
-    return Models(bundle, provider.name, target_model, draft_model, size.tokens, side_by_side)
+    return Models(bundle, provider.name, target_model, draft_model, size.tokens, side_by_side, head)

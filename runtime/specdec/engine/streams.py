@@ -14,7 +14,7 @@ from typing import Self
 
 from specdec.core.sequence import Event, Sequence
 from specdec.errors import InvalidRequest, SpecdecError
-from specdec.results import Chunk, Result
+from specdec.results import Chunk, Result, Stats
 
 Listener = Callable[[Event], None]
 
@@ -91,6 +91,11 @@ class _BaseStream:
         self._cancelled = True
         if self._sequence is not None:
             self._sequence.cancelled = True
+
+    @property
+    def stats(self) -> Stats:
+        """The statistics so far. They may be ahead of the chunks that have been read."""
+        return Stats() if self._sequence is None else self._sequence.stats
 
     def __del__(self) -> None:
         self.cancel()  # nobody is left to read on

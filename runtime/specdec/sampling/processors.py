@@ -1,6 +1,6 @@
 """What changes the logits before the filters: penalties, bias and the grammar's mask. All can roll back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -104,8 +104,38 @@ class Mask:
         self._grammar.rewind(length)
 
 
+class MinTokens:
+    """Bars the end tokens until there are `count` tokens, unless the grammar allows nothing else."""
+
+    only_lowers = True
+
+    def __init__(
+        self, count: int, end_tokens: Collection[int], vocab_size: int, grammar: Grammar | None
+    ) -> None:
+        self._count, self._grammar, self._length = count, grammar, 0
+        self._goes_on = np.ones(vocab_size, np.bool_)
+        self._goes_on[[token for token in end_tokens if token < vocab_size]] = False
+
+    def apply(self, ids: Ids | slice, logits: Floats) -> Floats:
+        if self._length >= self._count:
+            return logits
+        if self._grammar is not None and not (self._grammar.mask() & self._goes_on).any():
+            return logits
+        return np.where(self._goes_on[ids], logits, -np.inf)
+
+    def advance(self, token: int) -> None:
+        self._length += 1
+
+    def rewind(self, length: int) -> None:
+        self._length = length
+
+
 def processors_for(
-    options: Options, prompt: Sequence[int], vocab_size: int, grammar: Grammar | None
+    options: Options,
+    prompt: Sequence[int],
+    vocab_size: int,
+    grammar: Grammar | None,
+    end_tokens: Collection[int] = (),
 ) -> list[Processor]:
     """The processors that a request needs, in the order in which they apply."""
     processors: list[Processor] = []
@@ -113,6 +143,8 @@ def processors_for(
         processors.append(Penalties(options, prompt, vocab_size))
     if options.logit_bias:
         processors.append(Bias(options.logit_bias, vocab_size))
+    if options.min_tokens and not options.ignore_eos:
+        processors.append(MinTokens(options.min_tokens, end_tokens, vocab_size, grammar))
     if grammar is not None:
         processors.append(Mask(grammar))
     return processors

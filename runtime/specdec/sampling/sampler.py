@@ -1,7 +1,7 @@
 """One request's way from logits to tokens, for the target and the draft alike."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -29,12 +29,13 @@ class Sampler:
         vocab_size: int,
         grammar: Grammar | None = None,
         chance: Chance | None = None,
+        end_tokens: Collection[int] = (),
     ) -> None:
         self.options, self.vocab_size, self.grammar = options, vocab_size, grammar
         self.greedy = options.greedy
         self.temperature = 1.0 if self.greedy else float(options.temperature)
         self.position = self._prompt_length = len(prompt)
-        self._processors = processors_for(options, prompt, vocab_size, grammar)
+        self._processors = processors_for(options, prompt, vocab_size, grammar, end_tokens)
         self._only_lowered = all(processor.only_lowers for processor in self._processors)
         truncates = options.top_k or options.top_p < 1 or options.min_p
         self._keeps_every_token = not (truncates or self._processors)

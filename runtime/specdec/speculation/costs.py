@@ -5,7 +5,7 @@ import numpy as np
 WIDEST = 320
 """The curve reaches this width, past any pass."""
 STEPS = 32
-"""Up to this width the curve may take any shape; beyond, it is a line."""
+"""Up to this width the curve may take any shape; beyond, it is a line, or a smooth bend with experts."""
 
 _NOISE = 0.05
 """The spread of one timing, as a share of it."""
@@ -26,9 +26,12 @@ class TargetCost:
 
     Beside a line, each width has a step of its own, so a kernel's cliff is learned too. The filter lets all
     terms drift together quickly, which is what load on the machine does, and apart only slowly.
+
+    In a mixture of experts each token chooses `expert_share` of them. A further token wakes more, but ever
+    fewer that still slept, so the curve is concave. Two more terms give it that shape.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, expert_share: float | None = None) -> None:
         widths = np.arange(WIDEST + 1.0)[:, None]
         # [width, terms]: three terms that `_attention` fills, a constant, the width, the steps.
         self._terms = np.hstack(
@@ -37,6 +40,15 @@ class TargetCost:
         # Both in units of the first timing.
         self._weights = np.array([0.1, 0.0, 0.01, 1.0, 0.04] + [0.0] * (STEPS - 1))
         spread = np.array([0.3, 0.1, 0.03, 0.3, 0.1] + [0.04] * (STEPS - 1))
+        if expert_share and 0 < expert_share < 1:
+            # The weights read beyond one token's, in units of those. Neighbours in a text choose alike, so
+            # the truth lies between independent choices and a curve of half that slope.
+            further = np.maximum(widths - 1, 0)
+            asleep = (1 - expert_share * np.array([1.0, 0.5])) ** further
+            self._terms = np.hstack([self._terms, (1 - asleep) * (1 - expert_share) / expert_share])
+            self._weights = np.append(self._weights, [0.2, 0.2])
+            spread = np.append(spread, [0.3, 0.3])
+            self._weights[4], spread[4] = 0.02, 0.03  # the line is left with the arithmetic
         self._covariance = np.diag(spread**2)
         self._drift = _SHAPE_DRIFT * self._covariance
         self._surprises = [0] * (WIDEST + 1)
@@ -102,7 +114,9 @@ class DraftCost:
     DOUBLING = 3000
     """At about this position, attention makes a token cost a small model twice what the first did."""
 
-    def __init__(self) -> None:
+    def __init__(self, stepwise: bool = True) -> None:
+        self.stepwise = stepwise
+        """Each guess takes a step. If not, the first pays for the whole draft."""
         self.step = 0.0
         self.per_token = 0.0
         self._per_sequence = 0.0

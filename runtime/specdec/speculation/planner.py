@@ -10,6 +10,7 @@ The planner is deterministic and sees numbers only: it is told timings, and neve
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from specdec.model import ANY_LENGTH
 from specdec.speculation.acceptance_stats import AcceptanceRates, AcceptanceStats
 from specdec.speculation.costs import WIDEST, DraftCost, TargetCost
 
@@ -41,14 +42,15 @@ class Question(NamedTuple):
 
 
 class Planner:
-    def __init__(self, padded: Callable[[int], int], max_width: int) -> None:
+    def __init__(self, padded: Callable[[int], int], max_width: int, max_guesses: int = ANY_LENGTH) -> None:
+        """`max_guesses` is how many tokens of one row the target can take back."""
         self.rates = AcceptanceRates()
         self.target_cost = TargetCost()
         self.draft_cost = DraftCost()
         self.width = 0
         """The coming pass so far, all rows together."""
         self._max_width = max_width
-        self._padded = [0] + [padded(width) for width in range(1, max_width + 1)]
+        self._padded = [0] + [padded(width) for width in range(1, min(max_width, max_guesses + 1) + 1)]
         self._curve = [0.0]
         self._price = 0.0  # tokens for a second
         self._row_price = 0.0
@@ -87,7 +89,7 @@ class Planner:
         stats.survival *= rate
 
     def worth_verifying(self, stats: AcceptanceStats, rate: float, from_model: bool) -> bool:
-        later_cost = self._price * self.draft_cost.step if from_model else 0.0
+        later_cost = self._price * self.draft_cost.step if from_model and self.draft_cost.stepwise else 0.0
         return self._profit(stats, rate, rate, later_cost, enough=0.0) > 0
 
     def add_alternatives(self, chances: Sequence[float]) -> int:
@@ -116,7 +118,7 @@ class Planner:
             model_rate = self.rates.of_model(stats).value
             high, low = max(free_rate, model_rate), min(free_rate, model_rate)
             with_model = high + 0.5 * low * (1 - high)  # two sources are right more often than either
-            later_cost = share if model_rate > free_rate else 0.0
+            later_cost = share if model_rate > free_rate and self.draft_cost.stepwise else 0.0
             gain = self._profit(stats, with_model, high, later_cost)
             if free_rate:
                 gain -= self._profit(stats, free_rate, high, later_cost)

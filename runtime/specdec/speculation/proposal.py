@@ -75,5 +75,7 @@ class ModelBasedDrafter(Drafter):
         raise NotImplementedError
 
     def skim(self, sequence: Sequence, guesses: list[Guess]) -> None:
-        """Leave all but about `SKIMMED` of the unread tokens out. `release` undoes that."""
-        raise NotImplementedError
+        """Leave all but about `SKIMMED` of the unread tokens out. `release` undoes that.
+
+        A head reads all the same, at a small part of the target's own cost.
+        """

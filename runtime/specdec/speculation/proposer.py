@@ -60,6 +60,13 @@ class _State:
         return Budget(guesses, (MAX_DRAFT_TOKENS if fixed is None else fixed) - len(guesses))
 
 
+def _count_first_guess(outcome: Outcome) -> None:
+    if outcome.choices and outcome.draft.guesses:
+        stats, origin = outcome.sequence.stats, outcome.draft.guesses[0].origin
+        stats.first_drafted_by[origin] = stats.first_drafted_by.get(origin, 0) + 1
+        stats.first_accepted_by[origin] = stats.first_accepted_by.get(origin, 0) + (outcome.accepted > 0)
+
+
 class PlannedProposer:
     """Implements `specdec.core.draft.Proposer`. A drafter that fails is dropped for that request."""
 
@@ -68,6 +75,7 @@ class PlannedProposer:
     ) -> None:
         self.planner, self._target, self._drafters, self._clock = planner, target, drafters, clock
         self._model = next((d for d in drafters.values() if isinstance(d, ModelBasedDrafter)), None)
+        self.drafter_names = tuple(drafters)
         self._states: dict[Sequence, _State] = {}
         self._began, self._context, self._has_prefills = 0.0, 0, False
         self._overlap_seconds: float | None = None
@@ -125,6 +133,7 @@ class PlannedProposer:
             first = len(outcome.sequence.tokens) - len(choices)
             for position, choice in enumerate(choices[: accepted + 1], first):
                 state.stats.settle(position, choice.token, choice.probability)
+            _count_first_guess(outcome)
             # If even the guess at the bonus position held, those drafted beyond it are still good.
             state.carried = outcome.draft.guesses[accepted:] if accepted == len(choices) else []
             if not state.carried:

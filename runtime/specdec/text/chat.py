@@ -1,9 +1,12 @@
 """Chat templates, found and rendered as transformers does it."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,11 +17,19 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from specdec.errors import BundleError, InvalidRequest
+from specdec.text.control import ControlTokens, Marked
 from specdec.text.files import read_json, read_text
+from specdec.text.history import Habits, Message, with_thinking
 from specdec.text.messages import Messages, is_list_of_dicts, normalize_messages
+from specdec.text.parsers import ParserNames
+from specdec.text.parsers.reasoning import BlockState
 from specdec.text.sandbox import Sandbox
 
+log = logging.getLogger(__name__)
+
 MAX_TEMPLATE_LENGTH = 256 << 10
+
+_CUT = "SPECDECCUTSTHEPROMPTHERE"
 
 
 class _GenerationTag(Extension):
@@ -81,24 +92,104 @@ def find_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
     return found
 
 
+class ChatTemplate:
+    """One compiled template, and what it shows of the way that its model reasons and calls tools."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, Any], parsers: ParserNames) -> None:
+        try:
+            if len(source) > MAX_TEMPLATE_LENGTH:
+                raise ValueError(f"it is over {MAX_TEMPLATE_LENGTH} characters")
+            self._template, tree = _SANDBOX.prepare(source), _SANDBOX.parse(source)
+            self.roles = _named_roles(tree)
+            self.variables = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
+        except Exception as error:  # Jinja's parser, or Python's on the code that Jinja writes
+            raise BundleError(
+                f"The chat template is broken: {_one_line(error)}. Mend it, or use a raw prompt."
+            ) from error
+        self._defaults = {**special_tokens, "documents": None, "add_generation_prompt": True}
+        self._reads_thinking = bool(re.search(r"""\.thinking\b|["']thinking["']""", source))
+        self.calls = parsers.call_form(source)
+        self.reasoning, self.expects_reasoning = parsers.reasoning_form(source)
+
+    @cached_property
+    def habits(self) -> Habits:
+        habits = Habits.of(lambda messages, tools: self.render(messages, tools, {}))
+        if not habits.is_read_by(self.calls):
+            log.warning(
+                "The chat template writes tool calls in a form that the tool call parser does not read, so "
+                "calls may come back as content. Set tool_call_parser, or give another chat_template."
+            )
+        return habits
+
+    def with_history(self, messages: list[Message], has_tools: bool) -> list[Message]:
+        """The messages, with their calls and reasoning in the form that this template prints."""
+        if self._reads_thinking:
+            messages = [with_thinking(message) for message in messages]
+        has_calls = any(message.get("tool_calls") for message in messages)
+        return self.habits.adapt(messages, self.calls) if has_calls or has_tools else messages
+
+    def effort_arguments(self, effort: str | None) -> dict[str, Any]:
+        """The variables by which templates switch reasoning on and off, or name its level."""
+        if effort is None:
+            return {}
+        level = self.reasoning.levels.get(effort, effort) if self.reasoning else effort
+        return {"enable_thinking": effort != "none", "thinking": effort != "none", "reasoning_effort": level}
+
+    def render(self, messages: Messages, tools: Messages | None, arguments: Mapping[str, Any]) -> str:
+        variables = {**self._defaults, **arguments, "messages": messages, "tools": tools}
+        try:
+            return _SANDBOX.render(self._template, variables)
+        except SecurityError as error:
+            raise InvalidRequest(
+                f"The chat template was stopped: {_one_line(error)}. Mend it, or use a raw prompt."
+            ) from error
+        except Exception as error:  # a template is a program, and can fail in any way on odd messages
+            raise InvalidRequest(
+                f"The chat template cannot render these messages: {_one_line(error)}. "
+                "Check their roles and contents."
+            ) from error
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    """A rendered chat."""
+
+    text: Marked
+    template: ChatTemplate
+    reasoning_state: BlockState
+
+
 class ChatTemplates:
     """Compiled on first use, so that a model with a broken template still completes raw prompts."""
 
-    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, Any]) -> None:
-        self.sources = sources
-        self._special_tokens = special_tokens
-        self._compiled: dict[str, tuple[jinja2.Template, frozenset[str]]] = {}
+    def __init__(
+        self,
+        sources: Mapping[str, str],
+        special_tokens: Mapping[str, Any],
+        parsers: ParserNames | None = None,
+    ) -> None:
+        self.sources, self.special_tokens = sources, special_tokens
+        self._parsers = parsers or ParserNames()
+        self._compiled: dict[str, ChatTemplate] = {}
 
     @property
     def takes_tools(self) -> bool:
-        source = self.sources.get("tool_use") or self.sources.get("default", "")
         try:
-            names = _SANDBOX.parse(source[:MAX_TEMPLATE_LENGTH]).find_all(nodes.Name)
-            return any(name.name == "tools" and name.ctx == "load" for name in names)
-        except (jinja2.TemplateError, RecursionError, ValueError):
+            return "tools" in self.template("tool_use" if "tool_use" in self.sources else "default").variables
+        except (BundleError, InvalidRequest):
             return False
 
     def render(self, messages: Messages, tools: Messages | None, arguments: Mapping[str, Any] | None) -> str:
+        return self.prompt(messages, tools, arguments).text.plain
+
+    def prompt(
+        self,
+        messages: Messages,
+        tools: Messages | None,
+        arguments: Mapping[str, Any] | None,
+        control: ControlTokens | None = None,
+        effort: str | None = None,
+    ) -> ChatPrompt:
         """The prompt for the assistant's next turn. `arguments["chat_template"]` picks a template by name."""
         if tools is not None and not is_list_of_dicts(tools):
             raise InvalidRequest("tools must be a list of dicts, each the JSON schema of a function.")
@@ -110,23 +201,29 @@ class ChatTemplates:
         if taken := extra.keys() & {"messages", "tools"}:
             raise InvalidRequest(f"template_args cannot set {min(taken)!r}. Pass it as its own argument.")
         usual = "tool_use" if tools is not None and "tool_use" in self.sources else "default"
-        template, roles = self._template(extra.pop("chat_template", usual))
-        messages = normalize_messages(messages, roles)
-        variables = {**self._special_tokens, "documents": None, "add_generation_prompt": True, **extra}
+        template = self.template(extra.pop("chat_template", usual))
+        chat, mark = normalize_messages(messages, template.roles), ""
         try:
-            return _SANDBOX.render(template, variables | {"messages": messages, "tools": tools})
-        except SecurityError as error:
+            if control is not None:
+                mark = control.choose_mark(chat, tools, extra)
+                chat, tools = [control.marked_message(m, mark) for m in chat], control.marked(tools, mark)
+                extra = {
+                    k: v if k in self.special_tokens else control.marked(v, mark) for k, v in extra.items()
+                }
+            chat = template.with_history(chat, bool(tools))
+        except (RecursionError, TypeError, ValueError) as error:
             raise InvalidRequest(
-                f"The chat template was stopped: {_one_line(error)}. Mend it, or use a raw prompt."
+                f"The chat is nested too deeply, or is not JSON: {_one_line(error)}. Simplify it."
             ) from error
-        except Exception as error:  # a template is a program, and can fail in any way on odd messages
-            raise InvalidRequest(
-                f"The chat template cannot render these messages: {_one_line(error)}. "
-                "Check their roles and contents."
-            ) from error
+        extra = template.effort_arguments(effort) | extra
+        if extra.pop("continue_final_message", False):
+            text, begun = _left_open(template, chat, tools, extra), chat[-1]["content"]
+        else:
+            text, begun = template.render(chat, tools, extra), ""
+        state = template.reasoning.state_after(text, begun) if template.reasoning else "closed"
+        return ChatPrompt(Marked(text, mark), template, state)
 
-    def _template(self, name: Any) -> tuple[jinja2.Template, frozenset[str]]:
-        """The compiled template of this name, and the roles that it names."""
+    def template(self, name: Any) -> ChatTemplate:
         if not self.sources:
             raise InvalidRequest("This model has no chat template. Give the prompt as a string (--raw).")
         if not isinstance(name, str) or name not in self.sources:
@@ -135,21 +232,33 @@ class ChatTemplates:
                 f"Set chat_template in template_args to one of {sorted(self.sources)}."
             )
         if name not in self._compiled:
-            try:
-                if len(self.sources[name]) > MAX_TEMPLATE_LENGTH:
-                    raise ValueError(f"it is over {MAX_TEMPLATE_LENGTH} characters")
-                self._compiled[name] = _SANDBOX.prepare(self.sources[name]), _named_roles(self.sources[name])
-            except Exception as error:  # Jinja's parser, or Python's on the code that Jinja writes
-                raise BundleError(
-                    f"The chat template is broken: {_one_line(error)}. Mend it, or use a raw prompt."
-                ) from error
+            self._compiled[name] = ChatTemplate(self.sources[name], self.special_tokens, self._parsers)
         return self._compiled[name]
 
 
-def _named_roles(source: str) -> frozenset[str]:
+def _left_open(
+    template: ChatTemplate, chat: list[Message], tools: Messages | None, arguments: Mapping[str, Any]
+) -> str:
+    """The prompt up to the end of the last message's text, so that the model goes on with that."""
+    if arguments.get("add_generation_prompt"):
+        raise InvalidRequest("continue_final_message and add_generation_prompt exclude each other. Give one.")
+    if chat[-1].get("tool_calls"):
+        raise InvalidRequest("continue_final_message needs a last message without tool calls. Leave it out.")
+    last = chat[-1] | {"content": f"{chat[-1]['content']}{_CUT} "}
+    text = template.render([*chat[:-1], last], tools, {**arguments, "add_generation_prompt": False})
+    before, found, after = text.rpartition(_CUT)
+    if not found:
+        raise InvalidRequest(
+            "The chat template does not print the last message, so continue_final_message cannot go on with "
+            "it. Leave that option out."
+        )
+    return before if after.startswith(" ") else before.rstrip()  # this template trims messages
+
+
+def _named_roles(tree: nodes.Template) -> frozenset[str]:
     """The strings that a template compares a role with, such as "ipython" in Llama 3's."""
     roles: set[str] = set()
-    for comparison in _SANDBOX.parse(source).find_all(nodes.Compare):
+    for comparison in tree.find_all(nodes.Compare):
         strings = {node.value for node in comparison.find_all(nodes.Const) if isinstance(node.value, str)}
         attributes = {node.attr for node in comparison.find_all(nodes.Getattr)}
         variables = {node.name for node in comparison.find_all(nodes.Name)}

@@ -11,6 +11,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,9 @@ from numpy.typing import NDArray
 from specdec.errors import InvalidRequest, Overloaded
 from specdec.text.grammar_process import Worker, WorkerLost, start_worker
 from specdec.text.grammar_worker import MEMORY
+from specdec.text.json_schema import name_keyword, prepare_schema
+from specdec.text.json_schema.rewrite import UNIQUE
+from specdec.text.json_schema.unique import Pieces, UniqueItems
 from specdec.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_LENGTH = 100_000
@@ -47,6 +51,8 @@ class _Compiled(NamedTuple):
     worker: Worker
     """Stays at the grammar's start. Each request steps through a fork of it."""
     first_mask: tuple[bytes, bool]
+    unique: tuple[dict[str, Any], Pieces] | None = None
+    """A prepared schema that has "uniqueItems", and what it takes to check them."""
 
 
 class _Cursor:
@@ -97,6 +103,7 @@ class Grammar:
         self._allowed, self._used = [STEP_SECONDS], [0.0]
         self._per_token = min(SECONDS_PER_TOKEN * max(vocab_size / _SMALL_VOCABULARY, 1), STEP_SECONDS)
         self._failure: tuple[int, str] | None = None  # the position and the message
+        self._unique = None if compiled.unique is None else UniqueItems(*compiled.unique)
         self._masks = {0: self._unpack(*compiled.first_mask)}
 
     def mask(self) -> NDArray[np.bool_]:
@@ -141,11 +148,13 @@ class Grammar:
         del self._tokens[length:], self._allowed[length + 1 :], self._used[length + 1 :]
         if self._cursor is not None:
             self._cursor.rewind(length)
+        if self._unique is not None:
+            self._unique.rewind(length)
         self._length = length
 
     def close(self) -> None:
         """Give up the processes and the masks, when the request has ended."""
-        self._cursor = None
+        self._cursor = self._unique = None
         self._masks.clear()
 
     def _compute_mask(self) -> NDArray[np.bool_]:
@@ -171,6 +180,13 @@ class Grammar:
         mask[self._end_tokens] = may_end
         if not mask.any():
             raise InvalidRequest("The grammar allows no token of this model here. Loosen it.")
+        if self._unique is not None and not may_end:
+            mask[self._unique.repeats(self._tokens, mask)] = False
+            if not mask.any():
+                raise InvalidRequest(
+                    'The model began to repeat an item of an array with "uniqueItems", and the schema leaves '
+                    "no other way to end it. Try again, or take that keyword out."
+                )
         mask.flags.writeable = False
         return mask
 
@@ -191,6 +207,11 @@ class Grammars:
         self._vocab_size = vocab_size
         self._end_tokens = list(end_tokens)
         self._reset()
+
+    @cached_property
+    def _pieces(self) -> Pieces:
+        known = min(self._vocab_size, self._tokenizer.vocab_size)
+        return Pieces([*map(self._tokenizer.token_bytes, range(known)), *[b""] * (self._vocab_size - known)])
 
     def compile(
         self,
@@ -263,11 +284,20 @@ class Grammars:
 
     def _try_compile(self, name: str, text: str, seconds: float) -> _Compiled | str | None:
         """None if it passes a limit."""
+        source, unique = text, None
+        if name == "json_schema":
+            try:
+                prepared = prepare_schema(json.loads(text), whole_answer=True)
+            except InvalidRequest as error:
+                return str(error)
+            source = json.dumps(prepared)
+            unique = (prepared, self._pieces) if UNIQUE in source else None
         try:
             worker = self._loaded_vocabulary().fork()
-            return _Compiled(worker, worker.call("compile", name, text, seconds=seconds)[0])
+            return _Compiled(worker, worker.call("compile", name, source, seconds=seconds)[0], unique)
         except ValueError as error:
-            return str(_refusal(name, str(error)))
+            reason = name_keyword(str(error), json.loads(text)) if name == "json_schema" else str(error)
+            return str(_refusal(name, reason))
         except WorkerLost:
             return None
 

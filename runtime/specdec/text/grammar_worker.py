@@ -21,8 +21,6 @@ from typing import Any
 MEMORY = 512 << 20
 """Bytes that a process may take on top of the vocabulary. Enforced on Linux."""
 
-_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ",", "key_separator": ":"}
-"""Given free white space, a small model may write it for ever."""
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -39,7 +37,7 @@ class Matcher:
         import llguidance
 
         if notation == "json_schema":
-            source = llguidance.LLMatcher.grammar_from_json_schema(text, defaults=_JSON_STYLE)
+            source = llguidance.LLMatcher.grammar_from_json_schema(text)
         else:
             source = llguidance.grammar_from(notation, text)
         # Only a mask refills the lexer's fuel, so a long `move` would run dry. Time is the limit instead.

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from specdec.errors import InvalidRequest
+from specdec.text.parsers.reply import OWN_CALL_ID
 
 MAX_MESSAGES = 20_000
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -37,7 +38,13 @@ def normalize_messages(messages: Any, template_roles: Collection[str]) -> list[d
         raise InvalidRequest(f"The chat has {len(messages)} messages. Give at most {MAX_MESSAGES}.")
     if not messages or not is_list_of_dicts(messages):
         raise InvalidRequest('A chat is a list of messages such as {"role": "user", "content": "Hello"}.')
-    return [_message(message, f"messages[{i}]", template_roles) for i, message in enumerate(messages)]
+    chat = [_message(message, f"messages[{i}]", template_roles) for i, message in enumerate(messages)]
+    names: dict[str, str] = {}
+    for message in chat:  # some templates print the tool's name with its result, and clients give only the id
+        names |= {str(c["id"]): c["function"]["name"] for c in message.get("tool_calls") or () if "id" in c}
+        if "tool_call_id" in message and (name := names.get(str(message["tool_call_id"]))):
+            message.setdefault("name", name)
+    return chat
 
 
 def _message(given: Mapping[str, Any], where: str, template_roles: Collection[str]) -> dict[str, Any]:
@@ -45,7 +52,13 @@ def _message(given: Mapping[str, Any], where: str, template_roles: Collection[st
     message["role"] = _role(message.get("role"), where, template_roles)
     if calls := message.get("tool_calls"):
         message["tool_calls"] = _tool_calls(calls, f"{where}.tool_calls")
-    message["content"] = _text(message.get("content", "" if calls else None), where)
+    else:
+        message.pop("tool_calls", None)  # templates take the key alone as the sign of a call
+    if "reasoning" in message:
+        message.setdefault("reasoning_content", message["reasoning"])
+    if not isinstance(reasoning := message.get("reasoning_content", ""), str):
+        raise InvalidMessage(f"{where}.reasoning_content must be a string.", f"{where}.reasoning_content")
+    message["content"] = _text(message.get("content", "" if calls or reasoning else None), where)
     return message
 
 
@@ -84,14 +97,21 @@ def _tool_calls(calls: Any, where: str) -> list[Mapping[str, Any]]:
         raise InvalidMessage(f"{where} must be a list of objects, one for each call.", where)
     parsed: list[Mapping[str, Any]] = []
     for call in calls:
-        match call:
-            case {"function": {"arguments": str(text)} as function}:
-                try:
-                    arguments = json.loads(text or "{}")
-                except (ValueError, RecursionError) as error:
-                    message = f"The arguments of a call in {where} must be JSON: {error}."
-                    raise InvalidMessage(message, where) from error
-                parsed.append({**call, "function": {**function, "arguments": arguments}})
-            case _:
-                parsed.append(call)
+        function = call.get("function", call)
+        if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+            raise InvalidMessage(f'A call in {where} needs a "function" with a "name".', where)
+        function = {**function, "arguments": _arguments(function.get("arguments"), call.get("id"), where)}
+        parsed.append({**(call if "function" in call else function), "function": function})
     return parsed
+
+
+def _arguments(given: Any, id_: Any, where: str) -> Mapping[str, Any]:
+    try:
+        arguments = json.loads(given or "{}") if isinstance(given, str) else given
+    except (ValueError, RecursionError) as error:
+        if OWN_CALL_ID.fullmatch(str(id_)):  # the model broke this call off, and should see it to mend it
+            return {"invalid_json": given}
+        raise InvalidMessage(f"The arguments of a call in {where} must be JSON: {error}.", where) from error
+    if not isinstance(arguments, Mapping | None):
+        raise InvalidMessage(f"The arguments of a call in {where} must be a JSON object.", where)
+    return arguments or {}

@@ -3,8 +3,12 @@
 import bisect
 import codecs
 from collections.abc import Sequence
+from typing import Protocol
 
 from specdec.text.tokenizer import Tokenizer
+
+_STAND_INS = range(0xD800, 0xE000)
+"""Surrogates, which decoded text never holds."""
 
 
 class StopFilter:
@@ -42,12 +46,49 @@ class StopFilter:
         return index < len(self._stop) and self._stop[index].startswith(tail)
 
 
-class TextStream:
-    """The text that generated tokens add to a prompt. A token's cost does not grow with the text."""
+class Reader(Protocol):
+    """Gets the text a token at a time, with the special tokens in it that are part of its `markup`."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str] = ()) -> None:
-        self._tokenizer = tokenizer
-        self._filter = StopFilter(stop)
+    markup: str
+
+    def feed(self, text: str) -> None: ...
+
+    def finish(self, text: str) -> None: ...
+
+
+class TextStream:
+    """The text that generated tokens add to a prompt. A token's cost does not grow with the text.
+
+    A special token is no text. One that a stop string or the reader names passes the stop filter as a
+    stand-in character, so that it keeps its place behind text that is held back.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        stop: Sequence[str] = (),
+        reader: Reader | None = None,
+    ) -> None:
+        self._tokenizer, self._reader = tokenizer, reader
+        markup = reader.markup if reader else ""
+        wanted = "\0".join([markup, *stop])
+        named = [
+            (t, id_) for t, id_ in tokenizer.added_ids.items() if t in wanted and id_ in tokenizer.special_ids
+        ]
+        named.sort(key=lambda entry: -len(entry[0]))
+        self._stand_ins: dict[int, str] = {}
+        self._hidden: dict[int, str] = {}
+        self._spelled: dict[int, str] = {}
+        variants = list(stop)
+        for code, (text, id_) in zip(_STAND_INS, named, strict=False):
+            self._stand_ins[id_], self._hidden[code], self._spelled[code] = (
+                chr(code),
+                "",
+                text * (text in markup),
+            )
+            variants = [variant.replace(text, chr(code)) for variant in variants]
+        self._filter = StopFilter(list({*stop, *variants}))
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
         tail = b""
         for token in reversed(prompt_ids):
@@ -66,11 +107,17 @@ class TextStream:
         data = self._bytes(token)
         if self._drop_space and data:
             data, self._drop_space = data.removeprefix(b" "), False
-        return self._filter.push(self._characters.decode(data))
+        text = self._filter.push(self._characters.decode(data) + self._stand_ins.get(token, ""))
+        if self._reader:
+            self._reader.feed(text.translate(self._spelled))
+        return text.translate(self._hidden)
 
     def flush(self) -> str:
         """At the end: what was held back. Half a character becomes U+FFFD."""
-        return self._filter.push(self._characters.decode(b"", final=True)) + self._filter.flush()
+        text = self._filter.push(self._characters.decode(b"", final=True)) + self._filter.flush()
+        if self._reader:
+            self._reader.finish(text.translate(self._spelled))
+        return text.translate(self._hidden)
 
     def _bytes(self, token: int) -> bytes:
         return b"" if token in self._tokenizer.special_ids else self._tokenizer.token_bytes(token)

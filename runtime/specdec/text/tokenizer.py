@@ -11,9 +11,11 @@ from typing import Any
 import tokenizers
 
 from specdec.errors import BundleError, InvalidRequest
-from specdec.text.chat import ChatTemplates, find_templates
+from specdec.text.chat import ChatPrompt, ChatTemplates, find_templates
+from specdec.text.control import ControlTokens, Marked
 from specdec.text.files import read_json, read_text
 from specdec.text.messages import Messages
+from specdec.text.parsers import ParserNames
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -39,6 +41,7 @@ class Tokenizer:
         self._templates = templates
         added = backend.get_added_tokens_decoder()
         self._added: dict[int, str] = {id_: token.content for id_, token in added.items()}
+        self.added_ids = {text: id_ for id_, text in self._added.items()}
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         self.vocab_size: int = max(backend.get_vocab_size(False), max(added, default=0) + 1)
         self._bytes: dict[int, bytes] = {}
@@ -53,14 +56,24 @@ class Tokenizer:
         """SentencePiece puts a space before a text when it encodes, and takes it off when it decodes."""
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str]) -> "Tokenizer":
+    def load(
+        cls,
+        folder: str | os.PathLike[str],
+        chat_template: str | os.PathLike[str] | None = None,
+        parsers: ParserNames | None = None,
+    ) -> "Tokenizer":
+        """`chat_template` is a file whose template replaces those of the folder."""
         folder = Path(folder)
+        replaced = None if chat_template is None else {"default": read_text(chat_template)}
+        if replaced:
+            ChatTemplates(replaced, {}).template("default")  # a broken one is refused now, not at each chat
         try:
             backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
             config = _read_config(folder)
             named = _named_tokens(config)
             _apply_config(backend, config, named)
-            return cls(backend, ChatTemplates(find_templates(folder, config), named), named.get("eos_token"))
+            templates = ChatTemplates(replaced or find_templates(folder, config), named, parsers)
+            return cls(backend, templates, named.get("eos_token"))
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # tokenizers raises bare Exceptions, and its panics are not even that
@@ -109,6 +122,27 @@ class Tokenizer:
         except Exception as error:
             raise InvalidRequest(f"The tokenizer cannot encode this prompt: {str(error)[:200]!r}.") from error
 
+    def chat_prompt(
+        self,
+        messages: Messages,
+        tools: Messages | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+    ) -> ChatPrompt:
+        return self._templates.prompt(messages, tools, template_args, self._control, reasoning_effort)
+
+    def encode_marked(self, text: Marked) -> list[int]:
+        """The ids of a rendered chat. Its only control tokens are those that the template wrote."""
+        ids = self.encode(text.plain, add_special_tokens=False)  # a template writes its own BOS
+        return ids if self._control.are_the_templates(ids, text) else self._control.encode(text)
+
+    @cached_property
+    def _control(self) -> ControlTokens:
+        named = dict(self._templates.special_tokens)
+        unknown = named.pop("unk_token", None)
+        source = "\n".join(self._templates.sources.values())
+        return ControlTokens(self.backend, source, None if unknown in named.values() else unknown)
+
     def render_chat(
         self,
         messages: Messages,
@@ -116,7 +150,7 @@ class Tokenizer:
         tools: Messages | None = None,
         template_args: Mapping[str, Any] | None = None,
     ) -> str:
-        return self._templates.render(messages, tools, template_args)
+        return self.chat_prompt(messages, tools, template_args).text.plain
 
     def encode_chat(
         self,
@@ -125,8 +159,7 @@ class Tokenizer:
         tools: Messages | None = None,
         template_args: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        text = self.render_chat(messages, tools=tools, template_args=template_args)
-        return self.encode(text, add_special_tokens=False)  # a template writes its own BOS
+        return self.encode_marked(self.chat_prompt(messages, tools, template_args).text)
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
         """The text of `ids`, taken as the start of a text. Broken UTF-8 becomes U+FFFD."""

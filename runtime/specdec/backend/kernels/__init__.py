@@ -23,7 +23,7 @@ SWITCH = "SPECDEC_KERNEL"
 _FILE = "libspecdec_kernel.dll" if sys.platform == "win32" else "libspecdec_kernel.so"
 _REFERENCE = "reference"
 _REINSTALL = "Install specdec again with `pip install -v`, which shows why a build fails."
-_EXACT_OPERATORS = frozenset({"Add", "Sub", "Mul", "Div", "Concat", "Gather", "Reshape", "Split"})
+_EXACT_OPERATORS = frozenset({"Add", "Sub", "Mul", "Div", "Cast", "Concat", "Gather", "Reshape", "Split"})
 """Stock operators that only move numbers, or round each one on its own as IEEE 754 prescribes."""
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from specdec.backend.cache import cache_names
+from specdec.backend.cache import cache_tensors
 from specdec.backend.graph import Shape
 from specdec.backend.providers import nvidia
 from specdec.backend.providers.base import Provider
@@ -46,8 +46,9 @@ def in_place_profile(
         Shape(range(slots), 0, MAX_STEP, MAX_STEP, MAX_LOGITS, capacity),
     )
     profile = {name: tuple(s.inputs()[name][0] for s in shapes) for name in shapes[0].inputs()}
-    for past, _ in cache_names(cache.layers):
-        profile[past] = tuple((len(s.span), cache.heads, capacity, cache.head_size) for s in shapes)
+    for names, heads, head_size in cache_tensors(cache):
+        for past, _ in names:
+            profile[past] = tuple((len(s.span), heads, capacity, head_size) for s in shapes)
     return {name: bounds for name, bounds in profile.items() if name in outline.inputs}
 
 
@@ -69,8 +70,8 @@ def profile_options(
             "logit_index": (num_logits,),
             "inverse_temperature": (num_logits, 1),
         }
-        cache = (1, variant.cache.heads, capacity, variant.cache.head_size)
-        shapes |= {name: cache for name in free if name.startswith("past_key_values.")}
+        for names, heads, head_size in cache_tensors(variant.cache):
+            shapes |= {past: (1, heads, capacity, head_size) for past, _ in names}
         if variant.kind != "standard" or set(free) - shapes.keys():
             raise BundleError("TensorRT needs a graph made by `specdec-export --provider tensorrt`.")
         options[f"trt_profile_{bound}_shapes"] = ",".join(

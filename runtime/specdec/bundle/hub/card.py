@@ -69,14 +69,15 @@ def model_card(bundle: Bundle, repository: str, license: str | None = None) -> s
     extras = dict.fromkeys(f"`{_EXTRAS[variant.provider]}`" for variant in manifest.target.variants)
     graphs = [
         _graph_row(bundle, role, variant)
-        for role, model in zip(("target", "draft"), manifest.models, strict=False)
+        for role, model in manifest.by_role.items()
         for variant in model.variants
     ]
+    drafter = "small draft model" if manifest.draft else "trained head" if manifest.head else None
     return _CARD.format(
         metadata=yaml.safe_dump(_metadata(credits, license), sort_keys=False),
         title=_plain(repository.rpartition("/")[2]),
         target=_source(credits[0]),
-        drafter="A small draft model, or a lookup in the text," if manifest.draft else "A lookup in the text",
+        drafter=f"A {drafter}, or a lookup in the text," if drafter else "A lookup in the text",
         context=manifest.target.context_length,
         extras=" or ".join(extras),
         megabytes=sum(file.size for file in manifest.files.values()) / 1e6,

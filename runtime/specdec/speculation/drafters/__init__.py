@@ -4,10 +4,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from specdec.core.kv_cache_manager import KVCacheManager
-from specdec.model import Model
+from specdec.model import Head, Model
 from specdec.speculation.drafters.draft_model import DraftModelDrafter
 from specdec.speculation.drafters.forced import GrammarDrafter
+from specdec.speculation.drafters.head import BlockHeadDrafter, StepHeadDrafter
+from specdec.speculation.drafters.history import History
 from specdec.speculation.drafters.lookup import LookupDrafter
+from specdec.speculation.drafters.predicted import PredictionDrafter
 from specdec.speculation.drafters.retokenized import RetokenizedDrafter
 from specdec.speculation.proposal import Drafter
 from specdec.text import Tokenizer
@@ -20,21 +23,33 @@ class Resources(NamedTuple):
     draft_model: Model | None = None
     tokenizers: tuple[Tokenizer, Tokenizer] | None = None
     """The draft model's and the target's, if they differ."""
+    head: Head | None = None
 
 
 def _draft_model(resources: Resources) -> Drafter | None:
-    cache, model, tokenizers = resources
+    cache, model, tokenizers, _ = resources
     if model is None:
         return None
     return RetokenizedDrafter(model, cache, *tokenizers) if tokenizers else DraftModelDrafter(model, cache)
 
 
+def _head(resources: Resources) -> Drafter | None:
+    head = resources.head
+    return head and (BlockHeadDrafter if head.block else StepHeadDrafter)(head, resources.cache)
+
+
 DRAFTERS: dict[str, Callable[[Resources], Drafter | None]] = {
     "grammar": lambda _: GrammarDrafter(),
-    "lookup": lambda _: LookupDrafter(),
+    "prediction": lambda _: PredictionDrafter(),
+    # With the prefix cache off, nothing of one request is kept for another.
+    "lookup": lambda resources: LookupDrafter(History() if resources.cache.target.enabled else None),
     "draft": _draft_model,
+    "head": _head,
 }
 """By the name that `speculate=` takes, which is also their offers' origin. None: the bundle has none."""
+
+FROM_REQUEST = ("grammar", "prediction")
+"""The drafters that have nothing to say unless the request brings it."""
 
 
 def make_drafters(resources: Resources) -> dict[str, Drafter]:

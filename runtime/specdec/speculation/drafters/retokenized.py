@@ -25,6 +25,7 @@ _CONFIDENCE_CLASSES = (0.15, 0.3, 0.5, 0.7, 0.9)
 _PRIORS = (0.15, 0.25, 0.35, 0.5, 0.65, 0.85)
 _LONGEST_TAIL = 32  # target tokens with no space among them, after which the tail is settled anyway
 _SECOND_OPINIONS = 8
+_MOST_SCORED = 2
 
 
 @dataclass(slots=True)
@@ -56,7 +57,7 @@ class RetokenizedDrafter(ModelBasedDrafter):
 
     def propose(self, sequences: list[Sequence], budgets: list[Budget]) -> list[Iterable[Offer]]:
         model, room = self._model, self._model.max_width
-        most_rows = min(model.max_rows, model.max_logits // 2)
+        most_rows = min(model.max_rows, model.max_logits // _MOST_SCORED)
         drafts: dict[Sequence, Iterable[Offer]] = {}
         rows: dict[Sequence, Row] = {}
         for sequence, (guesses, _) in zip(sequences, budgets, strict=True):
@@ -66,13 +67,14 @@ class RetokenizedDrafter(ModelBasedDrafter):
                     None, [self._translate(leftover, state.forecast[2], continued=True)]
                 )
             elif unread and len(rows) < most_rows and (size := fitting(model, len(unread), room)):
-                start, num_logits = unread.start, self._num_logits(state) if size == len(unread) else 0
-                rows[sequence] = Row(
-                    self._manager.slot(sequence), start, state.ids[start : start + size], num_logits
-                )
+                slot, start = self._manager.slot(sequence), unread.start
+                size = self._cache.chunk(slot, start, size)
+                num_logits = self._num_logits(state) if size == len(unread) else 0
+                rows[sequence] = Row(slot, start, state.ids[start : start + size], num_logits)
                 room -= model.padded(size)
         if rows:
-            scores, end = self._cache.forward(list(rows.values())), 0
+            settled = [self._states[sequence].settled_ids - _MOST_SCORED for sequence in rows]
+            scores, end = self._cache.forward(list(rows.values()), settled), 0
             for sequence, row in rows.items():
                 if row.num_logits:
                     end += row.num_logits
@@ -87,6 +89,8 @@ class RetokenizedDrafter(ModelBasedDrafter):
         if self._leftover(sequence, guesses, state):
             return range(0)
         if not 0 < len(state.ids) <= self._model.context_length:  # the target goes on alone
+            return None
+        if 2 * len(guesses) >= self._model.max_rollback:  # a guess may be two of its tokens to take back
             return None
         return range(self._read(sequence, state), len(state.ids))
 
@@ -134,7 +138,8 @@ class RetokenizedDrafter(ModelBasedDrafter):
         held = self._cache.tokens[self._manager.slot(sequence)]
         read = common_prefix(held, state.ids, min(state.agreed, state.settled_ids, len(held)))
         state.agreed = min(read, state.settled_ids)
-        return min(read, len(state.ids) - self._num_logits(state))
+        read = min(read, len(state.ids) - self._num_logits(state))
+        return self._model.resume_point(self._manager.slot(sequence), read)
 
     def _num_logits(self, state: _State) -> int:
         """Positions to score: one more for `_healed`, unless the draft chose its last token itself."""

@@ -1,0 +1,64 @@
+"""From one scored position of a draft model, or of a head, to an offer."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterable
+from functools import partial
+
+import numpy as np
+
+from specdec.model import Floats, Ids, Scores
+from specdec.sampling.sampler import Sampler
+from specdec.speculation.proposal import Offer
+
+_CONFIDENCE_CLASSES = (0.15, 0.25, 0.35, 0.5, 0.65, 0.8, 0.92, 0.98)
+_PRIORS = (0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.88, 0.94)
+_LEADERS = 5
+"""The guess and its runners-up."""
+
+
+def is_finite(scores: Scores, index: int) -> bool:
+    return bool(0 < scores.denominator.item(index) < math.inf)
+
+
+def model_offer(origin: str, sampler: Sampler, scores: Scores, index: int) -> Offer | None:
+    """For the sampler's position. None if the target could take none of the top candidates."""
+    q, token = None, None
+    if sampler.is_plain_greedy:
+        token, confidence = scores.top_ids.item(index, 0), 1 / scores.denominator.item(index)
+        belief = partial(_belief_from_scores, scores, index)
+        leaders = partial(_leaders_from_scores, scores, index)
+    elif (view := sampler.draft_view(scores, index)) is not None:
+        ids, weights, q = view
+        weights = weights / weights.sum()
+        leader = weights.argmax()
+        confidence, belief = float(weights[leader]), partial(_belief, ids, weights)
+        token = int(ids[leader]) if q is None else None
+        leaders = partial(_leaders, ids, weights)
+    else:
+        return None
+    level = bisect_right(_CONFIDENCE_CLASSES, confidence)
+    return Offer(origin, token, level, _PRIORS[level], q, belief, leaders)
+
+
+def _leaders(ids: Ids, weights: Floats) -> Iterable[tuple[int, float]]:
+    order = np.argsort(-weights)[:_LEADERS]
+    return zip(ids[order].tolist(), weights[order].tolist(), strict=True)
+
+
+def _leaders_from_scores(scores: Scores, index: int) -> Iterable[tuple[int, float]]:
+    tokens = scores.top_ids[index, :_LEADERS].tolist()
+    return [(token, _belief_from_scores(scores, index, token)) for token in tokens]
+
+
+def _belief(ids: Ids, weights: Floats, token: int) -> float:
+    known = ids.tolist()
+    return float(weights[known.index(token)]) if token in known else 0.0
+
+
+def _belief_from_scores(scores: Scores, index: int, token: int) -> float:
+    leaders = scores.top_ids[index, :8].tolist()
+    if token not in leaders:
+        return 0.0
+    gap = scores.top_logits.item(index, leaders.index(token)) - scores.top_logits.item(index, 0)
+    return math.exp(gap) / float(scores.denominator.item(index))
