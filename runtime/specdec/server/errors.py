@@ -1,16 +1,27 @@
-"""Failures in the shape, and with the status, that OpenAI's clients expect."""
+"""Failures in the shape, and with the status, that OpenAI's or Anthropic's clients expect."""
 
 import logging
 from typing import Any
 
+from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
+from starlette.types import Scope
 
 from specdec.errors import ContextOverflow, InvalidRequest, Overloaded, SpecdecError
 from specdec.text.messages import InvalidMessage, UnsupportedContent
 
 logger = logging.getLogger(__name__)
 
+NO_THREADS = "thread_unsupported_request"
+"""Anthropic's code for a thread that cannot be kept. Its tool runner then sends whole conversations."""
+
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {
+    404: "not_found_error",
+    408: "timeout_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 _ENGINE_ERRORS: tuple[tuple[type[SpecdecError], int, str | None], ...] = (
     (ContextOverflow, 400, "context_length_exceeded"),
@@ -44,8 +55,23 @@ class ApiError(SpecdecError):
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        details = {"details": {"error_code": self.code}} if self.code == NO_THREADS else {}
+        return {"type": "error", "error": {"type": kind, "message": str(self), **details}}
+
+    def response(self, scope: Scope) -> JSONResponse:
+        """In the shape of the protocol that the request speaks."""
+        is_anthropic = route_of(scope).startswith("/v1/messages") or "anthropic-version" in Headers(
+            scope=scope
+        )
+        body = self.anthropic_body() if is_anthropic else self.body()
+        return JSONResponse(body, self.status, _HEADERS.get(self.status))
+
+
+def route_of(scope: Scope) -> str:
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", "")) or "/"
 
 
 def invalid(param: str | None, message: str) -> ApiError:

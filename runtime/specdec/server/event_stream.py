@@ -2,12 +2,13 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
 from typing import Any
 
 from starlette.types import Send
 
 from specdec.server.errors import ApiError
+from specdec.server.protocols.translator import Translator
+from specdec.server.service import Generation
 from specdec.server.settings import MAX_UNREAD_BYTES
 
 HEADERS = [
@@ -24,17 +25,21 @@ class EventStream:
         self._unsent: asyncio.Queue[bytes | None] = asyncio.Queue()  # None marks the end
         self._unsent_bytes = 0
 
-    async def fill(self, chunks: AsyncIterator[dict[str, Any]]) -> None:
-        """Queue the chunks as they come, until they end or fail, or the client is too far behind."""
+    async def fill(self, translator: Translator, generation: Generation) -> None:
+        """Queue the events as they come, until they end or fail, or the client is too far behind."""
+        named = translator.named_events
         try:
-            async for chunk in chunks:
-                if self._unsent_bytes > MAX_UNREAD_BYTES:
+            async for event in translator.events(generation):
+                # The events that close a reply come at once, and may each repeat all of its text.
+                if self._unsent_bytes > MAX_UNREAD_BYTES and generation.unfinished:
                     self._discard()
                     raise _too_slow()
-                self._put(_event(chunk))
-            self._put(b"data: [DONE]\n\n")
-        except Exception as error:  # too late for a status; OpenAI's clients raise on this event
-            self._put(_event(ApiError.of(error).body()))
+                self._put(_event(event, named))
+            if not named:
+                self._put(b"data: [DONE]\n\n")
+        except Exception as error:  # too late for a status
+            for event in translator.failure(ApiError.of(error)):
+                self._put(_event(event, named))
         self._unsent.put_nowait(None)
 
     async def send_to(self, send: Send) -> None:
@@ -54,9 +59,10 @@ class EventStream:
         self._unsent_bytes = 0
 
 
-def _event(data: dict[str, Any]) -> bytes:
+def _event(data: dict[str, Any], named: bool) -> bytes:
+    name = f"event: {data['type']}\n" if named else ""
     # ASCII alone: some clients split lines at U+2028 and its like.
-    return b"data: %s\n\n" % json.dumps(data, separators=(",", ":"), ensure_ascii=True).encode()
+    return f"{name}data: {json.dumps(data, separators=(',', ':'), ensure_ascii=True)}\n\n".encode()
 
 
 def _too_slow() -> ApiError:

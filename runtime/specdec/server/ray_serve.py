@@ -13,7 +13,7 @@ from ray import serve
 
 from specdec.engine import Engine
 from specdec.server.app import create_app
-from specdec.server.settings import ServerSettings
+from specdec.server.settings import MAX_CONNECTIONS, ServerSettings
 
 
 class Arguments(BaseModel):
@@ -31,6 +31,8 @@ class Arguments(BaseModel):
     max_queue: NonNegativeInt = 64
     model_name: str | None = None
     max_body_bytes: PositiveInt = ServerSettings.max_body_bytes
+    allowed_origins: str = ""
+    """Separated by commas."""
     load: dict[str, Any] = Field(default_factory=dict)
     """More arguments for `Engine.load`."""
 
@@ -39,7 +41,8 @@ class Replica:
     def __init__(self, arguments: Arguments) -> None:
         # From the node's environment: Ray shows an application's arguments to whoever asks for its status.
         key = os.environ.get("SPECDEC_API_KEY")
-        self._settings = ServerSettings(arguments.model_name, key, arguments.max_body_bytes)
+        origins = tuple(arguments.allowed_origins.replace(",", " ").split())
+        self._settings = ServerSettings(arguments.model_name, key, arguments.max_body_bytes, None, origins)
         sizes = arguments.model_dump(include={"threads", "max_sequences", "max_queue"})
         self._engine = Engine.load(arguments.bundle, **sizes | arguments.load)
 
@@ -59,9 +62,9 @@ def build(arguments: Mapping[str, Any]) -> Any:
         serve.ingress()(Replica),
         name="specdec",
         num_replicas=checked.replicas,
-        # Ray's own default of 5 would leave slots empty. Past this bound its proxy queues, and then refuses.
-        max_ongoing_requests=checked.max_sequences + checked.max_queue,
-        max_queued_requests=max(checked.max_queue, 1),
+        # Ray's proxy refuses in plain text. So it passes requests on, and a full engine refuses them.
+        max_ongoing_requests=checked.max_sequences + checked.max_queue + MAX_CONNECTIONS,
+        max_queued_requests=MAX_CONNECTIONS,
         ray_actor_options={"num_cpus": checked.threads, "num_gpus": checked.gpus},
     )
     return deployment.bind(checked)

@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from specdec.engine import Engine
 from specdec.engine.streams import AsyncStream
-from specdec.results import Chunk, Result
+from specdec.results import Chunk, Result, Stats
 from specdec.server.errors import ApiError, invalid, unsupported
 from specdec.server.metrics import Metrics
 from specdec.server.request import GenerationRequest
@@ -16,6 +17,24 @@ from specdec.server.settings import MAX_CHOICES, ServerSettings
 Event = tuple[int, Chunk | Result]
 """A choice's index, with its next chunk or, last of all, its result."""
 _Queue = asyncio.Queue[Event | Exception]
+
+
+class Generation:
+    """A request on the engine. Iterate for the events of all its choices."""
+
+    def __init__(self, choices: int) -> None:
+        self.queue: _Queue = asyncio.Queue()
+        self.stats: list[Stats] = []
+        """Of each choice, so far."""
+        self.unfinished = choices
+
+    async def __aiter__(self) -> AsyncIterator[Event]:
+        while self.unfinished:
+            event = await self.queue.get()
+            if isinstance(event, Exception):
+                raise event
+            self.unfinished -= isinstance(event[1], Result)
+            yield event
 
 
 class Service:
@@ -29,6 +48,8 @@ class Service:
         self.draining = False
         self.requests = 0
         """How many are being read, run or answered."""
+        self.tokenizing = ThreadPoolExecutor(1, "specdec-tokenize")
+        """For routes that only tokenise. No context bounds their work, so they get a thread apart."""
         self._out_of_time = False
         self._deadlines: set[asyncio.Timeout] = set()
         self._relays: dict[asyncio.Task[None], AsyncStream] = {}
@@ -77,29 +98,38 @@ class Service:
         for stream in self._relays.values():
             stream.cancel()
 
-    @contextlib.asynccontextmanager
-    async def run(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Event]]:
-        """Queue every choice or none, so that a refusal precedes any reply. Leaving cancels the rest."""
-        self.check_model(request.body.model)
-        if request.toolbox and not self.engine.tokenizer.takes_tools:
+    def tokenize(self, request: GenerationRequest) -> list[int]:
+        """The ids of a chat, as `run` would read it."""
+        self._check(request)
+        return self.engine.tokenize(request.prompts[0], **request.options)
+
+    def _check(self, request: GenerationRequest) -> None:
+        self.check_model(request.model)
+        if request.options.get("tools") and not self.engine.tokenizer.takes_tools:
             raise unsupported("tools", "This model's chat template does not take tools. Leave them out.")
+
+    @contextlib.asynccontextmanager
+    async def run(self, request: GenerationRequest) -> AsyncIterator[Generation]:
+        """Queue every choice or none, so that a refusal precedes any reply. Leaving cancels the rest."""
+        self._check(request)
         limit = min(MAX_CHOICES, self.engine.max_sequences + self.engine.max_queue)
         if request.choices > limit:  # a 429 would invite retries that can never succeed
             raise invalid("n", f"The request has {request.choices} choices. Split it into parts of {limit}.")
-        queue: _Queue = asyncio.Queue()
+        generation = Generation(request.choices)
         with contextlib.ExitStack() as cleanup:
             for index in range(request.choices):
-                prompt, choice = divmod(index, request.body.n)
+                prompt, choice = divmod(index, request.n)
                 options = request.options.copy()
                 options["choice"], options["group"] = choice, request.id
                 stream = self.engine.astream(request.prompts[prompt], **options)
                 cleanup.callback(stream.cancel)
                 async with self.until_shutdown():
                     await stream.start()
-                relay = asyncio.create_task(self._relay(index, stream, queue))
+                generation.stats.append(stream.stats)
+                relay = asyncio.create_task(self._relay(index, stream, generation.queue))
                 self._relays[relay] = stream
                 relay.add_done_callback(self._relays.pop)
-            yield _events(queue, request.choices)
+            yield generation
 
     async def _relay(self, index: int, stream: AsyncStream, queue: _Queue) -> None:
         """Queue one choice's events. After a hang-up this goes on for a round, so that metrics count it."""
@@ -114,15 +144,6 @@ class Service:
         except Exception as error:
             self.metrics.finished.labels("error").inc()
             queue.put_nowait(error)
-
-
-async def _events(queue: _Queue, unfinished: int) -> AsyncIterator[Event]:
-    while unfinished:
-        event = await queue.get()
-        if isinstance(event, Exception):
-            raise event
-        unfinished -= isinstance(event[1], Result)
-        yield event
 
 
 def _shutting_down() -> ApiError:

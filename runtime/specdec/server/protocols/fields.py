@@ -1,0 +1,124 @@
+"""How request bodies are read, and the fields that all protocols share.
+
+Only types are checked here. The engine checks ranges, roles and contents, once for every caller.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Self, TypeVar, cast
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
+
+from specdec.options import RequestOptions, Speculate
+from specdec.server.errors import invalid, unsupported
+from specdec.server.settings import MAX_TOOLS
+
+Json = dict[str, Any]
+_Item = TypeVar("_Item")
+
+Items = Annotated[list[_Item], Field(fail_fast=True)]
+Tools = Annotated[list[_Item], Field(fail_fast=True, max_length=MAX_TOOLS)]
+ToolName = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+def string_is_part(kind: str) -> BeforeValidator:
+    """For a list of parts, in whose place a string stands for one part of this type."""
+    return BeforeValidator(lambda given: [{"type": kind, "text": given}] if isinstance(given, str) else given)
+
+
+class Fields(BaseModel):
+    """An object in a request. Null is absent. A field that is not declared or listed is refused by name."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True, defer_build=True)
+
+    ignored: ClassVar[tuple[str, ...]] = ()
+    """Fields that cannot change the answer, whatever they hold."""
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    """Features that we lack, with the values that ask for nothing. Many clients send those unasked."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_harmless(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        kept = {
+            name: value
+            for name, value in given.items()
+            if value is not None and name not in cls.ignored and value not in cls.neutral.get(name, ())
+        }
+        if "type" in cls.model_fields and "type" in kept:
+            return kept  # a wrong type says more than the fields that come with it
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        if (name := next((name for name in kept if name not in known), None)) is not None:
+            cure = f", or give {cls.neutral[name][0]!r}" if name in cls.neutral else ""
+            raise PydanticCustomError("unsupported", "unsupported", {"name": name, "cure": cure})
+        return kept
+
+    @classmethod
+    def parse(cls, body: Json) -> Self:
+        try:
+            return cls.model_validate(body)
+        except ValidationError as failure:
+            error = failure.errors(include_url=False, include_input=False)[0]
+        kind, context = error["type"], error.get("ctx", {})
+        param = _place([*error["loc"], *[context.get("name", "")] * (kind == "unsupported")], body)
+        if kind in ("unsupported", "extra_forbidden"):
+            cure = context.get("cure", "")
+            raise unsupported(param, f"This server cannot honour {param!r}. Leave it out{cure}.")
+        if kind == "union_tag_invalid":
+            tag, known = context["tag"], context["expected_tags"]
+            raise unsupported(param, f"{param} has the type {tag!r:.80}. This server takes only {known}.")
+        raise invalid(param, f"{param}: {_WORDING.get(kind, error['msg'])}.")
+
+
+_WORDING = {
+    **dict.fromkeys(("model_type", "dict_type", "model_attributes_type"), "Input should be an object"),
+    "union_tag_not_found": "Input should be an object with a type",
+}
+"""Where pydantic speaks of Python's types."""
+
+
+def _place(steps: Sequence[int | str], node: Any) -> str:
+    """As in "messages[2].role". Pydantic also lists the member of a union that it tried."""
+    place = ""
+    for count, step in enumerate(steps, 1):
+        if isinstance(step, int):
+            place, node = f"{place}[{step}]", node[step] if isinstance(node, list) else None
+        elif isinstance(node, dict) and count < len(steps) and step == node.get("type", "message"):
+            if step in node and steps[count] not in node:  # a field named like its object's type
+                place, node = f"{place}.{step}", node[step]
+        else:
+            place, node = f"{place}.{step:.80}", node.get(step) if isinstance(node, dict) else None
+    return place.lstrip(".")
+
+
+class Body(Fields):
+    """What every generating route takes. Where its protocol lacks one of these, that is an extension."""
+
+    model: str | None = None
+    stream: bool = False
+    prompt_cache_key: str | None = None
+    chat_template_kwargs: Json | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    reasoning_budget: int | None = None
+    speculate: Speculate = "auto"
+    draft_tokens: int | None = None
+    regex: str | None = None
+    grammar: str | None = None
+
+    def options(self) -> RequestOptions:
+        same_name = Body.model_fields.keys() & RequestOptions.__annotations__.keys()
+        options = cast(RequestOptions, {name: getattr(self, name) for name in same_name})
+        options["cache_key"], options["template_args"] = self.prompt_cache_key, self.chat_template_kwargs
+        if self.top_k == -1:  # vLLM's way to turn it off
+            options["top_k"] = 0
+        return options

@@ -1,0 +1,36 @@
+"""What a protocol implements."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from typing import ClassVar
+
+from specdec.server.errors import ApiError
+from specdec.server.protocols.fields import Json
+from specdec.server.request import GenerationRequest
+from specdec.server.service import Generation, Service
+
+
+class Translator(ABC):
+    """Reads one request of its protocol, and writes the reply, whole or as a stream of events."""
+
+    named_events: ClassVar[bool]
+    """Events are sent under the name of their `type`. Otherwise they have none, and [DONE] ends them."""
+
+    def __init__(self, service: Service, fields: Json) -> None:
+        self._engine, self._model = service.engine, service.model_name
+        self._created = int(time.time())
+        self.request = self._read(fields)
+
+    @abstractmethod
+    def _read(self, fields: Json) -> GenerationRequest: ...
+
+    @abstractmethod
+    async def whole(self, generation: Generation) -> Json: ...
+
+    @abstractmethod
+    def events(self, generation: Generation) -> AsyncIterator[Json]: ...
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> list[Json]:
+        """The events that end a stream which has failed."""
