@@ -9,15 +9,33 @@ import click
 
 from specdec.bundle import Precision, ProviderName
 from specdec.cli.reporting import Notes, ShortErrors
-from specdec.cli.terminal import note
+from specdec.cli.terminal import inert, note, write
+from specdec_export.train.cli import main as train_head
 
 _PRECISION = f"[PROVIDER=]{'|'.join(get_args(Precision))}"
 
 
-@click.command("specdec-export", cls=ShortErrors, context_settings={"help_option_names": ["-h", "--help"]})
+class _Export(ShortErrors):
+    """Hands over to `train-head` where that is the first word. Any other first word is a TARGET."""
+
+    def make_context(self, info_name: str | None, args: list[str], *more: Any, **extra: Any) -> click.Context:
+        if args[:1] == ["train-head"]:
+            return train_head.make_context(f"{info_name} train-head", args[1:], *more, **extra)
+        return super().make_context(info_name, args, *more, **extra)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        return super().invoke(ctx) if ctx.command is self else ctx.command.invoke(ctx)
+
+
+@click.command(
+    "specdec-export",
+    cls=_Export,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="To train a head that drafts for TARGET, see `specdec-export train-head --help`.",
+)
 @click.argument("target", required=False)
-@click.option("--draft", metavar="DRAFT", help="A small model that guesses the target's next tokens.")
-@click.option("-o", "--output", metavar="BUNDLE", required=True, help="The folder to write.")
+@click.option("--draft", metavar="DRAFT", help="A small model, or an EAGLE-3 or DFlash head, that guesses.")
+@click.option("-o", "--output", metavar="BUNDLE", help="The folder to write. Required, but for --dry-run.")
 @click.option(
     "--provider",
     "providers",
@@ -32,7 +50,9 @@ _PRECISION = f"[PROVIDER=]{'|'.join(get_args(Precision))}"
     "--draft-precision", multiple=True, metavar=_PRECISION, help="The same for the draft, set apart."
 )
 @click.option(
-    "--recipe", metavar="FILE.toml", help="Take the models and options from a file. Flags overrule it."
+    "--recipe",
+    metavar="NAME|FILE.toml|auto",
+    help="Take the models and options from a recipe; auto is TARGET's own, if any. Flags overrule it.",
 )
 @click.option("--revision", metavar="REV", help="The target's branch, tag or commit on the hub.")
 @click.option("--draft-revision", metavar="REV", help="The draft's.")
@@ -41,20 +61,30 @@ _PRECISION = f"[PROVIDER=]{'|'.join(get_args(Precision))}"
 )
 @click.option("--allow-pickle", is_flag=True, help="Read pytorch_model.bin where there are no safetensors.")
 @click.option("--force", is_flag=True, help="Replace the bundle at BUNDLE, once the new one is whole.")
+@click.option(
+    "--dry-run", is_flag=True, help="Say whether it would work and what it needs. Fetches no weight."
+)
+@click.option("--list-recipes", is_flag=True, help="List the recipes that --recipe can name.")
 @click.version_option(package_name="specdec-onnx")
 @click.pass_context
-def main(ctx: click.Context, /, recipe: str | None, **flags: Any) -> None:
+def main(
+    ctx: click.Context,
+    /,
+    recipe: str | None,
+    output: str | None,
+    force: bool,
+    dry_run: bool,
+    list_recipes: bool,
+    **flags: Any,
+) -> None:
     """Export TARGET and DRAFT, each a hub id or a folder, to a bundle for specdec. Needs no GPU."""
-    from specdec_export.api import export_bundle
-    from specdec_export.plan.recipe import read_recipe
-
-    arguments = read_recipe(recipe) if recipe is not None else {}
-    for model, revision in (("target", "revision"), ("draft", "draft_revision")):
-        if flags[model] is not None:  # the recipe's revision belongs to the model that the flag replaces
-            arguments.pop(revision, None)
-    arguments |= {name: value for name, value in flags.items() if value not in (None, ())}
-    if "target" not in arguments:
-        raise click.UsageError("Name a TARGET, or a --recipe that has one.")
+    if list_recipes:
+        write(_recipe_table())
+        return
+    if output is None and not dry_run:
+        raise click.UsageError("Missing option '-o' / '--output'.")
+    arguments = _arguments(recipe, flags)
+    from specdec_export.api import plan_jobs, run_jobs
 
     logger, handler = logging.getLogger("specdec"), Notes()
     logger.setLevel(logging.INFO)
@@ -64,6 +94,46 @@ def main(ctx: click.Context, /, recipe: str | None, **flags: Any) -> None:
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, before))
 
-    manifest = export_bundle(**arguments, progress=True)
+    optional = recipe == "auto" and flags["draft"] is None  # the user did not ask for that very model
+    jobs = plan_jobs(
+        **arguments, progress=True, optional_draft=optional, fetch_draft=optional and not dry_run
+    )
+    if dry_run or output is None:
+        from specdec_export.dry_run import report
+
+        write(inert(report(jobs, output, flags["allow_pickle"])) + "\n")
+        return
+    manifest = run_jobs(jobs, output, force=force)
     size = sum(file.size for file in manifest.files.values())
-    note(f"Wrote {arguments['output']} ({size / 1e6:,.0f} MB).")
+    note(f"Wrote {output} ({size / 1e6:,.0f} MB).")
+
+
+def _arguments(recipe: str | None, flags: dict[str, Any]) -> dict[str, Any]:
+    """The recipe's arguments, overruled by the flags."""
+    from specdec_export.plan.recipe import read_recipe, recipe_for
+
+    if recipe == "auto" and flags["target"] is None:
+        raise click.UsageError("--recipe auto needs a TARGET.")
+    if recipe == "auto":
+        recipe = recipe_for(flags["target"])
+        note(f"Taking the recipe {recipe}." if recipe else "No recipe names a draft for this model.")
+    arguments = read_recipe(recipe) if recipe is not None else {}
+    for model, revision in (("target", "revision"), ("draft", "draft_revision")):
+        if flags[model] is not None:  # the recipe's revision belongs to the model that the flag replaces
+            arguments.pop(revision, None)
+    arguments |= {name: value for name, value in flags.items() if value not in (None, ())}
+    if "target" not in arguments:
+        raise click.UsageError("Name a TARGET, or a --recipe that has one.")
+    return arguments
+
+
+def _recipe_table() -> str:
+    from specdec_export.plan.recipe import shipped_recipes
+
+    lines = []
+    for name, fields in shipped_recipes().items():
+        draft = f" + {fields['draft']}" if "draft" in fields else ""
+        lines.append(f"{name:<24}{'run' if fields['run'] else 'not run':<9}{fields['target']}{draft}")
+        if "note" in fields:
+            lines.append(f"{'':<33}{fields['note']}")
+    return "\n".join([*lines, ""])

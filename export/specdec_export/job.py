@@ -6,8 +6,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from specdec.backend import Role
 from specdec.bundle import MAX_STEP
+from specdec.bundle.pack.packer import Role
+from specdec_export.checkpoint.head import HeadCheckpoint
 from specdec_export.checkpoint.model import Checkpoint
 from specdec_export.plan.builds import Build
 from specdec_export.trace.modules import why_not_fused
@@ -22,6 +23,10 @@ class Job:
     checkpoint: Checkpoint
     builds: tuple[Build, ...]
     progress: bool
+    head: HeadCheckpoint | None = None
+    """A target's drafting head, which shares its graphs' weights and precision."""
+    has_draft: bool = False
+    """A target's bundle gets a draft model, and so no head."""
 
     @property
     def role(self) -> Role:
@@ -30,7 +35,13 @@ class Job:
     @property
     def why_not_fused(self) -> str | None:
         """Why this model takes Optimum's stock graph, or None if it gets our fused graphs."""
-        return why_not_fused(self.checkpoint.config)
+        return why_not_fused(self.checkpoint.config, [build.provider for build in self.builds])
+
+    @property
+    def typed_builds(self) -> tuple[Build, ...]:
+        """The builds, each knowing the type that the model was trained in."""
+        trained_in = str(self.checkpoint.config.dtype).removeprefix("torch.")
+        return tuple(replace(build, trained_in=trained_in) for build in self.builds)
 
     @property
     def fallback(self) -> "Job":
@@ -41,7 +52,7 @@ class Job:
     def disk_bytes(self) -> int:
         """An estimate of the size of its graphs, which errs on the high side."""
         checkpoint = self.checkpoint
-        count = checkpoint.parameter_count
+        count = checkpoint.parameter_count + (self.head.parameter_count if self.head else 0)
         embedding = checkpoint.vocab_size * getattr(checkpoint.config, "hidden_size", 0)
         if self.why_not_fused:  # Optimum writes each weight to a file of its own before it joins them
             return 2 * 4 * (count + embedding) + _SMALL_FILES_BYTES

@@ -10,25 +10,29 @@ from pathlib import Path
 
 import onnx
 
-from specdec.bundle import Check, Manifest, ModelEntry, Variant, write_manifest
+from specdec.bundle import Check, HeadEntry, Manifest, ModelEntry, Variant, write_manifest
 from specdec.bundle.hf_config import end_tokens, sampling_defaults
 from specdec.bundle.licenses import Credit, carry_license
 from specdec.bundle.staging import staged
 from specdec.text import Tokenizer
 from specdec_export.check.compare import BrokenGraph, check_variant
+from specdec_export.check.head import HeadReference
 from specdec_export.check.reference import Reference, reference_logits, sample_token_ids, save_reference
 from specdec_export.checkpoint.tokenizer import write_tokenizers
 from specdec_export.graph.builder import GRAPH_FILE
 from specdec_export.graph.lower import graph_kind, write_graph
-from specdec_export.graph.stock.exporter import pack_stock, run_optimum
+from specdec_export.heads import check_weights_and_choose_head, head_entry
 from specdec_export.job import Job
 from specdec_export.preflight import check_job, needed_disk_bytes
 from specdec_export.quantize.quantizer import Quantizer
+from specdec_export.trace.head import find_head
 from specdec_export.trace.modules import find_parts
-from specdec_export.trace.parts import Part, linears_of
+from specdec_export.trace.parts import Experts, Head, Part
 from specdec_export.trace.tracer import trace
 
 log = logging.getLogger("specdec.export")
+
+_Exported = tuple[ModelEntry, HeadEntry | None]
 
 
 def write_bundle(jobs: Sequence[Job], output: str | os.PathLike[str], *, force: bool) -> Manifest:
@@ -44,32 +48,42 @@ def write_bundle(jobs: Sequence[Job], output: str | os.PathLike[str], *, force: 
             _carry_licenses(job, folder)
         tokenizers = write_tokenizers([job.checkpoint for job in jobs], folder, scratch)
         ends = end_tokens(settings, Tokenizer.load(folder / tokenizers[0]))
-        target, *draft = (
+        (target, head), *draft = (
             _export_with_fallback(job, folder, scratch / job.role, tokenizer)
             for job, tokenizer in zip(jobs, tokenizers, strict=True)
         )
         shutil.rmtree(scratch)
-        return write_manifest(folder, Manifest(target, draft[0] if draft else None, ends, sampling))
+        return write_manifest(
+            folder, Manifest(target, draft[0][0] if draft else None, ends, sampling, head=head)
+        )
 
 
-def _export_model(job: Job, folder: Path, scratch: Path, tokenizer_name: str) -> ModelEntry:
-    """Take one model through the stages."""
+def _export_model(job: Job, folder: Path, scratch: Path, tokenizer_name: str) -> _Exported:
+    """Take one model through the stages, with its head if it has one."""
     checkpoint, tokenizer = job.checkpoint, Tokenizer.load(folder / tokenizer_name)
     sample = sample_token_ids(checkpoint, tokenizer)
     scratch.mkdir()
+    shares, head = [], None
     if job.why_not_fused:
         variants, reference = _write_stock_graphs(job, folder, scratch, sample)
     else:
-        checkpoint.check_weights()
+        head_checkpoint = check_weights_and_choose_head(job)
         parts = find_parts(checkpoint)
-        traced = trace(checkpoint, parts, scratch)
-        quantizer, reference = _calibrate(job, parts, tokenizer, sample)
-        variants = _write_graphs(job, folder, traced, parts, quantizer)
-    return _check_graphs(job, folder, tokenizer_name, variants, reference)
+        if head_checkpoint:
+            head = HeadReference(head_checkpoint, find_head(head_checkpoint, parts))
+        traced = trace(checkpoint, parts, scratch, checkpoint.read_buffers())
+        quantizer, reference = _calibrate(job, parts, tokenizer, sample, head)
+        variants = _write_graphs(job, folder, traced, parts, quantizer, head.head if head else None)
+        shares = [part.top_k / len(part.experts) for part in parts.values() if isinstance(part, Experts)]
+    entry = _check_graphs(job, folder, tokenizer_name, variants, reference)
+    entry = dataclasses.replace(entry, expert_share=max(shares, default=None))
+    if head is None:
+        return entry, None
+    return entry, head.check(folder, entry, head_entry(job, entry, head.checkpoint, head.head))
 
 
 def _calibrate(
-    job: Job, parts: dict[str, Part], tokenizer: Tokenizer, sample: Sequence[int]
+    job: Job, parts: dict[str, Part], tokenizer: Tokenizer, sample: Sequence[int], head: HeadReference | None
 ) -> tuple[Quantizer, Reference]:
     """One forward pass of transformers both calibrates the quantiser and gives the self-check's logits."""
     checkpoint, quantizer = job.checkpoint, Quantizer(job.builds)
@@ -79,22 +93,30 @@ def _calibrate(
             checkpoint,
             sample,
             calibration_ids=[id_ for id_ in calibration if id_ < checkpoint.vocab_size],
-            linears=[linear for part in parts.values() for linear in linears_of(part)],
-            observe=quantizer.observe,
+            parts=parts,
+            observer=quantizer,
             on_progress=bar.update,
+            listen=head.listen if head else lambda _: None,
         )
+    if head:
+        head.run(quantizer)
     return quantizer, Reference(sample, logits)
 
 
 def _write_graphs(
-    job: Job, folder: Path, traced: onnx.GraphProto, parts: dict[str, Part], quantizer: Quantizer
+    job: Job,
+    folder: Path,
+    traced: onnx.GraphProto,
+    parts: dict[str, Part],
+    quantizer: Quantizer,
+    head: Head | None,
 ) -> list[Variant]:
     variants = []
-    trained_in = str(job.checkpoint.config.dtype).removeprefix("torch.")
-    for build in (dataclasses.replace(build, trained_in=trained_in) for build in job.builds):
+    for build in job.typed_builds:
         home = f"{job.role}/{build.name}"
         with job.bar(f"write {build.name}", len(parts)) as bar:
-            cache = write_graph(folder / home, traced, parts, build, quantizer, bar.update)
+            own_head = head if build.abilities.heads else None
+            cache = write_graph(folder / home, traced, parts, build, quantizer, bar.update, own_head)
         graph, kind = f"{home}/{GRAPH_FILE}", graph_kind(build, parts)
         variants.append(Variant(build.provider, build.precision, kind, graph, cache, Check("not run")))
     return variants
@@ -104,6 +126,8 @@ def _write_stock_graphs(
     job: Job, folder: Path, scratch: Path, sample: Sequence[int]
 ) -> tuple[list[Variant], Reference]:
     """Optimum exports the whole model in one call, which replaces our tracing and calibration."""
+    from specdec_export.graph.stock.exporter import pack_stock, run_optimum  # only one extra has Optimum
+
     with job.bar("Optimum's graph", 1) as bar:
         logits = run_optimum(job.checkpoint, scratch / "stock", sample)
         bar.update()
@@ -135,7 +159,7 @@ def _check_graphs(
     return dataclasses.replace(entry, variants=tuple(checked))
 
 
-def _export_with_fallback(job: Job, folder: Path, scratch: Path, tokenizer_name: str) -> ModelEntry:
+def _export_with_fallback(job: Job, folder: Path, scratch: Path, tokenizer_name: str) -> _Exported:
     """Export a model, and once more in the provider's default precision if a tentative one fails its check.
 
     A stock graph skips the first try, since a tentative precision is faster only on specdec's own kernel.
@@ -143,9 +167,9 @@ def _export_with_fallback(job: Job, folder: Path, scratch: Path, tokenizer_name:
     tentative = {build.provider for build in job.builds if build.tentative}
     if tentative and not job.why_not_fused:
         with contextlib.suppress(BrokenGraph):
-            entry = _export_model(job, folder, scratch, tokenizer_name)
+            entry, head = _export_model(job, folder, scratch, tokenizer_name)
             if all(v.check.status != "lossy" for v in entry.variants if v.provider in tentative):
-                return entry
+                return entry, head
         log.info("The %s loses too much in that precision, so it is exported again in a finer one.", job.role)
         shutil.rmtree(folder / job.role)
         shutil.rmtree(scratch)
@@ -158,3 +182,6 @@ def _carry_licenses(job: Job, folder: Path) -> None:
     carry_license(source.folder, folder, Credit(job.role, source.name, source.revision))
     if base is not source:
         carry_license(base.folder, folder, Credit(f"{job.role}-base", base.name, base.revision))
+    if job.head:
+        head = job.head.source
+        carry_license(head.folder, folder, Credit("head", head.name, head.revision))

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from specdec.errors import BundleError
 from specdec_export.checkpoint.configuration import rotary_switch
-from specdec_export.graph.stock.exporter import optimum_supports
+from specdec_export.checkpoint.head import HeadCheckpoint
 from specdec_export.job import Job
+from specdec_export.plan.extras import INSTALL_OPTIMUM, OPTIMUM_DECODERS, has_transformers_5
+from specdec_export.trace.modules import why_not_fused
 
 log = logging.getLogger("specdec.export")
 
@@ -17,10 +19,13 @@ log = logging.getLogger("specdec.export")
 def check_job(job: Job, output: str | os.PathLike[str]) -> None:
     """Refuse a model that cannot be exported to `output`, and warn of any limit that its graphs will have."""
     checkpoint, output = job.checkpoint, Path(os.path.realpath(output))
-    if any(source.folder.is_relative_to(output) for source in (checkpoint.source, checkpoint.base)):
+    sources = (checkpoint.source, checkpoint.base, *([job.head.source] if job.head else ()))
+    if any(source.folder.is_relative_to(output) for source in sources):
         raise BundleError(
             f"{str(output)!r} holds the {job.role}'s checkpoint. Name another folder for the bundle."
         )
+    if job.head:
+        _check_head(job, job.head)
     if job.why_not_fused:
         _check_stock(job)
     if switch := rotary_switch(checkpoint.config):
@@ -52,17 +57,33 @@ def needed_disk_bytes(jobs: Sequence[Job], output: str | os.PathLike[str]) -> in
     return bundle + downloads * (nearest.stat().st_dev == cache.stat().st_dev)
 
 
+def _check_head(job: Job, head: HeadCheckpoint) -> None:
+    name, unable = head.source.name, [build.provider for build in job.builds if not build.abilities.heads]
+    if reason := job.why_not_fused or why_not_fused(head.config):
+        raise BundleError(f"The head {name!r} needs a fused graph, and {reason}. Give a draft model instead.")
+    if len(unable) == len(job.builds):
+        raise BundleError(f"The head {name!r} cannot run on {unable[0]}. Take --provider cpu or cuda.")
+    if unable:
+        log.warning("Heads do not run on %s, so there the bundle speculates by lookup.", " or ".join(unable))
+
+
 def _check_stock(job: Job) -> None:
     """Refuse a model that cannot have a stock graph either; else tell the user what that graph costs."""
     checkpoint, reason = job.checkpoint, job.why_not_fused
     name = checkpoint.source.name
-    if not optimum_supports(checkpoint.config.model_type):
+    if checkpoint.config.model_type not in OPTIMUM_DECODERS:
+        cure = "Export it to ONNX by other means, and use `specdec pack`."
         raise BundleError(
             f"{name!r} cannot be exported: {reason}, and Optimum has no decoder for it. "
-            "Export it to ONNX by other means, and use `specdec pack`."
+            + (cure if why_not_fused(checkpoint.config) else "Take --provider cpu or cuda.")
         )
     if any(build.provider == "tensorrt" for build in job.builds):
         raise BundleError(f"{name!r} has no TensorRT graph: {reason}. Take --provider cuda instead.")
+    if has_transformers_5():
+        raise BundleError(
+            f"{name!r} needs Optimum's stock graph, since {reason}. "
+            f"Install the exporter that has Optimum: {INSTALL_OPTIMUM}"
+        )
     log.warning(
         "%r takes Optimum's stock graph, since %s. That graph copies its cache on every step, has fp32 in "
         "place of fp16 and bf16, and takes about %.1f GB of memory to export.",

@@ -2,16 +2,28 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from specdec.backend import PROVIDERS, LoadSettings, Provider, Role, available_memory, load_decoder
-from specdec.bundle import Bundle, Check, File, Manifest, ModelEntry, Precision, SamplingDefaults, Variant
+from specdec.bundle import (
+    Bundle,
+    Check,
+    File,
+    HeadEntry,
+    Manifest,
+    ModelEntry,
+    Precision,
+    SamplingDefaults,
+    Variant,
+)
 from specdec.errors import BundleError
 from specdec.model import Model, Row
 from specdec_export.check.reference import Reference
+from specdec_export.graph.experts import runs_only_on_cuda
 from specdec_export.trace.parts import Array
 
 log = logging.getLogger("specdec.export")
@@ -43,17 +55,13 @@ def check_variant(
     folder: Path, entry: ModelEntry, variant: Variant, role: Role, reference: Reference
 ) -> Check:
     """Check one graph of the unfinished bundle in `folder`. Raises if it is broken."""
-    provider = _provider_for(variant)
-    paths = (path for path in (folder / variant.graph).parent.rglob("*") if path.is_file())
-    # The files are hashed when the manifest is written. Loading needs no hashes.
-    files = {path.relative_to(folder).as_posix(): File(path.stat().st_size, "") for path in paths}
-    if reason := _why_not_checked(variant, provider, sum(file.size for file in files.values())):
+    provider = provider_for(variant)
+    bundle = unsealed(folder, entry, variant)
+    if reason := why_not_checked(bundle, variant, provider):
         log.warning("The %s's %s graph was not checked: %s.", role, variant.provider, reason)
         return Check("not run", note=reason)
-    entry = dataclasses.replace(entry, variants=(variant,))
-    bundle = Bundle(folder, Manifest(entry, None, (), SamplingDefaults(), files))
     settings = LoadSettings(graph_capture=False, reproducible=False, context_length=len(reference.token_ids))
-    model = load_decoder(bundle, entry, provider, settings, role)
+    model = load_decoder(bundle, bundle.manifest.target, provider, settings, role)
     try:
         check = compare_logits(model, reference, variant.precision)
     finally:
@@ -64,21 +72,37 @@ def check_variant(
     return check
 
 
+def unsealed(folder: Path, entry: ModelEntry, variant: Variant, head: HeadEntry | None = None) -> Bundle:
+    """A bundle of this graph alone. Files are hashed with the manifest; loading needs no hashes."""
+    paths = (path for path in (folder / variant.graph).parent.rglob("*") if path.is_file())
+    files = {path.relative_to(folder).as_posix(): File(path.stat().st_size, "") for path in paths}
+    entry = dataclasses.replace(entry, variants=(variant,))
+    return Bundle(folder, Manifest(entry, None, (), SamplingDefaults(), files, head=head))
+
+
 def compare_logits(model: Model, reference: Reference, precision: Precision) -> Check:
     """Run `model` on the reference's tokens, and grade it by the limits of `precision`."""
+    stages = (
+        (stage, logits, reference.logits[start : start + len(logits)])
+        for stage, start, logits in _run_stages(model, reference.token_ids)
+    )
+    return grade(model.name, stages, precision)
+
+
+def grade(name: str, stages: Iterable[tuple[str, Array, Array]], precision: Precision) -> Check:
+    """Each stage has its name, a graph's logits, and those that are expected."""
     difference, divergences, agreements = 0.0, [], []
-    for stage, start, logits in _run_stages(model, reference.token_ids):
-        expected = reference.logits[start : start + len(logits)]
+    for stage, logits, expected in stages:
         if not np.isfinite(logits).all():
             cure = (
                 "Export it in bf16 or fp32." if np.isfinite(expected).all() else "Its checkpoint is damaged."
             )
-            raise BundleError(f"The {model.name} gives NaN or infinite logits in its self-check. {cure}")
+            raise BundleError(f"The {name} gives NaN or infinite logits in its self-check. {cure}")
         error = float(np.std(logits - expected, axis=1).mean() / (np.std(expected, axis=1).mean() + 1e-9))
         if not error <= MAX_ERROR[precision]:
             cure = "Report this, with its config.json." if precision == "fp32" else "Try a higher precision."
             raise BrokenGraph(
-                f"The {model.name} fails its self-check: in {stage}, its logits differ from transformers' by "
+                f"The {name} fails its self-check: in {stage}, its logits differ from transformers' by "
                 f"{error:.1%} of their spread. {cure}"
             )
         p, q = _log_softmax(expected), _log_softmax(logits)
@@ -90,12 +114,16 @@ def compare_logits(model: Model, reference: Reference, precision: Precision) -> 
     return Check("passed" if passed else "lossy", difference, kl, float(np.mean(agreements)))
 
 
+def all_logits(model: Model, row: Row) -> Array:
+    scores = model.forward([row])
+    return np.array([np.array(scores.logits(index)) for index in range(row.num_logits)], np.float32)
+
+
 def _run_stages(model: Model, ids: Sequence[int]) -> Iterator[tuple[str, int, Array]]:
     """Score every position once, in all the ways that decoding does: (stage, start, logits) for each pass."""
 
     def run(start: int, tokens: Sequence[int]) -> Array:
-        scores = model.forward([Row(0, start, tokens, len(tokens))])
-        return np.array([np.array(scores.logits(i)) for i in range(len(tokens))], np.float32)
+        return all_logits(model, Row(0, start, tokens, len(tokens)))
 
     ids = ids[: model.context_length]
     wide = min(_WIDE_STEP, model.max_logits, len(ids) // 4)
@@ -116,13 +144,14 @@ def _run_stages(model: Model, ids: Sequence[int]) -> Iterator[tuple[str, int, Ar
     yield "the steps after a rollback", start, np.concatenate(after)
 
 
-def _provider_for(variant: Variant) -> Provider:
+def provider_for(variant: Variant) -> Provider:
     # TensorRT would spend minutes on an engine for this short context alone. CUDA runs the same graph.
     own = PROVIDERS["cuda" if variant.provider == "tensorrt" else variant.provider]
     return PROVIDERS["cpu"] if own.obstacle() else own
 
 
-def _why_not_checked(variant: Variant, provider: Provider, size: int) -> str | None:
+def why_not_checked(bundle: Bundle, variant: Variant, provider: Provider) -> str | None:
+    folder, size = bundle.folder, sum(file.size for file in bundle.manifest.files.values())
     if variant.kind == "in-place" and variant.cache.dtype == "bfloat16" and variant.precision != "bf16":
         return (
             "only TensorRT runs quantised weights with bf16 activations; `specdec doctor` checks them there"
@@ -131,6 +160,10 @@ def _why_not_checked(variant: Variant, provider: Provider, size: int) -> str | N
         return None
     if variant.cache.dtype == "bfloat16":
         return "bf16 needs a GPU, and this machine has none that loads"
+    if variant.provider == "cuda" and runs_only_on_cuda(
+        onnx.load(folder / variant.graph, load_external_data=False).graph
+    ):
+        return "only CUDA runs experts with GELU; `specdec doctor` checks them there"
     needed = size * (3 if variant.precision == "fp16" else 1)  # the CPU widens fp16 weights as it loads them
     if needed > available_memory():
         return f"running it takes {needed / 1e9:.0f} GB of memory, more than this machine has"

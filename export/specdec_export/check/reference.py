@@ -1,11 +1,11 @@
 """transformers' own logits in fp32, with one layer's weights in memory at a time."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,12 +15,18 @@ from specdec.model import TOP_CANDIDATES
 from specdec.text import Tokenizer
 from specdec_export.checkpoint.configuration import rotary_switch
 from specdec_export.checkpoint.model import Checkpoint
-from specdec_export.trace.parts import Array, Linear
+from specdec_export.checkpoint.streaming import streamed_model
+from specdec_export.trace.parts import Array, Experts, Linear, Part, linears_of
 
 CHECKED_POSITIONS = 600
 
-Observer = Callable[[Linear, Array, Array], None]
-"""Gets a linear layer, its weight [N, K], and its inputs [tokens, K] on the calibration text."""
+
+class Observer(Protocol):
+    """Sees the activations on the calibration text, [tokens, K]."""
+
+    def observe(self, linear: Linear, weight: Array, inputs: Array) -> None: ...
+
+    def observe_experts(self, part: Experts, inputs: Array, router_inputs: Array) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -49,24 +55,20 @@ def reference_logits(
     token_ids: Sequence[int],
     *,
     calibration_ids: Sequence[int] = (),
-    linears: Iterable[Linear] = (),
-    observe: Observer | None = None,
+    parts: Mapping[str, Part] | None = None,
+    observer: Observer | None = None,
     on_progress: Callable[[], object] = lambda: None,
+    listen: Callable[[Any], object] = lambda _: None,
 ) -> Array:
     """The logits [len(token_ids), vocabulary]. `on_progress` is called for each parameter read.
 
     The calibration text is cut into further rows of the batch, each as long as `token_ids`, and
-    `observe` sees those rows alone.
+    `observer` sees those rows alone. `listen` gets the model before it runs.
     """
-    model = checkpoint.empty_model()
-    for path, module in model.named_modules():
-        if names := [name for name, _ in module.named_parameters(recurse=False)]:
-            module.register_forward_pre_hook(partial(_load, checkpoint, path, names, on_progress))
-            module.register_forward_hook(partial(_unload, names))
-    if observe and calibration_ids:
-        for linear in linears:
-            hook = partial(_observe_inputs, observe, linear, len(calibration_ids))
-            model.get_submodule(linear.name).register_forward_pre_hook(hook, prepend=True)
+    model = streamed_model(checkpoint, on_progress)
+    listen(model)
+    if observer and calibration_ids:
+        watch(model, parts or {}, observer, slice(len(token_ids), len(token_ids) + len(calibration_ids)))
     # Only the first row needs logits, which are the largest tensor of all.
     model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: (inputs[0][:1],))
     _pin_rotary_frequencies(model, checkpoint)
@@ -89,29 +91,29 @@ def save_reference(path: Path, reference: Reference) -> None:
     )
 
 
-def _load(
-    checkpoint: Checkpoint,
-    path: str,
-    names: list[str],
-    on_progress: Callable[[], object],
-    module: Any,
-    _: Any,
-) -> None:
-    for name in names:
-        setattr(module, name, torch.nn.Parameter(checkpoint.read(f"{path}.{name}"), requires_grad=False))
-        on_progress()
+def watch(model: Any, parts: Mapping[str, Part], observer: Observer, tokens: slice) -> None:
+    """Show `observer` the inputs of every linear layer and every mixture of experts."""
+    router_inputs: dict[str, Array] = {}
 
+    def before(path: str, action: Callable[[Array], object]) -> None:
+        def hook(_: Any, inputs: Any) -> None:
+            action(inputs[0].flatten(0, -2)[tokens].numpy())
 
-def _unload(names: list[str], module: Any, *_: Any) -> None:
-    # An expanded scalar keeps the shape and frees the memory. A meta tensor would not do, since
-    # models take their device from their weights.
-    for name in names:
-        empty = torch.zeros(()).expand(getattr(module, name).shape)
-        setattr(module, name, torch.nn.Parameter(empty, requires_grad=False))
+        model.get_submodule(path).register_forward_pre_hook(hook, prepend=True)
 
+    def observe_linear(linear: Linear, inputs: Array) -> None:
+        observer.observe(linear, linear.weight(), inputs)
 
-def _observe_inputs(observe: Observer, linear: Linear, count: int, _: Any, inputs: Any) -> None:
-    observe(linear, linear.weight(), inputs[0][1:].flatten(0, 1)[:count].numpy())
+    def observe_experts(part: Experts, inputs: Array) -> None:
+        observer.observe_experts(part, inputs, router_inputs.pop(part.name, inputs))
+
+    for part in parts.values():
+        for linear in linears_of(part):
+            before(linear.name, partial(observe_linear, linear))
+        if isinstance(part, Experts):
+            before(part.name, partial(observe_experts, part))
+            if not part.router.name.startswith(f"{part.name}."):  # it runs first, on an input of its own
+                before(part.router.name, partial(router_inputs.__setitem__, part.name))
 
 
 def _pin_rotary_frequencies(model: Any, checkpoint: Checkpoint) -> None:

@@ -3,7 +3,12 @@
 source           its files, in a folder or on the hub
 configuration    config.json, and the architectures that are refused
 tensors          the weight files
+quantized        the formats of quantised weights
+integers         a weight as those store it
+keys             the names that they give to a parameter
 adapter          a LoRA adapter, merged into the weights
 model            `Checkpoint`, which joins these and is what later stages use
+head             the same for a drafting head, with head_config and head_model
+streaming        runs that model without holding its weights
 tokenizer        copies the tokenizers into the bundle
 """

@@ -1,5 +1,6 @@
 """Reads config.json, and refuses at once what cannot be decoded speculatively."""
 
+import logging
 from typing import Any
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, __version__
@@ -7,22 +8,24 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, __version_
 from specdec.bundle.hf_config import read_config
 from specdec.errors import BundleError
 from specdec_export.checkpoint.source import Source
+from specdec_export.plan.extras import INSTALL_LATEST, has_transformers_5
+from specdec_export.plan.families import FAMILIES, TEXT_MODELS
 
-# State-space, recurrent and hybrid models. Newer ones are recognised by `_RECURRENT_WORDS` in their fields.
+log = logging.getLogger("specdec.export")
+
+# Recurrent models that are none of our families. Newer ones have `_RECURRENT_WORDS` in their fields.
 _RECURRENT = {
     "bamba",
     "falcon_h1",
     "jamba",
-    "lfm2",
     "minimax",
-    "qwen3_next",
     "recurrent_gemma",
     "rwkv",
     "xlstm",
     "zamba",
     "zamba2",
 }
-_RECURRENT_WORDS = ("mamba", "ssm_", "conv_kernel", "linear_attention")
+_RECURRENT_WORDS = ("mamba", "ssm_", "conv_kernel", "conv_L_cache", "linear_attention")
 _DEFAULT_CONTEXT = 2048  # for models without a position limit, such as those with ALiBi
 
 
@@ -33,30 +36,34 @@ def load_config(source: Source) -> Any:
             f"{source.name!r} has no config.json. Give a checkpoint as transformers saves it, not GGUF; "
             "for an ONNX decoder, use `specdec pack`."
         )
-    _refuse_unsupported(source.name, fields)
-    if fields["model_type"] == "gemma3" and isinstance(fields.get("text_config"), dict):
-        fields = fields["text_config"] | {"model_type": "gemma3_text"}  # the vision tower is not exported
+    if str(fields.get("model_type")) in TEXT_MODELS:
+        fields = _text_model(fields)
+        log.warning("%r is multimodal. Its text model is exported, and images are left out.", source.name)
+    return make_config(source.name, fields)
+
+
+def make_config(name: str, fields: dict[str, Any]) -> Any:
+    """transformers' configuration, from the fields of the config.json of the model `name`."""
+    _refuse_unsupported(name, fields)
+    fields.pop("quantization_config", None)  # `Tensors` gives transformers floats
     try:
-        config = CONFIG_MAPPING[fields["model_type"]].from_dict(_from_transformers_5(fields))
+        fields = fields if has_transformers_5() else _from_transformers_5(fields)
+        config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
     except Exception as error:  # each configuration class has its own ways to fail
-        raise BundleError(
-            f"config.json of {source.name!r} is not valid: {str(error)[:200]!r}. Mend it."
-        ) from error
+        raise BundleError(f"config.json of {name!r} is not valid: {str(error)[:200]!r}. Mend it.") from error
     if config.is_encoder_decoder:
-        raise BundleError(f"{source.name!r} is an encoder-decoder model. Give a decoder-only language model.")
-    for name in ("num_hidden_layers", "vocab_size", "max_position_embeddings"):
-        if type(size := getattr(config, name, 1)) is not int or size < 1:
-            raise BundleError(
-                f"In config.json of {source.name!r}, {name} is {size!r:.40}. Make it 1 or more."
-            )
-    is_encoder = any(str(name).endswith("ForMaskedLM") for name in config.architectures or ())
+        raise BundleError(f"{name!r} is an encoder-decoder model. Give a decoder-only language model.")
+    for field in ("num_hidden_layers", "vocab_size", "max_position_embeddings"):
+        if type(size := getattr(config, field, 1)) is not int or size < 1:
+            raise BundleError(f"In config.json of {name!r}, {field} is {size!r:.40}. Make it 1 or more.")
+    is_encoder = any(str(kind).endswith("ForMaskedLM") for kind in config.architectures or ())
     if (
         type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
         or is_encoder
-        or getattr(config, "use_bidirectional_attention", False)
+        or getattr(config, "use_bidirectional_attention", False) in (True, "all")
     ):
         raise BundleError(
-            f"{source.name!r} ({config.model_type}) does not generate text from left to right. "
+            f"{name!r} ({config.model_type}) does not generate text from left to right. "
             "Give a decoder-only language model."
         )
     return config
@@ -88,17 +95,38 @@ def _rope_type(scaling: dict[str, Any]) -> str:
     return str(scaling.get("rope_type") or scaling.get("type") or "default")
 
 
+def _text_model(whole: dict[str, Any]) -> dict[str, Any]:
+    """The configuration of the text model inside a multimodal one."""
+    own = whole.get("text_config")
+    shared = ("dtype", "torch_dtype", "tie_word_embeddings")
+    text = {name: whole[name] for name in shared if name in whole} | {
+        name: value
+        for name, value in (own.items() if isinstance(own, dict) else ())
+        if value is not None or name not in shared
+    }
+    if whole.get("tie_word_embeddings"):
+        text["tie_word_embeddings"] = True
+    return {"model_type": TEXT_MODELS[whole["model_type"]]} | text
+
+
 def _refuse_unsupported(name: str, fields: dict[str, Any]) -> None:
     kind = fields.get("model_type")
     searched = f"{kind} {list(fields)} {fields.get('layer_types')}"
-    if fields.get("quantization_config") or fields.get("quantization"):
-        raise BundleError(
-            f"{name!r} is already quantised. Export the original checkpoint, with --precision int8 or int4."
-        )
+    if str(kind) in FAMILIES:
+        if kind not in CONFIG_MAPPING:
+            raise BundleError(
+                f"{name!r} ({kind}) is newer than transformers {__version__}. Install the exporter that "
+                f"knows it: {INSTALL_LATEST}"
+            )
+        return
     if str(kind) in _RECURRENT or any(word in searched for word in _RECURRENT_WORDS):
+        reason = (
+            "ONNX Runtime has no kernel for Mamba layers" if "mamba" in searched else "it has no fused form"
+        )
+        hybrids = ", ".join(other for other, family in FAMILIES.items() if family.recurrent)
         raise BundleError(
-            f"{name!r} ({kind!r}) keeps a recurrent state, which cannot be cut back after a rejected guess. "
-            "Give a model with attention in every layer."
+            f"{name!r} ({kind!r}) keeps a recurrent state, and {reason}. "
+            f"Give a model with attention in every layer, or one of these hybrids: {hybrids}."
         )
     if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
         reason = "needs code of its own, which is never run" if "auto_map" in fields else "is unknown"

@@ -1,6 +1,11 @@
 """A model as transformers would load it, but one parameter at a time."""
 
+import contextlib
 import copy
+import dataclasses
+import logging
+import math
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,13 +13,38 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM
-from transformers.modeling_utils import no_init_weights
 
 from specdec.errors import BundleError
 from specdec_export.checkpoint.adapter import ADAPTER_CONFIG, Adapter
 from specdec_export.checkpoint.configuration import context_length, load_config
+from specdec_export.checkpoint.integers import Integers
+from specdec_export.checkpoint.keys import find_expert_keys, find_key, report_unused
+from specdec_export.checkpoint.quantized.formats import find_format, stored_bytes
 from specdec_export.checkpoint.source import Source
 from specdec_export.checkpoint.tensors import Tensors
+from specdec_export.plan.extras import has_transformers_5
+from specdec_export.plan.families import FAMILIES
+
+if has_transformers_5():
+    from transformers.initialization import no_init_weights
+else:
+    from transformers.modeling_utils import no_init_weights
+
+log = logging.getLogger("specdec.export")
+
+
+@contextlib.contextmanager
+def without_weights(name: str) -> Iterator[dict[str, Any]]:
+    """Modules that are made inside have no values. Gives the settings to make a model with."""
+    # Eager attention is the reference: the faster kinds leave out Gemma 2's soft cap.
+    settings = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
+    try:
+        with init_empty_weights(include_buffers=False), no_init_weights():
+            yield settings | ({"experts_implementation": "eager"} if has_transformers_5() else {})
+    except Exception as error:  # whatever a wrong field makes a constructor raise
+        raise BundleError(
+            f"config.json of {name!r} describes no valid model: {error!r:.200}. Mend it."
+        ) from error
 
 
 class Checkpoint:
@@ -28,10 +58,17 @@ class Checkpoint:
         self._allow_pickle = allow_pickle
         self._adapter = Adapter(source, allow_pickle) if (source.folder / ADAPTER_CONFIG).is_file() else None
         self.base = self._adapter.find_base() if self._adapter else source
+        self._format = find_format(self.base)
+        stored = self._format.quantization if self._format else None
+        self.quantization = stored and dataclasses.replace(stored, adapted=self._adapter is not None)
         self.config = load_config(self.base)
-        model = self.empty_model()
+        self._describe(self.empty_model())
         self.context_length = context_length(self.config, max_context)
-        self.shapes = {name: tuple(p.shape) for name, p in model.named_parameters(remove_duplicate=False)}
+
+    def _describe(self, model: Any) -> None:
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+        self.buffer_names = [name for name, _ in model.named_buffers() if name in self.shapes]
+        """The few small tensors that are stored, but are no parameters."""
         self.parameter_count: int = sum(parameter.numel() for parameter in model.parameters())
         paths = {module: path for path, module in model.named_modules()}
         self._embedding = paths[model.get_input_embeddings()]
@@ -41,19 +78,8 @@ class Checkpoint:
 
     def empty_model(self) -> Any:
         """A new copy of transformers' model, whose parameters have shapes and no values."""
-        try:
-            with init_empty_weights(include_buffers=False), no_init_weights():
-                # Eager attention is the reference: the faster kinds leave out Gemma 2's soft cap.
-                model = AutoModelForCausalLM.from_config(
-                    copy.deepcopy(self.config),
-                    dtype=torch.float32,
-                    attn_implementation="eager",
-                    trust_remote_code=False,
-                )
-        except Exception as error:  # whatever a wrong field makes a constructor raise
-            raise BundleError(
-                f"config.json of {self.base.name!r} describes no valid model: {error!r:.200}. Mend it."
-            ) from error
+        with without_weights(self.base.name) as settings:
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), **settings)
         model.tie_weights()
         return model.eval()
 
@@ -67,6 +93,11 @@ class Checkpoint:
         if self.base.revision is None:
             return 0
         have = sum(path.stat().st_size for path in self.base.folder.iterdir() if path.is_file())
+        if self.quantization:
+            floats = math.prod(self.shapes[f"{self._head}.weight"]) * (1 if self.tied else 2)
+            return max(
+                0, stored_bytes(self.base, self.quantization, self.parameter_count - floats, floats) - have
+            )
         return max(0, self.parameter_count * getattr(self.config.dtype, "itemsize", 4) - have)
 
     @property
@@ -81,15 +112,26 @@ class Checkpoint:
         adapted = self._adapter is not None and any(map(self._adapter.touches, (self._embedding, self._head)))
         return bool(self.config.tie_word_embeddings) and not adapted
 
-    def check_weights(self) -> None:
-        """Fetch the weights, and check that none is missing."""
-        for name in self.shapes:
-            self._key(name)
+    def check_weights(self, others: Collection[str] = ()) -> None:
+        """Fetch the weights, check that none is missing, and report any left over but those of `others`."""
+        self._untie_own_head()
+        used = {key for name in self.shapes for key in self._keys(name)} | {
+            self._find(f"{self._head}.weight")
+        }
+        report_unused(self.base.name, self._tensors.files.keys() - used - set(others))
         if self._adapter:
             self._adapter.check_fit(set(self.shapes))
 
     def load(self) -> Any:
-        """The whole model in fp32, by transformers' own loader."""
+        """The whole model in fp32, by transformers' own loader unless it is quantised."""
+        if self._format:
+            self.check_weights()
+            model = self.empty_model()
+            model.load_state_dict({name: self.read(name) for name in self.shapes}, assign=True)
+            model.config.tie_word_embeddings = self.tied
+            model.tie_weights()
+            return model
+        self._untie_own_head()
         is_safe = any(path.suffix == ".safetensors" for path in self._tensors.files.values())
         model, report = AutoModelForCausalLM.from_pretrained(
             self.base.folder,
@@ -100,7 +142,8 @@ class Checkpoint:
             output_loading_info=True,
         )
         if report["missing_keys"]:  # transformers would fill them with random numbers
-            raise self._missing(report["missing_keys"][0])
+            raise self._missing(min(report["missing_keys"]))
+        report_unused(self.base.name, report["unexpected_keys"])
         if self._adapter:
             self._adapter.check_fit(set(self.shapes))
             model.config.tie_word_embeddings = self.tied
@@ -110,26 +153,75 @@ class Checkpoint:
                     setattr(model.get_submodule(path), kind, torch.nn.Parameter(self.read(name)))
         return model.eval()
 
-    def read(self, name: str) -> Any:
-        """A parameter as a float32 tensor."""
-        tensor = self._tensors.read(self._key(name))
+    def read(self, name: str, expert: int | None = None) -> Any:
+        """A parameter as a float32 tensor, or one expert's slice of a parameter that stacks them."""
+        shape = self.shapes[name] if expert is None else self.shapes[name][1:]
+        if key := self._key(name):
+            tensor = self._tensors.read(key, expert)
+        elif expert is None and self._expert_keys(name, 0):
+            tensor = torch.empty(shape)
+            for index in range(len(tensor)):
+                tensor[index] = self.read(name, index)
+        else:
+            tensor = torch.cat([self._tensors.read(key) for key in self._expert_keys(name, expert or 0)])
+            routing = FAMILIES[self.config.model_type].routing
+            tensor = tensor.T if routing and routing.transposed else tensor
         if self._adapter:
             tensor = self._adapter.merge(name, tensor)
-        if tuple(tensor.shape) != self.shapes[name]:
+        if tuple(tensor.shape) != shape:
             raise BundleError(
                 f"{name!r} of {self.source.name!r} has the shape {tuple(tensor.shape)}, "
-                f"but config.json implies {self.shapes[name]}. Save the model again, with any adapter merged."
+                f"but config.json implies {shape}. Save the model again, with any adapter merged."
             )
         return tensor
 
-    def _key(self, name: str) -> str:
-        """The key under which the weight files store the parameter `name`."""
+    def read_buffers(self) -> dict[str, Any]:
+        return {name: self.read(name) for name in self.buffer_names}
+
+    def integers(self, names: Sequence[str], expert: int | None = None) -> Integers | None:
+        """These weights, one below the other, if the checkpoint stores them all in groups of integers."""
+        pieces: list[Integers | None] = []
+        for name in names:
+            if self._adapter and self._adapter.touches(name.rpartition(".")[0]):
+                return None
+            if key := self._key(name):
+                pieces.append(self._tensors.integers(key, expert))
+            else:
+                pieces += map(self._tensors.integers, self._expert_keys(name, expert or 0))
+        return Integers.join(pieces)
+
+    def _untie_own_head(self) -> None:
+        """A checkpoint that stores a head unlike its embedding was trained with that head."""
+        keys = {self._find(f"{module}.weight") for module in (self._embedding, self._head)}
+        if not self.config.tie_word_embeddings or len(keys - {None}) < 2:
+            return
+        if torch.equal(*(self._tensors.read(key) for key in keys if key)):
+            return
+        log.warning(
+            "config.json of %r ties the LM head to the embedding, but the checkpoint stores another head. "
+            "The stored head is used.",
+            self.base.name,
+        )
+        self.config.tie_word_embeddings = False
+
+    def _keys(self, name: str) -> list[str]:
+        """All the keys that hold the parameter `name`."""
+        if key := self._key(name):
+            return [key]
+        return [key for expert in range(self.shapes[name][0]) for key in self._expert_keys(name, expert)]
+
+    def _key(self, name: str) -> str | None:
+        """The key under which the weight files store the whole parameter `name`."""
         tieable = [f"{module}.weight" for module in (self._embedding, self._head)]
-        for alias in tieable if name in tieable and self.config.tie_word_embeddings else [name]:
-            bare = alias.removeprefix(f"{self.base_model_prefix}.")  # as GPT-2 is stored
-            for key in (alias, bare, f"language_model.{alias}", f"model.language_model.{bare}"):
-                if key in self._tensors.files:
-                    return key
+        aliases = tieable if name in tieable and self.config.tie_word_embeddings else [name]
+        return next(filter(None, map(self._find, aliases)), None)
+
+    def _find(self, name: str) -> str | None:
+        return find_key(name, self._tensors.files, self.base_model_prefix)
+
+    def _expert_keys(self, name: str, expert: int) -> list[str]:
+        if keys := find_expert_keys(name, expert, self._tensors.files, self.base_model_prefix):
+            return keys
         raise self._missing(name)
 
     def _missing(self, name: str) -> BundleError:
@@ -139,4 +231,7 @@ class Checkpoint:
 
     @cached_property
     def _tensors(self) -> Tensors:
-        return Tensors(self.base, "model.safetensors", "pytorch_model.bin", self._allow_pickle)
+        return self._open_tensors()
+
+    def _open_tensors(self) -> Tensors:
+        return Tensors(self.base, "model.safetensors", "pytorch_model.bin", self._allow_pickle, self._format)

@@ -15,6 +15,9 @@ from specdec_export.trace.parts import Attention, Norm, Rotary
 
 Normalize = Callable[[Norm, str], str]
 
+MASKED = -60000.0
+"""The score of a hidden key. Finite in fp16, so that a padding cell which sees no key gives no NaN."""
+
 
 class AttentionBase:
     """What all forms share: the cache's inputs and outputs, and the norms and RoPE on queries and keys."""
@@ -27,6 +30,10 @@ class AttentionBase:
         self._slots = slots
         self._tables: dict[tuple[str, DTypeLike], list[str]] = {}
         self._angles: dict[str, list[str]] = {}
+        self._new_entries: dict[
+            int, list[str]
+        ] = {}  # each layer's keys and values, for those that share them
+        self._query_scales = ""
 
     def _past(self, part: Attention, side: str) -> str:
         return self.graph.input(f"past_key_values.{part.layer}.{side}", self.dtype, self._shape(part))
@@ -52,16 +59,36 @@ class AttentionBase:
             "scale": part.scale,
             "local_window_size": part.window,
             "softcap": float(part.softcap) if part.softcap else None,
+            "causal": None if part.causal else 0,
         }
 
     def _unpack(self, part: Attention, qkv: str, rotary: Rotary | None) -> list[str]:
-        """Split into query, key and value, and apply any norms and `rotary` to the first two."""
-        query, key, value = self.graph.split(qkv, *part.sizes)
-        return [
-            self._prepare(query, part.heads, part.head_size, part.query_norm, rotary),
-            self._prepare(key, part.kv_heads, part.head_size, part.key_norm, rotary),
-            value,
-        ]
+        """Split into query, key and value, and apply any norms, scales and `rotary`."""
+        graph, query = self.graph, qkv
+        if part.shares is None:
+            query, key, value = graph.split(qkv, *part.sizes)
+            self._new_entries[part.layer] = [
+                self._prepare(key, part.kv_heads, part.head_size, part.key_norm, rotary),
+                self._prepare(value, part.kv_heads, part.head_size, part.value_norm, None),
+            ]
+        query = self._prepare(query, part.heads, part.head_size, part.query_norm, rotary)
+        if part.query_scales:
+            if not self._query_scales:
+                table = graph.weight("query_scales", part.query_scales().astype(graph.dtype))
+                positions = graph.reshape(graph.input("position_ids", np.int32, [1, "tokens"]), -1)
+                self._query_scales = graph.op("Gather", table, positions)
+            query = graph.op("Mul", query, self._query_scales)
+        return [query, *self._new_entries[part.layer if part.shares is None else part.shares]]
+
+    @staticmethod
+    def _must_unpack(part: Attention) -> bool:
+        """Whether the projection needs more than the norms on query and key, which an operator may fuse."""
+        return bool(part.value_norm or part.query_scales) or part.shares is not None
+
+    def _sinks(self, part: Attention, dtype: DTypeLike) -> str:
+        return (
+            self.graph.weight(f"{self.graph.scope}.sinks", part.sinks().astype(dtype)) if part.sinks else ""
+        )
 
     def _prepare(self, x: str, heads: int, head_size: int, norm: Norm | None, rotary: Rotary | None) -> str:
         graph = self.graph
@@ -111,10 +138,16 @@ class AttentionInputs(NamedTuple):
     cell_of_token: str = ""
     cos: str = ""
     sin: str = ""
+    sinks: str = ""
 
 
 def grouped_query_attention(
-    graph: Graph, inputs: AttentionInputs, cache: DTypeLike, head_size: int, **attributes: Any
+    graph: Graph,
+    inputs: AttentionInputs,
+    cache: DTypeLike,
+    head_size: int,
+    chunk: int | None,
+    **attributes: Any,
 ) -> list[str]:
     """The attention output [T, query], and the keys and values after the pass."""
     heads, kv_heads = attributes["num_heads"], attributes["kv_num_heads"]
@@ -133,8 +166,11 @@ def grouped_query_attention(
         inputs.total_sequence_length,
         inputs.cos,
         inputs.sin,
-        *[""] * 7,  # inputs 9 to 15: positions, bias, sinks, cache scales, fused norms
-        inputs.query_seqlens,
+        "",  # positions
+        _chunk_bias(graph, inputs, chunk, cache) if chunk else "",
+        inputs.sinks,
+        *[""] * 4,  # cache scales, fused norms
+        "" if attributes.get("causal") == 0 else inputs.query_seqlens,  # refused together: one row a pass
         outputs=[True] * 3,
         domain=CONTRIB,
         do_rotary=int(bool(inputs.cos)),
@@ -143,6 +179,19 @@ def grouped_query_attention(
     cells = graph.reshape(attended, -1, heads * head_size)  # [B * S, query]
     tokens = graph.op("Gather", cells, inputs.cell_of_token) if inputs.cell_of_token else cells
     return [graph.cast(tokens, cache, graph.dtype), key, value]
+
+
+def _chunk_bias(graph: Graph, inputs: AttentionInputs, chunk: int, dtype: DTypeLike) -> str:
+    """[B, 1, S, total length]: hides the keys that lie before each cell's chunk."""
+    zero, one, size = (graph.constant(number, np.int32) for number in (0, 1, chunk))
+    width = graph.op("Gather", graph.op("Shape", inputs.spread_index), graph.constant(1))
+    offsets = graph.op("Range", zero, graph.cast(width, np.int64, np.int32), one)
+    starts = graph.op("Sub", graph.op("Add", inputs.seqlens_k, one), inputs.query_seqlens)
+    positions = graph.op("Add", graph.reshape(starts, -1, 1, 1, 1), graph.reshape(offsets, -1, 1))
+    chunk_starts = graph.op("Mul", graph.op("Div", positions, size), size)
+    keys = graph.op("Range", zero, graph.op("Squeeze", inputs.total_sequence_length), one)
+    hidden = graph.op("Less", keys, chunk_starts)
+    return graph.op("Where", hidden, graph.constant(MASKED, dtype), graph.constant(0, dtype))
 
 
 class FusedAttention(AttentionBase):
@@ -155,7 +204,7 @@ class FusedAttention(AttentionBase):
 
     def __call__(self, part: Attention, qkv: str) -> str:
         graph, (fused_rotary, separate_rotary) = self.graph, self._split_rotary(part)
-        if part.query_norm or part.key_norm or separate_rotary:
+        if part.query_norm or part.key_norm or separate_rotary or self._must_unpack(part):
             qkv = graph.op("Concat", *self._unpack(part, qkv, separate_rotary), axis=-1)
         inputs = AttentionInputs(
             qkv,
@@ -164,8 +213,8 @@ class FusedAttention(AttentionBase):
             graph.input("seqlens_k", np.int32, [self._slots]),
             graph.input("total_sequence_length", np.int32, [1]),
             *self._batch_inputs,
-            *(self._rotary_tables(fused_rotary, self._table_type) if fused_rotary else []),
-        )
+            *(self._rotary_tables(fused_rotary, self._table_type) if fused_rotary else ["", ""]),
+        )._replace(sinks=self._sinks(part, self._table_type))
         attended, key, value = self._attend(part, inputs)
         self._present(part, "key", key)
         self._present(part, "value", value)
@@ -173,7 +222,7 @@ class FusedAttention(AttentionBase):
 
     def _attend(self, part: Attention, inputs: AttentionInputs) -> Sequence[str]:
         return grouped_query_attention(
-            self.graph, inputs, self.dtype, part.head_size, **self._attributes(part)
+            self.graph, inputs, self.dtype, part.head_size, part.chunk, **self._attributes(part)
         )
 
     @cached_property
@@ -208,7 +257,7 @@ class StandardAttention(AttentionBase):
         if part.softcap:
             cap = graph.constant(part.softcap, graph.dtype)
             scores = graph.op("Mul", graph.op("Tanh", graph.op("Div", scores, cap)), cap)
-        scores = graph.op("Where", self._mask(part), scores, graph.constant(-60000.0, graph.dtype))
+        scores = graph.op("Where", self._mask(part), scores, graph.constant(MASKED, graph.dtype))
         attended = graph.op("MatMul", graph.op("Softmax", scores, axis=-1), values)
         return graph.reshape(graph.op("Transpose", attended, perm=[2, 0, 1, 3]), -1, part.sizes[0])
 

@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 from specdec_export.plan.builds import FloatName
 
 GRAPH_FILE = "model.onnx"
+HEAD_FILE = "head.onnx"
 WEIGHTS_FILE = "model.onnx.data"
 OPSET = 20
 CONTRIB = "com.microsoft"
@@ -29,12 +30,14 @@ Shape = Sequence[int | str]
 class Graph:
     """A graph under construction. Values are their names; "" is an optional input left out."""
 
-    def __init__(self, weights: BinaryIO, dtype: FloatName) -> None:
+    def __init__(self, weights: BinaryIO, dtype: FloatName, lender: "Graph | None" = None) -> None:
+        """A weight that `lender` has stored in the same file, equal and of one name, is not stored again."""
+        self._lent = {tensor.name: tensor for tensor in lender.proto.initializer} if lender else {}
         self.dtype: np.dtype[Any] = np.dtype(_DTYPES[dtype])
         """The type of the activations."""
         self.scope = ""
         """Goes before the names of new nodes, so that a profile says which layer is which."""
-        self.proto = onnx.GraphProto(name="decoder")
+        self.proto: onnx.GraphProto = onnx.GraphProto(name="decoder")
         self.extra_graphs: dict[str, onnx.GraphProto] = {}
         """Further graphs over the same weights, by the name of their file."""
         self.functions: list[onnx.FunctionProto] = []
@@ -79,17 +82,30 @@ class Graph:
 
     def weight(self, name: str, array: NDArray[Any]) -> str:
         """Store an array as it is. The caller chooses its type: `array.astype(graph.dtype)` for floats."""
-        name = self._unique(name)
-        if array.nbytes <= _INLINE_BYTES:
-            self.proto.initializer.append(numpy_helper.from_array(array, name))
+        if array.nbytes > _INLINE_BYTES and name in self._lent and self._holds(self._lent[name], array):
+            if not self._names[name]:
+                self._unique(name)
+                self.proto.initializer.append(self._lent[name])
             return name
+        if array.nbytes > _INLINE_BYTES:
+            return self.weight_in_pieces(name, [array])
+        name = self._unique(name)
+        self.proto.initializer.append(numpy_helper.from_array(array, name))
+        return name
+
+    def weight_in_pieces(self, name: str, pieces: Iterable[NDArray[Any]]) -> str:
+        """Store arrays as one, joined along their first axis. Each is written before the next is made."""
         self._weights.write(bytes(-self._weights.tell() % _ALIGNMENT))
-        tensor = self.proto.initializer.add(name=name, dims=array.shape, data_type=_onnx_type(array.dtype))
+        offset, rows = self._weights.tell(), 0
+        for piece in pieces:
+            self._weights.write(np.ascontiguousarray(piece).view(np.uint8).data)
+            rows += len(piece)
+        name, shape = self._unique(name), (rows, *piece.shape[1:])
+        tensor = self.proto.initializer.add(name=name, dims=shape, data_type=_onnx_type(piece.dtype))
         tensor.data_location = onnx.TensorProto.EXTERNAL
-        place = {"location": WEIGHTS_FILE, "offset": self._weights.tell(), "length": array.nbytes}
+        place = {"location": WEIGHTS_FILE, "offset": offset, "length": self._weights.tell() - offset}
         for key, value in place.items():
             tensor.external_data.add(key=key, value=str(value))
-        self._weights.write(np.ascontiguousarray(array).view(np.uint8).data)
         return name
 
     def constant(self, values: ArrayLike, dtype: DTypeLike = np.int64) -> str:
@@ -110,8 +126,8 @@ class Graph:
     def cast(self, value: str, source: DTypeLike, to: DTypeLike) -> str:
         return value if np.dtype(source) == np.dtype(to) else self.op("Cast", value, to=_onnx_type(to))
 
-    def save(self, folder: Path, opset: int = OPSET) -> None:
-        for file, proto in ({GRAPH_FILE: self.proto} | self.extra_graphs).items():
+    def save(self, folder: Path, opset: int = OPSET, name: str = GRAPH_FILE) -> None:
+        for file, proto in ({name: self.proto} | self.extra_graphs).items():
             nodes = [*proto.node, *(node for function in self.functions for node in function.node)]
             model = helper.make_model(
                 proto,
@@ -121,6 +137,14 @@ class Graph:
                 producer_name="specdec-export",
             )
             (folder / file).write_bytes(model.SerializeToString())
+
+    def _holds(self, tensor: onnx.TensorProto, array: NDArray[Any]) -> bool:
+        if (tuple(tensor.dims), tensor.data_type) != (array.shape, _onnx_type(array.dtype)):
+            return False
+        self._weights.flush()
+        offset = next(int(entry.value) for entry in tensor.external_data if entry.key == "offset")
+        stored = np.memmap(self._weights.name, np.uint8, "r", offset, (array.nbytes,))
+        return np.array_equal(stored, np.ascontiguousarray(array).view(np.uint8).reshape(-1))
 
     def _unique(self, name: str) -> str:
         self._names[name] += 1

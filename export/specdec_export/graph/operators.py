@@ -7,9 +7,21 @@ import numpy as np
 
 from specdec_export.graph.attention import FusedAttention, StandardAttention
 from specdec_export.graph.builder import CONTRIB, Graph
+from specdec_export.graph.experts import builtin_experts
+from specdec_export.graph.recurrent import RecurrentLayers
 from specdec_export.graph.weights.base import Weights
-from specdec_export.plan.builds import FloatName
-from specdec_export.trace.parts import Activation, Attention, Embedding, FeedForward, Linear, Norm
+from specdec_export.graph.weights.floats import FloatWeights
+from specdec_export.plan.builds import Build, FloatName
+from specdec_export.trace.parts import (
+    Activation,
+    Attention,
+    Embedding,
+    Experts,
+    FeedForward,
+    Linear,
+    Norm,
+    Recurrent,
+)
 
 
 class Operators(Protocol):
@@ -24,6 +36,12 @@ class Operators(Protocol):
 
     def up_projection(self, part: FeedForward, x: str) -> str:
         """The MLP up to its down projection: the up projection, the activation and any gate."""
+
+    def experts(self, part: Experts, x: str, router_logits: str) -> str:
+        """The weighted sum of each token's chosen experts, without any shared one."""
+
+    def recur(self, part: Recurrent, projected: str) -> str:
+        """A recurrent layer between its two projections."""
 
     def normalize(self, norm: Norm, x: str) -> str: ...
 
@@ -41,20 +59,27 @@ class BuiltinOperators:
     """Implements `Operators`. Without `fused`, it uses no operator outside standard ONNX."""
 
     def __init__(
-        self, graph: Graph, weights: Weights, cache: FloatName, *, fused: bool, ragged: bool
+        self, graph: Graph, build: Build, weights: Weights, cache: FloatName, *, fused: bool, ragged: bool
     ) -> None:
-        self._graph, self._weights, self._fused = graph, weights, fused
+        self._graph, self._build, self._weights, self._fused = graph, build, weights, fused
         self.attend: Callable[[Attention, str], str] = (
             FusedAttention(graph, cache, self.normalize, ragged=ragged)
             if fused
             else StandardAttention(graph, self.normalize)
         )
 
+    def recur(self, part: Recurrent, projected: str) -> str:
+        return RecurrentLayers(self._graph, self.normalize)(part, projected)
+
     def embedding(self, embedding: Embedding, ids: str) -> str:
         return self._weights.embedding(embedding, ids)
 
     def linear(self, linear: Linear, x: str) -> str:
-        return self._weights.linear(linear, x)
+        weights = FloatWeights(self._graph) if linear.role == "router" else self._weights
+        return weights.linear(linear, x)
+
+    def experts(self, part: Experts, x: str, router_logits: str) -> str:
+        return builtin_experts(self._graph, self._build, part, x, router_logits)
 
     def up_projection(self, part: FeedForward, x: str) -> str:
         up = self.linear(part.up, x)

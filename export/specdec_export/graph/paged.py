@@ -14,15 +14,15 @@ from specdec_export.graph.attention import AttentionBase, Normalize
 from specdec_export.graph.builder import CONTRIB, Graph
 from specdec_export.graph.operators import BuiltinOperators, norm_weights
 from specdec_export.graph.weights.base import Weights
-from specdec_export.plan.builds import FloatName
+from specdec_export.plan.builds import Build, FloatName
 from specdec_export.trace.parts import Attention, FeedForward
 
 
 class PagedOperators(BuiltinOperators):
     """Writes the fused graph as its base class does, and the paged graph beside it."""
 
-    def __init__(self, graph: Graph, weights: Weights, cache: FloatName) -> None:
-        super().__init__(graph, weights, cache, fused=True, ragged=True)
+    def __init__(self, graph: Graph, build: Build, weights: Weights, cache: FloatName) -> None:
+        super().__init__(graph, build, weights, cache, fused=True, ragged=True)
         self._contiguous, self._paged = self.attend, PagedAttention(graph, self.normalize)
         self.attend = self._attend_in_both_graphs
         self._substitutes: dict[str, str] = {}  # values of the first graph -> what the second reads instead
@@ -55,8 +55,9 @@ class PagedAttention(AttentionBase):
 
     def __call__(self, part: Attention, qkv: str) -> str:
         graph, (fused_rotary, separate_rotary) = self.graph, self._split_rotary(part)
-        norms = [] if separate_rotary else self._fusable_norms(part)
-        if separate_rotary or ((part.query_norm or part.key_norm) and not norms):
+        unpacks = separate_rotary or self._must_unpack(part)
+        norms = [] if unpacks else self._fusable_norms(part)
+        if unpacks or ((part.query_norm or part.key_norm) and not norms):
             qkv = graph.op("Concat", *self._unpack(part, qkv, separate_rotary), axis=-1)
         shape: list[int | str] = ["blocks", BLOCK_SIZE, part.kv_heads, part.head_size]
         sides = [f"{part.layer}.{side}" for side in ("key", "value")]
@@ -69,7 +70,8 @@ class PagedAttention(AttentionBase):
             graph.input("past_lengths", np.int32, ["rows"]),
             graph.input("block_table", np.int32, ["rows", "blocks_in_a_row"]),
             *(self._rotary_tables(fused_rotary, self.dtype) if fused_rotary else ["", ""]),
-            *["", ""],  # slot mapping, sinks
+            "",  # slot mapping
+            self._sinks(part, self.dtype),
             *(norms or ["", ""]),
             *["", ""],  # cache scales
             graph.input("attention_bounds", np.int32, [3]),

@@ -10,6 +10,26 @@ FloatName = Literal["float32", "float16", "bfloat16"]
 _FLOATS: dict[Precision, FloatName] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _BITS: dict[Precision, int] = {"fp32": 32, "fp16": 16, "bf16": 16, "int8": 8, "fp8": 8, "int4": 4}
 
+NBITS_BLOCKS = (128, 64, 32, 16)
+"""The sizes of block that all of MatMulNBits' kernels take."""
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How a quantised checkpoint stores its linear layers, by its config.json."""
+
+    name: str
+    bits: int
+    """The fewest bits that hold its values. As integers, FP4 values take 8."""
+    integers: bool = True
+    """Whether the values are integers times scales. FP8's are not."""
+    group: int = 0
+    """How many inputs share a scale. 0 stands for all."""
+    stored_bits: int | None = None
+    """The bits of a weight in the files, if not `bits`."""
+    adapted: bool = False
+    """An adapter is merged into the weights, which takes them off their grid."""
+
 
 @dataclass(frozen=True)
 class Abilities:
@@ -24,17 +44,26 @@ class Abilities:
     """Whether its graphs are written for our own operators, whose activations are always fp32."""
     paged: bool = False
     """Whether it gets a second graph, with a paged cache."""
+    heads: bool = False
+    """Whether it runs a drafting head."""
     draft_precision: Precision | None = None
     """A draft's default, if not the target's. A draft that fails its check in it gets the target's."""
     quantized_activations: tuple[FloatName, ...] = ("float32",)
     """The activation types that go with quantised weights: the checkpoint's if listed, or else the first."""
     softcap: bool = True
     """Whether its fused attention can cap the scores. If not, such a model gets the standard graph."""
+    blocks: tuple[int, ...] = ()
+    """The sizes of block in which it can hold a checkpoint's own integers, the largest first."""
 
 
 ABILITIES: dict[ProviderName, Abilities] = {
     "cpu": Abilities(
-        ("int8", "int4", "fp32", "fp16"), "fused", ragged=True, kernel=True, draft_precision="int4"
+        ("int8", "int4", "fp32", "fp16"),
+        "fused",
+        ragged=True,
+        kernel=True,
+        heads=True,
+        draft_precision="int4",
     ),
     # CUDA's GroupQueryAttention has no fp32 kernel.
     "cuda": Abilities(
@@ -42,6 +71,8 @@ ABILITIES: dict[ProviderName, Abilities] = {
         "fused",
         ragged=True,
         paged=True,
+        heads=True,
+        blocks=NBITS_BLOCKS,
         quantized_activations=("float16", "bfloat16"),
     ),
     # TensorRT parses neither GroupQueryAttention nor MatMulNBits.
@@ -49,10 +80,13 @@ ABILITIES: dict[ProviderName, Abilities] = {
         ("fp16", "bf16", "fp32", "fp8", "int4"),
         "in-place",
         ragged=True,
+        blocks=(128, 64),
         quantized_activations=("float16", "bfloat16"),
     ),
     # WebGPU takes `query_seqlens` and `softcap` without complaint, and then computes something else.
-    "webgpu": Abilities(("fp16", "fp32", "int8", "int4"), "fused", ragged=False, softcap=False),
+    "webgpu": Abilities(
+        ("fp16", "fp32", "int8", "int4"), "fused", ragged=False, softcap=False, blocks=NBITS_BLOCKS
+    ),
 }
 
 
@@ -67,6 +101,10 @@ class Build:
     """The precision is the provider's `draft_precision`, not the user's choice, and so may be raised."""
     trained_in: str = "float32"
     """The type of the checkpoint's weights. A model trained in bf16 may overflow in fp16."""
+    by_default: bool = False
+    """The user named no precision, so a quantised checkpoint may decide it."""
+    source: Quantization | None = None
+    """How the checkpoint is quantised, if it is."""
 
     @property
     def fallback(self) -> "Build":
@@ -90,6 +128,17 @@ class Build:
     @property
     def quantized(self) -> bool:
         return self.precision not in _FLOATS
+
+    @property
+    def keeps_values(self) -> bool:
+        """Whether the graph holds a quantised checkpoint's own values, and does not round them again."""
+        source = self.source
+        if source is None or source.adapted or not self.quantized:
+            return False
+        if self.precision == "fp8":  # which has one scale for each output
+            return not source.integers and not source.group
+        fits = any(source.group % block == 0 for block in self.abilities.blocks)
+        return source.integers and source.bits <= self.bits and fits
 
     @property
     def dtype(self) -> FloatName:

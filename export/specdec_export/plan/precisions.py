@@ -1,12 +1,16 @@
 """From the providers and precisions that a user names to the list of graphs."""
 
+import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import cast, get_args
 
 from specdec.backend import PROVIDERS
 from specdec.bundle import Precision, ProviderName
 from specdec.errors import BundleError
-from specdec_export.plan.builds import ABILITIES, Build
+from specdec_export.plan.builds import ABILITIES, Build, Quantization
+
+log = logging.getLogger("specdec.export")
 
 
 def plan_builds(
@@ -30,6 +34,37 @@ def plan_builds(
     return target, draft
 
 
+def suit_checkpoint(builds: Sequence[Build], source: Quantization | None, name: str) -> tuple[Build, ...]:
+    """Give a quantised checkpoint quantised graphs by default, and say what becomes of its weights."""
+    if source is None:
+        return tuple(builds)
+    suited = tuple(_suit(replace(build, source=source)) for build in builds)
+    for build in suited:
+        level, fate = _fate(build, source)
+        log.log(level, "The %s weights of %r are %s in the %s graph.", source.name, name, fate, build.name)
+    return suited
+
+
+def _suit(build: Build) -> Build:
+    """4 bits if they hold the checkpoint's values, and else 8, to which rounding again costs little."""
+    if not build.by_default:
+        return build
+    if (narrow := replace(build, precision="int4")).keeps_values:
+        return narrow
+    return replace(build, precision="int8" if "int8" in build.abilities.precisions else "fp8")
+
+
+def _fate(build: Build, source: Quantization) -> tuple[int, str]:
+    if not build.quantized:
+        return logging.INFO, "expanded to floats"
+    if build.keeps_values:
+        return logging.INFO, "kept as they are"
+    merged = "merged with the adapter and " if source.adapted else ""
+    # Errors in a draft cost only speed, and those of 8 bits are small beside the checkpoint's own.
+    level = logging.WARNING if build.bits == 4 and not build.is_draft else logging.INFO
+    return level, f"{merged}rounded again, at a cost that the self-check shows,"
+
+
 def _build(provider: ProviderName, choice: dict[ProviderName | None, Precision], is_draft: bool) -> Build:
     supported = ABILITIES[provider].precisions
     asked = choice.get(provider) or choice.get(None)
@@ -42,7 +77,7 @@ def _build(provider: ProviderName, choice: dict[ProviderName | None, Precision],
             f"The {provider} provider does not run {precision}; it runs {', '.join(supported)}. "
             f"Pass, say, {flag} {provider}={supported[0]}."
         )
-    return Build(provider, precision, is_draft)
+    return Build(provider, precision, is_draft, by_default=not asked)
 
 
 def _parse(specs: str | Sequence[str]) -> dict[ProviderName | None, Precision]:

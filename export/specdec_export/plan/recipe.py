@@ -1,4 +1,4 @@
-"""A recipe: the arguments of an export, kept in a TOML file. models/ has examples."""
+"""A recipe: the arguments of an export, kept in a TOML file. The package ships some, in recipes/."""
 
 import os
 import tomllib
@@ -15,10 +15,37 @@ _LISTS = {"provider": "providers", "precision": "precision", "draft_precision": 
 _NUMBERS = {"max_context": "max_context"}
 _ARGUMENTS = _TEXTS | _LISTS | _NUMBERS
 _REMARKS = ("run", "note")  # notes for whoever reads the recipe
+_SHIPPED = Path(__file__).parents[1] / "recipes"
+
+
+def shipped_recipes() -> dict[str, dict[str, Any]]:
+    """The fields of each recipe in the package, remarks included, by its name."""
+    paths = sorted(_SHIPPED.glob("*.toml"), key=lambda path: path.stem)
+    return {path.stem: tomllib.loads(read_text(path)) for path in paths}
+
+
+def recipe_for(target: str) -> str | None:
+    """The shipped recipe of a hub id. Of several, the plain one, whose name sorts first."""
+    recipes = shipped_recipes().items()
+    return next((name for name, fields in recipes if fields["target"].lower() == target.lower()), None)
+
+
+def _locate(recipe: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """A file wins over a shipped recipe, which is NAME, or models/NAME.toml where it was first released."""
+    path = Path(recipe)
+    if os.path.isfile(path):
+        return recipe
+    released = path.parent.name == "models" and path.suffix == ".toml"
+    if (name := path.stem if released else os.fspath(recipe)) in shipped_recipes():
+        return _SHIPPED / f"{name}.toml"
+    if os.fspath(recipe) == path.name and path.suffix != ".toml":
+        raise BundleError(f"There is no recipe {name!r}. Give a file, or a name from --list-recipes.")
+    return recipe
 
 
 def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Keyword arguments for `export_bundle`."""
+    """Keyword arguments for `export_bundle`, from a file or from the shipped recipe of that name."""
+    path = _locate(path)
     name = repr(os.fspath(path))
     try:
         fields = tomllib.loads(read_text(path))

@@ -2,6 +2,7 @@
 
 quantizer       collects one model's calibration, and chooses bits and group sizes for the CPU kernel
 conditioning    outlier channels, SmoothQuant scaling and a Hadamard rotation
+experts         the same for a mixture of experts
 rounding        round-to-nearest and GPTQ
 blocks          the layout of ONNX Runtime's MatMulNBits
 kv_cache        whether the KV cache can be fp16

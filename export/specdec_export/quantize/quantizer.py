@@ -7,8 +7,9 @@ from specdec_export.plan.builds import Build, FloatName
 from specdec_export.quantize import kv_cache
 from specdec_export.quantize.blocks import largest_block
 from specdec_export.quantize.conditioning import OUTLIERS, Conditioner
+from specdec_export.quantize.experts import fit_experts
 from specdec_export.quantize.rounding import Rounded, round_to_nearest, round_with_gptq
-from specdec_export.trace.parts import Array, Attention, Linear
+from specdec_export.trace.parts import Array, Attention, Experts, Linear
 
 _CALIBRATION_FILE = resources.files("specdec_export.quantize") / "calibration.txt"
 _GROUP_LIMITS = {8: 256, 4: 128}
@@ -28,6 +29,7 @@ class Quantizer:
         self.conditioners: dict[str, Conditioner] = {}
         """By the name of the linear layer."""
         self._attention_peak = 0.0
+        self._rounds_for_kernel = any(build.quantized and build.abilities.kernel for build in builds)
         draft_bits = [build.bits for build in builds if build.is_draft and build.abilities.kernel]
         # Outliers in floats add a twentieth to a small draft's size, and do not improve an int8 draft.
         self._outliers = 0 if draft_bits == [8] else OUTLIERS
@@ -43,6 +45,11 @@ class Quantizer:
             self._inputs[linear.name] = conditioner.condition_inputs(inputs)
         if linear.role == "qkv":
             self._attention_peak = max(self._attention_peak, kv_cache.peak(linear, weight, inputs))
+
+    def observe_experts(self, part: Experts, inputs: Array, router_inputs: Array) -> None:
+        """Called once for each mixture of experts, with the inputs of the experts and of the router."""
+        if self._rounds_for_kernel:
+            self.conditioners |= fit_experts(part, inputs, router_inputs)
 
     def cache_type(self, build: Build, layers: Sequence[Attention]) -> FloatName:
         return kv_cache.cache_type(build, layers, self._attention_peak)

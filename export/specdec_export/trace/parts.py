@@ -7,9 +7,12 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from specdec.bundle import HeadKind
+from specdec_export.checkpoint.integers import Integers
+
 Array = NDArray[np.float32]
 Reader = Callable[[], Array]
-Role = Literal["qkv", "o", "gate_up", "down", "head", "other"]
+Role = Literal["qkv", "o", "gate_up", "down", "head", "router", "other"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 PLACEHOLDER = "Part"
@@ -23,13 +26,16 @@ class Linear:
     name: str
     """Unique in a model: the path of the first module that it merges."""
     role: Role
-    """`gate_up` is the up projection alone where the feed-forward has no gate."""
+    """`gate_up` is the up projection alone where the feed-forward has no gate. A `router` is never
+    quantised: it is small, and an error in it picks another expert."""
     layer: int | None
     shape: tuple[int, int]
     """(N, K): outputs, inputs."""
     weight: Reader
     """Reads the [N, K] weight from the checkpoint, anew on every call."""
     bias: Reader | None
+    integers: Callable[[], Integers | None] | None = None
+    """Reads the same weight as a quantised checkpoint stores it, if it does so in groups of integers."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,8 @@ class Norm:
     """LayerNorm subtracts the mean; RMSNorm does not."""
     weight: Reader
     bias: Reader | None
+    groups: int = 1
+    """A token has so many vectors side by side, each normalised by itself."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,7 @@ class Attention:
     """One layer's self-attention, with its input and output projections."""
 
     layer: int
+    """Counts the attention layers alone, and so names this one's place in the KV cache."""
     qkv: Linear
     out: Linear
     heads: int
@@ -86,10 +95,23 @@ class Attention:
     rotary: Rotary | None
     query_norm: Norm | None
     key_norm: Norm | None
+    value_norm: Norm | None = None
+    chunk: int | None = None
+    """A token attends only to its own chunk of this many positions."""
+    sinks: Reader | None = None
+    """[heads]: a score that takes part in each head's softmax, and has no value."""
+    query_scales: Reader | None = None
+    """[positions, 1]: a factor for the queries at each position."""
+    gated: bool = False
+    """The output of `qkv` ends with a gate, whose sigmoid multiplies the attention's output."""
+    shares: int | None = None
+    """The layer whose keys and values this one reads. `qkv` then gives only the query."""
+    causal: bool = True
+    """If not, a token also attends to the later ones of its pass."""
 
     @property
     def sizes(self) -> tuple[int, int, int]:
-        """The widths of query, key and value in the output of `qkv`."""
+        """The widths of query, key and value."""
         return self.heads * self.head_size, self.kv_heads * self.head_size, self.kv_heads * self.head_size
 
 
@@ -107,17 +129,141 @@ class FeedForward:
         return self.up.shape[0] == 2 * self.down.shape[1]
 
 
-Part = Embedding | Norm | Attention | FeedForward | Linear
-"""The only Linear that is a part by itself is the LM head."""
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of experts. Each token goes through the `top_k` that its router scores highest."""
+
+    name: str
+    router: Linear
+    experts: tuple[FeedForward, ...]
+    """All are gated, and have one shape."""
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"]
+    """What turns the router's logits into weights. The softmax is over all experts."""
+    normalized: bool
+    """The chosen experts' weights are scaled to sum to 1."""
+    choice_bias: Reader | None = None
+    """[experts]: added to the weights to choose the experts, but not to mix them."""
+    factors: Reader | None = None
+    """[experts]: multiplies each expert's weight, after any normalisation."""
+    weighs_input: bool = False
+    """The weight multiplies the expert's input, and not its output."""
+    clamp: tuple[float, float] | None = None
+    """gpt-oss's (alpha, limit): g * sigmoid(alpha * g) * (u + 1), with g and |u| at most the limit."""
+    shared: FeedForward | None = None
+    """An expert that every token goes through as well."""
+    shared_gate: Linear | None = None
+    """Has one output, whose sigmoid weighs the shared expert."""
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A causal convolution over the last few positions, of each channel by itself."""
+
+    name: str
+    shape: tuple[int, int]
+    """(channels, taps). The last tap meets the current position."""
+    weight: Reader
+    bias: Reader | None
+
+
+@dataclass(frozen=True)
+class ShortConvolution:
+    """LFM2's layer in place of attention: out(c * convolution(b * x))."""
+
+    layer: int
+    """Counts the recurrent layers alone."""
+    projection: Linear
+    """Gives b, c and x."""
+    convolution: Convolution
+    out: Linear
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """Qwen's linear attention, by the gated delta rule (Yang et al., 2024).
+
+    Query, key and value go through the convolution and a SiLU, and the first two are scaled to length 1.
+    The state decays by exp(-exp(a_log) * softplus(a + dt_bias)), and is updated at the rate sigmoid(b).
+    The result is out(norm(attended) * silu(z)).
+    """
+
+    layer: int
+    """Counts the recurrent layers alone."""
+    projection: Linear
+    """Gives query, key, value and z, and then b and a, which have one channel for each value head."""
+    convolution: Convolution
+    norm: Norm
+    out: Linear
+    key_heads: int
+    value_heads: int
+    """A multiple of `key_heads`. Consecutive value heads share a key head."""
+    key_size: int
+    value_size: int
+    a_log: Reader
+    dt_bias: Reader
+
+
+Recurrent = ShortConvolution | DeltaNet
+"""The layers that keep a state of fixed size in place of keys and values."""
+
+Part = Embedding | Norm | Attention | FeedForward | Experts | Recurrent | Linear
+
+
+@dataclass(frozen=True)
+class HeadLayer:
+    name: str
+    attention_norm: Norm
+    attention: Attention
+    mlp_norm: Norm
+    mlp: Part
+
+
+@dataclass(frozen=True)
+class Head:
+    """A drafting head. checkpoint/head_model.py shows how its parts are wired."""
+
+    kind: HeadKind
+    taps: tuple[str, ...]
+    """The paths of the target's modules whose inputs it reads."""
+    tap_norms: tuple[Norm, ...]
+    input_norm: Norm | None
+    fc: Linear
+    hidden_norm: Norm
+    embedding: Embedding
+    embedding_norm: Norm | None
+    layers: tuple[HeadLayer, ...]
+    norm: Norm
+    lm_head: Linear
+    target_ids: NDArray[np.int32] | None
+    """The target's token for each of its logits. None if the two have one vocabulary."""
+    norm_before_residual: bool
+    norm_output: bool
+
+    @property
+    def size(self) -> int:
+        return self.fc.shape[0]
+
+    @property
+    def own_parts(self) -> dict[str, Part]:
+        """Those with linear layers, less an LM head that is the target's."""
+        parts: dict[str, Part] = {self.fc.name: self.fc}
+        for layer in self.layers:
+            parts |= {f"{layer.name}.attention": layer.attention, f"{layer.name}.mlp": layer.mlp}
+        return parts | ({self.lm_head.name: self.lm_head} if self.lm_head.name.startswith("head.") else {})
 
 
 def linears_of(part: Part) -> tuple[Linear, ...]:
-    """The linear layers of a part, in the order in which they run."""
+    """The linear layers of a part that every token goes through, in the order in which they run."""
     match part:
         case Attention():
             return part.qkv, part.out
         case FeedForward():
             return part.up, part.down
+        case Experts():
+            return linears_of(part.shared) if part.shared else ()
+        case ShortConvolution() | DeltaNet():
+            return part.projection, part.out
         case Linear():
             return (part,)
     return ()

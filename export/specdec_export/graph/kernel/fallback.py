@@ -17,8 +17,10 @@ from specdec.backend.kernels import DOMAIN, PANEL
 from specdec.model import TOP_CANDIDATES
 from specdec_export.graph.attention import AttentionInputs, grouped_query_attention
 from specdec_export.graph.builder import CONTRIB, Graph, opsets_of
-from specdec_export.graph.kernel.inputs import LinearInputs
+from specdec_export.graph.experts import Router, route
+from specdec_export.graph.kernel.inputs import ExpertsInputs, LinearInputs
 from specdec_export.graph.operators import activate, normalize, reduce_logits
+from specdec_export.graph.recurrent import Rule, Run, convolve, delta_net
 from specdec_export.quantize.conditioning import GROUP, rotation
 
 
@@ -94,8 +96,22 @@ class _FunctionBody(Graph):
 
 def _linear(body: _FunctionBody) -> Sequence[str]:
     inputs, attributes = LinearInputs(*body.inputs), body.attributes
+    y = _product(body, inputs, attributes["input_size"])
+    if inputs.bias:
+        y = body.op("Add", y, inputs.bias)
+    width = body.shapes[inputs.values][0] * PANEL
+    if attributes["gated"]:
+        width //= 2
+        y = _gate(body, y, width)
+    elif "activation" in attributes:
+        y = activate(body, attributes["activation"].decode(), y, fused=True)
+    return [_finish(body, body.first_columns(y, attributes["output_size"], width), inputs.residual)]
+
+
+def _product(body: _FunctionBody, inputs: LinearInputs, size: int) -> str:
+    """norm(x) @ weights, for rows of `size` inputs."""
     x = body.normalize(inputs.x, inputs.norm_weight, inputs.norm_bias) if inputs.norm_weight else inputs.x
-    if missing := -attributes["input_size"] % GROUP:
+    if missing := -size % GROUP:
         x = body.op("Pad", x, body.constant([0, 0, 0, missing]))
     y = (
         _quantized_matmul(body, inputs, x)
@@ -106,18 +122,80 @@ def _linear(body: _FunctionBody) -> Sequence[str]:
         y = body.op(
             "Gemm", body.op("Gather", x, inputs.outliers, axis=1), body.matrix(inputs.outlier_weights), y
         )
-    if inputs.bias:
-        y = body.op("Add", y, inputs.bias)
+    return y
 
-    width, up = body.shapes[inputs.values][0] * PANEL, ""
-    if attributes["gated"]:
-        width //= 2
-        halves = body.split(body.reshape(y, -1, PANEL), PANEL // 2, PANEL // 2)
-        y, up = (body.reshape(half, -1, width) for half in halves)
-    if "activation" in attributes:
-        y = activate(body, attributes["activation"].decode(), y, fused=True)
-    y = body.first_columns(body.op("Mul", y, up) if up else y, attributes["output_size"], width)
-    return [body.op("Add", y, inputs.residual) if inputs.residual else y]
+
+def _gate(body: _FunctionBody, y: str, width: int) -> str:
+    """Gated panels -> rows of `width` outputs."""
+    halves = body.split(body.reshape(y, -1, PANEL), PANEL // 2, PANEL // 2)
+    (gate, up), attributes = (body.reshape(half, -1, width) for half in halves), body.attributes
+    if limit := attributes.get("limit"):
+        low, high, one = (body.constant(number, np.float32) for number in (-limit, limit, 1))
+        gate = body.op("QuickGelu", body.op("Min", gate, high), domain=CONTRIB, alpha=attributes["alpha"])
+        up = body.op("Add", body.op("Clip", up, low, high), one)
+    elif "activation" in attributes:
+        gate = activate(body, attributes["activation"].decode(), gate, fused=True)
+    return body.op("Mul", gate, up)
+
+
+def _finish(body: _FunctionBody, y: str, residual: str) -> str:
+    if scale := body.attributes.get("scale"):
+        y = body.op("Mul", y, body.constant(scale, np.float32))
+    return body.op("Add", y, residual) if residual else y
+
+
+def _experts(body: _FunctionBody) -> Sequence[str]:
+    """All experts as one wide MLP, in which those that a token did not choose have a weight of 0."""
+    inputs, attributes = ExpertsInputs(*body.inputs), body.attributes
+    size, inner = attributes["input_size"], attributes["inner_size"]
+    count, down_panels = body.shapes[inputs.down_values][:2]
+    width, depth = body.shapes[inputs.up_values][0] // count * PANEL // 2, inner + -inner % GROUP
+
+    flags = (bool(attributes[name]) for name in ("sigmoid", "normalized"))
+    router = Router(attributes["top_k"], next(flags), next(flags), inputs.choice_bias, inputs.factors)
+    chosen, weights = route(body, router, inputs.logits)
+    zeros = body.op("ConstantOfShape", body.op("Shape", inputs.logits))
+    shares = weights = body.op("ScatterElements", zeros, chosen, weights, axis=1)
+
+    up = LinearInputs(inputs.x, *inputs[2:7], inputs.norm_weight, inputs.norm_bias)
+    y = body.reshape(_product(body, up, size), -1, count, 2 * width)
+    if attributes["weighs_input"]:
+        y = body.op("Mul", y, body.reshape(weights, -1, count, 1))
+        ones = body.cast(body.op("GreaterOrEqual", chosen, body.constant(0)), bool, np.float32)
+        shares = body.op("ScatterElements", zeros, chosen, ones, axis=1)
+    if inputs.up_bias:
+        y = body.op("Add", y, inputs.up_bias)
+    y = body.op("Mul", _gate(body, y, width), body.reshape(shares, -1, 1))
+    y = body.op("Pad", y, body.constant([0, 0, 0, depth - width])) if depth > width else y
+
+    down = _side_by_side(body, inputs, body.reshape(y, -1, count * depth), depth)
+    y = _product(body, down, count * depth)
+    if inputs.down_bias:
+        y = body.op("Gemm", shares, inputs.down_bias, y)
+    return [_finish(body, body.first_columns(y, size, down_panels * PANEL), inputs.residual)]
+
+
+def _side_by_side(body: _FunctionBody, inputs: ExpertsInputs, x: str, depth: int) -> LinearInputs:
+    """The experts' down projections as one matrix, with the inputs of one after those of another."""
+
+    def joined(panels: str) -> str:
+        if not panels:
+            return ""
+        count, first, second, *rest = body.shapes[panels]
+        order, shape = [1, 0, *range(2, 3 + len(rest))], [first, count * second, *rest]
+        result = body.reshape(body.op("Transpose", panels, perm=order), *shape)
+        body.shapes[result], body.types[result] = shape, body.types[panels]
+        return result
+
+    down, count = LinearInputs(x, joined(inputs.down_values)), body.shapes[inputs.down_values][0]
+    if inputs.down_scales:
+        down = down._replace(scales=joined(inputs.down_scales), factors=body.reshape(inputs.down_factors, -1))
+        body.shapes[down.factors] = [count * depth]
+    if inputs.down_outliers:
+        starts = body.constant(depth * np.arange(count)[:, None], np.int32)
+        outliers = body.reshape(body.op("Add", inputs.down_outliers, starts), -1)
+        down = down._replace(outliers=outliers, outlier_weights=joined(inputs.down_outlier_weights))
+    return down
 
 
 def _quantized_matmul(body: _FunctionBody, inputs: LinearInputs, x: str) -> str:
@@ -183,16 +261,20 @@ def _attention(body: _FunctionBody) -> Sequence[str]:
     if inputs.cos:
         cos, sin = (body.cast(table, np.float32, cache) for table in (inputs.cos, inputs.sin))
         inputs = inputs._replace(cos=cos, sin=sin)
+    if inputs.sinks:
+        inputs = inputs._replace(sinks=body.cast(inputs.sinks, np.float32, cache))
     return grouped_query_attention(
         body,
         inputs,
         cache,
         head_size,
+        attributes.get("chunk"),
         num_heads=attributes["heads"],
         kv_num_heads=kv_heads,
         scale=attributes["scale"],
         local_window_size=attributes.get("window"),
         softcap=attributes.get("softcap"),
+        causal=0 if attributes.get("bidirectional") else None,
     )
 
 
@@ -201,10 +283,26 @@ def _reduce_logits(body: _FunctionBody) -> Sequence[str]:
     return reduce_logits(body, logits, inverse_temperature, min(TOP_CANDIDATES, body.shapes[logits][1]))
 
 
+def _convolve(body: _FunctionBody) -> Sequence[str]:
+    run = Run(*body.inputs[:-1])
+    taps, channels = body.shapes[run.weight]
+    return convolve(body, run, body.inputs[-1], channels, taps)
+
+
+def _delta_net(body: _FunctionBody) -> Sequence[str]:
+    run, rule = Run(*body.inputs[: len(Run._fields)]), Rule(*body.inputs[len(Run._fields) :])
+    taps, channels = body.shapes[run.weight]
+    return delta_net(body, run, rule, channels, taps, body.shapes[rule.matrix][1:])
+
+
 _BODIES: dict[str, Callable[[_FunctionBody], Sequence[str]]] = {
     "Linear": _linear,
+    "Experts": _experts,
     "Embedding": _embedding,
     "Norm": lambda body: [body.normalize(*body.inputs)],
     "Attention": _attention,
     "ReduceLogits": _reduce_logits,
+    "Sigmoid": lambda body: [body.op("Sigmoid", *body.inputs)],
+    "Convolve": _convolve,
+    "DeltaNet": _delta_net,
 }

@@ -1,45 +1,88 @@
-"""Folds each norm into the Linear after it, and each residual Add into the Linear before it.
+"""Folds each norm into the products after it, and each constant factor and residual into the one before it.
 
 No weights are read between two nodes, so fewer nodes are faster. A Llama layer becomes five: four Linear
-nodes and attention.
+nodes and attention. So does a layer with experts, where a router and an Experts node replace the MLP.
 """
 
-from collections import Counter
+from collections import defaultdict
 
 import onnx
+from onnx import helper, numpy_helper
 
-from specdec_export.graph.kernel.inputs import LinearInputs
+from specdec_export.graph.kernel.inputs import ExpertsInputs, LinearInputs
+
+_PRODUCTS: dict[str, type[LinearInputs] | type[ExpertsInputs]] = {
+    "Linear": LinearInputs,
+    "Experts": ExpertsInputs,
+}
 
 
 def fold(graph: onnx.GraphProto) -> None:
-    consumers = Counter(name for node in graph.node for name in node.input)
-    consumers.update(value.name for value in graph.output)
-    producers = {name: node for node in graph.node for name in node.output}
-    folded: set[str] = set()
-
-    def sole_producer(name: str, kind: str) -> onnx.NodeProto | None:
-        """The node of that kind that produces a value, if only one node reads the value."""
-        node = producers.get(name)
-        return node if node is not None and node.op_type == kind and consumers[name] == 1 else None
-
-    for node in graph.node:
-        if node.op_type == "Linear" and (norm := sole_producer(node.input[0], "Norm")):
-            x, weight, *bias = norm.input
-            node.input[:] = LinearInputs(*node.input)._replace(
-                x=x, norm_weight=weight, norm_bias="".join(bias)
-            )
-            node.attribute.extend(norm.attribute)
-            folded.add(norm.name)
-        elif node.op_type == "Add" and all(name in producers for name in node.input):  # not a constant
-            for result, other in (list(node.input), list(node.input)[::-1]):
-                linear = sole_producer(result, "Linear")
-                if linear and not (inputs := LinearInputs(*linear.input)).residual:
-                    # The Linear moves to the Add's place in the order, where the residual is ready.
-                    total, name = node.output[0], node.name
-                    node.CopyFrom(linear)
-                    node.input[:], node.output[0], linear.name = inputs._replace(residual=other), total, name
-                    folded.add(name)
-                    break
+    folded = _fold_norms(graph) | _fold_results(graph)
     for index in reversed(range(len(graph.node))):
         if graph.node[index].name in folded:
             del graph.node[index]
+    read = _readers(graph)
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in read:  # a folded factor, of which ONNX Runtime would warn
+            del graph.initializer[index]
+
+
+def _fold_norms(graph: onnx.GraphProto) -> set[str]:
+    """A norm that only products read is computed by each of them. Returns the names of the spare nodes."""
+    readers, folded = _readers(graph), set()
+    for norm in graph.node:
+        uses = readers[norm.output[0]] if norm.op_type == "Norm" else []
+        if uses and all(node.op_type in _PRODUCTS and place == 0 for node, place in uses):
+            x, weight, *bias = norm.input
+            for node, _ in uses:
+                node.input[:] = _inputs(node)._replace(x=x, norm_weight=weight, norm_bias="".join(bias))
+                node.attribute.extend(norm.attribute)
+            folded.add(norm.name)
+    return folded
+
+
+def _fold_results(graph: onnx.GraphProto) -> set[str]:
+    """A product takes over a Mul by a constant, and then an Add. Returns the names of the spare nodes."""
+    readers, folded = _readers(graph), set()
+    producers = {name: node for node in graph.node for name in node.output}
+    scalars = {t.name: float(numpy_helper.to_array(t)) for t in graph.initializer if not t.dims}
+    for node in graph.node:
+        if node.op_type not in ("Add", "Mul"):
+            continue
+        for result, other in (list(node.input), list(node.input)[::-1]):
+            product = producers.get(result)
+            if product is None or product.op_type not in _PRODUCTS or len(readers[result]) > 1:
+                continue
+            if (inputs := _inputs(product)).residual:
+                continue
+            if node.op_type == "Add" and other in producers:  # not a constant
+                product.input[:] = inputs._replace(residual=other)
+            elif node.op_type == "Mul" and scalars.get(other) and not _is_scaled(product):
+                product.attribute.append(helper.make_attribute("scale", scalars[other]))
+            else:
+                continue
+            # The product moves to this node's place in the order, where the residual is ready.
+            output, name = node.output[0], node.name
+            node.CopyFrom(product)
+            node.output[0], product.name = output, name
+            folded.add(name)
+            break
+    return folded
+
+
+def _inputs(product: onnx.NodeProto) -> LinearInputs | ExpertsInputs:
+    return _PRODUCTS[product.op_type](*product.input)
+
+
+def _is_scaled(product: onnx.NodeProto) -> bool:
+    return any(attribute.name == "scale" for attribute in product.attribute)
+
+
+def _readers(graph: onnx.GraphProto) -> dict[str, list[tuple[onnx.NodeProto, int]]]:
+    """The nodes that read each value, and as which input. An empty node stands for the graph's caller."""
+    readers = defaultdict(list)
+    for node in (*graph.node, onnx.NodeProto(input=[value.name for value in graph.output])):
+        for place, name in enumerate(node.input):
+            readers[name].append((node, place))
+    return readers

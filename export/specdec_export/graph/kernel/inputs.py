@@ -1,4 +1,4 @@
-"""The inputs of specdec.Linear, in the order of kernels/operators/linear.c."""
+"""The inputs of specdec.Linear and specdec.Experts, in the order of their files in kernels/operators."""
 
 from typing import NamedTuple
 
@@ -15,4 +15,28 @@ class LinearInputs(NamedTuple):
     norm_weight: str = ""
     norm_bias: str = ""
     bias: str = ""
+    residual: str = ""
+
+
+class ExpertsInputs(NamedTuple):
+    """The same for specdec.Experts. Each projection is five inputs, as a Linear's weights are."""
+
+    x: str
+    logits: str
+    up_values: str
+    up_scales: str = ""
+    up_factors: str = ""
+    up_outliers: str = ""
+    up_outlier_weights: str = ""
+    down_values: str = ""
+    down_scales: str = ""
+    down_factors: str = ""
+    down_outliers: str = ""
+    down_outlier_weights: str = ""
+    up_bias: str = ""
+    down_bias: str = ""
+    choice_bias: str = ""
+    factors: str = ""
+    norm_weight: str = ""
+    norm_bias: str = ""
     residual: str = ""

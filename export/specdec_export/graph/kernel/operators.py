@@ -3,20 +3,22 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from specdec.backend.kernels import DOMAIN
 from specdec_export.graph.attention import AttentionInputs, FusedAttention, Normalize
 from specdec_export.graph.builder import Graph
+from specdec_export.graph.kernel.experts import kernel_experts
 from specdec_export.graph.kernel.fallback import add_fallbacks
 from specdec_export.graph.kernel.folding import fold
 from specdec_export.graph.kernel.inputs import LinearInputs
 from specdec_export.graph.kernel.panels import Panels, float_panels, in_panel_order, quantized_panels
 from specdec_export.graph.operators import norm_weights
-from specdec_export.graph.weights.floats import FloatWeights
+from specdec_export.graph.recurrent import RecurrentLayers
 from specdec_export.plan.builds import Build, FloatName
 from specdec_export.quantize.quantizer import Quantizer
-from specdec_export.trace.parts import Attention, Embedding, FeedForward, Linear, Norm
+from specdec_export.trace.parts import Attention, Embedding, Experts, FeedForward, Linear, Norm, Recurrent
 
 
 class KernelOperators:
@@ -28,20 +30,27 @@ class KernelOperators:
         self.attend: Callable[[Attention, str], str] = _KernelAttention(graph, cache, self.normalize)
 
     def embedding(self, embedding: Embedding, ids: str) -> str:
-        graph, size = self._graph, embedding.shape[1]
+        graph, build = self._graph, self._build
         if embedding.tied_to:
             stored = self._store(embedding.tied_to, gated=False)
-        elif self._build.precision == "fp16":
-            stored = self._write(embedding.name, float_panels(embedding.weight(), np.float16, gated=False))
-        else:
-            return FloatWeights(graph).embedding(embedding, ids)
-        return graph.op("Embedding", ids, *stored, domain=DOMAIN, output_size=size)
+            return graph.op("Embedding", ids, *stored, domain=DOMAIN, output_size=embedding.shape[1])
+        # A table of its own stays row by row, so a pass touches only its tokens' pages of the file.
+        half = ml_dtypes.bfloat16 if build.trained_in == "bfloat16" else np.float16
+        dtype = np.float32 if build.precision == "fp32" else half
+        table = graph.weight(f"{embedding.name}.weight", embedding.weight().astype(dtype, copy=False))
+        return graph.cast(graph.op("Gather", table, ids), dtype, np.float32)
 
     def linear(self, linear: Linear, x: str) -> str:
         return self._linear(linear, x, gated=False)
 
     def up_projection(self, part: FeedForward, x: str) -> str:
         return self._linear(part.up, x, gated=part.gated, activation=part.activation)
+
+    def recur(self, part: Recurrent, projected: str) -> str:
+        return RecurrentLayers(self._graph, self.normalize, kernel=True)(part, projected)
+
+    def experts(self, part: Experts, x: str, router_logits: str) -> str:
+        return kernel_experts(self._graph, self._build, self._quantizer, part, x, router_logits)
 
     def normalize(self, norm: Norm, x: str) -> str:
         weights = norm_weights(self._graph, norm)
@@ -57,6 +66,9 @@ class KernelOperators:
         return self._graph.ops("ReduceLogits", logits, inverse_temperature, outputs=[True] * 3, domain=DOMAIN)
 
     def finish(self) -> None:
+        for node in self._graph.proto.node:
+            if node.op_type == "Sigmoid":  # a gate's: ours has the same bits at every width
+                node.domain = DOMAIN
         fold(self._graph.proto)
         add_fallbacks(self._graph)
 
@@ -72,7 +84,9 @@ class KernelOperators:
     def _store(self, linear: Linear, *, gated: bool) -> list[str]:
         if linear.name not in self._stored:
             build, weight = self._build, linear.weight()
-            if build.quantized:
+            if linear.role == "router":  # fp16 holds a 16-bit checkpoint's weights, in half the bytes
+                panels = float_panels(weight, np.float32 if build.bits == 32 else np.float16, gated=gated)
+            elif build.quantized:
                 conditioner, rounded, bits = self._quantizer.round_for_kernel(linear, weight, build)
                 panels = quantized_panels(weight, conditioner, rounded, bits, gated=gated)
             else:
@@ -103,5 +117,7 @@ class _KernelAttention(FusedAttention):
             heads=part.heads,
             scale=part.scale,
             window=part.window,
+            chunk=part.chunk,
+            bidirectional=None if part.causal else 1,
             softcap=float(part.softcap) if part.softcap else None,
         )

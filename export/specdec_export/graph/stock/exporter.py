@@ -9,11 +9,10 @@ from pathlib import Path
 import optimum.exporters.onnx.model_configs  # noqa: F401  (registers the architectures)
 import torch
 from optimum.exporters.onnx import onnx_export_from_model
-from optimum.exporters.tasks import TasksManager
 
-from specdec.backend import Role
 from specdec.bundle import Variant
 from specdec.bundle.pack import pack_model
+from specdec.bundle.pack.packer import Role
 from specdec.errors import BundleError, SpecdecError
 from specdec_export.checkpoint.model import Checkpoint
 from specdec_export.graph.builder import GRAPH_FILE
@@ -22,17 +21,6 @@ from specdec_export.plan.builds import Build
 from specdec_export.trace.parts import Array
 
 _TASK = "text-generation-with-past"
-
-
-def optimum_supports(model_type: str) -> bool:
-    """Whether Optimum can export this architecture as a decoder with a KV cache."""
-    try:
-        tasks = TasksManager.get_supported_tasks_for_model_type(
-            model_type, "onnx", library_name="transformers"
-        )
-    except KeyError:
-        return False
-    return _TASK in tasks
 
 
 def run_optimum(checkpoint: Checkpoint, folder: Path, token_ids: Sequence[int]) -> Array:
@@ -71,7 +59,7 @@ def pack_stock(
     for build, variant in zip(builds, packed, strict=True):
         if build.quantized:
             home = f"{role}/{build.name}"
-            write_quantized(stock, folder / home, build, checkpoint.vocab_size)
+            write_quantized(stock, folder / home, build, checkpoint)
             variant = dataclasses.replace(variant, precision=build.precision, graph=f"{home}/{GRAPH_FILE}")
         variants.append(variant)
     if all(build.quantized for build in builds):

@@ -8,12 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
-from specdec_export.graph.attention import AttentionBase, Normalize
+from specdec_export.graph.attention import MASKED, AttentionBase, Normalize
 from specdec_export.graph.builder import Graph
 from specdec_export.trace.parts import Attention
-
-_MASKED = -60000.0
-"""Finite in fp16, so that a padding cell which sees no key gives no NaN."""
 
 
 class InPlaceAttention(AttentionBase):
@@ -39,7 +36,7 @@ class InPlaceAttention(AttentionBase):
         if part.softcap:
             cap = graph.constant(part.softcap, graph.dtype)
             scores = graph.op("Mul", graph.op("Tanh", graph.op("Div", scores, cap)), cap)
-        scores = graph.op("Where", self._mask(part), scores, graph.constant(_MASKED, graph.dtype))
+        scores = graph.op("Where", self._mask(part), scores, graph.constant(MASKED, graph.dtype))
         attended = graph.op("MatMul", graph.op("Softmax", scores, axis=-1), values)
         attended = graph.op("Transpose", graph.reshape(attended, 0, part.heads, -1, size), perm=[0, 2, 1, 3])
         return graph.op("Gather", graph.reshape(attended, -1, part.sizes[0]), self._cell_of_token)

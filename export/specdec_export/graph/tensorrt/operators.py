@@ -15,6 +15,6 @@ class TensorRTOperators(BuiltinOperators):
     """Norms and activations are the standard graph's, since TensorRT fuses those by itself."""
 
     def __init__(self, graph: Graph, build: Build) -> None:
-        weights = DequantizedWeights(graph, build.bits) if build.quantized else FloatWeights(graph)
-        super().__init__(graph, weights, build.dtype, fused=False, ragged=True)
+        weights = DequantizedWeights(graph, build) if build.quantized else FloatWeights(graph)
+        super().__init__(graph, build, weights, build.dtype, fused=False, ragged=True)
         self.attend = InPlaceAttention(graph, self.normalize)

@@ -1,0 +1,54 @@
+"""AWQ, in the GEMM layout of AutoAWQ."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specdec_export.checkpoint.integers import Integers
+from specdec_export.checkpoint.quantized.base import Format, Pieces, Unreadable
+from specdec_export.checkpoint.quantized.packing import group_size, in_groups, unpack
+from specdec_export.plan.builds import Quantization
+
+_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
+"""Where each of eight consecutive outputs lies in their word."""
+_SCALED_ACTIVATION = {"bloom", "falcon", "gpt_bigcode", "gpt_neox", "gptj", "mpt", "starcoder2"}
+"""In these models AWQ divides the MLP's activation by scales, a step that the float model lacks."""
+_ADDS_A_STEP = "is an AWQ model with scales inside its activation function"
+
+
+class Awq(Format):
+    """Codes [K, N / 8], zero points [G, N / 8] and scales [G, N]."""
+
+    codes = (".qweight",)
+    extras = (".qzeros", ".scales")
+    float_ending = ".weight"
+
+    def __init__(self, config: dict[str, Any], model_type: str) -> None:
+        layout = config.get("version") or config.get("checkpoint_format") or config.get("format") or "gemm"
+        if config.get("backend") == "llm-awq":
+            layout = "llm-awq"
+        if layout.lower() != "gemm":
+            raise Unreadable(f"has AWQ's {layout!r} packing, not 'gemm'")
+        if config.get("bits", 4) != 4 or not config.get("zero_point", True):
+            raise Unreadable("has a kind of AWQ other than 4 bits with zero points")
+        if model_type in _SCALED_ACTIVATION:
+            raise Unreadable(_ADDS_A_STEP)
+        self._group = int(config.get("group_size", 128))
+        self.quantization = Quantization("AWQ", 4, group=max(self._group, 0))
+
+    def weights(self, keys: Collection[str]) -> dict[str, dict[str, str]]:
+        if any(key.endswith((".act.scales", ".act_fn.scales", ".gelu_impl.scales")) for key in keys):
+            raise Unreadable(_ADDS_A_STEP)
+        return super().weights(keys)
+
+    def decode(self, pieces: Pieces) -> Integers:
+        codes, scales = _by_output(pieces[".qweight"]), pieces[".scales"].T
+        groups = np.arange(codes.shape[1]) // group_size(codes.shape[1], scales.shape[1], [self._group])
+        return in_groups(codes, scales, _by_output(pieces[".qzeros"]), 4, groups)
+
+
+def _by_output(words: Any) -> NDArray[np.uint8]:
+    """[rows, N / 8] -> [N, rows]"""
+    return unpack(words, 4).reshape(len(words), -1, 8).take(_NIBBLES, axis=2).reshape(len(words), -1).T

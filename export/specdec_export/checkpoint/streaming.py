@@ -1,0 +1,56 @@
+"""transformers' model with the weights of one module in memory at a time."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from specdec.backend.machine import return_freed_memory
+from specdec_export.checkpoint.model import Checkpoint
+
+
+def streamed_model(checkpoint: Checkpoint, on_progress: Callable[[], object] = lambda: None) -> Any:
+    """Each module reads its weights when it is called, and drops them after. `on_progress` counts those."""
+    model = checkpoint.empty_model()
+    model.load_state_dict(checkpoint.read_buffers(), strict=False)
+
+    def load(path: str, names: list[str], module: Any, _: Any) -> None:
+        for name in names:
+            _set(module, name, checkpoint.read(f"{path}.{name}"))
+            on_progress()
+
+    for path, module in model.named_modules():
+        if names := _read_by(module):
+            _drop(module, names)
+            module.register_forward_pre_hook(partial(load, path, names))
+            module.register_forward_hook(partial(_unload, names))
+    return model
+
+
+def _read_by(module: Any) -> list[str]:
+    """A module's own parameters, and those of its convolutions, which it may use without calling them."""
+    if isinstance(module, torch.nn.Conv1d):
+        return []
+    names = [name for name, _ in module.named_parameters(recurse=False)]
+    for path, child in module.named_children():
+        if isinstance(child, torch.nn.Conv1d):
+            names += [name for name, _ in child.named_parameters(path)]
+    return names
+
+
+def _unload(names: list[str], module: Any, *_: Any) -> None:
+    _drop(module, names)
+    return_freed_memory()  # or glibc's heap keeps nearly every weight under 32 MB that has been read
+
+
+def _drop(module: Any, names: list[str]) -> None:
+    # An expanded scalar keeps the shape and takes no memory. A meta tensor would not do, since
+    # models take their device from their weights: Llama 4 moves the ids there before it embeds them.
+    for name in names:
+        _set(module, name, torch.zeros(()).expand(module.get_parameter(name).shape))
+
+
+def _set(module: Any, name: str, tensor: Any) -> None:
+    path, _, kind = name.rpartition(".")
+    setattr(module.get_submodule(path), kind, torch.nn.Parameter(tensor, requires_grad=False))

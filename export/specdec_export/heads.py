@@ -1,0 +1,58 @@
+"""Which drafting head a target's bundle gets, and that head's entry in the manifest."""
+
+import logging
+from pathlib import PurePosixPath
+
+from specdec.bundle import Check, HeadEntry, ModelEntry, Variant
+from specdec.errors import BundleError
+from specdec_export.checkpoint.head import HeadCheckpoint
+from specdec_export.graph.builder import HEAD_FILE
+from specdec_export.graph.lower import head_cache
+from specdec_export.job import Job
+from specdec_export.trace.parts import Head
+
+log = logging.getLogger("specdec.export")
+
+
+def check_weights_and_choose_head(job: Job) -> HeadCheckpoint | None:
+    """The head that was asked for; or, with no other drafter, the one inside the checkpoint."""
+    checkpoint = job.checkpoint
+    inside, keys = HeadCheckpoint.inside(checkpoint), set[str]()
+    try:
+        keys = inside.used_keys if inside else keys
+    except BundleError as error:  # nobody asked for it, so the export goes on
+        log.warning("The multi-token-prediction layer is incomplete, and is left out. %s", error)
+        inside = None
+    checkpoint.check_weights(others=keys)
+    if job.head:
+        job.head.check_weights()
+    is_wanted = job.role == "target" and not (job.head or job.has_draft)
+    if inside and is_wanted and any(build.abilities.heads for build in job.builds):
+        log.info("%r has a multi-token-prediction layer, which becomes its head.", checkpoint.source.name)
+        return inside
+    if inside:
+        log.info("The multi-token-prediction layer of %r is left out.", checkpoint.source.name)
+    return job.head
+
+
+def head_entry(job: Job, target: ModelEntry, checkpoint: HeadCheckpoint, head: Head) -> HeadEntry:
+    """With its checks not yet run."""
+    variants = []
+    for build, beside in zip(job.typed_builds, target.variants, strict=True):
+        if build.abilities.heads:
+            graph, cache = (
+                PurePosixPath(beside.graph).with_name(HEAD_FILE).as_posix(),
+                head_cache(head, build),
+            )
+            variants.append(Variant(build.provider, build.precision, "fused", graph, cache, Check("not run")))
+    source, options = checkpoint.source, checkpoint.options
+    model = ModelEntry(
+        source=source.name,
+        revision=source.revision,
+        architecture=checkpoint.config.model_type,
+        vocab_size=options.vocab_size,
+        context_length=target.context_length,
+        tokenizer=target.tokenizer,
+        variants=tuple(variants),
+    )
+    return HeadEntry(model, head.kind, head.size, options.block, options.guesses, options.mask_token)

@@ -1,0 +1,57 @@
+"""Finds the parts of a drafting head. Its wiring is short and has three forms, so it is not traced."""
+
+import dataclasses
+
+from specdec_export.checkpoint.head import HeadCheckpoint
+from specdec_export.trace.attention import find_attention
+from specdec_export.trace.feed_forward import find_feed_forward
+from specdec_export.trace.parts import Embedding, Head, HeadLayer, Linear, Norm, Part
+from specdec_export.trace.reader import ModuleReader
+
+
+def find_head(checkpoint: HeadCheckpoint, target: dict[str, Part]) -> Head:
+    """`target` has the target's parts."""
+    modules, options = ModuleReader(checkpoint), checkpoint.options
+    embedding = next(part for part in target.values() if isinstance(part, Embedding))
+    lm_head = next(part for part in target.values() if isinstance(part, Linear) and part.role == "head")
+    if not checkpoint.shares_embedding:
+        shape = (embedding.shape[0], checkpoint.config.hidden_size)
+        embedding = Embedding("head.embed_tokens", shape, modules.tensor("head.embed_tokens.weight"))
+    if not checkpoint.shares_lm_head:
+        lm_head = dataclasses.replace(modules.linear(["head.lm_head"], "head", None), integers=None)
+
+    def norm(name: str) -> Norm | None:
+        return modules.norm(f"head.{name}") if f"head.{name}" in modules else None
+
+    layers: list[HeadLayer] = []
+    for index in range(checkpoint.config.num_hidden_layers):
+        path = f"head.layers.{index}"
+        attention = find_attention(modules, f"{path}.self_attn", index, [layer.attention for layer in layers])
+        attention = dataclasses.replace(
+            attention,
+            qkv=dataclasses.replace(attention.qkv, role="other"),  # it has no say in the target's cache
+            causal=options.kind != "dflash" or bool(options.causal_windows and _has_window(modules, path)),
+        )
+        (mlp,) = find_feed_forward(modules, path, index).values()
+        norms = (modules.norm(f"{path}.{name}_layernorm") for name in ("input", "post_attention"))
+        layers.append(HeadLayer(path, next(norms), attention, next(norms), mlp))
+    return Head(
+        kind=options.kind,
+        taps=checkpoint.tapped_modules(),
+        tap_norms=tuple(filter(None, (norm(f"fc_norm.{index}") for index in range(len(options.taps))))),
+        input_norm=norm("input_norm"),
+        fc=modules.linear(["head.fc"], "other", None),
+        hidden_norm=modules.norm("head.hidden_norm"),
+        embedding=dataclasses.replace(embedding, scale=1.0),
+        embedding_norm=norm("embedding_norm"),
+        layers=tuple(layers),
+        norm=modules.norm("head.norm"),
+        lm_head=lm_head,
+        target_ids=checkpoint.target_ids(),
+        norm_before_residual=options.norm_before_residual,
+        norm_output=options.norm_output,
+    )
+
+
+def _has_window(modules: ModuleReader, layer: str) -> bool:
+    return bool(modules[f"{layer}.self_attn"].sliding_window)

@@ -1,0 +1,43 @@
+"""Finds the layers that keep a recurrent state in place of keys and values."""
+
+import numpy as np
+
+from specdec_export.trace.parts import Convolution, DeltaNet, Recurrent, ShortConvolution
+from specdec_export.trace.reader import ModuleReader, Order
+
+
+def find_recurrent(modules: ModuleReader, path: str, layer: int, index: int) -> Recurrent:
+    """`layer` is its layer of the model, and `index` counts the recurrent layers before it."""
+    module, out = modules[path], modules.linear([f"{path}.out_proj"], "o", layer)
+    if f"{path}.in_proj" in modules:
+        projection = modules.linear([f"{path}.in_proj"], "other", layer)
+        return ShortConvolution(index, projection, _convolution(modules, f"{path}.conv"), out)
+    sizes = module.num_k_heads, module.num_v_heads, module.head_k_dim, module.head_v_dim
+    by_head = f"{path}.in_proj_qkvz" in modules
+    names = ("qkvz", "ba") if by_head else ("qkv", "z", "b", "a")
+    paths, order = [f"{path}.in_proj_{name}" for name in names], _ungrouped(*sizes) if by_head else None
+    return DeltaNet(
+        index,
+        modules.linear(paths, "other", layer, order),
+        _convolution(modules, f"{path}.conv1d"),
+        modules.norm(f"{path}.norm", offset=0),
+        out,
+        *sizes,
+        a_log=modules.tensor(f"{path}.A_log"),
+        dt_bias=modules.tensor(f"{path}.dt_bias"),
+    )
+
+
+def _convolution(modules: ModuleReader, path: str) -> Convolution:
+    (channels, _, taps), stored = modules[path].weight.shape, modules.tensor(f"{path}.weight")
+    return Convolution(path, (channels, taps), lambda: stored()[:, 0], modules.bias(path))
+
+
+def _ungrouped(key_heads: int, value_heads: int, key_size: int, value_size: int) -> Order:
+    """Qwen3-Next stores q, k, v and z, and then b and a, key head after key head."""
+    group, order, first = value_heads // key_heads, [], 0
+    for widths in ([key_size, key_size, group * value_size, group * value_size], [group, group]):
+        rows = first + np.arange(key_heads * sum(widths)).reshape(key_heads, -1)
+        order += [piece.ravel() for piece in np.split(rows, np.cumsum(widths)[:-1], axis=1)]
+        first += rows.size
+    return np.concatenate(order)

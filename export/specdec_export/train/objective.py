@@ -1,0 +1,93 @@
+"""What a head is trained towards, and how often its guesses hold."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from specdec_export.train.head import Head
+from specdec_export.train.store import Record
+
+STEPS = 3
+"""How many guesses in a row are trained and measured."""
+_STEP_WEIGHTS = (1.0, 0.25, 0.12)
+_LABEL_TEMPERATURE = 0.7
+"""Sharper labels favour the target's likeliest token, which is the one that a guess has to hit."""
+_PROMPT_WEIGHT = 0.5
+_FEATURE_WEIGHT = 3.0
+_POSITION_JUMP = 2048
+
+
+def loss(head: Head, records: Sequence[Record], embedding: Any, vocabulary: Any, rows: Any) -> Any:
+    """Cross-entropy with the target's soft labels, plus the distance from the input of its LM head.
+
+    `rows` are the output rows of the token ids in `vocabulary`. The distance teaches all other tokens too.
+    Only a sixth of the texts go past the first step, which matters most.
+    """
+    batch = _Batch(records, embedding.device)
+    column = torch.full((max(len(embedding), int(vocabulary.max()) + 1),), -1, device=embedding.device)
+    column[vocabulary] = torch.arange(len(vocabulary), device=embedding.device)
+    columns = column[batch.label_ids]
+    labels = (batch.label_logits / _LABEL_TEMPERATURE).softmax(-1) * (columns >= 0)
+    features = batch.features @ head.feature_map
+    # Half of the texts skip ahead somewhere, so that short texts teach the distances of long ones.
+    positions = torch.cat(
+        [
+            torch.arange(n) + (torch.arange(n) > torch.randint(2 * n, ())) * torch.randint(_POSITION_JUMP, ())
+            for n in batch.lengths
+        ]
+    ).to(embedding.device)
+
+    total = 0
+    deep = sum(batch.lengths[: -(-len(records) // 6)])
+    for step, output in enumerate(batch.outputs(head, embedding, positions, deep)):
+        starts = ((batch.left > step + 1) & batch.unshared)[: len(output)].nonzero()[:, 0]
+        at, output = starts + step + 1, output[starts]
+        log_q = (output @ rows.T).log_softmax(-1).gather(1, columns[at].clamp(min=0))
+        distance = functional.mse_loss(output.float(), features[at].float(), reduction="none").mean(1)
+        each = _FEATURE_WEIGHT * distance - (labels[at] * log_q).sum(1)
+        weights = torch.where(batch.answering[at], 1.0, _PROMPT_WEIGHT)
+        total += _STEP_WEIGHTS[step] * (each * weights).sum() / weights.sum().clamp(min=1)
+    return total
+
+
+@torch.no_grad()
+def acceptance(
+    head: Head, records: Sequence[Record], embedding: Any, vocabulary: Any, rows: Any
+) -> list[float]:
+    """For each step, the share of greedy guesses that hold where all before them held, in greedy answers."""
+    held, tried = [0] * STEPS, [0] * STEPS
+    for first in range(0, len(records), 8):
+        batch = _Batch(records[first : first + 8], embedding.device)
+        positions = torch.cat([torch.arange(length) for length in batch.lengths]).to(embedding.device)
+        starts = batch.answering.nonzero()[:, 0]
+        for step, output in enumerate(batch.outputs(head, embedding, positions, len(positions))):
+            starts = starts[batch.left[starts] > step + 1]
+            guesses = vocabulary[(output[starts] @ rows.T).argmax(1)]
+            tried[step] += len(starts)
+            starts = starts[guesses == batch.label_ids[starts + step + 1, 0]]
+            held[step] += len(starts)
+    return [good / max(count, 1) for good, count in zip(held, tried, strict=True)]
+
+
+class _Batch:
+    """Records end to end, on the device."""
+
+    def __init__(self, records: Sequence[Record], device: Any) -> None:
+        self.lengths = [len(record) for record in records]
+        self.tokens, self.taps, self.features, self.label_ids, self.label_logits = (
+            torch.cat([getattr(record, name) for record in records]).to(device)
+            for name in ("tokens", "taps", "features", "label_ids", "label_logits")
+        )
+        if not torch.is_autocast_enabled(device.type):
+            self.taps, self.features = self.taps.float(), self.features.float()
+        self.left = torch.cat([torch.arange(length, 0, -1) for length in self.lengths]).to(device)
+        """How many rows of its text remain, this one included."""
+        self.unshared = torch.cat([torch.arange(len(r)) >= r.shared for r in records]).to(device)
+        self.answering = torch.cat([torch.arange(len(r)) >= r.prompt_length - 1 for r in records]).to(device)
+
+    def outputs(self, head: Head, embedding: Any, positions: Any, deep: int) -> Iterator[Any]:
+        """The head's output at each step. Past the first, only for the first `deep` rows."""
+        shifted = [self.tokens.roll(-1 - step)[: deep if step else None] for step in range(STEPS)]
+        yield from head(self.taps, [embedding[tokens] for tokens in shifted], positions, self.lengths)
