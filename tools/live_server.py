@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -93,4 +94,20 @@ def specdec_server(bundle: Path, *flags: object, python: Path | str = sys.execut
         address = re.compile(r"^Serving .* at http://127\.0\.0\.1:(\d+)\n", re.MULTILINE)
         server.wait_until(lambda: address.search(server.log))
         server.port = int(address.findall(server.log)[0])
+        yield server
+
+
+@contextlib.contextmanager
+def llama_server(*command: object) -> Iterator[LiveServer]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def healthy() -> bool:
+        with contextlib.suppress(ConnectionError):
+            return server.ask("/health")[0] == 200
+        return False
+
+    with started([*command, "--host", "127.0.0.1", "--port", port]) as server:
+        server.port = port
+        server.wait_until(healthy)
         yield server

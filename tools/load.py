@@ -9,7 +9,6 @@ tokens of all clients over the time on the clock, prefill included. Contenders t
 import contextlib
 import functools
 import json
-import socket
 import time
 import uuid
 from collections import defaultdict
@@ -17,12 +16,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 from tqdm import tqdm
 
-from live_server import LiveServer, events, specdec_server, started
+from live_server import LiveServer, events, llama_server, specdec_server
 from peers.llama import SETTINGS as LLAMA_SETTINGS
 from specdec.bundle import Bundle
 from specdec.engine import Engine
@@ -30,6 +29,7 @@ from specdec.text import Tokenizer
 
 Ask = Callable[[list[int], int], int]
 """Runs one request (prompt ids, most new tokens) and says how many tokens came."""
+Prompt = TypeVar("Prompt")
 Speeds = dict[str, dict[int, float]]
 """Tokens a second, by contender and number of clients."""
 
@@ -93,25 +93,13 @@ def needs_draft(setting: str) -> bool:
     return "draft-simple" in LLAMA_SETTINGS[setting]
 
 
-@contextlib.contextmanager
-def llama_server(setup: Setup, setting: str) -> Iterator[LiveServer]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = f"--host 127.0.0.1 --port {port} -t {setup.threads} -np {setup.slots}"
+def start_llama(setup: Setup, setting: str) -> contextlib.AbstractContextManager[LiveServer]:
     # With no prefix to reuse, saving idle slots to its prompt cache would only cost it time.
-    flags += f" -c {setup.slots * setup.context} --cache-ram 0 {LLAMA_SETTINGS[setting]}"
-    command = [setup.llama_server, "-m", setup.gguf, *flags.split()]
-    command += ["-md", setup.draft_gguf] if needs_draft(setting) else []
-
-    def healthy() -> bool:
-        with contextlib.suppress(ConnectionError):
-            return server.ask("/health")[0] == 200
-        return False
-
-    with started(command) as server:
-        server.port = port
-        server.wait_until(healthy)
-        yield server
+    flags = f"-t {setup.threads} -np {setup.slots} -c {setup.slots * setup.context} --cache-ram 0"
+    draft = ["-md", setup.draft_gguf] if needs_draft(setting) else []
+    return llama_server(
+        setup.llama_server, "-m", setup.gguf, *flags.split(), *LLAMA_SETTINGS[setting].split(), *draft
+    )
 
 
 def start_contenders(setup: Setup, stack: contextlib.ExitStack) -> tuple[LiveServer, dict[str, Ask]]:
@@ -127,7 +115,7 @@ def start_contenders(setup: Setup, stack: contextlib.ExitStack) -> tuple[LiveSer
             other = stack.enter_context(specdec_server(bundle, *flags, python=python))
             contenders[BASELINE] = functools.partial(ask_specdec, other, "auto")
         for setting in setup.llama_settings if setup.llama_server else ():
-            peer = stack.enter_context(llama_server(setup, setting))
+            peer = stack.enter_context(start_llama(setup, setting))
             contenders[f"llama-server, {setting}"] = functools.partial(ask_llama, peer)
     if "plain" in setup.rows:
         unpadded = stack.enter_context(specdec_server(setup.bundle, *flags, "--no-reproducible"))
@@ -140,7 +128,9 @@ def start_contenders(setup: Setup, stack: contextlib.ExitStack) -> tuple[LiveSer
     return ours, contenders
 
 
-def run_clients(ask: Ask, prompts: Sequence[list[int]], clients: int, max_tokens: int) -> tuple[int, float]:
+def run_clients(
+    ask: Callable[[Prompt, int], int], prompts: Sequence[Prompt], clients: int, max_tokens: int
+) -> tuple[int, float]:
     """Tokens and seconds. Each client takes the next prompt as soon as it has its answer."""
     began = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:

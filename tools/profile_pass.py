@@ -27,6 +27,8 @@ from specdec.model import Row
 WIDTHS = (1, 2, 4, 8, 12, 16)
 CONTEXTS = (200, 4000)
 TURNS = 15
+TOKENS = [101 + 7 * i for i in range(max(WIDTHS))]
+"""All different, since equal tokens would wake the same experts."""
 
 
 @contextmanager
@@ -64,7 +66,7 @@ def main(path: str) -> None:
                 model.forward([Row(0, start, [1] * min(200, past - start), 0)])
             filled = past
             turns = [read]
-            turns += [partial(model.forward, [Row(0, past, [1] * width, width)]) for width in WIDTHS]
+            turns += [partial(model.forward, [Row(0, past, TOKENS[:width], width)]) for width in WIDTHS]
             times = np.array([[seconds(turn) for turn in turns] for _ in range(TURNS)])
             lines.append([f"ms after {past} tokens", *(f"{1000 * t:.1f}" for t in np.median(times, axis=0))])
             lines.append(

@@ -40,6 +40,10 @@ def families() -> list[str]:
     return [name for name, model in recorded().items() if name == model["family"]]
 
 
+def has_experts(name: str) -> bool:
+    return any("Experts" in part for part in recorded()[name]["parts"].values())
+
+
 def blueprint(name: str, *, share_layers: bool = False) -> Blueprint:
     """With `share_layers`, all layers have the same matrices, which then are made and rounded only once."""
     model = recorded()[name]
@@ -60,7 +64,7 @@ def _node(kind: str, inputs: list[str], output: str, detail: Any) -> onnx.NodePr
 
 def _part(plain: Any, share_layers: bool) -> Any:
     if not isinstance(plain, dict):
-        return tuple(plain) if isinstance(plain, list) else plain
+        return tuple(_part(item, share_layers) for item in plain) if isinstance(plain, list) else plain
     ((kind, fields),) = plain.items()
     part = getattr(parts, kind)(*(_part(field, share_layers) for field in fields))
     match part:
@@ -79,6 +83,20 @@ def _part(plain: Any, share_layers: bool) -> Any:
             return dataclasses.replace(part, weight=lambda: 1 + _random(name, (size,), 0.1), bias=bias)
         case Rotary(name, size):
             return dataclasses.replace(part, tables=functools.partial(_angles, name, size))
+        case parts.Attention(heads=heads):
+            sinks = part.sinks and functools.partial(_random, "sinks", (heads,), 1)
+            scales = part.query_scales and (lambda: 1 + _random("scales", (CONTEXT + MAX_STEP, 1), 0.1))
+            return dataclasses.replace(part, sinks=sinks, query_scales=scales)
+        case parts.Experts(name, _, experts):
+            bias = part.choice_bias and functools.partial(_random, name, (len(experts),), 0.1)
+            factors = part.factors and (lambda: 1 + _random(f"{name}.factors", (len(experts),), 0.1))
+            return dataclasses.replace(part, choice_bias=bias, factors=factors)
+        case parts.Convolution(name, shape):
+            bias = part.bias and functools.partial(_random, f"{name}.bias", shape[:1], 0.1)
+            return dataclasses.replace(part, weight=functools.partial(_random, name, shape, 0.5), bias=bias)
+        case parts.DeltaNet(value_heads=heads):
+            a_log, dt_bias = (functools.partial(_random, name, (heads,), 0.5) for name in ("a", "dt"))
+            return dataclasses.replace(part, a_log=a_log, dt_bias=lambda: dt_bias() - 3)  # a slow decay
     return part
 
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from specdec.bundle import Precision
 from specdec_export.plan.builds import Build
+from specdec_export.plan.families import FAMILIES
 
 from . import correctness, speed
 from .bench import Bench, Figures
@@ -35,7 +36,7 @@ def checks(bench: Bench) -> Iterator[Check]:
         if on_gpu or build.dtype != "bfloat16"
     ]
     for family in families():
-        models = [(family, build) for build in builds]
+        models = [(family, build) for build in builds if build.provider in FAMILIES[family].providers]
         references = [correctness.reference_of(model) for model in models]
         yield Check(f"logits: {family}", correctness.logits, models, references, alone=False)
     yield Check("capture", correctness.capture, [("llama", Build("cuda", "fp16"))], alone=False)

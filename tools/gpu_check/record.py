@@ -37,6 +37,13 @@ def _sizes(layers: int, hidden: int, inner: int, heads: int, kv_heads: int, voca
 _TINY = _sizes(2, 256, 512, 4, 2, 1024)
 _UNGROUPED = _TINY | {"num_key_value_heads": 4}
 _WINDOW = {"sliding_window": 48, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = _TINY | {"intermediate_size": 128, "moe_intermediate_size": 128, "num_experts_per_tok": 2}
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "shared_expert_intermediate_size": 128,
+}
 
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("llama", _TINY | {"head_dim": 128, "tie_word_embeddings": True}),
@@ -51,12 +58,40 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "phi3": ("phi3", _TINY | {"hidden_size": 384, "partial_rotary_factor": 0.5}),
     "gpt2": ("gpt2", _UNGROUPED | {"vocab_size": 1003}),
     "gpt_neox": ("gpt_neox", _UNGROUPED | {"hidden_size": 320}),
+    "glm4": ("glm4", _TINY),
+    "mixtral": ("mixtral", _EXPERTS | {"num_local_experts": 4}),
+    "glm4_moe": ("glm4_moe", _EXPERTS | {"n_routed_experts": 4}),
+    "gpt_oss": ("gpt_oss", _EXPERTS | _WINDOW | {"num_local_experts": 4}),
+    "llama4_text": (
+        "llama4_text",
+        _EXPERTS
+        | {
+            "num_local_experts": 4,
+            "num_experts_per_tok": 1,
+            "no_rope_layer_interval": 2,
+            "attention_chunk_size": 48,
+        },
+    ),
+    "qwen3_next": ("qwen3_next", _EXPERTS | _DELTA_NET | {"num_experts": 4}),
+    "lfm2": ("lfm2", _TINY | {"layer_types": ["conv", "full_attention"]}),
     # The shapes of Llama 3.1 8B and Llama 3.2 1B, and stand-ins for them that any machine can run.
     "8B": ("llama", _sizes(32, 4096, 14336, 32, 8, 128256)),
     "1B": ("llama", _sizes(16, 2048, 8192, 32, 8, 128256) | {"tie_word_embeddings": True}),
     "small target": ("llama", _sizes(2, 128, 256, 2, 1, 1024)),
     "small draft": ("llama", _sizes(1, 64, 128, 1, 1, 1024) | {"tie_word_embeddings": True}),
 }
+
+LIKE = {
+    "glm": "glm4",
+    "ministral3": "llama4_text",
+    "qwen3_moe": "mixtral",
+    "granitemoe": "mixtral",
+    "qwen3_5_text": "qwen3_next",
+    "qwen3_5_moe_text": "qwen3_next",
+}
+"""The families that have no blueprint, and the one whose graph has their operators."""
+LEFT_OUT = {"gemma4_text", "gemma4_unified_text"}
+"""Their traces hold values from a checkpoint. `specdec doctor` checks their bundles."""
 
 
 def record(name: str) -> dict[str, Any]:
@@ -84,6 +119,8 @@ def _plain(value: Any) -> Any:
     """A part as its class's name and its fields. A way to read weights becomes True."""
     if dataclasses.is_dataclass(value):
         return {type(value).__name__: [_plain(getattr(value, f.name)) for f in dataclasses.fields(value)]}
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
     return True if callable(value) else value
 
 

@@ -14,7 +14,17 @@ from specdec.errors import SpecdecError
 from specdec.text import Tokenizer
 
 from .chart import svg
-from .race import BASELINE, CONTENDERS, PEERS, SETTINGS, Race, lengthen, precision_of, read_runs
+from .race import (
+    BASELINE,
+    CONTENDERS,
+    PEERS,
+    SETTINGS,
+    WITHOUT_DRAFT,
+    Race,
+    lengthen,
+    precision_of,
+    read_runs,
+)
 from .report import figures, markdown
 from .workshop import GGUF_TYPES, Workshop, set_up
 
@@ -51,15 +61,16 @@ def main() -> None:
 @main.command()
 @work_folder
 @click.option("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="A hub id or a folder.")
-@click.option("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+@click.option("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="The same, or none.")
 @precisions_option
 @peer_option
 @click.option(
-    "--genai-python", type=EXISTING, help="A Python with onnxruntime-genai and gguf, to save installing one."
+    "--genai-python", type=EXISTING, help="A Python with the peers' packages, to save installing one."
 )
 @click.option(
     "--llama-bin", type=EXISTING, help="A folder with llama-server and llama-quantize, to save the build."
 )
+@click.option("--llama-source", type=EXISTING, help="llama.cpp's source tree, to save fetching it.")
 def setup(
     work: Path,
     target: str,
@@ -68,15 +79,18 @@ def setup(
     peers: tuple[str, ...],
     genai_python: Path | None,
     llama_bin: Path | None,
+    llama_source: Path | None,
 ) -> None:
     """Install the peers in WORK and convert the models. Needs CMake, a C++ compiler, and 14 GB of memory."""
-    shop = set_up(work, target, draft, genai_python, llama_bin)
-    for role in ("draft", "target"):
+    shop, source = set_up(
+        work, target, None if draft == "none" else draft, genai_python, llama_bin, llama_source
+    )
+    for role in ("draft", "target") if shop.draft else ("target",):
         if "genai" in peers:
             for precision in precisions:
                 shop.convert_for_genai(role, precision)
         if "llama" in peers:
-            shop.convert_for_llama(role, precisions)
+            shop.convert_for_llama(role, precisions, source)
 
 
 @main.command()
@@ -103,7 +117,8 @@ def tune(
     """Find each peer's fastest setting."""
     race = Race(Workshop.open(work), precision, threads, max_tokens, load_questions(prompts, tasks, limit))
     for peer in peers:
-        if settings := [setting for setting in SETTINGS[peer] if f"{peer}:{setting}" not in skip]:
+        possible = SETTINGS[peer] if race.shop.draft else WITHOUT_DRAFT
+        if settings := [setting for setting in possible if f"{peer}:{setting}" not in skip]:
             race.tune(peer, settings)
 
 

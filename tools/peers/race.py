@@ -27,6 +27,8 @@ from .workshop import Workshop
 Start = Callable[[Workshop, str, str, int, int], AbstractContextManager[Contender]]
 PEERS: dict[str, Start] = {"genai": genai.start, "llama": llama.start}
 SETTINGS = {"genai": list(genai.SETTINGS), "llama": list(llama.SETTINGS)}
+WITHOUT_DRAFT = ["plain", "lookup"]
+"""The settings of either peer that need no draft model."""
 
 # name: (reproducible, options)
 OURS: dict[str, tuple[bool, RequestOptions]] = {
