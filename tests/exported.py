@@ -53,3 +53,12 @@ def expected(model: Any, ids: Sequence[int]) -> np.ndarray:
 
     with torch.no_grad():
         return model(torch.tensor([ids])).logits[0].numpy()
+
+
+def generated(model: Any, prompt: Sequence[int], count: int) -> list[int]:
+    """transformers' greedy tokens."""
+    import torch
+
+    ids = torch.tensor([prompt])
+    options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": count, "do_sample": False}
+    return model.generate(ids, **options)[0, len(prompt) :].tolist()

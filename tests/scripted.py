@@ -5,11 +5,12 @@ import time
 
 import numpy as np
 
+from specdec.backend.snapshots import Snapshots
 from specdec.core import loop
 from specdec.core.kv_cache_manager import KVCacheManager
 from specdec.core.sequence import Sequence
 from specdec.engine.assembly import assemble
-from specdec.model import Scores
+from specdec.model import Head, RollsBackByLength, Scores
 from specdec.options import Options
 from specdec.results import Chunk
 from specdec.sampling.sampler import Sampler
@@ -49,7 +50,7 @@ def reciting(text, vocab_size):
     return lambda history: 30.0 * (np.arange(vocab_size) == text[len(history) % len(text)])
 
 
-class ScriptedModel:
+class ScriptedModel(RollsBackByLength):
     """Has a cache like a real model, and so gives wrong scores if the loop rolls back wrongly."""
 
     def __init__(self, logits, vocab_size, *, cost=None, top=64, least=1, sleep=0.0, **limits):
@@ -59,7 +60,7 @@ class ScriptedModel:
         self.max_rows, self.max_width, self.max_logits = 64, 128, 64
         self.takes_alternatives, self.on_device = least == 1, False
         vars(self).update(limits)
-        self.cache = [[] for _ in range(self.slots)]
+        self.cache, self.scored = [[] for _ in range(self.slots)], vocab_size
         self.passes, self.rows_fetched = [], 0
 
     def padded(self, width):
@@ -84,7 +85,7 @@ class ScriptedModel:
                 assert self.takes_alternatives and start <= position < len(text) and token < self.vocab_size
                 logits.append(self.logits([*text[:position], token]))
             temperatures += [temperature] * (wanted + len(alternatives))
-        logits = np.array(logits, float).reshape(-1, self.vocab_size)
+        logits = np.array(logits, float).reshape(-1, self.scored)
         ids = np.argsort(logits, axis=1, kind="stable")[:, ::-1][:, : self.top]  # ties: the highest id first
         shifted = (logits - logits.max(axis=1, keepdims=True)) / np.array(temperatures).reshape(-1, 1)
 
@@ -103,6 +104,66 @@ class ScriptedModel:
 
     def release(self, slot):
         self.cache[slot] = []
+
+
+class StatefulModel(ScriptedModel):
+    """Like a hybrid, it has a state that cannot be cut back. A row that starts where none is kept fails."""
+
+    def __init__(self, logits, vocab_size, *, window=4, snapshots=4, **limits):
+        super().__init__(logits, vocab_size, **limits)
+        self.max_rollback, self.takes_alternatives = window, False
+        self.states, self.promises, self.faults = {}, {}, []
+        self.snapshots = Snapshots(self, self.slots, snapshots)
+
+    def copy(self, source, destination):
+        self.states[destination] = self.states[source]
+
+    def clear(self, place):
+        self.states[place] = []
+
+    def resume_point(self, slot, length):
+        return self.snapshots.resume_point(slot, length)
+
+    def settle(self, slot, length):
+        self.promises[slot] = length
+
+    def snapshot(self, slot):
+        self.snapshots.take(slot)
+
+    def forward(self, rows):
+        for slot, start, tokens, *_ in rows:
+            if self.resume_point(slot, start) != start:
+                self.faults.append((slot, start))  # since a drafter's failure is passed over
+            self.snapshots.go_back(slot, start)
+            self.cache[slot][:start] = self.states[slot][:start]  # so a wrong state gives wrong scores
+            end, settled = start + len(tokens), self.snapshots.live[slot].start
+            settled = max(settled, end - self.max_rollback, min(self.promises.pop(slot, 0), end))
+            self.snapshots.live[slot] = range(settled, end + 1)
+            self.states[slot] = self.states[slot][:start] + list(tokens)
+        return super().forward(rows)
+
+    def copy_prefix(self, source, destination, length):
+        self.snapshots.share(source, destination, length)
+        return super().copy_prefix(source, destination, length)
+
+    def release(self, slot):
+        self.snapshots.release(slot)
+        super().release(slot)
+
+
+class ScriptedHead(ScriptedModel):
+    """Guesses as `logits` would after the text that its cache stands for, in either form of head."""
+
+    def __init__(self, logits, vocab_size, block=0, **limits):
+        def after_shifted(cached):  # it never reads a text's first token
+            return logits([0, *cached])
+
+        def in_block(cached):  # context ids lie past the vocabulary; a mask's guess is for its own position
+            return logits([token % vocab_size for token in cached[:-1]])
+
+        super().__init__(in_block if block else after_shifted, vocab_size, **limits)
+        self.vocab_size *= 2 if block else 1
+        self.head = Head(self, lambda slot, alternative: None, block, max(1, block - 1), 0, vocab_size)
 
 
 class Letters:
@@ -147,14 +208,19 @@ class Loop:
         self.target, self.draft, self.end_tokens, self.clock = target, draft, end_tokens, target.clock
         if draft:
             draft.clock = self.clock
-        self.planner = Planner(target.padded, target.max_width)
+        self.planner = Planner(target.padded, target.max_width, target.max_rollback)
+        head = draft.head if isinstance(draft, ScriptedHead) else None
         if warm:
-            calibrate(self.planner, target, draft, self.clock)
+            calibrate(self.planner, target, head or draft, self.clock)
             for model in filter(None, (target, draft)):
                 model.passes.clear()
         self.cache = KVCacheManager(target, budget)
         self.round = assemble(
-            Resources(self.cache, draft, tokenizers), self.planner, max_queue, self.clock, beside
+            Resources(self.cache, None if head else draft, tokenizers, head),
+            self.planner,
+            max_queue,
+            self.clock,
+            beside,
         )
         self.scheduler = self.round.scheduler
 
@@ -163,7 +229,7 @@ class Loop:
 
     def submit(self, prompt, *, chance=None, rule=None, **options):
         request = Request()
-        sampler = Sampler(Options(**options), prompt, self.target.vocab_size, rule, chance)
+        sampler = Sampler(Options(**options), prompt, self.target.vocab_size, rule, chance, self.end_tokens)
         request.sequence = Sequence(
             prompt, sampler, Letters(), self.end_tokens, self.target.context_length, request, self.clock()
         )

@@ -5,6 +5,12 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+import pytest
+
+from specdec_export.plan.extras import has_transformers_5
+
+needs_optimum = pytest.mark.skipif(has_transformers_5(), reason="needs the export extra")
+
 VOCAB_SIZE = 512
 CONTEXT = 512
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -74,11 +80,16 @@ def model(model_type: str = "llama", *, seed: int = 0, noise: float = 0.0, **fie
         for name, parameter in built.named_parameters():
             values = torch.randn(parameter.shape, generator=base)
             values += noise * torch.randn(parameter.shape, generator=extra)
-            if parameter.ndim == 1:  # norms and biases, which start at a constant that would hide mistakes
+            if name.endswith(("A_log", "sinks", "_proj_bias", "router.bias")):  # these may start unset
+                parameter.copy_(0.5 * values)
+            elif parameter.ndim == 1:  # norms and biases, which start at a constant that would hide mistakes
                 parameter += 0.1 * values
             else:
                 is_end = config.vocab_size in parameter.shape or "wpe" in name
                 parameter.copy_(values * (0.4 if is_end else 0.15))
+        for name, buffer in built.named_buffers():
+            if name.endswith(("layer_scalar", "e_score_correction_bias")):
+                buffer += 0.1 * torch.randn(buffer.shape, generator=base)
         # A random model must not stop by chance, or a test could not count on `max_tokens` tokens.
         built.get_output_embeddings().weight[: len(SPECIAL_TOKENS)] *= 0.01
     return built

@@ -171,6 +171,27 @@ class PagedSession:
                 binding.outputs[name][...] = result
 
 
+def on_the_cpu(bundle, entry, variant, *_, **__):
+    """In place of `open_session`: the CPU provider, which takes the stream's buffers for the host's."""
+    session = ort().InferenceSession(bundle.path(variant.graph), providers=["CPUExecutionProvider"])
+
+    def io_binding():
+        binding = session.io_binding()
+        return SimpleNamespace(
+            real=binding,
+            bind_input=lambda name, _, *buffer: binding.bind_input(name, "cpu", *buffer),
+            bind_output=lambda name, _, *buffer: binding.bind_output(name, "cpu", *buffer),
+        )
+
+    return SimpleNamespace(
+        get_inputs=session.get_inputs,
+        get_outputs=session.get_outputs,
+        get_input_memory_infos=lambda: [SimpleNamespace(name="Cuda") for _ in session.get_inputs()],
+        io_binding=io_binding,
+        run_with_iobinding=lambda binding, _: session.run_with_iobinding(binding.real),
+    )
+
+
 def _argument(value):
     tensor = value.type.tensor_type
     kind = onnx.TensorProto.DataType.Name(tensor.elem_type).lower()

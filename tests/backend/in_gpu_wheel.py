@@ -6,7 +6,7 @@ import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from specdec.backend import PROVIDERS, LoadSettings, choose_provider, load_decoder
+from specdec.backend import PROVIDERS, LoadSettings, choose_provider, load_decoder, load_head
 from specdec.backend.library import ort
 from specdec.backend.session import nodes_left_over
 from specdec.bundle import Bundle
@@ -27,7 +27,7 @@ def counted(action):
     return result, {name: count - before[name] for name, count in counters().items()}
 
 
-def run(bundle, provider="cuda", passes=(), options=None, tuning=None, **settings):
+def run(bundle, provider="cuda", passes=(), options=None, tuning=None, head=False, **settings):
     opened = Bundle.open(bundle)
     if obstacle := PROVIDERS[provider].obstacle():
         return {"error": obstacle}
@@ -45,6 +45,9 @@ def run(bundle, provider="cuda", passes=(), options=None, tuning=None, **setting
     load = LoadSettings(reproducible=False, **settings)
     try:
         model, loading = counted(lambda: load_decoder(opened, opened.manifest.target, chosen, load, "target"))
+        if head:  # the rest is then about the head
+            target, (model, _) = model, load_head(opened, model, load)
+            target.forward([Row(0, 0, [1] * 20, 1)])
         with ThreadPoolExecutor(1) as elsewhere:
             counts = list(elsewhere.map(forward, passes))
     except SpecdecError as error:
@@ -56,6 +59,7 @@ def run(bundle, provider="cuda", passes=(), options=None, tuning=None, **setting
         "passes": counts,
         "kernels": kernels.value.decode(),
         "decoder": type(model).__name__,
+        "max_rows": model.max_rows,
     }
     return report | {"closing": counted(model.close)[1]}
 

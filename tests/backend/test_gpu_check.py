@@ -14,6 +14,7 @@ from gpu_check import blueprints, bundles, correctness, record, runner
 from gpu_check.bench import Bench, Failure
 from specdec.backend import PROVIDERS, Decoder
 from specdec_export.plan.builds import Build
+from specdec_export.plan.families import FAMILIES
 
 ROOT = Path(__file__).parents[2]
 WITHOUT_EXPORT_EXTRA = ("torch", "transformers", "optimum", "accelerate", "safetensors")
@@ -25,10 +26,8 @@ def gpu_check(*arguments, **environment):
 
 
 def test_the_blueprints_are_todays_and_cover_every_family():
-    from specdec_export.trace.families import FAMILIES
-
     assert blueprints.recorded() == {name: record.record(name) for name in record.MODELS}
-    assert blueprints.families() == sorted(FAMILIES, key=list(record.MODELS).index)
+    assert set(blueprints.families()) == {record.LIKE.get(name, name) for name in FAMILIES} - record.LEFT_OUT
 
 
 @pytest.mark.skipif(not PROVIDERS["cuda"].obstacle(), reason="about a machine with no GPU")
@@ -42,6 +41,7 @@ def test_on_the_cpu_every_kind_of_check_passes_without_the_export_extra(tmp_path
         (tmp_path / f"{name}.py").write_text("raise ImportError")
     names = [
         "logits: gpt2",
+        "logits: qwen3_next",
         "capture",
         "passes: target int8",
         "rounds: fp16, draft fp16",

@@ -113,9 +113,8 @@ def test_a_nan_does_not_outlive_its_request(pair):
     model = load(pair, "cuda", "cuda", drafts_by_token=True)
     clean = all_logits(model.forward([Row(0, 0, [1, 2, 3], 3)]))
     pool = model._pool
-    at(pool._tensors["past_blocks.0.value", "present_blocks.0.value"], pool._shape, np.float32)[1, 100] = (
-        np.nan
-    )
+    (_, heads, head_size), address, _ = pool._buffers[1]  # the first layer's values
+    at(address, (2, 256, heads, head_size), np.float32)[1, 100] = np.nan
     assert np.isnan(model.forward([Row(0, 3, [4], 1)]).denominator).all()
     model.release(0)
     np.testing.assert_array_equal(all_logits(model.forward([Row(0, 0, [1, 2, 3], 3)])), clean)

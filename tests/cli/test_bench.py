@@ -6,8 +6,9 @@ import tiny
 from specdec import InvalidRequest
 from specdec.bench import turns
 from specdec.bench.prompts import Question, load_questions
-from specdec.bench.summary import choose_draft, complete, differing, summarise
-from specdec.bench.turns import Run, Timing, take_turns
+from specdec.bench.summary import choose_draft, complete, differing, summarise, summarise_drafters
+from specdec.bench.turns import Guesses, Run, Timing, take_turns
+from specdec.speculation.drafters import DRAFTERS
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +58,25 @@ def test_rates_are_totals_over_totals():
     assert rows["overall", "plain"].acceptance is None
 
 
+def test_each_drafter_has_its_own_rates():
+    runs = [
+        run("off", 1, range(10), 1),
+        run("auto", 1, range(10), 1, guesses={"lookup": Guesses(6, 1, 2, 1), "new": Guesses(4, 3, 0, 0)}),
+        run("auto", 2, range(10), 1, guesses={"lookup": Guesses(4, 3, 3, 3)}),
+    ]
+    assert [
+        (row.mode, row.drafter, row.acceptance, row.first_acceptance, row.share_of_tokens)
+        for row in summarise_drafters(runs, ["off", "auto"])
+    ] == [("auto", "lookup", 0.4, 0.8, 0.2), ("auto", "new", 0.75, None, 0.15)]
+
+
+def test_the_modes_come_from_the_registry(cli, tiny_bundle, monkeypatch):
+    monkeypatch.setitem(DRAFTERS, "new", lambda _: None)
+    assert "lookup, draft, " in (refusal := cli("bench", tiny_bundle, "--mode=prediction", code=2).stderr)
+    assert "new, auto" in refusal
+    assert "No bundle given has the drafter 'new'" in cli("bench", tiny_bundle, "--mode=new", code=1).stderr
+
+
 def test_an_answer_of_one_token_has_no_speed():
     assert summarise([run("plain", 1, [2], 0.0)], ["plain"], "plain")[0].tokens_per_second is None
 
@@ -102,6 +122,9 @@ def test_bench_runs_every_mode(cli, tiny_bundle, library, prompts):
         3,
     )
     assert rows["draft"]["tokens_per_round"] > 1
+    (alone,) = [row for row in report["drafters"] if row["mode"] == "draft"]
+    assert (alone["drafter"], alone["acceptance"]) == ("draft", rows["draft"]["acceptance"])
+    assert alone["drafted"] / 2 <= alone["first_drafted"] < alone["drafted"]
     expected = library.generate([{"role": "user", "content": "Why?"}], max_tokens=16, temperature=0.7, seed=1)
     timing = next(run["timing"] for run in report["runs"] if (run["mode"], run["question"]) == ("auto", 1))
     assert timing["token_ids"] == expected.token_ids
@@ -110,8 +133,9 @@ def test_bench_runs_every_mode(cli, tiny_bundle, library, prompts):
 def test_bench_prints_a_table_on_its_own_prompts(cli, tiny_bundle):
     output = cli("bench", tiny_bundle, "--task", "chat", "--task", "math", "--max-tokens", 8).stdout
     rows = [[cell.strip() for cell in line.split("|")[1:3]] for line in output.splitlines() if "|" in line]
-    modes = ("plain", "off", "lookup", "auto")
-    assert rows[2:] == [[task, mode] for task in ("chat", "math", "overall") for mode in modes]
+    modes = ("plain", "off", "lookup", "draft", "auto")
+    expected = [[task, mode] for task in ("chat", "math", "overall") for mode in modes]
+    assert rows[2:17] == expected and rows[17] == ["mode", "drafter"]
     assert "auto gave the same tokens as off on 2 of 2 prompts." in output
     assert "the speed of lookup alone" in output
 

@@ -11,6 +11,7 @@ import pytest
 from specdec import Chunk, Engine, Result
 from specdec.cli.answer import traced
 from specdec.cli.batch import _map_lazily
+from specdec.cli.terminal import inert
 
 
 def user(text):
@@ -43,6 +44,9 @@ def test_text_goes_to_stdout_and_statistics_to_stderr(cli, tiny_bundle, library)
             {"repetition_penalty": 0.2, "presence_penalty": 1, "frequency_penalty": -1},
         ),
         ("--logit-bias 40=100 --logit-bias 41=-3", user("Hello"), {"logit_bias": {40: 100, 41: -3}}),
+        ("--logit-bias 2=100 --min-tokens 3", user("Hello"), {"logit_bias": {2: 100}, "min_tokens": 3}),
+        ("--logit-bias 2=100 --ignore-eos", user("Hello"), {"logit_bias": {2: 100}, "ignore_eos": True}),
+        ("--continue-final-message", user("Hello"), {"continue_final_message": True}),
         ("--stop e --stop t", user("Hello"), {"stop": ["e", "t"]}),
         ('--tools [{"name":"f"}]', user("Hello"), {"tools": [{"name": "f"}]}),
     ],
@@ -61,6 +65,14 @@ def test_json_has_the_fields_of_a_result(cli, tiny_bundle):
     assert "3" in record["stats"]["draft_lengths"]
     assert [entry["token_id"] for entry in record["logprobs"]] == record["token_ids"]
     assert [entry["top"][0]["token_id"] for entry in record["logprobs"]] == record["token_ids"]
+
+
+def test_a_prompt_can_be_scored(cli, tiny_bundle, library):
+    flags = ("--raw", "--json", "--max-tokens", 0, "--prompt-logprobs", 0)
+    record = json.loads(cli("generate", tiny_bundle, "The river runs", *flags).stdout)
+    expected = library.generate("The river runs", max_tokens=0, prompt_logprobs=0).prompt_logprobs
+    scores = [entry["logprob"] for entry in record["prompt_logprobs"]]
+    assert scores and scores == pytest.approx([entry.logprob for entry in expected], abs=1e-4)
 
 
 def test_a_schema_can_come_from_a_file(cli, tiny_bundle, tmp_path):
@@ -245,3 +257,15 @@ def test_chat_goes_on_after_an_overlong_turn(cli, tiny_bundle, library):
     result = cli("chat", tiny_bundle, "--max-tokens", 6, stdin="ab " * 600 + "\none\n")
     assert "/reset" in result.stderr
     assert text_of(result) == library.generate(user("one"), max_tokens=6).text
+
+
+def test_reasoning_goes_to_stderr_and_calls_to_stdout(cli, tiny_bundle, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text("{{ tools | length }}<think>")
+    flags = ["--chat-template", template, "--tool-call-parser", "xml", "--reasoning-budget", 4]
+    flags += ["--tools", '[{"name": "now"}]', "--tool-choice", "now"]
+    whole = json.loads(cli("generate", tiny_bundle, "Hello", "--json", *flags).stdout)
+    result = cli("generate", tiny_bundle, "Hello", *flags)
+    assert "<function=now>" in whole["text"]
+    assert whole["reasoning"]
+    assert result.stderr.count(inert(whole["reasoning"])) == 1
+    assert json.loads(result.stdout) | {"id": ""} == {"id": "", "name": "now", "arguments": "{}"}

@@ -9,7 +9,8 @@ import click
 import pytest
 
 from specdec import Engine
-from specdec.cli.common import ENGINE_FLAGS, REQUEST_FLAGS, Size
+from specdec.cli.common import ENGINE_FLAGS, Size
+from specdec.cli.generate import generate
 from specdec.cli.main import COMMANDS
 from specdec.cli.terminal import inert
 from specdec.options import RequestOptions
@@ -38,7 +39,8 @@ def test_every_listed_command_exists(cli, name):
 
 def test_every_option_of_the_library_has_a_flag():
     assert set(inspect.signature(Engine.load).parameters) - set(ENGINE_FLAGS) == {"bundle", "max_queue"}
-    assert set(RequestOptions.__annotations__) - set(REQUEST_FLAGS) == {"choice", "group", "logprobs"}
+    flags = {option.name for option in generate.params}
+    assert set(RequestOptions.__annotations__) - flags == {"choice", "group"}
 
 
 @pytest.mark.parametrize(

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from concurrent.futures import Future
+from functools import partial
 
 import numpy as np
 import pytest
 
-from scripted import Loop, NoRepeats, ScriptedModel, near, random_logits, reference_distribution
+from scripted import Loop, NoRepeats, ScriptedHead, ScriptedModel, near, random_logits, reference_distribution
 from specdec.sampling import acceptance
 from specdec.speculation.planner import Planner
 from specdec.speculation.proposer import PlannedProposer
@@ -42,14 +43,20 @@ class AtOnce:
         return future
 
 
-def enumerate_loop(options, *, length=4, end_tokens=(), rule=False, beside=None, top=64, on_device=False):
-    """The exact distribution of the loop's outputs, and the statistics of all its runs."""
+def enumerate_loop(
+    options, *, length=4, end_tokens=(), rule=False, beside=None, top=64, on_device=False, block=None
+):
+    """The exact distribution of the loop's outputs, and the statistics of all its runs.
+
+    With `block`, a head of that form drafts in place of the draft model.
+    """
     outputs, todo, stats = Counter(), [[]], []
     while todo:
         chance = EveryBranch(todo.pop(), todo)
         target = ScriptedModel(TARGET, VOCAB, top=top, cost=lambda width, _: 1 + 0.25 * width)
         target.on_device = on_device
-        draft = ScriptedModel(DRAFT, VOCAB, top=top, cost=lambda width, _: 0.05 + 0.001 * width)
+        drafter = ScriptedModel if block is None else partial(ScriptedHead, block=block)
+        draft = drafter(DRAFT, VOCAB, top=top, cost=lambda width, _: 0.05 + 0.001 * width)
         loop = Loop(target, draft, end_tokens=end_tokens, beside=beside, warm=False)
         loop.planner.target_cost.observe(1, 1, 0, 1.25)
         loop.planner.target_cost.observe(8, 1, 0, 3.0)
@@ -109,6 +116,23 @@ def test_whole_outputs_have_the_targets_distribution(speculation, sampling):
 @pytest.mark.parametrize("speculation", ["both", "planner"])
 def test_with_an_end_token_a_grammar_or_reduced_outputs(speculation, setup):
     assert largest_error(SPECULATION[speculation] | {"temperature": 1.0, "top_p": 0.9}, **setup)[0] < 1e-9
+
+
+@pytest.mark.parametrize("block", [0, 3], ids=["steps", "blocks"])
+@pytest.mark.parametrize(
+    ("options", "setup"),
+    [
+        ({"speculate": "head", "draft_tokens": 2, "temperature": 1.0}, {}),
+        ({"speculate": "head", "draft_tokens": 2} | SAMPLING["all"], {"top": 2}),
+        ({"temperature": 1.0, "top_p": 0.9}, {"rule": True}),
+        ({"temperature": 1.0}, {"end_tokens": (2,)}),
+    ],
+)
+def test_with_a_head_alone_or_mixed_with_lookup(block, options, setup, caplog):
+    error, stats = largest_error(options, block=block, **setup)
+    assert error < 1e-9 and not caplog.records
+    assert any(run.accepted_by.get("head") for run in stats)
+    assert any(run.draft_lengths.get(2) for run in stats)
 
 
 @pytest.mark.parametrize("top", [1, 2, 3])

@@ -1,5 +1,6 @@
 """Requests, cancellations, preemptions and prefix reuse in any order change no request's text."""
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -11,7 +12,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from scripted import Loop, NoRepeats, ScriptedModel, near, random_logits
+from scripted import Loop, NoRepeats, ScriptedModel, StatefulModel, near, random_logits
 
 VOCAB, CONTEXT = 6, 96
 LOGITS = random_logits(VOCAB, 1, scale=3)
@@ -29,6 +30,7 @@ OPTIONS = st.fixed_dictionaries(
 
 
 class Traffic(RuleBasedStateMachine):
+    model = ScriptedModel
     preemptions = reused = 0
 
     @initialize(
@@ -44,8 +46,8 @@ class Traffic(RuleBasedStateMachine):
             "max_logits": width,
             "context_length": CONTEXT,
         }
-        draft = ScriptedModel(near(LOGITS, VOCAB, 2), VOCAB, cost=lambda *_: 0.0005, **limits)
-        self.loop = Loop(ScriptedModel(LOGITS, VOCAB, **limits), draft, budget=budget)
+        draft = self.model(near(LOGITS, VOCAB, 2), VOCAB, cost=lambda *_: 0.0005, **limits)
+        self.loop = Loop(self.model(LOGITS, VOCAB, **limits), draft, budget=budget)
         self.budget, self.requests, self.texts = budget, [], [[1, 2, 3] * 7]
 
     @rule(data=st.data(), options=OPTIONS, grammar=st.booleans(), copies=st.integers(1, 3))
@@ -74,6 +76,7 @@ class Traffic(RuleBasedStateMachine):
         loop = self.loop
         for model in (loop.target, loop.draft):
             assert sum(map(len, model.cache)) <= self.budget
+            assert not getattr(model, "faults", None)
         for sequence in loop.scheduler.running:
             held, count = loop.target.cache[loop.cache.slot(sequence)], sequence.num_computed_tokens
             assert held[:count] == sequence.tokens[:count]
@@ -82,6 +85,7 @@ class Traffic(RuleBasedStateMachine):
         if not hasattr(self, "loop"):
             return
         self.loop.drain()
+        self.the_caches_are_within_the_budget_and_right()
         assert self.loop.cache.available_blocks == self.loop.cache.num_blocks
         for request, prompt, options, grammar in self.requests:
             alone = Loop(ScriptedModel(LOGITS, VOCAB, context_length=CONTEXT), warm=False).generate(
@@ -96,7 +100,9 @@ class Traffic(RuleBasedStateMachine):
             Traffic.reused += result.stats.cached_tokens
 
 
-def test_any_traffic_gives_each_request_its_own_text():
-    chosen = settings(max_examples=100, stateful_step_count=12, derandomize=True, deadline=None)
+@pytest.mark.parametrize(("model", "examples"), [(ScriptedModel, 100), (StatefulModel, 60)])
+def test_any_traffic_gives_each_request_its_own_text(model, examples):
+    Traffic.model, Traffic.preemptions, Traffic.reused = model, 0, 0
+    chosen = settings(max_examples=examples, stateful_step_count=12, derandomize=True, deadline=None)
     run_state_machine_as_test(Traffic, settings=chosen)
     assert Traffic.preemptions > 10 and Traffic.reused > 100

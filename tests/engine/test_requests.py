@@ -87,7 +87,8 @@ BAD_REQUESTS = [
     ([-1], {}, "id -1"),
     ([1.5], {}, "whole number"),
     (["a", "b"], {}, "whole number"),
-    ("a", {"max_tokens": 0}, "max_tokens"),
+    ("a", {"max_tokens": -1}, "max_tokens"),
+    ("a", {"max_tokens": 2, "min_tokens": 3}, "min_tokens"),
     ("a", {"max_tokens": 2.5}, "max_tokens"),
     ("a", {"temperature": -1}, "temperature"),
     ("a", {"temperature": float("nan")}, "temperature"),
@@ -99,7 +100,7 @@ BAD_REQUESTS = [
     ("a", {"seed": 1 << 70}, "seed"),
     ("a", {"stop": [""]}, "stop"),
     ("a", {"stop": ["x"] * 65}, "at most 64"),
-    ("a", {"speculate": "fast"}, "auto, off, draft, grammar, lookup"),
+    ("a", {"speculate": "fast"}, "auto, off, draft, grammar, head, lookup, prediction"),
     ("a", {"speculate": "off", "draft_tokens": 2}, "no use"),
     ("a", {"draft_tokens": 99}, "draft_tokens"),
     ("a", {"logit_bias": {9999: 1}}, "logit_bias"),
@@ -162,7 +163,8 @@ def test_a_hub_id_is_downloaded_as_real_files(tiny_bundle, monkeypatch, tmp_path
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: None)
     monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda _, local_dir: shutil.copytree(tiny_bundle, local_dir)
+        "huggingface_hub.snapshot_download",
+        lambda _, revision, local_dir: shutil.copytree(tiny_bundle, local_dir),
     )
     with Engine.load("someone/bundle", cache_dir=tmp_path) as loaded:
         assert loaded.generate("a", max_tokens=1).token_ids
@@ -195,4 +197,4 @@ def test_options_left_out_come_from_the_generation_config(config, given, expecte
 
 
 def test_the_typed_keywords_are_the_options():
-    assert RequestOptions.__annotations__.keys() == Options.__annotations__.keys()
+    assert RequestOptions.__annotations__.keys() == Options.__annotations__.keys() - {"predicted"}

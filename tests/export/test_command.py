@@ -23,7 +23,7 @@ from specdec_export.graph.builder import Graph
 from specdec_export.plan.precisions import plan_builds
 from specdec_export.plan.recipe import read_recipe
 
-RECIPES = sorted((Path(__file__).parents[2] / "models").glob("*.toml"))
+RECIPES = sorted((Path(__file__).parents[2] / "export/specdec_export/recipes").glob("*.toml"))
 QUICK = {"providers": "cpu", "max_context": 32, "force": True}
 
 # Runs the command, and waits for good when it begins to write the graph.

@@ -1,12 +1,16 @@
+import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import openai
 import pytest
+import uvicorn
 
+import tide_model
 from live_server import LiveServer, specdec_server
 from specdec.engine import Engine
+from specdec.server import ServerSettings, create_app, run
 
 
 @pytest.fixture(autouse=True)
@@ -40,3 +44,28 @@ def library(tiny_bundle: Path) -> Iterator[Engine]:
 def endless(library: Engine) -> dict[str, int]:
     """A logit_bias under which only max_tokens ends a text."""
     return {str(token): -100 for token in library.manifest.end_tokens}
+
+
+@pytest.fixture(scope="session")
+def tide_engine(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Engine]:
+    with tide_model.engine(tmp_path_factory.mktemp("tide")) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def tide_url(tide_engine: Engine) -> Iterator[str]:
+    """A server of the model that reasons and calls tools, on a thread of this process."""
+    app = create_app(tide_engine, ServerSettings("tide"))
+    server = uvicorn.Server(uvicorn.Config(app, ws="none", loop="asyncio", log_config=None))
+    with run.bind("127.0.0.1", 0) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        yield run.url_of(listener)
+        server.should_exit = True
+        thread.join()
+
+
+@pytest.fixture(scope="session")
+def tide_client(tide_url: str) -> Iterator[openai.OpenAI]:
+    with openai.OpenAI(base_url=f"{tide_url}/v1", api_key="unused", max_retries=0) as client:
+        yield client

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 
+import anthropic
 import httpx
 import openai
 import pytest
@@ -15,9 +16,9 @@ from starlette.testclient import TestClient
 
 from live_server import JSON_HEADERS, events, specdec_server
 from specdec.cli.main import main
-from specdec.errors import ProviderError
-from specdec.results import Chunk
-from specdec.server import create_app
+from specdec.errors import InvalidRequest, ProviderError
+from specdec.results import Chunk, Stats
+from specdec.server import ServerSettings, create_app
 
 FINISHED = "specdec_sequences_finished_total"
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch")
@@ -63,6 +64,11 @@ def test_the_api_key(tiny_bundle):
             openai.OpenAI(base_url=f"{server.url}/v1", api_key="sesam").completions.create(
                 model="m", prompt="a"
             )
+        claude = anthropic.Anthropic(base_url=server.url, api_key="sesame")
+        assert len(claude.models.list().data) == 1
+        with pytest.raises(anthropic.AuthenticationError) as caught:
+            claude.with_options(api_key="sesam").models.list()
+        assert caught.value.body["type"] == "error"
         paths = {
             "/": 200,
             "/health": 200,
@@ -117,7 +123,7 @@ class Failing:
     """An engine whose streams give a chunk and then raise."""
 
     def __init__(self, engine, error):
-        self._engine, self._error = engine, error
+        self._engine, self._error, self.stats = engine, error, Stats()
 
     def __getattr__(self, name):
         return getattr(self._engine, name)
@@ -132,7 +138,7 @@ class Failing:
         pass
 
     async def __aiter__(self):
-        yield Chunk("so far", [1])
+        yield Chunk("so far", [1], content="so far")
         raise self._error
 
 
@@ -150,6 +156,39 @@ def test_a_failure_halfway_is_an_error_not_a_short_answer(library, caplog, error
     assert json.loads(last.removeprefix("data: ")) == whole.json()
     assert (error.args[0] in whole.text) == told
     assert error.args[0] in caplog.text
+
+
+def test_a_failure_halfway_raises_in_each_protocols_client(library):
+    ask = {"messages": [{"role": "user", "content": "a"}], "stream": True}
+    with TestClient(create_app(Failing(library, ProviderError("NaN in fp16")))) as http:
+        told = http.post("/v1/messages", json=ask).text
+        error, failed = http.post("/v1/responses", json={"input": "a", "stream": True}).text.splitlines()[
+            -5::3
+        ]
+    assert told.endswith(
+        'event: error\ndata: {"type":"error","error":{"type":"api_error","message":"NaN in fp16"}}\n\n'
+    )
+    error = openai.types.responses.ResponseErrorEvent.model_validate_json(error.removeprefix("data: "))
+    failed = openai.types.responses.ResponseFailedEvent.model_validate_json(failed.removeprefix("data: "))
+    assert error.message == error.error["message"] == failed.response.error.message == "NaN in fp16"
+
+
+@pytest.mark.parametrize("allowed", [(), ("https://ours.example",), ("*",)])
+@pytest.mark.parametrize("origin", ["https://ours.example", "https://other.example"])
+def test_a_page_may_call_only_from_an_allowed_origin(library, allowed, origin):
+    preflight = {"access-control-request-method": "POST", "access-control-request-headers": "x-api-key"}
+    app = create_app(library, ServerSettings(api_key="sesame", allowed_origins=allowed))
+    with TestClient(app, headers={"origin": origin}) as http:
+        asked, keyless = http.options("/v1/messages", headers=preflight), http.post("/v1/messages", json={})
+    welcome = origin in allowed or "*" in allowed
+    assert (asked.status_code == 200, keyless.status_code) == (welcome, 401)
+    assert ["access-control-allow-origin" in reply.headers for reply in (asked, keyless)] == [welcome] * 2
+
+
+@pytest.mark.parametrize("origin", ["ours.example", "https://ours.example/", "https://*.example", "null"])
+def test_an_origin_that_could_never_match_is_refused(origin):
+    with pytest.raises(InvalidRequest, match="no origin"):
+        ServerSettings(allowed_origins=(origin,))
 
 
 def test_the_choices_of_a_request_share_a_group(library, monkeypatch):

@@ -130,10 +130,28 @@ def test_parts_developer_role_and_harmless_fields(client, library):
     parts = [{"type": "text", "text": "Name"}, {"type": "text", "text": "a river."}]
     given = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
     plain = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Name\na river."}]
-    harmless = {"store": False, "user": "u1", "modalities": ["text"], "audio": None, "max_tokens": None}
+    harmless = {
+        "store": True,
+        "service_tier": "flex",
+        "user": "u1",
+        "modalities": ["text"],
+        "audio": None,
+        "max_tokens": None,
+    }
     reply = chat(client, messages=given, temperature=0, max_completion_tokens=9, **harmless)
     assert text_of(reply) == library.generate(plain, temperature=0, max_tokens=9).text
     assert reply.usage.prompt_tokens == len(library.tokenize(plain))
+
+
+def test_the_defaults_of_other_servers_change_nothing(client, library):
+    defaults = {"top_k": -1, "use_beam_search": False, "length_penalty": 1.0, "priority": 0, "typical_p": 1.0}
+    options = {"temperature": 1.5, "seed": 7, "max_tokens": 16}
+    extra = defaults | {"reasoning_effort": "none"}
+    assert text_of(chat(client, **options, extra_body=extra)) == library.generate(MESSAGES, **options).text
+    reply = client.completions.create(model="tiny", prompt="One", **options, extra_body=extra)
+    assert reply.choices[0].text == library.generate("One", **options).text
+    with pytest.raises(openai.BadRequestError, match="use_beam_search"):
+        chat(client, extra_body={"use_beam_search": True})
 
 
 def test_a_second_turn_is_cached_for_its_own_key_alone(client):

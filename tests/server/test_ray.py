@@ -53,6 +53,7 @@ def test_a_replica_dies_under_load_and_no_request_is_lost(tiny_bundle, library, 
     before, after = set(report["before"]), set(report["after"])
     assert (len(before), len(after), before - after) == (2, 2, {report["killed"]})
     assert report["keyless_status"] == 401
+    assert set(report["flood"]) == {"answered", "rate_limit_exceeded"}
 
 
 def exercise(bundle, folder):
@@ -65,7 +66,8 @@ def exercise(bundle, folder):
         address="local", num_cpus=2, include_dashboard=False, object_store_memory=80 << 20, _temp_dir=folder
     )
     serve.start(http_options={"host": "127.0.0.1", "port": 8000})
-    serve.run(build({"bundle": bundle, "replicas": "2", "model_name": "tiny", "max_sequences": "4"}))
+    sizes = {"replicas": "2", "max_sequences": "4", "max_queue": "4"}
+    serve.run(build({"bundle": bundle, "model_name": "tiny"} | sizes))
     # Ray does not repeat a request whose replica died under it. The client does, as it would by default.
     client = openai.OpenAI(base_url="http://127.0.0.1:8000/v1", api_key="sesame", max_retries=4, timeout=120)
     answers, enough = [], threading.Event()
@@ -75,6 +77,15 @@ def exercise(bundle, folder):
             answers.append(
                 (prompt, client.completions.create(model="tiny", prompt=prompt, **OPTIONS).choices[0].text)
             )
+
+    def ask_once(prompt):
+        try:
+            client.with_options(max_retries=0).completions.create(
+                model="tiny", prompt=prompt, max_tokens=300, extra_body={"ignore_eos": True}
+            )
+        except openai.APIStatusError as error:
+            return error.code
+        return "answered"
 
     def replicas():
         named = psutil.process_iter(["cmdline"])
@@ -106,6 +117,8 @@ def exercise(bundle, folder):
     with pytest.raises(openai.APIStatusError) as keyless:
         client.with_options(api_key="wrong").models.list()
     report = {"answers": answers, "streamed": streamed, "keyless_status": keyless.value.status_code}
+    with ThreadPoolExecutor(48) as pool:
+        report["flood"] = list(pool.map(ask_once, PROMPTS * 8))
     return report | {"before": before, "killed": before[0], "after": replicas()}
 
 

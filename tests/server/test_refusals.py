@@ -14,14 +14,16 @@ from starlette.requests import Request
 
 from specdec.server.body import read_body
 from specdec.server.errors import ApiError
-from specdec.server.schema import ChatBody
+from specdec.server.protocols.anthropic import MessagesBody
+from specdec.server.protocols.chat import ChatBody
+from specdec.server.protocols.responses import ResponsesBody
 from specdec.server.settings import MAX_NESTING
 
 CHAT = "/v1/chat/completions"
 GOOD = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
 TOOL = {"type": "function", "function": {"name": "f"}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
-BAD_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{"}}
+BAD_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "no JSON"}}
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -30,7 +32,8 @@ BAD_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments"
     [
         ({"temperature": -1}, "temperature"),
         ({"temperature": "hot"}, "temperature"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
+        ({"min_tokens": 3}, "min_tokens"),
         ({"max_tokens": True}, "max_tokens"),
         ({"max_completion_tokens": 3}, "max_completion_tokens"),
         ({"n": 0}, "n"),
@@ -39,11 +42,13 @@ BAD_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments"
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logit_bias": {"river": 1}}, "logit_bias"),
         ({"logit_bias": {"99999999": 1}}, "logit_bias"),
-        ({"store": True}, "store"),
-        ({"prediction": {"type": "content", "content": "a"}}, "prediction"),
+        ({"verbosity": "low"}, "'verbosity'. Leave it out, or give 'medium'"),
+        ({"echo": True}, "echo"),
+        ({"reasoning_effort": "vast"}, "reasoning_effort"),
+        ({"audio": {"voice": "alloy", "format": "wav"}}, "audio"),
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"temprature": 1}, "temprature"),
-        ({"stream_options": {"include_obfuscation": True}}, "include_obfuscation"),
+        ({"stream_options": {"colour": True}}, "stream_options.colour"),
         ({"messages": []}, "messages"),
         ({"messages": ["Hi"]}, "messages[0]"),
         ({"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role"),
@@ -55,8 +60,8 @@ BAD_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments"
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [TOOL, TOOL]}, "same name"),
         ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice"),
-        ({"tools": [TOOL], "response_format": {"type": "json_object"}}, "tool_choice"),
-        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "strict"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+        ({"tools": [{"type": "function", "function": {"name": ""}}]}, "tools[0].function.name"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -71,7 +76,7 @@ def test_a_bad_option_is_named(client, change, named, stream):
 @pytest.mark.parametrize(
     "change",
     [{"prompt": p} for p in ([], [[]], [1, "a"], [True], [-1], [10**9], 7, ["fine", [10**9]])]
-    + [{"echo": True}, {"suffix": "end"}, {"best_of": 2}],
+    + [{"echo": 1}, {"suffix": "end"}, {"best_of": 2}],
     ids=json.dumps,
 )
 def test_a_bad_completion(client, change):
@@ -165,10 +170,22 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=250, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
-@given(field=st.sampled_from(sorted(ChatBody.model_fields.keys() - {"stream", "max_tokens"})), value=VALUES)
-def test_no_value_of_any_field_is_a_server_error(server, field, value):
-    status, reply = server.ask(CHAT, GOOD | {field: value})
+FIELDS = [
+    (route, good, field)
+    for route, good, body in [
+        (CHAT, GOOD, ChatBody),
+        ("/v1/messages", GOOD, MessagesBody),
+        ("/v1/responses", {"input": "Hi", "max_output_tokens": 2}, ResponsesBody),
+    ]
+    for field in sorted(body.model_fields.keys() - {"stream", "max_tokens", "max_output_tokens"})
+]
+
+
+@settings(max_examples=400, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(place=st.sampled_from(FIELDS), value=VALUES)
+def test_no_value_of_any_field_is_a_server_error(server, place, value):
+    route, good, field = place
+    status, reply = server.ask(route, good | {field: value})
     assert status in (200, 400, 404), reply
 
 

@@ -1,10 +1,11 @@
-"""tools/soak.py and tools/load.py, at a small size."""
+"""tools/soak.py, tools/load.py and tools/agent_race.py, at a small size."""
 
 import json
 
 import pytest
 from click.testing import CliRunner
 
+import agent_race
 import load
 import soak
 from live_server import specdec_server
@@ -60,3 +61,18 @@ def test_load_fills_every_row(tiny_bundle, tmp_path):
 def test_load_compares_with_the_peers_best_setting_at_each_level():
     speeds = {load.AUTO: {1: 30, 4: 60}, "llama-server, a": {1: 20, 4: 10}, "llama-server, b": {1: 10, 4: 80}}
     assert list(load.ratios(speeds, {}).values()) == pytest.approx([1.5, 0.75])
+
+
+def test_the_agent_race_gives_server_and_library_the_same_work(tiny_bundle):
+    flags = "--clients 1 --clients 3 --requests 3 --turns 1 --max-tokens 5 --context 256 --threads 1"
+    result = CliRunner().invoke(agent_race.main, [str(tiny_bundle), *flags.split()])
+    assert result.exit_code == 0, result.exception
+    rows = [[cell.strip() for cell in line.split("|")[1:4]] for line in result.stdout.splitlines()[2:5]]
+    assert [row[:2] for row in rows] == [["1", load.AUTO], ["1", load.LIBRARY], ["3", load.AUTO]]
+    assert rows[0][2] == rows[1][2] != "0"
+
+
+def test_the_agent_race_sends_no_request_twice():
+    turns = agent_race.plan_turns((8, 1), requests=10, turns=25)
+    assert [(clients, len(batch)) for clients, batch in turns] == [(1, 1)] * 10 + [(8, 8)] * 25
+    assert len({request.text for _, batch in turns for request in batch}) == 210

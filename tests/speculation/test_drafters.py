@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from scripted import Loop, ScriptedModel, reciting
@@ -28,45 +27,25 @@ class Counting(Drafter):
 
     def on_verified(self, outcome):
         tokens = [choice.token for choice in outcome.choices]
-        self.outcomes.append((tokens, outcome.accepted, outcome.hidden_states[:, 0].tolist()))
+        self.outcomes.append((tokens, outcome.accepted))
 
     def release(self, sequence):
         self.released.append(sequence)
 
 
-class WithHiddenStates(ScriptedModel):
-    def forward(self, rows):
-        hidden = np.array([[10.0 * token] for row in rows for token in row.tokens])
-        return super().forward(rows)._replace(hidden_states=hidden)
-
-
 def loop_with(drafter, monkeypatch):
     monkeypatch.setitem(DRAFTERS, "counting", lambda _: drafter)
-    return Loop(WithHiddenStates(reciting([0, 1, 2, 3, 7, 8, 9, 10, 11], 16), 16))
+    return Loop(ScriptedModel(reciting([0, 1, 2, 3, 7, 8, 9, 10, 11], 16), 16))
 
 
 def test_a_drafter_proposes_a_whole_draft_at_once_and_hears_the_outcome(monkeypatch):
     drafter = Counting()
     loop = loop_with(drafter, monkeypatch)
-    loop.submit([0] * 9, max_tokens=1, speculate="off")  # so that the other's rows do not come first
     request = loop.submit([0], max_tokens=8, speculate="counting", draft_tokens=3)
     loop.drain()
     assert drafter.budgets == [(0, 3), (0, 3)]
-    assert drafter.outcomes == [
-        ([1], 0, [0]),
-        ([2, 3, 7], 2, [10, 20, 30, 40]),
-        ([8, 9, 10, 11], 3, [70, 80, 90, 100]),
-    ]
+    assert drafter.outcomes == [([1], 0), ([2, 3, 7], 2), ([8, 9, 10, 11], 3)]
     assert request.sequence in drafter.released and request.outcome.stats.accepted_by == {"counting": 5}
-
-
-def test_each_sequence_of_a_batch_gets_its_own_hidden_states(monkeypatch):
-    drafter = Counting()
-    loop = loop_with(drafter, monkeypatch)
-    for prompt in ([1, 2], [3], [4, 5, 6]):
-        loop.submit(prompt, max_tokens=1, speculate="counting")
-    loop.drain()
-    assert [hidden for *_, hidden in drafter.outcomes] == [[10, 20], [30], [40, 50, 60]]
 
 
 @pytest.mark.parametrize("method", ["propose", "on_verified", "release"])

@@ -43,10 +43,10 @@ def loop_of(target, draft, target_tokenizer, draft_tokenizer):
         return scripted.Loop(target, draft, end_tokens=[vocabularies.EOS], tokenizers=tokenizers)
 
 
-def readers(pair, **draft_limits):
+def readers(pair, kind=scripted.ScriptedModel, **draft_limits):
     tokenizers = [vocabularies.tokenizer(*choice) for choice in pair]
     (target, ids), (draft, _) = map(reader, tokenizers)
-    draft = scripted.ScriptedModel(draft, SIZE, cost=lambda width, context: 0.0005, **draft_limits)
+    draft = kind(draft, SIZE, cost=lambda width, context: 0.0005, **draft_limits)
     return loop_of(scripted.ScriptedModel(target, SIZE), draft, *tokenizers), ids
 
 
@@ -58,6 +58,15 @@ def test_a_draft_that_knows_the_text_gets_most_of_it_accepted(pair, draft_tokens
     assert result.token_ids == [*ids[5:], vocabularies.EOS]
     assert result.stats.accepted > 0.5 * len(result.token_ids)
     assert loop.draft.cache[0][0] == vocabularies.BOS
+
+
+@pytest.mark.parametrize("pair", PAIRS[::2], ids=str)
+def test_a_hybrid_draft_never_goes_back_further_than_it_can(pair):
+    loop, ids = readers(pair, scripted.StatefulModel, window=15)
+    result = loop.generate(ids[:30], draft_tokens=5)
+    assert result.token_ids == [*ids[30:], vocabularies.EOS] and not loop.draft.faults
+    assert result.stats.accepted > 0.4 * len(result.token_ids)
+    assert max(len(rows[0].tokens) for rows in loop.draft.passes[1:]) < 50
 
 
 def test_the_rest_of_a_long_draft_token_needs_no_pass():

@@ -14,6 +14,7 @@ from specdec.text.grammar import Grammars
 
 PADDED = 450
 ENDS = [vocabularies.EOS, 0]
+GAP = r"( |\r?\n[ \t]{0,64})?"
 SCHEMA = {
     "type": "object",
     "properties": {"name": {"type": "string", "maxLength": 6}, "open": {"type": "boolean"}},
@@ -41,11 +42,11 @@ def spelled(tokens, family="byte-level"):
 
 
 @pytest.mark.parametrize("family", vocabularies.FAMILIES)
-def test_any_allowed_path_is_compact_json_of_the_schema(family):
+def test_any_allowed_path_is_json_of_the_schema(family):
     compiler = grammars(family)
     for seed in range(20):
         text = spelled(walk(compiler.compile(json_schema=SCHEMA), random.Random(seed)), family)
-        assert re.fullmatch(r'\{"name":".*","open":(true|false)\}', text, re.DOTALL)
+        assert re.fullmatch(r'\{~"name"~:~".*"~,~"open"~:~(true|false)~\}'.replace("~", GAP), text, re.DOTALL)
         assert len(json.loads(text)["name"]) <= 6
 
 
@@ -150,7 +151,7 @@ def nested(depth):
         ({"json_schema": {"type": "thing"}}, "thing"),
         ({"json_schema": {"const": {1, 2}}}, "not JSON serializable"),
         ({"json_schema": {"$ref": "other.json"}}, "json_schema cannot be used"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"contains": {"const": 1}, "maxContains": 2}}, "maxContains"),
         ({"json_schema": nested(64)}, "more than 64 deep"),
         ({"json_schema": "[" * 90_000}, "json_schema cannot be used"),
         ({"json_schema": {"description": "a" * 100_000}}, "limit is 100000"),

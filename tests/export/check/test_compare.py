@@ -17,7 +17,7 @@ from specdec.model import Model, Row, Scores
 from specdec_export import export_bundle
 from specdec_export.check import compare
 from specdec_export.check.reference import Reference
-from specdec_export.trace import modules
+from specdec_export.trace import attention
 
 without_gpu = pytest.mark.skipif(not PROVIDERS["cuda"].obstacle(), reason="about a machine with no GPU")
 
@@ -55,7 +55,7 @@ def test_a_broken_graph_fails_the_export(
     precision: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     source = tiny.checkpoint(tmp_path / "model", "gpt2", scale_attn_by_inverse_layer_idx=True)
-    monkeypatch.setattr(modules._PartFinder, "_scale", lambda *_: 0.25 if precision == "fp32" else 2.0)
+    monkeypatch.setattr(attention, "_scale", lambda *_: 0.25 if precision == "fp32" else 2.0)
     with pytest.raises(BundleError, match="fails its self-check: in prefill"):
         export_bundle(source, tmp_path / "bundle", providers="cpu", precision=precision)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]

@@ -1,6 +1,7 @@
 """transformers' logits and the calibration, both from one forward pass."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -11,7 +12,6 @@ from specdec_export.check.reference import reference_logits
 from specdec_export.checkpoint.model import Checkpoint
 from specdec_export.checkpoint.source import Source
 from specdec_export.trace import modules
-from specdec_export.trace.parts import linears_of
 
 
 def test_the_stored_reference_is_transformers(tiny_bundle: Path) -> None:
@@ -25,14 +25,13 @@ def test_the_stored_reference_is_transformers(tiny_bundle: Path) -> None:
 
 def test_calibration_shows_each_linear_layer_its_own_inputs(tiny_bundle: Path) -> None:
     checkpoint = Checkpoint(Source.find(tiny_bundle.parent / "target"))
-    linears = [linear for part in modules.find_parts(checkpoint).values() for linear in linears_of(part)]
     seen = []
     logits = reference_logits(
         checkpoint,
         text_ids(20),
         calibration_ids=text_ids(50)[5:],
-        linears=linears,
-        observe=lambda linear, weight, inputs: seen.append((linear, weight, inputs)),
+        parts=modules.find_parts(checkpoint),
+        observer=SimpleNamespace(observe=lambda *observed: seen.append(observed)),
     )
     np.testing.assert_allclose(logits, expected(tiny.model(), text_ids(20)), atol=1e-4)
     assert [linear.role for linear, _, _ in seen] == ["qkv", "o", "gate_up", "down"] * 2 + ["head"]

@@ -102,21 +102,24 @@ def test_a_configuration_of_transformers_5(model_type: str, tmp_path: Path) -> N
     assert_exports_as(model, source)
 
 
-def test_the_text_half_of_gemma3_with_vision(tmp_path: Path) -> None:
-    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+@pytest.mark.parametrize("model_type", ["llama", pytest.param("gptj", marks=tiny.needs_optimum)])
+def test_a_stored_head_overrules_a_configuration_that_ties_it(
+    model_type: str, tmp_path: Path, caplog: pytest.LogCaptureFixture
+) -> None:
+    model = tiny.model(model_type, **({"rotary_dim": 8} if model_type == "gptj" else {}))
+    source = tiny.save(tmp_path / "model", model)
+    edit(source / "config.json", tie_word_embeddings=True)
+    assert_exports_as(model, source)
+    assert "The stored head is used" in caplog.text
 
-    text = tiny.model("gemma3_text", head_dim=16)
-    vision = {
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 1,
-        "image_size": 28,
-        "patch_size": 14,
-    }
-    whole = Gemma3ForConditionalGeneration(Gemma3Config(text.config.to_dict(), vision, mm_tokens_per_image=4))
-    whole.model.language_model.load_state_dict(text.model.state_dict())
-    assert_exports_as(text, tiny.save(tmp_path / "model", whole))
+
+def test_tensors_that_the_configuration_has_no_place_for_are_reported(
+    source: Path, caplog: pytest.LogCaptureFixture
+) -> None:
+    edit(source / "config.json", num_hidden_layers=1)
+    export_bundle(source, source.with_name("bundle"), providers="cpu", precision="fp32", max_context=32)
+    (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
+    assert "'model.layers.1.input_layernorm.weight'" in warning and "and 6 more" in warning
 
 
 @pytest.mark.parametrize(

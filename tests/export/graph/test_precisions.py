@@ -73,3 +73,14 @@ def test_a_quantised_gpu_graph_keeps_bf16_activations(stored: str, activations: 
         source, tmp_path / "bundle", providers=["cuda", "tensorrt"], precision=precision, max_context=64
     )
     assert [variant.cache.dtype for variant in manifest.target.variants] == [activations] * 2
+
+
+@pytest.mark.parametrize(("stored", "kept"), [("bfloat16", "BFLOAT16"), ("float32", "FLOAT16")])
+def test_an_untied_embedding_has_16_bits_on_the_cpu(stored: str, kept: str, tmp_path: Path) -> None:
+    import torch
+
+    source = tiny.save(tmp_path / "source", tiny.model().to(getattr(torch, stored)))
+    (variant,) = export_bundle(source, tmp_path / "bundle", providers="cpu", max_context=32).target.variants
+    graph = onnx.load(tmp_path / "bundle" / variant.graph, load_external_data=False).graph
+    (table,) = (tensor for tensor in graph.initializer if "embed_tokens" in tensor.name)
+    assert onnx.TensorProto.DataType.Name(table.data_type) == kept and variant.check.kl < 0.02

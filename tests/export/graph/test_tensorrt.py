@@ -3,7 +3,7 @@
 import importlib
 import os
 import re
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +14,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
+import quantized
 import tiny
 from exported import expected, text_ids
 from specdec.backend.cuda import engine
@@ -27,7 +28,7 @@ from specdec_export.graph.builder import GRAPH_FILE, WEIGHTS_FILE, Graph
 from specdec_export.graph.lower import write_graph
 from specdec_export.graph.tensorrt.operators import TENSORRT_OPSET
 from specdec_export.graph.tensorrt.weights import DequantizedWeights
-from specdec_export.plan.builds import Build
+from specdec_export.plan.builds import Build, Quantization
 from specdec_export.quantize.quantizer import Quantizer
 from specdec_export.trace.modules import find_parts
 from specdec_export.trace.parts import Linear
@@ -52,8 +53,10 @@ def export(tmp_path_factory: pytest.TempPathFactory) -> Any:
 
     @cache
     def traced(family: str) -> tuple[Any, Any, Any]:
+        family, _, gptq = family.partition("+")
         model, folder = tiny.model(family, **FAMILIES[family]), tmp_path_factory.mktemp(family)
-        checkpoint = Checkpoint(Source.find(tiny.save(folder / "model", model), None, progress=False))
+        save = partial(quantized.save_gptq, desc_act=True) if gptq else tiny.save
+        checkpoint = Checkpoint(Source.find(save(folder / "model", model), None, progress=False))
         checkpoint.check_weights()
         parts = find_parts(checkpoint)
         return model, parts, trace(checkpoint, parts, folder)
@@ -62,7 +65,12 @@ def export(tmp_path_factory: pytest.TempPathFactory) -> Any:
     def write(family: str, dtype: Any = "float32", bits: int | None = None) -> tuple[Path, Any]:
         (model, parts, nodes), folder = traced(family), tmp_path_factory.mktemp("graph") / "graph"
         precision = {8: "fp8", 4: "int4", None: dtype.replace("bfloat", "bf").replace("float", "fp")}[bits]
-        build = Build("tensorrt", precision, trained_in=dtype)
+        build = Build(
+            "tensorrt",
+            precision,
+            trained_in=dtype,
+            source=Quantization("GPTQ", 4, group=64) if family.endswith("+gptq") else None,
+        )
         write_graph(folder, nodes, parts, build, Quantizer([build]), lambda: None)
         return folder, model
 
@@ -171,7 +179,7 @@ def stored(folder: Path, weight: np.ndarray, role: Any, dtype: Any, bits: int) -
     with (folder / WEIGHTS_FILE).open("wb") as weights:
         graph = Graph(weights, dtype)
         linear = Linear("w", role, None, weight.shape, lambda: weight, None)
-        DequantizedWeights(graph, bits).linear(linear, "x")
+        DequantizedWeights(graph, Build("tensorrt", "int4" if bits == 4 else "fp8")).linear(linear, "x")
         graph.save(folder, TENSORRT_OPSET)
     return {t.name: numpy_helper.to_array(t) for t in onnx.load(folder / GRAPH_FILE).graph.initializer}
 
@@ -208,6 +216,7 @@ def test_the_head_and_a_weight_with_a_part_block_stay_floats(
     [
         ("llama", "float16", None, True),
         ("llama", "bfloat16", 4, True),
+        ("llama+gptq", "float16", 4, True),
         ("gemma3_text", "float16", 8, True),
         ("gemma2", "bfloat16", None, False),
         ("gpt2", "float32", None, False),

@@ -1,0 +1,55 @@
+"""A model that needs the other extra gets the command that installs it, from its configuration alone."""
+
+import json
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import tiny
+from specdec.errors import BundleError
+from specdec_export import export_bundle
+from specdec_export.plan.extras import INSTALL_LATEST, INSTALL_OPTIMUM, OPTIMUM_DECODERS, has_transformers_5
+
+
+def refusal(folder: Path, **config: object) -> str:
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(BundleError) as caught:
+        export_bundle(folder, folder.with_name(f"{folder.name}-bundle"), providers="cpu")
+    return str(caught.value)
+
+
+@tiny.needs_optimum
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe_text", "gemma4", "ministral3"])
+def test_a_newer_family_names_export_latest(model_type: str, tmp_path: Path) -> None:
+    command = "pip uninstall -y optimum optimum-onnx && pip install 'specdec-onnx[export-latest]'"
+    assert refusal(tmp_path, model_type=model_type).endswith(command)
+
+
+@pytest.mark.skipif(not has_transformers_5(), reason="needs the export-latest extra")
+def test_a_stock_graph_names_export(tmp_path: Path) -> None:
+    assert refusal(tmp_path, model_type="gptj", n_layer=1).endswith("pip install 'specdec-onnx[export]'")
+
+
+@pytest.mark.parametrize("model_type", ["mamba2", "falcon_mamba", "granitemoehybrid", "nemotron_h", "jamba"])
+def test_mamba_layers_are_refused_under_either_extra(model_type: str, tmp_path: Path) -> None:
+    message = refusal(tmp_path, model_type=model_type, mamba_d_conv=4)
+    assert "no kernel for Mamba layers" in message and "pip install" not in message
+
+
+def test_the_commands_name_this_projects_extras() -> None:
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    for command in (INSTALL_OPTIMUM, INSTALL_LATEST):
+        ((name, extra),) = re.findall(r"'(.+)\[(.+)\]'", command)
+        assert name == project["name"] and extra in project["optional-dependencies"]
+
+
+@tiny.needs_optimum
+def test_the_list_of_decoders_is_optimums() -> None:
+    import optimum.exporters.onnx.model_configs  # noqa: F401 (registers them)
+    from optimum.exporters.tasks import TasksManager
+
+    known = TasksManager._SUPPORTED_MODEL_TYPE
+    decoders = {name for name in known if "text-generation-with-past" in known[name].get("onnx", ())}
+    assert decoders == OPTIMUM_DECODERS

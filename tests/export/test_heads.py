@@ -1,0 +1,132 @@
+"""Heads as their authors save them: what is recognised, shared, checked and refused."""
+
+import json
+import logging
+
+import numpy as np
+import pytest
+
+import heads
+import tiny
+from exported import text_ids
+from specdec import BundleError, Engine
+from specdec.bundle import Bundle
+from specdec_export import export_bundle
+from specdec_export.api import plan_jobs
+from specdec_export.dry_run import report
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return heads.target(tmp_path_factory.mktemp("heads") / "target")
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dflash"])
+def test_a_head_is_quantised_and_checked_like_its_target(target, tmp_path, kind):
+    head = getattr(heads, kind)(tmp_path / "head")
+    options = {"providers": ["cpu", "cuda"], "precision": ["cpu=int8", "cuda=fp16"]}
+    manifest = export_bundle(target, tmp_path / "bundle", draft=head, **options)
+    assert (manifest.format, manifest.draft, manifest.head.kind) == (2, None, kind)
+    assert Bundle.open(tmp_path / "bundle").manifest == manifest
+    cpu, cuda = manifest.head.model.variants
+    assert (cpu.precision, cuda.precision) == ("int8", "fp16")
+    assert 0 < cuda.check.kl < cpu.check.kl < 0.02
+
+    import onnx
+
+    def stored(file):
+        graph = onnx.load(tmp_path / "bundle/target/cpu-int8" / file, load_external_data=False).graph
+        return {
+            tensor.name: str(tensor.external_data) for tensor in graph.initializer if tensor.external_data
+        }
+
+    shared = {name.split(".")[-2] for name, _ in stored("head.onnx").items() & stored("model.onnx").items()}
+    assert shared - {"rotary_emb"} == ({"embed_tokens", "lm_head"} if kind == "dflash" else {"embed_tokens"})
+
+
+def test_glms_last_layer_becomes_the_head_unasked(tmp_path, caplog):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 16}
+    from safetensors.numpy import load_file
+
+    folder = tiny.checkpoint(tmp_path / "target", "glm4_moe", **experts)
+    stored, last = load_file(folder / "model.safetensors"), "model.layers.2"
+    layer = {
+        key.replace("layers.1", "layers.2"): value for key, value in stored.items() if "layers.1." in key
+    }
+    own = {"eh_proj": (64, 128), "enorm": (64,), "hnorm": (64,), "shared_head.norm": (64,)}
+    copies = {
+        "embed_tokens": stored["model.embed_tokens.weight"],
+        "shared_head.head": stored["lm_head.weight"],
+    }
+    heads.add_tensors(
+        folder,
+        layer
+        | heads.random_weights({f"{last}.{name}": shape for name, shape in own.items()})
+        | {f"{last}.{name}.weight": value for name, value in copies.items()},
+    )
+    manifest = export_bundle(folder, tmp_path / "bundle", providers="cpu", precision="fp32")
+    assert (manifest.head.kind, manifest.head.model.variants[0].check.status) == ("mtp", "passed")
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    with Engine.load(tmp_path / "bundle", threads=1) as engine:
+        assert engine.generate(text_ids(9), max_tokens=6, speculate="head", draft_tokens=2).stats.drafted
+
+
+def test_an_incomplete_prediction_layer_is_reported_and_left_out(tmp_path, caplog):
+    folder = tiny.checkpoint(tmp_path / "target", "qwen3")
+    heads.add_tensors(folder, heads.random_weights({"mtp.fc": (64, 128)}))
+    assert export_bundle(folder, tmp_path / "bundle", providers="cpu", precision="fp32").head is None
+    assert "incomplete" in caplog.text and "'mtp.fc.weight'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("fields", "options", "message"),
+    [
+        ({"hidden_size": 96}, {}, "hidden size is 96, not 64"),
+        ({"vocab_size": 600}, {}, "vocabulary is 600, not 512"),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 9, 20]}}, {}, r"\[2, 9, 20\] of 4"),
+        ({"speculators_model_type": "medusa"}, {}, "'medusa', which specdec does not run"),
+        ({"hidden_size": 96, "speculators_config": {"verifier": {"name_or_path": "a/b"}}}, {}, "for 'a/b'"),
+        ({"dflash_config": {}}, {}, "lacks a field"),
+        ({}, {"draft_precision": "int4"}, "takes the target's precision"),
+        ({}, {"providers": "tensorrt"}, "cannot run on tensorrt"),
+    ],
+)
+def test_a_head_that_does_not_fit_is_refused_before_its_weights_are_read(
+    target, tmp_path, fields, options, message
+):
+    head = heads.eagle3(tmp_path / "head", **fields)
+    (head / "model.safetensors").unlink()
+    with pytest.raises(BundleError, match=message):
+        export_bundle(target, tmp_path / "bundle", draft=head, **options)
+
+
+def test_a_map_that_leaves_the_vocabulary_is_refused(target, tmp_path):
+    head = heads.eagle3(tmp_path / "head")
+    heads.add_tensors(head, {"d2t": np.full(heads.DRAFT_VOCAB, tiny.VOCAB_SIZE)})
+    with pytest.raises(BundleError, match="does not map into the target's vocabulary"):
+        export_bundle(target, tmp_path / "bundle", draft=head, providers="cpu")
+
+
+def test_a_hub_model_refuses_a_head_of_its_shape_that_names_another(target, tmp_path, monkeypatch):
+    import dataclasses
+
+    from specdec_export.checkpoint.source import Source
+
+    head, find = heads.eagle3(tmp_path / "head"), Source.find
+    config = json.loads((head / "config.json").read_text())
+
+    def from_the_hub(name, *arguments, **options):
+        source = find(name, *arguments, **options)
+        return (
+            dataclasses.replace(source, name="mirror/Tiny-1B-FP8", revision="1") if name == target else source
+        )
+
+    def plan(made_for):
+        verifier = {"speculators_config": {"verifier": {"name_or_path": made_for}}}
+        (head / "config.json").write_text(json.dumps(config | verifier))
+        return plan_jobs(target, draft=head, providers="cpu")
+
+    monkeypatch.setattr(Source, "find", from_the_hub)
+    assert "is supported: eagle3" in report(plan("maker/tiny-1b"), None, False)
+    with pytest.raises(BundleError, match="made for 'maker/other-1b', not for 'mirror/Tiny-1B-FP8'"):
+        plan("maker/other-1b")

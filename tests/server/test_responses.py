@@ -1,0 +1,133 @@
+"""/v1/responses through the official client. Its types come from the specification, and check every reply."""
+
+import itertools
+import json
+
+import openai
+import pydantic
+import pytest
+from openai.types.responses import Response, ResponseStreamEvent
+
+from tide_model import ANSWER, GUESS, PARAMETERS, PREAMBLE, QUESTION, THOUGHT, TIDES, tide
+
+TOOLS = [{"type": "function", "name": "tide", "parameters": PARAMETERS, "strict": True}]
+EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
+
+
+def respond(client, streamed=False, **options):
+    options = {"model": "tide", "input": QUESTION} | options
+    if not streamed:
+        return Response.model_validate(client.responses.create(**options).to_dict())
+    events = [EVENT.validate_python(e.to_dict()) for e in client.responses.create(**options, stream=True)]
+    response = events[-1].response
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    expected = ["created", "in_progress"]
+    for index, item in enumerate(response.output):
+        own = [event for event in events if getattr(event, "output_index", None) == index]
+        whole = item.arguments if item.type == "function_call" else item.content[0].text
+        assert "".join(getattr(event, "delta", "") for event in own) == whole
+        assert (own[-1].item, {event.item_id for event in own[1:-1]}) == (item, {item.id})
+        stem = {"reasoning": "reasoning_text", "message": "output_text"}.get(item.type)
+        inner = ["content_part.added", f"{stem}.delta", f"{stem}.done", "content_part.done"]
+        arguments = ["function_call_arguments.delta", "function_call_arguments.done"]
+        expected += ["output_item.added", *(inner if stem else arguments), "output_item.done"]
+    names = [name for name, _ in itertools.groupby(event.type.removeprefix("response.") for event in events)]
+    assert names == [*expected, response.status]
+    return response
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_tool_loop(tide_client, tide_engine, streamed):
+    first = respond(tide_client, streamed, tools=TOOLS, instructions="Be brief.")
+    reasoning, _, *calls = first.output
+    assert (reasoning.content[0].text, first.output_text, first.status) == (THOUGHT, PREAMBLE, "completed")
+    assert first.usage.output_tokens_details.reasoning_tokens == len(f"<think>{THOUGHT}</think>")
+    results = [
+        {"type": "function_call_output", "call_id": c.call_id, "output": tide(**json.loads(c.arguments))}
+        for c in calls
+    ]
+    history = [{"role": "user", "content": QUESTION}, *first.output, *results]
+    options = {"model": "tide", "tools": TOOLS, "instructions": "Be brief.", "input": history}
+    second = respond(tide_client, streamed, **options)
+    assert second.output_text == ANSWER
+
+    made = [{"function": {"name": "tide", "arguments": {"port": port}}} for port in TIDES]
+    chat = [
+        {"role": "system", "content": "Be brief."},
+        history[0],
+        {"role": "assistant", "content": PREAMBLE, "reasoning_content": THOUGHT, "tool_calls": made},
+        *({"role": "tool", "content": time} for time in TIDES.values()),
+    ]
+    function = {"name": "tide", "parameters": PARAMETERS, "strict": True}
+    length = len(tide_engine.tokenize(chat, tools=[{"type": "function", "function": function}]))
+    assert (
+        second.usage.input_tokens
+        == tide_client.responses.input_tokens.count(**options).input_tokens
+        == length
+    )
+
+
+def test_instructions_and_a_developers_message_are_one_system_message(tide_client, tide_engine):
+    question = {"role": "user", "content": QUESTION}
+    given = [{"role": "developer", "content": "Be kind."}, question]
+    chat = [{"role": "system", "content": "Be brief.\nBe kind."}, question]
+    usage = respond(tide_client, instructions="Be brief.", input=given).usage
+    assert usage.input_tokens == len(tide_engine.tokenize(chat))
+
+
+class Report(pydantic.BaseModel):
+    answer: str
+
+
+def test_the_clients_own_stream_helper_and_a_format(tide_client):
+    with tide_client.responses.stream(model="tide", input="In JSON, please.", text_format=Report) as stream:
+        response = stream.get_final_response()
+    assert (response.output[0].content[0].text, response.output_parsed) == (THOUGHT, Report(answer=GUESS))
+    assert (
+        respond(tide_client, text={"format": {"type": "json_object"}}, max_output_tokens=45).output_text[0]
+        == "{"
+    )
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_an_answer_that_is_cut_short(tide_client, streamed):
+    response = respond(tide_client, streamed, reasoning={"effort": "none"}, max_output_tokens=5)
+    assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    assert ([item.status for item in response.output], response.output_text) == (["incomplete"], GUESS[:5])
+
+
+def test_a_named_function_is_called_once(tide_client):
+    response = respond(
+        tide_client, input="Just call.", tools=TOOLS, tool_choice={"type": "function", "name": "tide"}
+    )
+    assert [item.type for item in response.output] == ["reasoning", "function_call"]
+
+
+def test_fields_that_change_no_answer(tide_client):
+    harmless = {"store": True, "include": ["reasoning.encrypted_content"], "reasoning": {"summary": "auto"}}
+    response = respond(tide_client, metadata={"run": "7"}, truncation="disabled", **harmless)
+    assert (response.output_text, response.metadata, response.store) == (GUESS, {"run": "7"}, False)
+
+
+@pytest.mark.parametrize(
+    ("change", "param", "named"),
+    [
+        ({"previous_response_id": "resp_1"}, "previous_response_id", "earlier turns"),
+        ({"background": True}, "background", "background"),
+        ({"truncation": "auto"}, "truncation", "disabled"),
+        ({"include": ["message.output_text.logprobs"]}, "include", "logprobs"),
+        ({"text": {"verbosity": "low"}}, "text.verbosity", "medium"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0]", "web_search"),
+        ({"input": [{"type": "item_reference", "id": "1"}]}, "input[0]", "item_reference"),
+        (
+            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            "input[0].content[0]",
+            "input_image",
+        ),
+        ({"input": [{"role": "user", "content": "a", "colour": 1}]}, "input[0].colour", "colour"),
+    ],
+)
+def test_what_we_lack_is_refused_by_name(tide_client, change, param, named):
+    with pytest.raises(openai.BadRequestError, match=named) as caught:
+        respond(tide_client, extra_body=change)
+    assert (caught.value.param, caught.value.code) == (param, "unsupported_parameter")
