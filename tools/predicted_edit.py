@@ -1,9 +1,12 @@
 """What a prediction gains on an edit of two lines in about 200 tokens, and what a wrong one costs.
 
 The modes take turns on one cached prompt, and use no other drafter. A time is that of the whole call.
+Each is divided by the first mode's time in the same turn, which cancels the machine's slow drift; the table
+gives the geometric mean of those ratios and its standard error.
 """
 
 import difflib
+import statistics
 import time
 from collections import defaultdict
 
@@ -67,6 +70,12 @@ MODES: dict[str, RequestOptions] = {
 }
 
 
+def paired_ratio(times: list[float], baseline: list[float]) -> str:
+    ratios = [own / base for own, base in zip(times, baseline, strict=True)]
+    error = f" +- {statistics.stdev(ratios) / len(ratios) ** 0.5:.3f}" if len(ratios) > 1 else ""
+    return f"{statistics.geometric_mean(ratios):.3f}{error}"
+
+
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.argument("bundle")
 @click.option("--mode", "modes", type=click.Choice(list(MODES)), multiple=True, default=list(MODES))
@@ -76,7 +85,7 @@ MODES: dict[str, RequestOptions] = {
 def main(bundle: str, modes: tuple[str, ...], turns: int, max_tokens: int, threads: int | None) -> None:
     messages = [{"role": "user", "content": PROMPT}]
     results: dict[str, list[Result]] = defaultdict(list)
-    seconds: dict[str, float] = defaultdict(float)
+    seconds: dict[str, list[float]] = defaultdict(list)
     with Engine.load(bundle, threads=threads) as engine:
         engine.generate(messages, **MODES["wrong"] | {"max_tokens": 4})  # caches the prompt
         for turn in range(turns):
@@ -85,7 +94,7 @@ def main(bundle: str, modes: tuple[str, ...], turns: int, max_tokens: int, threa
                 results[mode].append(
                     engine.generate(messages, **MODES[mode] | {"max_tokens": max_tokens, "temperature": 0})
                 )
-                seconds[mode] += time.perf_counter() - began
+                seconds[mode].append(time.perf_counter() - began)
         answers = {result.text for each in results.values() for result in each}
         if engine.reproducible and len(answers) > 1:
             raise click.ClickException("The answers differ.")
@@ -94,7 +103,7 @@ def main(bundle: str, modes: tuple[str, ...], turns: int, max_tokens: int, threa
     rows = []
     for mode, each in results.items():
         counts = zip(*((len(r.token_ids), r.stats.rounds, r.stats.drafted) for r in each), strict=True)
-        times = f"{seconds[mode] / turns:.2f}", f"{seconds[mode] / seconds[modes[0]]:.3f}"
+        times = f"{statistics.mean(seconds[mode]):.2f}", paired_ratio(seconds[mode], seconds[modes[0]])
         rows.append([mode, *(f"{sum(count) / turns:g}" for count in counts), *times])
     click.echo(
         table(("prediction", "tokens", "rounds", "guesses", "seconds", "of the first"), rows, labels=1)
