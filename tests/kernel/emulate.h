@@ -1,6 +1,7 @@
 // Included before a variant's own file, this makes it run on AVX2 alone: SIMDe stands in for the newer
 // instructions, which QEMU does not emulate, and the attribute that would enable them is dropped.
 #define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512/add.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/madd.h>
