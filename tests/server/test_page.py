@@ -55,6 +55,7 @@ def test_both_panes_show_the_models_text_and_speed(page, server, library):
 
 
 def test_tokens_are_coloured_by_origin(page):
+    page.execute_script("Math.random = () => 0.5")  # the page's seed; with some, the text ends at once
     run_page(page, prompt="Hello", tokens="48", speculate="draft", temperature="1")
     script = """return [...document.querySelectorAll(arguments[0])]
         .map(span => [span.dataset.origin, getComputedStyle(span).backgroundColor])"""
