@@ -1,9 +1,11 @@
 """Bundles that many tests share. Copy one before you change it."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 import tiny
 
@@ -32,6 +34,10 @@ def smollm2_bundle(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """SmolLM2-135M-Instruct in fp32, with no draft. Mark its tests `hub`."""
     from specdec_export import export_bundle
 
-    folder = tmp_path_factory.mktemp("smollm2") / "bundle"
-    export_bundle("HuggingFaceTB/SmolLM2-135M-Instruct", folder, providers="cpu", precision="fp32")
+    # The workers of pytest-xdist share one export, in the folder that holds their own.
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "smollm2"
+    with FileLock(folder.with_name("smollm2-fixture.lock")):
+        if not folder.exists():
+            export_bundle("HuggingFaceTB/SmolLM2-135M-Instruct", folder, providers="cpu", precision="fp32")
     return folder
