@@ -21,7 +21,7 @@ KERNELS = HERE.parents[1] / "kernels"
 X86 = ["avx512_vnni", "avx512", "avx_vnni", "avx2"]
 FLAGS = [
     "-std=gnu11",
-    "-O1",
+    "-Og",  # under the sanitisers it compiles sooner than -O1, and runs as fast
     "-fPIC",
     "-ffp-contract=off",
     "-Wall",
