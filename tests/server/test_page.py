@@ -29,11 +29,18 @@ def page(browser, server):
 
 
 def add_options(page, **options):
-    """Slip options into the page's requests, to make a random model write what a test needs."""
+    """Slip options into the page's requests, to make a random model write what a test needs.
+
+    The request without speculation gets no `draft_tokens`, which the server would refuse.
+    """
     page.execute_script(
         """const [extra, send] = [arguments[0], window.fetch];
-        const extend = (body) => body && JSON.stringify({ ...extra, ...JSON.parse(body) });
-        window.fetch = (path, init) => send(path, { ...init, body: extend(init.body) });""",
+        const extend = (body) => {
+            const request = { ...JSON.parse(body), ...extra };
+            if (request.speculate === "off") delete request.draft_tokens;
+            return JSON.stringify(request);
+        };
+        window.fetch = (path, init) => send(path, { ...init, body: init.body && extend(init.body) });""",
         options,
     )
 
@@ -55,7 +62,7 @@ def test_both_panes_show_the_models_text_and_speed(page, server, library):
 
 
 def test_tokens_are_coloured_by_origin(page):
-    page.execute_script("Math.random = () => 0.5")  # the page's seed; with some, the text ends at once
+    add_options(page, draft_tokens=3, seed=1)  # left to its timings, the planner may not draft at all
     run_page(page, prompt="Hello", tokens="48", speculate="draft", temperature="1")
     script = """return [...document.querySelectorAll(arguments[0])]
         .map(span => [span.dataset.origin, getComputedStyle(span).backgroundColor])"""
