@@ -37,7 +37,8 @@ class Budget:
     """What one rendering may still use."""
 
     def __init__(self, inputs: object) -> None:
-        self._weights: dict[int, tuple[int, object]] = {}
+        self._weights: dict[int, int] = {}  # of containers, by id: nothing mutates in the sandbox
+        self._weighed: list[object] = []  # keeping them keeps their ids
         size = self.weigh(inputs)
         self._largest = LARGEST_VALUE + 8 * size
         self._left = TOTAL + 64 * size
@@ -51,10 +52,15 @@ class Budget:
             return _ITEM + value.bit_length() // 3
         if not isinstance(value, _CONTAINERS):
             return _ITEM
-        if id(value) not in self._weights:  # nothing mutates in the sandbox; keeping `value` keeps its id
+        if id(value) not in self._weights:
             parts: Any = [*value, *value.values()] if isinstance(value, dict) else value
-            self._weights[id(value)] = (_ITEM + sum(_ITEM + self.weigh(part) for part in parts), value)
-        return self._weights[id(value)][0]
+            # Templates slice the chat once for each message, so parts that are known cost no Python call.
+            weights: Any = list(map(self._weights.get, map(id, parts)))
+            if not all(weights):
+                weights = map(self.weigh, parts)
+            self._weights[id(value)] = _ITEM * (1 + len(parts)) + sum(weights)
+            self._weighed.append(value)
+        return self._weights[id(value)]
 
     def expect(self, size: float) -> None:
         if size > self._largest or self._left < 0:
