@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 
@@ -25,6 +26,8 @@ def cli():
 def spawn():
     """Start `specdec ARGUMENTS` as a real process, for signals, pipes and terminals."""
     started = []
+    # A shell's background job ignores SIGINT, and so would its children. They inherit no handler.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def start(*arguments, env=None, **streams):
         command = [sys.executable, "-c", "from specdec.cli.main import main; main()", *map(str, arguments)]
@@ -37,6 +40,7 @@ def spawn():
         return started[-1]
 
     yield start
+    signal.signal(signal.SIGINT, inherited)
     for process in started:
         process.kill()
         process.wait()

@@ -133,4 +133,4 @@ def test_ctrl_c_ends_quietly(spawn, tiny_bundle):
     process.stdin.flush()
     assert b"2 tokens" in process.stderr.readline()
     process.send_signal(signal.SIGINT)
-    assert (process.wait(), process.stderr.read()) == (130, b"")
+    assert (process.wait(30), process.stderr.read()) == (130, b"")
