@@ -8,8 +8,8 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from specdec.text import Tokenizer
-from specdec.text.chat import ChatTemplates
+from specdec.chat.templates import ChatTemplates
+from specdec.tokenizer import Tokenizer
 
 TEXT = """The harbour opens at six, and the first ferry leaves at seven. Tickets cost 12 or 240 crowns.
 A café by the pier sells naïve paintings of the ferry, the pier and the harbour. THE END.

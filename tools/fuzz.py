@@ -17,12 +17,12 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["specdec", "jinja2"]):
-    from specdec import bundle
+    from specdec import bundle, files
     from specdec.bundle import outline
+    from specdec.chat import sandbox
+    from specdec.chat.templates import ChatTemplates
     from specdec.errors import SpecdecError
-    from specdec.text import files, sandbox
-    from specdec.text.chat import ChatTemplates
-    from specdec.text.stream import StopFilter
+    from specdec.tokenizer.stream import StopFilter
 
 
 def manifest(data: bytes) -> None:

@@ -25,7 +25,7 @@ from live_server import LiveServer, events, llama_server, specdec_server
 from peers.llama import SETTINGS as LLAMA_SETTINGS
 from specdec.bundle import Bundle
 from specdec.engine import Engine
-from specdec.text import Tokenizer
+from specdec.tokenizer import Tokenizer
 
 Ask = Callable[[list[int], int], int]
 """Runs one request (prompt ids, most new tokens) and says how many tokens came."""

@@ -12,10 +12,10 @@ from pathlib import Path
 import click
 import tokenizers
 
+from specdec.chat.templates import ChatTemplates
 from specdec.errors import InvalidRequest
-from specdec.text.chat import ChatTemplates
-from specdec.text.grammar import Grammar, Grammars
-from specdec.text.tokenizer import Tokenizer
+from specdec.grammar.grammar import Grammar, Grammars
+from specdec.tokenizer.tokenizer import Tokenizer
 
 END = 256
 

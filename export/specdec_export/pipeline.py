@@ -14,7 +14,7 @@ from specdec.bundle import Check, HeadEntry, Manifest, ModelEntry, Variant, writ
 from specdec.bundle.hf_config import end_tokens, sampling_defaults
 from specdec.bundle.licenses import Credit, carry_license
 from specdec.bundle.staging import staged
-from specdec.text import Tokenizer
+from specdec.tokenizer import Tokenizer
 from specdec_export.check.compare import BrokenGraph, check_variant
 from specdec_export.check.head import HeadReference
 from specdec_export.check.reference import Reference, reference_logits, sample_token_ids, save_reference

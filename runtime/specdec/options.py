@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from specdec.errors import InvalidRequest
 
 if TYPE_CHECKING:
-    from specdec.text.prediction import Prediction
+    from specdec.tokenizer.prediction import Prediction
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 """Text to complete as it is, chat messages, or token ids."""

@@ -14,13 +14,13 @@ import tokenizers
 import tiny
 import vocabularies
 from specdec import Engine, InvalidRequest
+from specdec.chat.templates import ChatTemplates
 from specdec.engine.replies import ReplyPlanner
+from specdec.grammar.constraints import Vocabulary
+from specdec.grammar.grammar import Grammars
 from specdec.options import Options
-from specdec.text import TextStream, Tokenizer
-from specdec.text.chat import ChatTemplates
-from specdec.text.constraints import Vocabulary
-from specdec.text.grammar import Grammars
-from specdec.text.spelling import Speller
+from specdec.tokenizer import TextStream, Tokenizer
+from specdec.tokenizer.spelling import Speller
 from vocabularies import EOS
 
 pytest.importorskip("llguidance")

@@ -1,4 +1,4 @@
-"""Reasoning and tool calls through /v1/chat/completions. tests/text has the forms that models write."""
+"""Reasoning and tool calls through /v1/chat/completions. tests/chat has the forms that models write."""
 
 import json
 from typing import Literal

@@ -6,8 +6,8 @@ import pytest
 
 import vocabularies
 from scripted import Loop, NoRepeats, ScriptedModel, random_logits, reciting
-from specdec.text.prediction import Overlap, Prediction
-from specdec.text.spelling import Speller
+from specdec.tokenizer.prediction import Overlap, Prediction
+from specdec.tokenizer.spelling import Speller
 
 TOKENIZER = vocabularies.tokenizer()
 ROW_COSTS = [0.01, 0.07, 0.17]

@@ -12,7 +12,7 @@ import vocabularies
 from specdec import Engine
 from specdec.sampling.distribution import RandomChance
 from specdec.speculation.drafters import DRAFTERS
-from specdec.text.spelling import Speller
+from specdec.tokenizer.spelling import Speller
 
 SIZE = 400
 TEXT = " " + vocabularies.TEXT.replace("THE END", "港の船😀" * 8) + " THE END"

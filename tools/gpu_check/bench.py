@@ -9,7 +9,7 @@ from specdec import Engine
 from specdec.backend import PROVIDERS, LoadedModel, LoadSettings, load_decoder
 from specdec.bundle import Bundle, Precision, ProviderName
 from specdec.engine.loading import EngineSettings, Models, load_models
-from specdec.text import Tokenizer
+from specdec.tokenizer import Tokenizer
 from specdec_export.plan.builds import Build
 
 from .bundles import Model, bundle

@@ -11,7 +11,7 @@ import click
 from specdec.bench.prompts import load_questions
 from specdec.bench.summary import table
 from specdec.errors import SpecdecError
-from specdec.text import Tokenizer
+from specdec.tokenizer import Tokenizer
 
 from .chart import svg
 from .race import (

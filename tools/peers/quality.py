@@ -12,7 +12,7 @@ from specdec.backend import LoadSettings, choose_provider, load_decoder
 from specdec.bench.prompts import Question
 from specdec.bundle import Bundle
 from specdec.model import Floats, Row
-from specdec.text import Tokenizer
+from specdec.tokenizer import Tokenizer
 
 from .race import precision_of, user_turn
 from .workshop import Workshop

@@ -16,9 +16,9 @@ from specdec.bench.summary import speed
 from specdec.bench.turns import WARM_UP, Contender, Mode, Run, Timing, take_turns
 from specdec.bench.worker import Worker
 from specdec.bundle import Bundle
+from specdec.files import read_jsonl
 from specdec.options import RequestOptions
-from specdec.text import Tokenizer
-from specdec.text.files import read_jsonl
+from specdec.tokenizer import Tokenizer
 
 from . import genai, llama
 from .piped import piped

@@ -12,7 +12,7 @@ import torch
 
 from specdec.errors import BundleError
 from specdec.model import TOP_CANDIDATES
-from specdec.text import Tokenizer
+from specdec.tokenizer import Tokenizer
 from specdec_export.checkpoint.configuration import rotary_switch
 from specdec_export.checkpoint.model import Checkpoint
 from specdec_export.checkpoint.streaming import streamed_model

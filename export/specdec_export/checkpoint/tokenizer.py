@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from specdec.bundle.hf_config import copy_tokenizer
 from specdec.errors import BundleError
-from specdec.text import Tokenizer
+from specdec.tokenizer import Tokenizer
 from specdec_export.checkpoint.model import Checkpoint
 
 log = logging.getLogger("specdec.export")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from specdec.errors import BundleError, InvalidRequest
-from specdec.text.files import read_text
+from specdec.files import read_text
 
 # A recipe's keys are the command's flags, and go to these arguments of `export_bundle`. It cannot allow
 # pickle or replace a bundle, since it may come from a stranger.

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from specdec.bundle.hf_config import end_tokens
 from specdec.errors import BundleError
-from specdec.text import Tokenizer
+from specdec.tokenizer import Tokenizer
 from specdec_export.checkpoint.source import Source
 
 log = logging.getLogger("specdec.export")

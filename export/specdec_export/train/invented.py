@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 
-from specdec.text import Tokenizer
+from specdec.tokenizer import Tokenizer
 from specdec_export.train.store import Record
 
 # {a} and {b} are words of the target's vocabulary. Answers to the first three groups go into later prompts.

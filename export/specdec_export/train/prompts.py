@@ -8,8 +8,8 @@ from typing import Any
 
 from specdec.cli.requests_file import parse_line, read_lines
 from specdec.errors import InvalidRequest
-from specdec.text import Tokenizer
-from specdec.text.files import read_text
+from specdec.files import read_text
+from specdec.tokenizer import Tokenizer
 from specdec_export.train.invented import Inventor
 from specdec_export.train.store import Record
 

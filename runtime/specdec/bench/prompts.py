@@ -8,7 +8,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from specdec.errors import InvalidRequest
-from specdec.text.files import read_jsonl
+from specdec.files import read_jsonl
 
 
 @dataclass(frozen=True)

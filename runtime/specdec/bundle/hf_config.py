@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from specdec.errors import BundleError, InvalidRequest
+from specdec.files import read_json
 from specdec.options import Options, SamplingDefaults
-from specdec.text import Tokenizer
-from specdec.text.files import read_json
+from specdec.tokenizer import Tokenizer
 
 _TOKENIZER_FILES = (
     "tokenizer.json",

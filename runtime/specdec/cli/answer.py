@@ -14,7 +14,7 @@ from specdec.results import Chunk, Result
 
 if TYPE_CHECKING:
     from specdec.engine import Engine
-    from specdec.text import Tokenizer
+    from specdec.tokenizer import Tokenizer
 
 STYLES: dict[str, dict[str, Any]] = {
     "draft": {"fg": "green"},

@@ -43,7 +43,7 @@ class Document(click.ParamType):  # type: ignore[type-arg]
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if value.startswith("@"):
-            from specdec.text.files import read_text
+            from specdec.files import read_text
 
             value = read_text(Path(value[1:]))
         if self.kind is str:
@@ -67,7 +67,7 @@ def _biases(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) 
 def _text_file(ctx: click.Context, param: click.Parameter, path: str | None) -> str | None:
     if path is None:
         return None
-    from specdec.text.files import read_text
+    from specdec.files import read_text
 
     return read_text(path)
 

@@ -112,7 +112,7 @@ def generate(
 
 
 def _read_stdin(raw: bool) -> str:
-    from specdec.text.files import decode_text
+    from specdec.files import decode_text
 
     if sys.stdin is None:  # closed by the caller
         return ""

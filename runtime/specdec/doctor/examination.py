@@ -16,7 +16,7 @@ from specdec.doctor.speed import PROMPTS, check_costs, check_speculation
 from specdec.engine import Engine
 from specdec.engine.loading import EngineSettings, load_models, open_bundle
 from specdec.errors import SpecdecError
-from specdec.text import Tokenizer
+from specdec.tokenizer import Tokenizer
 
 
 def examine(bundle: str | os.PathLike[str] | None = None, **load: Any) -> Iterator[Finding]:

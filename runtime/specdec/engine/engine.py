@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import Self, Unpack, cast
 
 from specdec.bundle import Manifest
+from specdec.chat.parsers import ParserNames
 from specdec.core import loop
 from specdec.core.kv_cache_manager import KVCacheManager
 from specdec.core.round import Round
@@ -31,8 +32,7 @@ from specdec.speculation.calibration import calibrate
 from specdec.speculation.drafters import Resources
 from specdec.speculation.planner import Planner
 from specdec.speculation.proposer import PlannedProposer
-from specdec.text import Tokenizer
-from specdec.text.parsers import ParserNames
+from specdec.tokenizer import Tokenizer
 
 
 class Engine:

@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
+from specdec.chat.parsers.form import CallForm
+from specdec.chat.parsers.lark import SPACE, Lark
+from specdec.chat.parsers.parser import Layout, Parser
+from specdec.chat.parsers.reply import Reply
+from specdec.chat.parsers.tools import Tool, read_tools
+from specdec.chat.templates import ChatPrompt
 from specdec.core.sequence import Event
 from specdec.errors import InvalidRequest
+from specdec.grammar.constraints import Either, Free, Rule, Switch, Vocabulary
+from specdec.grammar.grammar import Grammars
+from specdec.grammar.json_schema import name_keyword, prepare_schema
 from specdec.options import Options
 from specdec.results import Chunk, Result
-from specdec.text.chat import ChatPrompt
-from specdec.text.constraints import Either, Free, Rule, Switch, Vocabulary
-from specdec.text.grammar import Grammars
-from specdec.text.json_schema import name_keyword
-from specdec.text.parsers.form import CallForm
-from specdec.text.parsers.lark import SPACE, Lark
-from specdec.text.parsers.parser import Layout, Parser
-from specdec.text.parsers.reply import Reply
-from specdec.text.parsers.tools import Tool, read_tools
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +98,8 @@ class ReplyPlanner:
     def _compile_calls(
         self, form: CallForm, tools: Iterable[Tool], opener: str, parallel: bool, held: Callable[[Tool], bool]
     ) -> Rule:
-        lark = Lark(self._vocabulary.speller.tokenizer.added_ids, held)
+        added_tokens = self._vocabulary.speller.tokenizer.added_ids
+        lark = Lark(added_tokens, held, partial(prepare_schema, name="a schema"))
         try:
             calls = form.calls_rule(
                 lark, lark.any_of([form.call_rule(lark, tool) for tool in tools]), parallel

@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specdec.bundle import Manifest
+from specdec.chat.templates import ChatPrompt
 from specdec.core.sequence import Event, Sequence
 from specdec.engine.replies import ReplyPlanner, with_parts
 from specdec.errors import ContextOverflow, InvalidRequest
+from specdec.grammar.constraints import Vocabulary
+from specdec.grammar.grammar import Grammars
 from specdec.options import Options, Prompt, RequestOptions
 from specdec.results import Chunk, Result
 from specdec.sampling.sampler import Sampler
 from specdec.speculation.drafters import DRAFTERS
-from specdec.text import TextStream, Tokenizer
-from specdec.text.chat import ChatPrompt
-from specdec.text.constraints import Vocabulary
-from specdec.text.grammar import Grammars
-from specdec.text.prediction import Overlap, Prediction
-from specdec.text.spelling import Speller
+from specdec.tokenizer import TextStream, Tokenizer
+from specdec.tokenizer.prediction import Overlap, Prediction
+from specdec.tokenizer.spelling import Speller
 
 MAX_PROMPT_CHARACTERS = 8 << 20
 """Whatever the context, so that tokenising never takes long."""

@@ -7,8 +7,8 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import Scope
 
+from specdec.chat.messages import InvalidMessage, UnsupportedContent
 from specdec.errors import ContextOverflow, InvalidRequest, Overloaded, SpecdecError
-from specdec.text.messages import InvalidMessage, UnsupportedContent
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import tiny
 from specdec.errors import SpecdecError
-from specdec.text import Tokenizer
+from specdec.tokenizer import Tokenizer
 from specdec_export import train_head
 from specdec_export.checkpoint.configuration import load_config
 from specdec_export.checkpoint.source import Source

@@ -13,7 +13,7 @@ from specdec.bundle.manifest import Check, Manifest, ModelEntry, ProviderName, V
 from specdec.bundle.pack.source import Source, read_source
 from specdec.bundle.staging import staged
 from specdec.errors import BundleError
-from specdec.text import Tokenizer
+from specdec.tokenizer import Tokenizer
 
 logger = logging.getLogger("specdec.bundle.pack")
 

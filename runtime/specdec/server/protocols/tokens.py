@@ -10,7 +10,7 @@ from specdec.server.protocols.choices import spell
 from specdec.server.protocols.fields import Fields, Items, Json
 from specdec.server.service import Service
 from specdec.server.settings import MAX_DETOKENIZED
-from specdec.text import Tokenizer
+from specdec.tokenizer import Tokenizer
 
 
 class TokenizeBody(Fields):

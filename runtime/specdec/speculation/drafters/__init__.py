@@ -13,7 +13,7 @@ from specdec.speculation.drafters.lookup import LookupDrafter
 from specdec.speculation.drafters.predicted import PredictionDrafter
 from specdec.speculation.drafters.retokenized import RetokenizedDrafter
 from specdec.speculation.proposal import Drafter
-from specdec.text import Tokenizer
+from specdec.tokenizer import Tokenizer
 
 
 class Resources(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from specdec.core.sequence import Sequence
 from specdec.speculation.proposal import Budget, Drafter, Offer
-from specdec.text.prediction import SURE, Place, Prediction
+from specdec.tokenizer.prediction import SURE, Place, Prediction
 
 PATIENCE = 4
 """After so many unexpected tokens the answer has left the prediction, and a short match says little."""

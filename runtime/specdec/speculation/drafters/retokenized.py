@@ -18,8 +18,8 @@ from specdec.model import Model, Row, Scores, fitting, not_a_number
 from specdec.sampling.guess import Guess
 from specdec.speculation.drafters.skimming import skim
 from specdec.speculation.proposal import Budget, ModelBasedDrafter, Offer
-from specdec.text import Tokenizer
-from specdec.text.spelling import Speller
+from specdec.tokenizer import Tokenizer
+from specdec.tokenizer.spelling import Speller
 
 _CONFIDENCE_CLASSES = (0.15, 0.3, 0.5, 0.7, 0.9)
 _PRIORS = (0.15, 0.25, 0.35, 0.5, 0.65, 0.85)

@@ -1,0 +1,1 @@
+"""Chats: templates, messages, and the reasoning and tool calls in a reply."""

@@ -1,0 +1,142 @@
+"""Past tool calls and reasoning, put in the form that one chat template expects."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from specdec.chat.parsers.form import CallForm
+from specdec.chat.parsers.parser import Layout, Parser
+from specdec.chat.parsers.reply import Reply
+from specdec.chat.parsers.tools import read_tools
+from specdec.errors import InvalidRequest
+
+Message = dict[str, Any]
+
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"k": {"type": "string", "description": "k"}},
+    "required": ["k"],
+}
+_TOOL = {"type": "function", "function": {"name": "probe", "description": "p", "parameters": _PARAMETERS}}
+_VALUE = "probed value"
+
+
+@dataclass(frozen=True)
+class Habits:
+    """What a template does with past calls."""
+
+    prints_calls: bool = True
+    wants_text: bool = False
+    """It takes arguments as JSON text."""
+    short_ids: bool = False
+    """It takes only ids of nine characters, as Mistral's do."""
+    one_call: bool = False
+    """It takes one call in a message, as Llama 3's does, or prints only the first."""
+    sample: str = ""
+    """A chat with one call, as it renders it."""
+
+    @classmethod
+    def of(cls, render: Callable[[list[Message], list[Message]], str]) -> "Habits":
+        """Found by rendering a small chat in each way, until one shows the call."""
+
+        def tried(habits: Habits, count: int) -> str:
+            function = {"name": "probe", "arguments": {"k": _VALUE}}
+            calls = [{"id": f"call_{i:024}", "type": "function", "function": function} for i in range(count)]
+            chat: list[Message] = [
+                {"role": "user", "content": "a"},
+                {"role": "assistant", "content": "", "tool_calls": calls},
+                *({"role": "tool", "tool_call_id": call["id"], "content": "b"} for call in calls),
+            ]
+            with contextlib.suppress(InvalidRequest):
+                return render([habits._reshaped(message) for message in chat], [_TOOL])
+            return ""
+
+        failed = True
+        for habits in (cls(True, text, short) for short in (False, True) for text in (False, True)):
+            sample = tried(habits, 1)
+            failed &= not sample
+            if _VALUE in sample and repr({"k": _VALUE}) not in sample:
+                one_call = tried(habits, 2).count(_VALUE) <= sample.count(_VALUE)
+                return replace(habits, one_call=one_call, sample=sample)
+        return cls(prints_calls=failed)  # a template that fails on every call says why when it gets one
+
+    def is_read_by(self, form: CallForm) -> bool:
+        """Whether `form` finds the call that the template printed. True if it prints none."""
+        layout = Layout(calls=form, markers=form.markers, bare=form.bare)
+        head = self.sample.partition(_VALUE)[0]
+        bare_starts = [place for place, letter in enumerate(head) if letter in form.bare]
+        for start in (0, *bare_starts[-4:]):
+            parser = Parser(layout, Reply(read_tools([_TOOL]), parallel=True))
+            parser.finish(self.sample[start:])
+            if any(_VALUE in delta.arguments for delta in parser.reply.take().tool_calls):
+                return True
+        return not self.sample
+
+    def adapt(self, messages: list[Message], form: CallForm) -> list[Message]:
+        if not self.prints_calls:
+            return [_with_calls_in_content(message, form) for message in messages]
+        return [self._reshaped(message) for message in (_singly(messages) if self.one_call else messages)]
+
+    def _reshaped(self, message: Message) -> Message:
+        message = dict(message)
+        if self.short_ids and "tool_call_id" in message:
+            message["tool_call_id"] = _short(message["tool_call_id"])
+        if message.get("tool_calls"):
+            message["tool_calls"] = [self._reshaped_call(call) for call in message["tool_calls"]]
+        return message
+
+    def _reshaped_call(self, call: Mapping[str, Any]) -> Message:
+        function = dict(call["function"])
+        if self.wants_text:
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+        return {**call, "function": function} | ({"id": _short(call.get("id"))} if self.short_ids else {})
+
+
+def with_thinking(message: Message) -> Message:
+    """Templates such as gpt-oss's read past reasoning from `thinking`, and take no content beside a call."""
+    if "reasoning_content" not in message or "thinking" in message:
+        return message
+    if message.get("tool_calls") and message["content"]:
+        return message | {
+            "thinking": f"{message['reasoning_content']}\n\n{message['content']}",
+            "content": "",
+        }
+    return message | {"thinking": message["reasoning_content"]}
+
+
+def _short(id_: Any) -> str:
+    text = str(id_)
+    return text if len(text) == 9 else hashlib.sha256(ascii(text).encode()).hexdigest()[:9]
+
+
+def _with_calls_in_content(message: Message, form: CallForm) -> Message:
+    if not message.get("tool_calls"):
+        return message
+    written = form.write([(c["function"]["name"], c["function"]["arguments"]) for c in message["tool_calls"]])
+    rest = {name: value for name, value in message.items() if name != "tool_calls"}
+    return rest | {"content": f"{message['content']}\n{written}" if message["content"] else written}
+
+
+def _singly(messages: list[Message]) -> Iterator[Message]:
+    """Each call in a message of its own, with its result after it."""
+    index = 0
+    while index < len(messages):
+        message, index = messages[index], index + 1
+        if len(calls := message.get("tool_calls") or ()) < 2:
+            yield message
+            continue
+        results = []
+        while index < len(messages) and messages[index]["role"] == "tool":
+            results.append(messages[index])
+            index += 1
+        places = {str(call.get("id")): place for place, call in enumerate(calls) if "id" in call}
+        by_call: dict[int, list[Message]] = {}
+        for place, result in enumerate(results):
+            place = places.get(str(result.get("tool_call_id")), min(place, len(calls) - 1))
+            by_call.setdefault(place, []).append(result)
+        for place, call in enumerate(calls):
+            yield ({"role": message["role"], "content": ""} if place else message) | {"tool_calls": [call]}
+            yield from by_call.get(place, ())

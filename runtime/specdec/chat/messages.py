@@ -1,0 +1,117 @@
+"""Chat messages, checked and put in the form that templates expect. Every chat passes through here."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from specdec.chat.parsers.reply import OWN_CALL_ID
+from specdec.errors import InvalidRequest
+
+MAX_MESSAGES = 20_000
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class InvalidMessage(InvalidRequest):
+    """A fault at one place in a chat. `param` names the place, as in "messages[2].role"."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class UnsupportedContent(InvalidMessage):
+    """A part of a message that is not text."""
+
+
+def is_list_of_dicts(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, Mapping) for item in value)
+
+
+def normalize_messages(messages: Any, template_roles: Collection[str]) -> list[dict[str, Any]]:
+    """Copies of the messages in which content is one string, and a tool call's arguments are parsed.
+
+    `template_roles` are the roles that the chat template names. They are valid besides `ROLES`.
+    """
+    if isinstance(messages, list | tuple) and len(messages) > MAX_MESSAGES:
+        raise InvalidRequest(f"The chat has {len(messages)} messages. Give at most {MAX_MESSAGES}.")
+    if not messages or not is_list_of_dicts(messages):
+        raise InvalidRequest('A chat is a list of messages such as {"role": "user", "content": "Hello"}.')
+    chat = [_message(message, f"messages[{i}]", template_roles) for i, message in enumerate(messages)]
+    names: dict[str, str] = {}
+    for message in chat:  # some templates print the tool's name with its result, and clients give only the id
+        names |= {str(c["id"]): c["function"]["name"] for c in message.get("tool_calls") or () if "id" in c}
+        if "tool_call_id" in message and (name := names.get(str(message["tool_call_id"]))):
+            message.setdefault("name", name)
+    return chat
+
+
+def _message(given: Mapping[str, Any], where: str, template_roles: Collection[str]) -> dict[str, Any]:
+    message = {name: value for name, value in given.items() if value is not None}
+    message["role"] = _role(message.get("role"), where, template_roles)
+    if calls := message.get("tool_calls"):
+        message["tool_calls"] = _tool_calls(calls, f"{where}.tool_calls")
+    else:
+        message.pop("tool_calls", None)  # templates take the key alone as the sign of a call
+    if "reasoning" in message:
+        message.setdefault("reasoning_content", message["reasoning"])
+    if not isinstance(reasoning := message.get("reasoning_content", ""), str):
+        raise InvalidMessage(f"{where}.reasoning_content must be a string.", f"{where}.reasoning_content")
+    message["content"] = _text(message.get("content", "" if calls or reasoning else None), where)
+    return message
+
+
+def _role(role: Any, where: str, template_roles: Collection[str]) -> str:
+    if not isinstance(role, str):
+        raise InvalidMessage(f'{where} needs a role, such as "user".', f"{where}.role")
+    if role in template_roles:
+        return role
+    if role not in ROLES:
+        known = ", ".join([*ROLES, *sorted(set(template_roles) - set(ROLES))])
+        raise InvalidMessage(f"{where}.role is {role!r:.40}. Give one of {known:.200}.", f"{where}.role")
+    return "system" if role == "developer" else role
+
+
+def _text(content: Any, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise InvalidMessage(
+            f"{where} needs a content: a string, or a list of text parts.", f"{where}.content"
+        )
+    texts = []
+    for index, part in enumerate(content):
+        match part:
+            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+                texts.append(text)
+            case _:
+                place, cure = f"{where}.content[{index}]", 'Give parts like {"type": "text", "text": "..."}.'
+                raise UnsupportedContent(f"{place} is not text, so specdec cannot render it. {cure}", place)
+    return "\n".join(texts)
+
+
+def _tool_calls(calls: Any, where: str) -> list[Mapping[str, Any]]:
+    """OpenAI's clients give a call's arguments as JSON text, and templates expect the object."""
+    if not is_list_of_dicts(calls):
+        raise InvalidMessage(f"{where} must be a list of objects, one for each call.", where)
+    parsed: list[Mapping[str, Any]] = []
+    for call in calls:
+        function = call.get("function", call)
+        if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+            raise InvalidMessage(f'A call in {where} needs a "function" with a "name".', where)
+        function = {**function, "arguments": _arguments(function.get("arguments"), call.get("id"), where)}
+        parsed.append({**(call if "function" in call else function), "function": function})
+    return parsed
+
+
+def _arguments(given: Any, id_: Any, where: str) -> Mapping[str, Any]:
+    try:
+        arguments = json.loads(given or "{}") if isinstance(given, str) else given
+    except (ValueError, RecursionError) as error:
+        if OWN_CALL_ID.fullmatch(str(id_)):  # the model broke this call off, and should see it to mend it
+            return {"invalid_json": given}
+        raise InvalidMessage(f"The arguments of a call in {where} must be JSON: {error}.", where) from error
+    if not isinstance(arguments, Mapping | None):
+        raise InvalidMessage(f"The arguments of a call in {where} must be a JSON object.", where)
+    return arguments or {}

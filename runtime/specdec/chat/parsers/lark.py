@@ -1,0 +1,131 @@
+"""Writing the grammar of tool calls in llguidance's Lark."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from specdec.chat.parsers.tools import Schema, Tool
+from specdec.errors import InvalidRequest
+
+SPACE = "SPACE?"
+"""Room for a line break and an indent, and no more: a small model may write white space for ever."""
+
+MAX_SCHEMA_WORK = 2_000_000
+"""Characters of schemas read and written. An argument with a "$ref" brings its tool's whole schema along."""
+
+_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
+
+
+class Lark:
+    """Collects rules. Each method returns an expression to use in further ones."""
+
+    def __init__(
+        self,
+        added_tokens: Mapping[str, int],
+        held: Callable[[Tool], bool],
+        prepare_schema: Callable[[Any], Mapping[str, object]],
+    ) -> None:
+        """`held` says whether a tool's arguments must follow its schema.
+
+        `prepare_schema` rewrites a JSON schema in the keywords that llguidance has.
+        """
+        self._added = added_tokens
+        self._held = held
+        self._prepare_schema = prepare_schema
+        self._lines = [r"SPACE: / {1,2}|\n{1,2} {0,16}/"]
+        self._names: dict[tuple[str, str], str] = {}
+        self._work = 0
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def rule(self, expression: str, prefix: str = "r", options: str = "") -> str:
+        if (prefix, expression) not in self._names:
+            self._names[prefix, expression] = name = f"{prefix}{len(self._lines)}"
+            self._lines.append(f"{name}{options}: {expression}")
+        return self._names[prefix, expression]
+
+    def any_of(self, expressions: list[str]) -> str:
+        return self.rule(" | ".join(expressions))
+
+    def markup(self, text: str) -> str:
+        """Fixed text, in which a marker that has a token of its own is that token."""
+        parts = [part for part in re.split(r"(<[^<>]+>|\[[A-Z_]+\])", text) if part]
+        return " ".join(f"<[{self._added[p]}]>" if p in self._added else literal(p) for p in parts)
+
+    def text_before(self, closer: str) -> str:
+        """Any text, and `closer` after it."""
+        if closer not in self._added:
+            return self.rule(f"/(?s:.*)/ {literal(closer)}", "text", "[lazy]")
+        free = self.rule(f"/(?s:.*)/ & ~(/(?s:.*)/ {literal(closer)} /(?s:.*)/)", "TEXT")
+        return f"{free}? {self.markup(closer)}"
+
+    def parameters(self, tool: Tool) -> Schema:
+        """The schema that the tool's arguments are held to."""
+        return tool.parameters if self._held(tool) else Schema({"type": "object"})
+
+    def json(self, schema: Schema) -> str:
+        alone = schema.standing_alone()
+        self._counted(alone)
+        return self.rule(f"%json {self._counted(self._prepare_schema(alone))}")
+
+    def _counted(self, schema: Mapping[str, object]) -> str:
+        text = json.dumps(schema)
+        self._work += len(text)
+        if self._work > MAX_SCHEMA_WORK:
+            raise InvalidRequest("they are too large. Offer fewer tools, or shorten their parameters.")
+        return text
+
+    def python_or_json(self, schema: Schema) -> str:
+        """A value in JSON, or Python's word for it."""
+        words = {"boolean": ['"True"', '"False"'], "null": ['"None"']}
+        kinds = {
+            kind for branch in schema.branches() if branch.keywords == {"type"} for kind in branch.types()
+        }
+        return self.any_of([self.json(schema), *(w for kind in sorted(kinds) for w in words.get(kind, ()))])
+
+    def unquoted(self, schema: Schema, opening: str, closer: str, padding: str = "") -> str | None:
+        """A string between two markers, if the schema takes any text or lists its choices."""
+        if schema.is_text():
+            return f"{self.markup(opening + padding)} {self.text_before(closer)}"
+        branch, *others = schema.branches()
+        if not others and branch.keywords <= {"type", "enum"} and branch.types() == {"string"}:
+            texts = [literal(padding + text + padding) for text in branch.get("enum", list)]
+            return f"{self.markup(opening)} {self.any_of(texts)} {self.markup(closer)}"
+        return None
+
+    def arguments(
+        self, tool: Tool, member: Callable[[str, Schema], str], between: str, sort: bool = False
+    ) -> str:
+        """A call's arguments, in a form with a syntax of its own. `member` gets a key's expression."""
+        schema = self.parameters(tool)
+        if (beyond := schema.keywords - _PLAIN_OBJECT) and tool.strict:
+            raise InvalidRequest(
+                f"The parameters of the tool {tool.name!r:.80} have {min(beyond)!r:.40} at their top. This "
+                "model's calls cannot be held to that. Move it into a property, or leave strict out."
+            )
+        return self.members(schema, member, between, sort)
+
+    def members(self, schema: Schema, member: Callable[[str, Schema], str], between: str, sort: bool) -> str:
+        properties, required = schema.get("properties", dict), schema.get("required", list)
+        others = schema.node.get("additionalProperties", True)
+        if not properties and not required and others is not False:
+            one = self.rule(member(r"/[\w.$-]{1,128}/", Schema(others, schema.root)))
+            return f"({one} ({between} {one})*)?"
+        names = list(dict.fromkeys([*properties, *map(str, required)]))
+        # Built from the back: `first` is what may stand at the start, and `rest` what may follow a member.
+        first, rest = '""', ""
+        for name in reversed(sorted(names, key=str.lower) if sort else names):
+            one = self.rule(member(literal(name), schema.member(name)))
+            first = self.rule(f"{one} {rest}" + ("" if name in required else f" | {first}"))
+            rest = self.rule(f"({between} {one}){'' if name in required else '?'} {rest}")
+        return first
+
+
+def is_plain_object(schema: Schema) -> bool:
+    return schema.get("type", str) == "object" and schema.keywords <= _PLAIN_OBJECT
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

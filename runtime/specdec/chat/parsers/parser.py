@@ -1,0 +1,68 @@
+"""One reply, taken apart as it streams."""
+
+from dataclasses import dataclass
+
+from specdec.chat.parsers.cursor import Cursor, Reading
+from specdec.chat.parsers.form import CallForm, attempt
+from specdec.chat.parsers.reasoning import BlockState, ReasoningForm
+from specdec.chat.parsers.reply import Reply
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a reply may hold."""
+
+    reasoning: ReasoningForm | None = None
+    state: BlockState = "free"
+    """Of the reasoning block, as the prompt leaves it."""
+    calls: CallForm | None = None
+    markers: tuple[str, ...] = ()
+    bare: tuple[str, ...] = ()
+    """Those of the form's markers and bare beginnings that count in this reply."""
+    after_prose: bool = True
+    """Whether calls may follow content. Not where the content follows a grammar of its own."""
+
+    @property
+    def markup(self) -> str:
+        """All markers in one string. A special token that is part of it must reach the reader."""
+        texts = [*self.markers, *(self.calls.inner if self.calls else ())]
+        if form := self.reasoning:
+            texts += [form.opener, form.closer, *form.inner]
+        return "\0".join(texts)
+
+
+class Parser:
+    """Text goes in by `feed`, and its parts come out in `reply`."""
+
+    def __init__(self, layout: Layout, reply: Reply) -> None:
+        self.reply, self.markup, self._cursor = reply, layout.markup, Cursor()
+        self._reading = _read(layout, self._cursor, reply)
+
+    def feed(self, text: str) -> None:
+        """The text of one token."""
+        self.reply.tokens += 1
+        if text:
+            self._cursor.text += text
+            next(self._reading, None)
+
+    def finish(self, text: str = "") -> None:
+        if not self._cursor.ended:
+            self._cursor.text += text
+            self._cursor.ended = True
+            next(self._reading, None)
+            self.reply.end()
+
+
+def _read(layout: Layout, cursor: Cursor, reply: Reply) -> Reading[None]:
+    calls, markers = layout.calls, layout.markers
+    if layout.reasoning:
+        yield from layout.reasoning.read(cursor, reply, layout.state, calls)
+    if calls:
+        reply.content((yield from cursor.space()))
+        first = yield from cursor.peek(*layout.bare, *markers)
+        if first in layout.bare:
+            yield from attempt(calls.read(cursor, reply), cursor, reply)
+        if not (first or layout.after_prose):
+            markers = ()
+    while (marker := (yield from cursor.until(reply.content, *markers))) and calls:
+        yield from attempt(calls.read(cursor, reply), cursor, reply, marker)

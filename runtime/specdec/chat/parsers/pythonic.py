@@ -1,0 +1,67 @@
+"""Calls as Python writes them, `[name(key="value"), ...]`: LFM2, OLMo 3, and Llama if its template asks."""
+
+from specdec.chat.parsers.cursor import Cursor, Reading
+from specdec.chat.parsers.form import NAME, CallForm, Calls, attempt
+from specdec.chat.parsers.lark import SPACE, Lark, literal
+from specdec.chat.parsers.reply import Reply
+from specdec.chat.parsers.tools import Schema, Tool
+from specdec.chat.parsers.values import read_members
+
+LFM_SIGNS = ("<|tool_call_start|>", "<|tool_list_start|>", "List of tools: [")
+OLMO_OPENER = "<function_calls>"
+
+
+class PythonicCalls(CallForm):
+    bare = ("[",)
+    inner = ("<|tool_call_end|>", "<|python_end|>", "</function_calls>")
+
+    def __init__(self, template: str) -> None:
+        self.opener, self._closer = "", ""
+        if any(sign in template for sign in LFM_SIGNS):
+            self.opener, self._closer = "<|tool_call_start|>", "<|tool_call_end|>"
+        elif OLMO_OPENER in template:  # a call on each line, and no brackets
+            self.opener, self._closer = OLMO_OPENER, "</function_calls>"
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return ("<|tool_call_start|>", "<|python_start|>", OLMO_OPENER)
+
+    def bare_starts(self, name: str) -> tuple[str, ...]:
+        return () if self.opener == OLMO_OPENER else (f"[{name}(",)
+
+    def read(self, cursor: Cursor, reply: Reply) -> Reading[None]:
+        yield from cursor.take("[")
+        yield from _read_call(cursor, reply)
+        while not (yield from cursor.take("]", *self.inner)):
+            if not (yield from attempt(_read_call(cursor, reply), cursor, reply)):
+                return
+        yield from cursor.take(*self.inner)
+
+    def write(self, calls: Calls) -> str:
+        texts = (f"{name}({', '.join(f'{k}={v!r}' for k, v in values.items())})" for name, values in calls)
+        body = "\n".join(texts) if self.opener == OLMO_OPENER else f"[{', '.join(texts)}]"
+        return self.opener + body + self._closer
+
+    def call_rule(self, lark: Lark, tool: Tool) -> str:
+        def member(key: str, schema: Schema) -> str:
+            single_quoted = r" | /'([^'\\\n]|\\[^\n])*'/" if schema.is_text() else ""
+            return f'{key} "=" ({lark.python_or_json(schema)}{single_quoted})'
+
+        arguments = lark.arguments(tool, member, f'"," {SPACE}')
+        return f'{literal(tool.name + "(")} {arguments} ")"'
+
+    def calls_rule(self, lark: Lark, call: str, parallel: bool) -> str:
+        if self.opener == OLMO_OPENER:
+            return f"{call} {f'({SPACE} {call})*' if parallel else ''} {lark.markup(self._closer)}"
+        more = f'("," {SPACE} {call})*' if parallel else ""
+        closer = lark.markup(self._closer) if self._closer else f"({lark.markup('<|python_end|>')})?"
+        return f'"[" {call} {more} "]" {closer}'
+
+
+def _read_call(cursor: Cursor, reply: Reply) -> Reading[None]:
+    yield from cursor.space()
+    tool = reply.tool((yield from cursor.run(NAME)))
+    yield from cursor.expect("(")
+    reply.begin_call(tool)
+    yield from read_members(cursor, reply.arguments, tool.parameters, ")")
+    yield from cursor.take(",")

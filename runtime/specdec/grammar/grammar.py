@@ -1,0 +1,348 @@
+"""Structured output: which tokens may come next, with rollback, and within limits of time and memory.
+
+llguidance does the matching, in other processes. worker.py says why.
+"""
+
+import importlib.util
+import json
+import os
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specdec.errors import InvalidRequest, Overloaded
+from specdec.grammar.json_schema import name_keyword, prepare_schema
+from specdec.grammar.json_schema.rewrite import UNIQUE
+from specdec.grammar.json_schema.unique import Pieces, UniqueItems
+from specdec.grammar.process import Worker, WorkerLost, start_worker
+from specdec.grammar.worker import MEMORY
+from specdec.tokenizer.tokenizer import Tokenizer
+
+MAX_GRAMMAR_LENGTH = 100_000
+"""Characters in a schema, a regex or a grammar."""
+MAX_SCHEMA_DEPTH = 64
+
+# All times are processor time, so that a busy machine fails no request.
+COMPILE_SECONDS = 2.0
+QUICK_COMPILE_SECONDS = 0.2
+MAX_SLOW_COMPILES = 2
+"""Compiles at once that may go on past the quick time. Each holds its caller's thread."""
+STEP_SECONDS = 0.2
+"""The most that one mask may take."""
+SECONDS_PER_TOKEN = 0.02
+"""The most that masks may take on average. What one leaves unused is saved, up to STEP_SECONDS."""
+_SMALL_VOCABULARY = 50_000  # a mask may visit every token, so a larger vocabulary gets more in proportion
+
+_CHECKPOINT_SECONDS = 0.1  # the most work that is done again after a worker is lost
+_LOAD_SECONDS = 60.0
+_MAX_COMPILES = 4
+_KEPT_GRAMMARS = 8
+_KEPT_MASKS = 64  # more than one round's positions, so that draft and target compute each mask once
+
+
+class _Compiled(NamedTuple):
+    worker: Worker
+    """Stays at the grammar's start. Each request steps through a fork of it."""
+    first_mask: tuple[bytes, bool]
+    unique: tuple[dict[str, Any], Pieces] | None = None
+    """A prepared schema that has "uniqueItems", and what it takes to check them."""
+
+
+class _Cursor:
+    """A worker that follows one request's tokens, and a checkpoint to go on from when the worker fails."""
+
+    def __init__(self, start: Worker) -> None:
+        self._checkpoint = start
+        self._worker: Worker | None = None
+        self._checkpoint_length = self._worker_length = 0  # how many of the request's tokens each has
+        self._since_checkpoint = 0.0
+
+    def mask(self, tokens: list[int], seconds: float) -> tuple[tuple[bytes, bool], float]:
+        """The mask after `tokens`, and the time that it took."""
+        worker, keep = self._worker, self._worker_length
+        self._worker = None  # until it has answered: llguidance does not recover from an error
+        if worker is None:
+            worker, keep = self._checkpoint.fork(), self._checkpoint_length
+            if keep < len(tokens) - 1:  # catching up is not charged to this mask
+                worker.call("move", keep, tokens[keep:-1], seconds=_CHECKPOINT_SECONDS + STEP_SECONDS)
+                keep = len(tokens) - 1
+        mask, used = worker.call("mask", keep, tokens[keep:], seconds=seconds)
+        self._worker, self._worker_length = worker, len(tokens)
+        self._since_checkpoint += used
+        if self._since_checkpoint > _CHECKPOINT_SECONDS:
+            self._checkpoint, self._checkpoint_length = worker.fork(), len(tokens)
+            self._since_checkpoint = 0.0
+        return mask, used
+
+    def rewind(self, length: int) -> None:
+        self._worker_length = min(self._worker_length, length)
+        self._checkpoint_length = min(self._checkpoint_length, length)
+
+
+class Grammar:
+    """One request's place in its grammar. It holds up to two processes until it is closed or dropped.
+
+    A dead end or a passed limit raises InvalidRequest from `mask`, `allows` and `forced`, there and at every
+    later position. Rewinding to an earlier position undoes it.
+    """
+
+    def __init__(self, compiled: _Compiled, vocab_size: int, end_tokens: Sequence[int]) -> None:
+        self._cursor: _Cursor | None = _Cursor(compiled.worker)
+        self._vocab_size = vocab_size
+        self._end_tokens = [token for token in end_tokens if 0 <= token < vocab_size]
+        self._length = 0  # tokens advanced
+        self._tokens: list[int] = []  # those before the first end token: the matcher sees no others
+        # For each position: the seconds that its mask may take, and that it took.
+        self._allowed, self._used = [STEP_SECONDS], [0.0]
+        self._per_token = min(SECONDS_PER_TOKEN * max(vocab_size / _SMALL_VOCABULARY, 1), STEP_SECONDS)
+        self._failure: tuple[int, str] | None = None  # the position and the message
+        self._unique = None if compiled.unique is None else UniqueItems(*compiled.unique)
+        self._masks = {0: self._unpack(*compiled.first_mask)}
+
+    def mask(self) -> NDArray[np.bool_]:
+        """[vocab_size], read-only: True for the tokens that may come next."""
+        if self._failure is not None:
+            raise InvalidRequest(self._failure[1])
+        if (mask := self._masks.get(self._length)) is None:
+            try:
+                mask = self._masks[self._length] = self._compute_mask()
+            except InvalidRequest as error:
+                self._failure = self._length, str(error)
+                raise
+        return mask
+
+    def allows(self, token: int) -> bool:
+        # Not the matcher's own test, which is laxer than its mask where the grammar forces text.
+        return 0 <= token < self._vocab_size and bool(self.mask()[token])
+
+    def forced(self) -> int | None:
+        """The next token, if no other is allowed."""
+        mask = self.mask()
+        return int(mask.argmax()) if np.count_nonzero(mask) == 1 else None
+
+    def advance(self, token: int) -> None:
+        """Only notes the token. The matcher reads it when the next mask is wanted."""
+        if len(self._tokens) == self._length and token not in self._end_tokens:
+            self._tokens.append(int(token))
+        self._length += 1
+        left = max(self._allowed[-1] - self._used[-1], 0)
+        self._allowed.append(min(left + self._per_token, STEP_SECONDS))
+        self._used.append(0.0)
+        self._masks.pop(self._length - _KEPT_MASKS, None)
+
+    def rewind(self, length: int) -> None:
+        """Go back to where `length` tokens had been advanced."""
+        if not 0 <= length <= self._length:
+            raise ValueError(f"cannot rewind a grammar from {self._length} tokens to {length}")
+        for position in range(length + 1, self._length + 1):
+            self._masks.pop(position, None)
+        if self._failure is not None and length < self._failure[0]:
+            self._failure = None
+        del self._tokens[length:], self._allowed[length + 1 :], self._used[length + 1 :]
+        if self._cursor is not None:
+            self._cursor.rewind(length)
+        if self._unique is not None:
+            self._unique.rewind(length)
+        self._length = length
+
+    def close(self) -> None:
+        """Give up the processes and the masks, when the request has ended."""
+        self._cursor = self._unique = None
+        self._masks.clear()
+
+    def _compute_mask(self) -> NDArray[np.bool_]:
+        if self._cursor is None:
+            raise InvalidRequest("The grammar's request has ended. Start a new one.")
+        if len(self._tokens) < self._length:
+            return self._unpack(b"", may_end=True)
+        try:
+            mask, self._used[-1] = self._cursor.mask(self._tokens, self._allowed[-1])
+        except ValueError as error:
+            raise _refusal("The grammar", str(error)) from None
+        except WorkerLost:
+            raise InvalidRequest(
+                f"The grammar is too costly to follow after {self._length} tokens. The limits are "
+                f"{STEP_SECONDS * 1000:g} ms for a token, {self._per_token * 1000:.0f} ms on average and "
+                f"{MEMORY >> 20} MB. Simplify it."
+            ) from None
+        return self._unpack(*mask)
+
+    def _unpack(self, bits: bytes, may_end: bool) -> NDArray[np.bool_]:
+        packed = np.frombuffer(bits.ljust(self._vocab_size // 8 + 1, b"\0"), np.uint8)
+        mask = np.unpackbits(packed, count=self._vocab_size, bitorder="little").view(np.bool_)
+        mask[self._end_tokens] = may_end
+        if not mask.any():
+            raise InvalidRequest("The grammar allows no token of this model here. Loosen it.")
+        if self._unique is not None and not may_end:
+            mask[self._unique.repeats(self._tokens, mask)] = False
+            if not mask.any():
+                raise InvalidRequest(
+                    'The model began to repeat an item of an array with "uniqueItems", and the schema leaves '
+                    "no other way to end it. Try again, or take that keyword out."
+                )
+        mask.flags.writeable = False
+        return mask
+
+
+@dataclass
+class _CacheEntry:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    """Held while compiling, so that equal requests share one compile."""
+    outcome: _Compiled | str | None = None
+    """A string is the message of a refusal."""
+
+
+class Grammars:
+    """Compiles grammars for one model, from any thread. Costs nothing until the first one."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._end_tokens = list(end_tokens)
+        self._reset()
+
+    @cached_property
+    def _pieces(self) -> Pieces:
+        known = min(self._vocab_size, self._tokenizer.vocab_size)
+        return Pieces([*map(self._tokenizer.token_bytes, range(known)), *[b""] * (self._vocab_size - known)])
+
+    def compile(
+        self,
+        *,
+        json_schema: Mapping[str, Any] | str | None = None,
+        regex: str | None = None,
+        grammar: str | None = None,
+    ) -> Grammar:
+        """Give one of a JSON schema, a regex in Rust's syntax, or a grammar in Lark or GBNF."""
+        if importlib.util.find_spec("llguidance") is None:
+            raise InvalidRequest(
+                "Structured output needs the json extra (llguidance): pip install 'specdec-onnx[json]'."
+            )
+        if sum(rule is not None for rule in (json_schema, regex, grammar)) != 1:
+            raise InvalidRequest("Give exactly one of json_schema, regex and grammar.")
+        if not self._end_tokens:
+            raise InvalidRequest(
+                "Structured output needs a model with an end token, and this one names none."
+            )
+        name = "json_schema" if json_schema is not None else "regex" if regex is not None else "grammar"
+        try:
+            text = (
+                _bounded(name, regex or grammar or "") if json_schema is None else _schema_text(json_schema)
+            )
+        except (ValueError, TypeError, RecursionError) as error:
+            raise _refusal(name, str(error)) from error
+        return Grammar(self._cached(name, text), self._vocab_size, self._end_tokens)
+
+    def close(self) -> None:
+        """End the processes that no `Grammar` uses. A later `compile` starts anew."""
+        self._reset()
+
+    def _reset(self) -> None:
+        self._pid = os.getpid()
+        self._cache: OrderedDict[tuple[str, str], _CacheEntry] = OrderedDict()
+        self._vocabulary: Worker | None = None
+        self._cache_lock, self._vocabulary_lock = threading.Lock(), threading.Lock()
+        self._quick_compiles = threading.Semaphore(_MAX_COMPILES)
+        self._slow_compiles = threading.Semaphore(MAX_SLOW_COMPILES)
+
+    def _cached(self, name: str, text: str) -> _Compiled:
+        if self._pid != os.getpid():  # after a fork, the workers and the locks are the parent's
+            self._reset()
+        with self._cache_lock:
+            entry = self._cache[name, text] = self._cache.pop((name, text), _CacheEntry())
+            if len(self._cache) > _KEPT_GRAMMARS:
+                self._cache.popitem(last=False)
+        with entry.lock:
+            outcome = entry.outcome
+            if outcome is None or (isinstance(outcome, _Compiled) and not outcome.worker.alive()):
+                outcome = entry.outcome = self._compile(name, text)
+        if isinstance(outcome, str):
+            raise InvalidRequest(outcome)
+        return outcome
+
+    def _compile(self, name: str, text: str) -> _Compiled | str:
+        """Every grammar gets a short try. Few at once get a long one, so costly ones hold few threads."""
+        with self._quick_compiles:
+            if outcome := self._try_compile(name, text, QUICK_COMPILE_SECONDS):
+                return outcome
+        if not self._slow_compiles.acquire(blocking=False):
+            raise Overloaded(f"{name} is slow to compile, and so are others now. Try again, or simplify it.")
+        try:
+            return self._try_compile(name, text, COMPILE_SECONDS) or (
+                f"{name} is too costly to compile: it takes more than {COMPILE_SECONDS:g} s or "
+                f"{MEMORY >> 20} MB, or chains too many rules or references. Simplify it."
+            )
+        finally:
+            self._slow_compiles.release()
+
+    def _try_compile(self, name: str, text: str, seconds: float) -> _Compiled | str | None:
+        """None if it passes a limit."""
+        source, unique = text, None
+        if name == "json_schema":
+            try:
+                prepared = prepare_schema(json.loads(text), whole_answer=True)
+            except InvalidRequest as error:
+                return str(error)
+            source = json.dumps(prepared)
+            unique = (prepared, self._pieces) if UNIQUE in source else None
+        try:
+            worker = self._loaded_vocabulary().fork()
+            return _Compiled(worker, worker.call("compile", name, source, seconds=seconds)[0], unique)
+        except ValueError as error:
+            reason = name_keyword(str(error), json.loads(text)) if name == "json_schema" else str(error)
+            return str(_refusal(name, reason))
+        except WorkerLost:
+            return None
+
+    def _loaded_vocabulary(self) -> Worker:
+        with self._vocabulary_lock:
+            if self._vocabulary is None or not self._vocabulary.alive():
+                worker, tokenizer = start_worker(), self._tokenizer.backend.to_str()
+                size = max(self._vocab_size, self._tokenizer.vocab_size)
+                try:
+                    worker.call("load", tokenizer, size, self._end_tokens, seconds=_LOAD_SECONDS)
+                except ValueError as error:
+                    raise InvalidRequest(
+                        f"Structured output does not work with this model's tokenizer: {str(error)[:200]!r}."
+                    ) from None
+                except WorkerLost:
+                    raise InvalidRequest(
+                        "The process for structured output ended as it started. Check that memory is free, "
+                        "and that sys.executable is a Python that can import llguidance."
+                    ) from None
+                self._vocabulary = worker
+            return self._vocabulary
+
+
+def _bounded(name: str, text: str) -> str:
+    if len(text) > MAX_GRAMMAR_LENGTH:
+        raise InvalidRequest(f"{name} has {len(text)} characters. The limit is {MAX_GRAMMAR_LENGTH}.")
+    return text
+
+
+def _schema_text(schema: Mapping[str, Any] | str) -> str:
+    text = _bounded("json_schema", schema if isinstance(schema, str) else json.dumps(dict(schema)))
+    level = [json.loads(text)]
+    for _ in range(MAX_SCHEMA_DEPTH + 1):
+        containers = [
+            node.values() if isinstance(node, dict) else node for node in level if type(node) in (dict, list)
+        ]
+        level = [child for container in containers for child in container]
+    if containers:
+        raise InvalidRequest(
+            f"json_schema is nested more than {MAX_SCHEMA_DEPTH} deep. Flatten it with $ref."
+        )
+    return text
+
+
+def _refusal(name: str, reason: str) -> InvalidRequest:
+    reason = reason.partition("<backtrace>")[0]
+    reason = re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", reason.replace("<non-verbose/>", "")[:300]).strip(" .")
+    return InvalidRequest(f"{name} cannot be used: {reason}. Correct or simplify it.")

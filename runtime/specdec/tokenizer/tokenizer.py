@@ -1,0 +1,246 @@
+"""A tokenizer folder in the layout of `save_pretrained`, giving the ids that transformers gives."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from specdec.chat.control import ControlTokens, Marked
+from specdec.chat.messages import Messages
+from specdec.chat.parsers import ParserNames
+from specdec.chat.templates import ChatPrompt, ChatTemplates, find_templates
+from specdec.errors import BundleError, InvalidRequest
+from specdec.files import read_json, read_text
+
+_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_ADDS_BOS = {"Llama", "CodeLlama", "Gemma", "Cohere", "GPTNeoX"}
+"""transformers' classes that let `add_bos_token` and `add_eos_token` overrule tokenizer.json."""
+
+_LONG_TEXT = 20_000
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level BPE writes a printable Latin-1 byte as itself, and the other 68 as the characters from 256 up.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, templates: ChatTemplates, eos: str | None) -> None:
+        self.backend = backend
+        self.end_token: int | None = backend.token_to_id(eos) if eos else None
+        self._templates = templates
+        added = backend.get_added_tokens_decoder()
+        self._added: dict[int, str] = {id_: token.content for id_, token in added.items()}
+        self.added_ids = {text: id_ for id_, text in self._added.items()}
+        self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        self.vocab_size: int = max(backend.get_vocab_size(False), max(added, default=0) + 1)
+        self._bytes: dict[int, bytes] = {}
+        self._decoder = backend.decoder
+        steps = self._decoder.__getstate__() if self._decoder else b""
+        self._byte_level = b'"ByteLevel"' in steps
+        self._byte_fallback = b'"ByteFallback"' in steps
+        self.drops_first_space: bool = not self._decoder or any(
+            self._decoder.decode([word]) == "a" != self._decoder.decode(["b", word])[1:]
+            for word in ("▁a", "a")
+        )
+        """SentencePiece puts a space before a text when it encodes, and takes it off when it decodes."""
+
+    @classmethod
+    def load(
+        cls,
+        folder: str | os.PathLike[str],
+        chat_template: str | os.PathLike[str] | None = None,
+        parsers: ParserNames | None = None,
+    ) -> "Tokenizer":
+        """`chat_template` is a file whose template replaces those of the folder."""
+        folder = Path(folder)
+        replaced = None if chat_template is None else {"default": read_text(chat_template)}
+        if replaced:
+            ChatTemplates(replaced, {}).template("default")  # a broken one is refused now, not at each chat
+        try:
+            backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
+            config = _read_config(folder)
+            named = _named_tokens(config)
+            _apply_config(backend, config, named)
+            templates = ChatTemplates(replaced or find_templates(folder, config), named, parsers)
+            return cls(backend, templates, named.get("eos_token"))
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # tokenizers raises bare Exceptions, and its panics are not even that
+            raise BundleError(
+                f"Cannot load the tokenizer in {str(folder)!r}: {str(error)[:200]!r}. "
+                "It needs a sound tokenizer.json, as transformers' save_pretrained writes it."
+            ) from error
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._templates.sources)
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        return self._templates.takes_tools
+
+    @cached_property
+    def max_token_length(self) -> int:
+        """Characters that one token can span. A normaliser such as NFC may first join up to four into one."""
+        longest: int = max(map(len, self.backend.get_vocab()), default=1)
+        return longest * (4 if self.backend.normalizer else 1)
+
+    def agrees_with(self, other: "Tokenizer") -> bool:
+        """Whether ids mean the same to both. Added tokens may differ: tuning often names spare ones."""
+        spare = self._added.keys() | other._added.keys()
+        mine, theirs = (
+            {piece: id_ for piece, id_ in tokenizer.backend.get_vocab().items() if id_ not in spare}
+            for tokenizer in (self, other)
+        )
+        return mine == theirs
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequest(
+                f"The prompt is not valid Unicode: it holds the lone surrogate {text[error.start]!a}. "
+                "Check the encoding of its source."
+            ) from error
+        try:
+            if len(text) > _LONG_TEXT:  # only the batch call lets other threads run meanwhile
+                return list(
+                    self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+                )
+            return list(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        except Exception as error:
+            raise InvalidRequest(f"The tokenizer cannot encode this prompt: {str(error)[:200]!r}.") from error
+
+    def chat_prompt(
+        self,
+        messages: Messages,
+        tools: Messages | None = None,
+        template_args: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+    ) -> ChatPrompt:
+        return self._templates.prompt(messages, tools, template_args, self._control, reasoning_effort)
+
+    def encode_marked(self, text: Marked) -> list[int]:
+        """The ids of a rendered chat. Its only control tokens are those that the template wrote."""
+        ids = self.encode(text.plain, add_special_tokens=False)  # a template writes its own BOS
+        return ids if self._control.are_the_templates(ids, text) else self._control.encode(text)
+
+    @cached_property
+    def _control(self) -> ControlTokens:
+        named = dict(self._templates.special_tokens)
+        unknown = named.pop("unk_token", None)
+        source = "\n".join(self._templates.sources.values())
+        return ControlTokens(self.backend, source, None if unknown in named.values() else unknown)
+
+    def render_chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Messages | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> str:
+        return self.chat_prompt(messages, tools, template_args).text.plain
+
+    def encode_chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Messages | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        return self.encode_marked(self.chat_prompt(messages, tools, template_args).text)
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
+        """The text of `ids`, taken as the start of a text. Broken UTF-8 becomes U+FFFD."""
+        skipped = self.special_ids if skip_special_tokens else ()
+        text = b"".join(self.token_bytes(id_) for id_ in ids if id_ not in skipped).decode(errors="replace")
+        return text.removeprefix(" ") if self.drops_first_space else text
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text. Nothing, for the spare ids of a padded vocabulary."""
+        if (known := self._bytes.get(token)) is None:
+            known = self._bytes[token] = self._spell(int(token))
+        return known
+
+    def _spell(self, token: int) -> bytes:
+        piece: str | None = self.backend.id_to_token(token) if 0 <= token < 1 << 32 else None
+        if piece is None:
+            return b""
+        if self._byte_level:
+            is_coded = token not in self._added and all(character in _BYTE_OF for character in piece)
+            return bytes(_BYTE_OF[character] for character in piece) if is_coded else piece.encode()
+        if self._byte_fallback and (match := _FALLBACK_BYTE.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        # After another token, so that the decoder treats a leading space as it would in mid-text.
+        text: str = self._decoder.decode(["a", piece])[1:] if self._decoder else " " + piece
+        return text.encode()
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    config, older = (
+        read_json(path) if path.is_file() else {}
+        for path in (folder / "tokenizer_config.json", folder / "special_tokens_map.json")
+    )
+    return older | config if "added_tokens_decoder" in config else config | older
+
+
+def _named_tokens(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The special tokens that a template sees as variables."""
+
+    def text(token: Any) -> str:
+        return str(token["content"] if isinstance(token, dict) else token)
+
+    named: dict[str, Any] = {name: text(config[name]) for name in _NAMED_TOKENS if config.get(name)}
+    extra, unnamed = config.get("extra_special_tokens"), config.get("additional_special_tokens")
+    if isinstance(extra, dict):
+        named |= {name: text(token) for name, token in extra.items()}
+    else:  # transformers 5 keeps the unnamed ones under this key
+        unnamed = unnamed or extra
+    if unnamed:
+        named["additional_special_tokens"] = [text(token) for token in unnamed]
+    return named
+
+
+def _apply_config(backend: tokenizers.Tokenizer, config: Mapping[str, Any], named: Mapping[str, Any]) -> None:
+    """Make the changes that transformers makes to tokenizer.json when it loads it."""
+    backend.no_truncation()  # left over from training, these would cut or pad prompts unasked
+    backend.no_padding()
+    backend.encode_special_tokens = bool(config.get("split_special_tokens"))
+
+    special = [name for value in named.values() for name in ([value] if isinstance(value, str) else value)]
+    known = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+    listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+    wanted = {
+        entry["content"]: tokenizers.AddedToken(
+            entry["content"], **{f: entry[f] for f in _TOKEN_FLAGS if f in entry}
+        )
+        for _, entry in listed
+    }
+    for content in special:
+        if content not in known or content in wanted:
+            wanted.setdefault(content, tokenizers.AddedToken(content, special=True)).special = True
+    backend.add_tokens(
+        [token for content, token in wanted.items() if repr(known.get(content)) != repr(token)]
+    )
+
+    if backend.pre_tokenizer and json.loads(backend.pre_tokenizer.__getstate__())["type"] == "ByteLevel":
+        backend.pre_tokenizer.add_prefix_space = bool(config.get("add_prefix_space"))
+
+    family = str(config.get("tokenizer_class")).removesuffix("Fast").removesuffix("Tokenizer")
+    if family in _ADDS_BOS and "add_bos_token" in config:
+        ends = {end: named.get(f"{end}_token") for end in ("bos", "eos") if config.get(f"add_{end}_token")}
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single=[piece for piece in (ends.get("bos"), "$A", ends.get("eos")) if piece],
+            special_tokens=[(piece, backend.token_to_id(piece)) for piece in set(ends.values()) if piece],
+        )
