@@ -1,12 +1,11 @@
-"""The options of one request. They validate themselves."""
+"""The options of one request. declaration.py says what is derived from them."""
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
+from specdec.declaration import check_number, check_options, declared_options, option
 from specdec.errors import InvalidRequest
 
 if TYPE_CHECKING:
@@ -19,6 +18,8 @@ Speculate = Literal["auto", "off", "draft", "lookup"] | str
 """Or the name of any other drafter."""
 
 REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+_MODELS_OWN = "Default: the model's own."
 
 MAX_DRAFT_TOKENS = 31
 MAX_LOGPROBS = 20
@@ -41,88 +42,117 @@ class SamplingDefaults:
     repetition_penalty: float | None = None
 
 
-class RequestOptions(TypedDict, total=False):
-    """The keyword arguments of `Engine.generate` and its kin. docs/python.md explains each."""
-
-    max_tokens: int | None
-    min_tokens: int | None
-    ignore_eos: bool | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    logit_bias: Mapping[int, float] | None
-    seed: int | None
-    choice: int
-    stop: str | Sequence[str] | None
-    speculate: Speculate
-    draft_tokens: int | None
-    timeout: float | None
-    logprobs: int | None
-    prompt_logprobs: int | None
-    json_schema: Mapping[str, Any] | str | None
-    regex: str | None
-    grammar: str | None
-    tools: Sequence[Mapping[str, Any]] | None
-    tool_choice: str | None
-    parallel_tool_calls: bool | None
-    reasoning_effort: str | None
-    reasoning_budget: int | None
-    continue_final_message: bool | None
-    template_args: Mapping[str, Any] | None
-    cache_key: str | None
-    group: str | None
-    prediction: str | None
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
-    """A request's options with every gap filled."""
+    """The keyword arguments of `Engine.generate`, checked, with defaults for those that were left out."""
 
-    max_tokens: int | None = None
-    min_tokens: int = 0
-    ignore_eos: bool = False
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] | None = None
-    seed: int | None = None
-    choice: int = 0
-    stop: Sequence[str] = ()
-    speculate: Speculate = "auto"
-    draft_tokens: int | None = None
-    timeout: float | None = None
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    json_schema: Mapping[str, Any] | str | None = None
-    regex: str | None = None
-    grammar: str | None = None
-    tools: Sequence[Mapping[str, Any]] | None = None
-    tool_choice: str = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
-    reasoning_budget: int | None = None
-    continue_final_message: bool = False
-    template_args: Mapping[str, Any] | None = None
-    cache_key: str | None = None
-    group: str | None = None
-    prediction: str | None = None
+    max_tokens: int | None = option(None, "Most new tokens. Default: the context that is left.")
+    min_tokens: int = option(0, "No end token comes before so many others.", server_field="min_tokens")
+    ignore_eos: bool = option(False, "Go on past end tokens.", server_field="ignore_eos")
+    temperature: float = option(0.0, f"0 is greedy. {_MODELS_OWN}", high=1e6, server_field="temperature")
+    top_k: int = option(0, f"Keep the K likeliest tokens. {_MODELS_OWN}", server_field="top_k")
+    top_p: float = option(
+        1.0, f"Keep the likeliest tokens that together reach P. {_MODELS_OWN}", high=1, server_field="top_p"
+    )
+    min_p: float = option(
+        0.0,
+        f"Keep the tokens at least P times as likely as the best. {_MODELS_OWN}",
+        high=1,
+        server_field="min_p",
+    )
+    repetition_penalty: float = option(
+        1.0,
+        f"Above 1, discourage tokens of the prompt and the answer. {_MODELS_OWN}",
+        low=0.001,
+        high=1000,
+        server_field="repetition_penalty",
+    )
+    presence_penalty: float = option(
+        0.0,
+        "Lower the logit of each token in the answer by this.",
+        low=-2,
+        high=2,
+        server_field="presence_penalty",
+    )
+    frequency_penalty: float = option(
+        0.0,
+        "Lower a token's logit by this for each time that it is in the answer.",
+        low=-2,
+        high=2,
+        server_field="frequency_penalty",
+    )
+    seed: int | None = option(
+        None, "The same seed gives the same text.", low=-(2**63), high=2**64 - 1, server_field="seed"
+    )
+    choice: int = option(0, "Which of several samples of one seed this is.", high=2**31)
+    logit_bias: Mapping[int, float] | None = option(
+        None, "Add to a token's logit.", expected="a dict from token id to bias", syntax="biases"
+    )
+    stop: Sequence[str] = option(
+        (), "End the answer before this text.", expected="a string or a list of strings"
+    )
+    speculate: Speculate = option(
+        "auto",
+        "Which drafter proposes tokens.",
+        expected="auto, off or the name of a drafter",
+        flag_choices=("auto", "off", "draft", "head", "lookup", "prediction"),
+        server_field="speculate",
+    )
+    draft_tokens: int | None = option(
+        None,
+        "Draft tokens in each round. Default: the planner chooses.",
+        high=MAX_DRAFT_TOKENS,
+        server_field="draft_tokens",
+    )
+    prediction: str | None = option(None, "Text that the answer will resemble.", syntax="file contents")
+    timeout: float | None = option(None, "End a request after this many seconds.", high=1e9)
+    logprobs: int | None = option(
+        None, "Give each token's log probability, and those of the N likeliest.", high=MAX_LOGPROBS
+    )
+    prompt_logprobs: int | None = option(
+        None, "Give such log probabilities for the tokens of the prompt.", high=MAX_LOGPROBS
+    )
+    json_schema: Mapping[str, Any] | str | None = option(
+        None, "The answer follows this schema.", expected="a dict or JSON text", syntax="json"
+    )
+    regex: str | None = option(None, "The answer matches this expression.", server_field="regex")
+    grammar: str | None = option(
+        None, "The answer follows this grammar.", syntax="lark", server_field="grammar"
+    )
+    tools: Sequence[Mapping[str, Any]] | None = option(
+        None, "The tools that the model may call.", expected="a list of tool descriptions", syntax="json"
+    )
+    tool_choice: str = option(
+        "auto",
+        "auto, none, required, or the name of a tool.",
+        expected='"auto", "none", "required" or the name of a tool',
+    )
+    parallel_tool_calls: bool = option(True, "Allow several calls in one answer.")
+    reasoning_effort: str | None = option(
+        None, f"How much the model reasons. {_MODELS_OWN}", choices=REASONING_EFFORTS
+    )
+    reasoning_budget: int | None = option(
+        None, "Most tokens of reasoning before the answer.", high=2**31, server_field="reasoning_budget"
+    )
+    continue_final_message: bool = option(False, "Go on with the last message's text.")
+    template_args: Mapping[str, Any] | None = option(
+        None, "More variables for the chat template.", syntax="json", server_field="chat_template_kwargs"
+    )
+    cache_key: str | None = option(
+        None,
+        "Share cached prefixes and earlier answers only within this key.",
+        server_field="prompt_cache_key",
+    )
+    group: str | None = option(None, "Requests with the same name share one group's part of the engine.")
     predicted: "Prediction | None" = None
     """`prediction` in the target's tokens. Request validation fills it in."""
 
     @classmethod
-    def resolve(cls, given: RequestOptions, defaults: SamplingDefaults) -> "Options":
+    def resolve(cls, given: "RequestOptions", defaults: SamplingDefaults) -> "Options":
         """Fill what the caller left out from the model's generation config."""
-        if unknown := sorted(given.keys() - RequestOptions.__annotations__.keys()):
-            known = ", ".join(RequestOptions.__annotations__)
-            raise InvalidRequest(f"There is no option {unknown[0]!r}. The options are {known}.")
+        known = declared_options(Options)
+        if unknown := sorted(given.keys() - known.keys()):
+            raise InvalidRequest(f"There is no option {unknown[0]!r}. The options are {', '.join(known)}.")
         values: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         inherited = {name: value for name, value in dataclasses.asdict(defaults).items() if value is not None}
         if inherited.pop("do_sample") or values.keys() & {"temperature", "top_k", "top_p", "min_p"}:
@@ -138,29 +168,9 @@ class Options:
         return self.temperature < MIN_TEMPERATURE or self.top_k == 1
 
     def __post_init__(self) -> None:
-        check_number("max_tokens", self.max_tokens, 0, whole=True)
-        most = math.inf if self.max_tokens is None else self.max_tokens
-        check_number("min_tokens", self.min_tokens, 0, most, whole=True)
-        check_number("prompt_logprobs", self.prompt_logprobs, 0, MAX_LOGPROBS, whole=True)
-        check_number("temperature", self.temperature, 0, 1e6)
-        check_number("top_k", self.top_k, 0, whole=True)
-        check_number("top_p", self.top_p, 0, 1)
-        check_number("min_p", self.min_p, 0, 1)
-        check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
-        check_number("presence_penalty", self.presence_penalty, -2, 2)
-        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
-        check_number("seed", self.seed, -(2**63), 2**64 - 1, whole=True)
-        check_number("choice", self.choice, 0, 2**31, whole=True)
-        check_number("draft_tokens", self.draft_tokens, 0, MAX_DRAFT_TOKENS, whole=True)
-        check_number("timeout", self.timeout, 0, 1e9)
-        check_number("logprobs", self.logprobs, 0, MAX_LOGPROBS, whole=True)
-        check_number("reasoning_budget", self.reasoning_budget, 0, 2**31, whole=True)
-        self._check_types()
-        if self.reasoning_effort not in (None, *REASONING_EFFORTS):
-            known = ", ".join(REASONING_EFFORTS)
-            raise InvalidRequest(
-                f"reasoning_effort must be one of {known}, not {self.reasoning_effort!r:.40}."
-            )
+        check_options(self)
+        if self.max_tokens is not None:
+            check_number("min_tokens", self.min_tokens, 0, self.max_tokens, whole=True)
         self._check_stop()
         self._check_prediction()
         for token, bias in (self.logit_bias or {}).items():
@@ -172,29 +182,6 @@ class Options:
             raise InvalidRequest("tool_choice demands a call, but there are no tools. Give some.")
         if sum(rule is not None for rule in (self.json_schema, self.regex, self.grammar)) > 1:
             raise InvalidRequest("Give only one of json_schema, regex and grammar.")
-
-    def _check_types(self) -> None:
-        expected: dict[str, tuple[tuple[type, ...], str]] = {
-            "ignore_eos": ((bool,), "True or False"),
-            "logit_bias": ((Mapping,), "a dict from token id to bias"),
-            "stop": ((list, tuple), "a string or a list of strings"),
-            "json_schema": ((Mapping, str), "a dict or JSON text"),
-            "regex": ((str,), "a string"),
-            "grammar": ((str,), "a string"),
-            "tools": ((list, tuple), "a list of tool descriptions"),
-            "tool_choice": ((str,), '"auto", "none", "required" or the name of a tool'),
-            "parallel_tool_calls": ((bool,), "True or False"),
-            "continue_final_message": ((bool,), "True or False"),
-            "template_args": ((Mapping,), "a dict"),
-            "cache_key": ((str,), "a string"),
-            "speculate": ((str,), "auto, off or the name of a drafter"),
-            "group": ((str,), "a string"),
-            "prediction": ((str,), "a string"),
-        }
-        for name, (kinds, description) in expected.items():
-            value = getattr(self, name)
-            if value is not None and not isinstance(value, kinds):
-                raise InvalidRequest(f"{name} must be {description}, not {type(value).__name__}.")
 
     def _check_prediction(self) -> None:
         text = self.prediction or ""
@@ -216,15 +203,38 @@ class Options:
             raise InvalidRequest(f"Each entry of stop must be a string of 1 to {MAX_STOP_LENGTH} characters.")
 
 
-def check_number(
-    name: str, value: Any, low: float, high: float = math.inf, *, whole: bool = False, required: bool = False
-) -> None:
-    """Refuse a value that is not a number from `low` to `high`. None passes unless `required`."""
-    if value is None and not required:
-        return
-    is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
-    if not (is_number and low <= value <= high):
-        kind = "a whole number" if whole else "a number"
-        bounds = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
-        shown = "one so long" if isinstance(value, int) and value.bit_length() > 128 else f"{value!r:.40}"
-        raise InvalidRequest(f"{name} must be {kind} {bounds}, not {shown}.")
+class RequestOptions(TypedDict, total=False):
+    """The keywords of `Engine.generate`, where None is the default. tools/keywords.py writes this list."""
+
+    max_tokens: int | None
+    min_tokens: int | None
+    ignore_eos: bool | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    seed: int | None
+    choice: int | None
+    logit_bias: Mapping[int, float] | None
+    stop: Sequence[str] | None
+    speculate: Speculate | None
+    draft_tokens: int | None
+    prediction: str | None
+    timeout: float | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    json_schema: Mapping[str, Any] | str | None
+    regex: str | None
+    grammar: str | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | None
+    parallel_tool_calls: bool | None
+    reasoning_effort: str | None
+    reasoning_budget: int | None
+    continue_final_message: bool | None
+    template_args: Mapping[str, Any] | None
+    cache_key: str | None
+    group: str | None

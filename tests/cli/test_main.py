@@ -1,5 +1,4 @@
 import importlib
-import inspect
 import os
 import signal
 import subprocess
@@ -8,12 +7,12 @@ import sys
 import click
 import pytest
 
-from specdec import Engine
-from specdec.cli.common import ENGINE_FLAGS, Size
+from specdec.cli.flags import Size
 from specdec.cli.generate import generate
 from specdec.cli.main import COMMANDS
 from specdec.cli.terminal import inert
 from specdec.options import RequestOptions
+from specdec.settings import EngineOptions
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals, pipes or terminals as POSIX has them")
 
@@ -38,8 +37,8 @@ def test_every_listed_command_exists(cli, name):
 
 
 def test_every_option_of_the_library_has_a_flag():
-    assert set(inspect.signature(Engine.load).parameters) - set(ENGINE_FLAGS) == {"bundle", "max_queue"}
     flags = {option.name for option in generate.params}
+    assert set(EngineOptions.__annotations__) - flags == {"max_queue"}
     assert set(RequestOptions.__annotations__) - flags == {"choice", "group"}
 
 

@@ -9,7 +9,7 @@ import pytest
 import tiny
 from specdec import BundleError, ContextOverflow, Engine, InvalidRequest, ProviderError
 from specdec.bundle import SamplingDefaults
-from specdec.options import Options, RequestOptions
+from specdec.options import Options
 
 CHAT = [{"role": "user", "content": "Tell me about rivers."}]
 
@@ -194,7 +194,3 @@ def test_a_memory_limit_bounds_the_context(tiny_bundle):
 def test_options_left_out_come_from_the_generation_config(config, given, expected):
     options = Options.resolve(given, SamplingDefaults(**config))
     assert {name: getattr(options, name) for name in expected} == expected
-
-
-def test_the_typed_keywords_are_the_options():
-    assert RequestOptions.__annotations__.keys() == Options.__annotations__.keys() - {"predicted"}

@@ -14,6 +14,8 @@ import specdec
 import specdec_export
 from specdec.cli.main import COMMANDS, main
 from specdec.options import RequestOptions
+from specdec.server.protocols.fields import Body
+from specdec.settings import EngineOptions, EngineSettings
 from specdec_export.cli import main as export_main
 
 PINNED = Path(__file__).with_name("interface.txt")
@@ -45,6 +47,8 @@ def flags(name, command):
         words = [name, *parameter.opts, *parameter.secondary_opts]
         if isinstance(parameter.type, click.Choice):
             words.append("|".join(parameter.type.choices))
+        if parameter.envvar:
+            words.append(f"${parameter.envvar}")
         if parameter.multiple or parameter.nargs == -1:
             words.append("...")
         yield " ".join(words + ["(required)"] * parameter.required)
@@ -55,6 +59,9 @@ def interface():
         for name in package.__all__:
             yield from describe(f"{package.__name__}.{name}", getattr(package, name))
     yield from (f"request option {name}" for name in RequestOptions.__annotations__)
+    defaults = EngineSettings()
+    yield from (f"load option {name}={getattr(defaults, name)!r}" for name in EngineOptions.__annotations__)
+    yield from (f"server field {name}" for name in sorted(Body.model_fields))
     yield from flags("specdec", main)
     for name in COMMANDS:
         yield from flags(f"specdec {name}", main.get_command(click.Context(main), name))

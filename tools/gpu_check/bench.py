@@ -8,7 +8,8 @@ from typing import Any, cast
 from specdec import Engine
 from specdec.backend import PROVIDERS, LoadedModel, LoadSettings, load_decoder
 from specdec.bundle import Bundle, Precision, ProviderName
-from specdec.engine.loading import EngineSettings, Models, load_models
+from specdec.engine.loading import Models, load_models
+from specdec.settings import EngineSettings
 from specdec.tokenizer import Tokenizer
 from specdec_export.plan.builds import Build
 

@@ -23,13 +23,27 @@ from specdec.bench.summary import (
 )
 from specdec.bench.turns import WARM_UP, Mode, Run, take_turns
 from specdec.bench.worker import Loaded, Worker
-from specdec.cli.common import ENGINE_FLAGS, REQUEST_FLAGS, SAMPLING_FLAGS, check_request, find_bundle, gather
+from specdec.cli.common import PREFIX_CACHE_OPTIONS, check_request, find_bundle
+from specdec.cli.flags import ENGINE_FLAGS, REQUEST_FLAGS, gather
 from specdec.cli.terminal import inert, note, write
 from specdec.errors import InvalidRequest
 from specdec.options import Options, RequestOptions
 
 WITHOUT_MODEL = ("plain", "off", "lookup")
 """The modes that are the same for every bundle of one target."""
+
+_REQUEST_OPTIONS = (
+    "draft_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "seed",
+)
+"""The options of a request that a benchmark may set. Its modes and its prompts decide the rest."""
 
 
 @click.command()
@@ -50,8 +64,8 @@ WITHOUT_MODEL = ("plain", "off", "lookup")
     "--max-tokens", type=click.IntRange(2), default=96, show_default=True, help="New tokens a prompt."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the summary and every run as one JSON object.")
-@gather("request", {"draft_tokens": REQUEST_FLAGS["draft_tokens"]} | SAMPLING_FLAGS)
-@gather("load", ENGINE_FLAGS, without=("prefix_cache", "max_sequences"))
+@gather("request", {name: REQUEST_FLAGS[name] for name in _REQUEST_OPTIONS})
+@gather("load", ENGINE_FLAGS, without=(*PREFIX_CACHE_OPTIONS, "max_sequences", "max_queue"))
 def bench(
     bundles: tuple[str, ...],
     prompts: Path | None,

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from specdec.cli.common import ENGINE_FLAGS, find_bundle, gather
+from specdec.cli.common import PREFIX_CACHE_OPTIONS, find_bundle
+from specdec.cli.flags import ENGINE_FLAGS, gather
 from specdec.cli.terminal import inert
 from specdec.errors import SpecdecError
 
@@ -21,7 +22,7 @@ _INDENT = 27
 
 @click.command()
 @click.argument("bundle", required=False)
-@gather("load", ENGINE_FLAGS, without=("prefix_cache",))
+@gather("load", ENGINE_FLAGS, without=(*PREFIX_CACHE_OPTIONS, "max_queue"))
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def doctor(bundle: str | None, load: dict[str, Any], as_json: bool) -> None:
     """Check this machine, and a bundle on it.

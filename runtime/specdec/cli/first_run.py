@@ -17,9 +17,8 @@ from specdec.backend import PROVIDERS, LoadSettings, choose_provider
 from specdec.bundle import MANIFEST, Bundle
 from specdec.bundle.hub.download import HubId
 from specdec.cli.export_process import can_export, run_export
-from specdec.engine import Engine
-from specdec.engine.loading import EngineSettings
 from specdec.errors import BundleError
+from specdec.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
@@ -159,7 +158,7 @@ def _from_folder(name: str, load: dict[str, Any]) -> str:
 
 
 def _cached_export(key: str, load: dict[str, Any]) -> CachedExport:
-    EngineSettings(**(Engine.load.__kwdefaults__ or {}) | load)  # refuses a bad flag before the long wait
+    EngineSettings(**load)  # refuses a bad flag before the long wait
     provider = load.get("provider", "auto")
     if provider == "auto":
         provider = "cpu" if PROVIDERS["cuda"].obstacle() else "cuda"

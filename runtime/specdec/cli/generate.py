@@ -16,6 +16,7 @@ from specdec.cli.common import (
     request_options,
     wrap_prompt,
 )
+from specdec.cli.flags import REQUEST_FLAGS
 from specdec.cli.records import to_json, to_record
 from specdec.cli.requests_file import read_lines
 from specdec.cli.terminal import note, write
@@ -42,9 +43,11 @@ _EXCLUSIVE = (
 @click.option("--system", help="A system message to put before the prompt.")
 @click.option("--trace", is_flag=True, help="Colour each token by its origin, and show rejected guesses.")
 @click.option("--compare", is_flag=True, help="Then answer again without speculation, and show both speeds.")
-@click.option("--json", "as_json", is_flag=True, help="Print the whole result as one JSON object.")
-@click.option("--logprobs", type=int, help="With --json or --input: log probabilities, with the N likeliest.")
-@click.option("--prompt-logprobs", type=int, help="The same for the tokens of the prompt.")
+@click.option(
+    "--json", "as_json", is_flag=True, help="Print the whole result, logprobs too, as a JSON object."
+)
+@REQUEST_FLAGS["logprobs"]
+@REQUEST_FLAGS["prompt_logprobs"]
 @click.option(
     "--input",
     "input_file",

@@ -5,10 +5,11 @@ from typing import Any
 
 import click
 
-from specdec.cli.common import Size, engine_options, load_engine
+from specdec.cli.common import load_engine
+from specdec.cli.flags import ENGINE_FLAGS, Size, gather
 from specdec.cli.terminal import note
+from specdec.declaration import check_number
 from specdec.errors import SpecdecError
-from specdec.options import check_number
 
 LOCAL_NAMES = ("localhost", "127.0.0.1", "::1")
 
@@ -23,12 +24,9 @@ LOCAL_NAMES = ("localhost", "127.0.0.1", "::1")
 @click.option("--model-name", help="What clients give as `model`. Default: the target's name.")
 @click.option("--allow-host", multiple=True, help="A Host header to accept besides localhost. Repeatable.")
 @click.option("--allow-origin", multiple=True, help="A web site whose pages may call the server. Repeatable.")
-@click.option(
-    "--max-queue", type=int, default=64, show_default=True, help="Requests that may wait for a slot."
-)
 @click.option("--max-body-bytes", type=Size(), default="4MiB", show_default=True, help="The largest request.")
 @click.option("--drain-seconds", default=25.0, show_default=True, help="Time to finish requests at SIGTERM.")
-@engine_options
+@gather("load", ENGINE_FLAGS)
 def serve(
     bundle: str,
     host: str,
@@ -37,7 +35,6 @@ def serve(
     model_name: str | None,
     allow_host: tuple[str, ...],
     allow_origin: tuple[str, ...],
-    max_queue: int,
     max_body_bytes: int,
     drain_seconds: float,
     load: dict[str, Any],
@@ -65,7 +62,7 @@ def serve(
             note("Warning: whoever can reach this port can use the model. Set SPECDEC_API_KEY.")
         if "*" in allow_origin and api_key is None:
             note("Warning: any web page that is opened here can use the model. Set SPECDEC_API_KEY.")
-        with load_engine(bundle, load | {"max_queue": max_queue}) as engine:
+        with load_engine(bundle, load) as engine:
             app = create_app(engine, settings)
             ready = f"Serving {app.state.service.model_name} at {run.url_of(listener)}"
             run.serve(app, listener, drain_seconds, on_ready=lambda: note(ready))

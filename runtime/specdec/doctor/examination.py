@@ -14,15 +14,16 @@ from specdec.doctor.machine import check_machine
 from specdec.doctor.scores import check_idle_slots, check_passes, check_reference, read_reference
 from specdec.doctor.speed import PROMPTS, check_costs, check_speculation
 from specdec.engine import Engine
-from specdec.engine.loading import EngineSettings, load_models, open_bundle
+from specdec.engine.loading import load_models, open_bundle
 from specdec.errors import SpecdecError
+from specdec.settings import EngineSettings
 from specdec.tokenizer import Tokenizer
 
 
 def examine(bundle: str | os.PathLike[str] | None = None, **load: Any) -> Iterator[Finding]:
     """Findings as they come. `load` holds arguments of `Engine.load`. An error is the last finding."""
     try:
-        settings = EngineSettings(**{**(Engine.load.__kwdefaults__ or {}), **load})
+        settings = EngineSettings(**load)
         failed = False
         for finding in check_machine({settings.provider, settings.draft_provider or ""}):
             failed |= finding.status == "failure"

@@ -21,13 +21,14 @@ from specdec.core.round import Round
 from specdec.core.scheduler import Scheduler
 from specdec.core.sequence import Event, Sequence
 from specdec.engine.assembly import assemble
-from specdec.engine.loading import EngineSettings, Models, load_models, open_bundle
+from specdec.engine.loading import Models, load_models, open_bundle
 from specdec.engine.streams import AsyncStream, Listener, Stream
 from specdec.engine.threads import SideThread, drain_at_exit, native_call
 from specdec.engine.validation import RequestValidator
 from specdec.errors import InvalidRequest, SpecdecError
 from specdec.options import Prompt, RequestOptions
 from specdec.results import Result
+from specdec.settings import EngineOptions, EngineSettings
 from specdec.speculation.calibration import calibrate
 from specdec.speculation.drafters import Resources
 from specdec.speculation.planner import Planner
@@ -71,51 +72,16 @@ class Engine:
         drain_at_exit()
 
     @classmethod
-    def load(
-        cls,
-        bundle: str | os.PathLike[str],
-        *,
-        provider: str = "auto",
-        threads: int | None = None,
-        reproducible: bool | None = None,
-        prefix_cache: bool = True,
-        draft_provider: str | None = None,
-        draft_threads: int | None = None,
-        device_id: int = 0,
-        max_context: int | None = None,
-        max_sequences: int | None = None,
-        memory_limit: int | None = None,
-        cache_dir: str | os.PathLike[str] | None = None,
-        max_queue: int = 64,
-        graph_capture: bool = True,
-        paged_cache: bool = False,
-        chat_template: str | os.PathLike[str] | None = None,
-        tool_call_parser: str = "auto",
-        reasoning_parser: str = "auto",
-    ) -> Self:
-        """Open a bundle from a folder or a hub id. docs/python.md explains the arguments."""
-        settings = EngineSettings(
-            provider=provider,
-            draft_provider=draft_provider,
-            threads=threads,
-            draft_threads=draft_threads,
-            reproducible=reproducible,
-            prefix_cache=prefix_cache,
-            graph_capture=graph_capture,
-            paged_cache=paged_cache,
-            device_id=device_id,
-            max_context=max_context,
-            max_sequences=max_sequences,
-            max_queue=max_queue,
-            memory_limit=memory_limit,
-            cache_dir=cache_dir,
-            chat_template=chat_template,
-            tool_call_parser=tool_call_parser,
-            reasoning_parser=reasoning_parser,
-        )
-        parsers = ParserNames(tool_call_parser, reasoning_parser)
+    def load(cls, bundle: str | os.PathLike[str], **options: Unpack[EngineOptions]) -> Self:
+        """Open a bundle from a folder or a hub id.
+
+        `specdec.settings.EngineSettings` declares each keyword, and docs/python.md explains them.
+        """
+        settings = EngineSettings(**options)
+        parsers = ParserNames(settings.tool_call_parser, settings.reasoning_parser)
         opened = open_bundle(bundle, settings)
-        tokenizer = Tokenizer.load(opened.path(opened.manifest.target.tokenizer), chat_template, parsers)
+        tokenizer_folder = opened.path(opened.manifest.target.tokenizer)
+        tokenizer = Tokenizer.load(tokenizer_folder, settings.chat_template, parsers)
         return cls(load_models(opened, settings), tokenizer, settings)
 
     def generate(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> Result:

@@ -10,44 +10,9 @@ from specdec.bundle.hub.download import HubId, download
 from specdec.engine.sizing import Wishes, footprint, size_caches
 from specdec.errors import BundleError, InvalidRequest
 from specdec.model import Head
-from specdec.options import check_number
+from specdec.settings import EngineSettings
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class EngineSettings:
-    """The arguments of `Engine.load`, checked."""
-
-    provider: str
-    draft_provider: str | None
-    threads: int | None
-    draft_threads: int | None
-    reproducible: bool | None
-    prefix_cache: bool
-    graph_capture: bool
-    paged_cache: bool
-    device_id: int
-    max_context: int | None
-    max_sequences: int | None
-    max_queue: int
-    memory_limit: int | None
-    cache_dir: str | os.PathLike[str] | None
-    chat_template: str | os.PathLike[str] | None = None
-    tool_call_parser: str = "auto"
-    reasoning_parser: str = "auto"
-
-    def __post_init__(self) -> None:
-        check_number("threads", self.threads, 1, 1024, whole=True)
-        check_number("draft_threads", self.draft_threads, 1, 1024, whole=True)
-        check_number("device_id", self.device_id, 0, whole=True, required=True)
-        check_number("max_context", self.max_context, 2, whole=True)
-        check_number("max_sequences", self.max_sequences, 1, 64, whole=True)
-        check_number("max_queue", self.max_queue, 0, whole=True, required=True)
-        check_number("memory_limit", self.memory_limit, 1, whole=True)
-        for name, path in (("cache_dir", self.cache_dir), ("chat_template", self.chat_template)):
-            if not isinstance(path, str | os.PathLike | None):
-                raise InvalidRequest(f"{name} must be a path, not {type(path).__name__}.")
 
 
 @dataclass(frozen=True)

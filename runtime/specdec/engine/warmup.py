@@ -5,7 +5,8 @@ from typing import Any
 
 from specdec.backend import LoadSettings
 from specdec.engine.engine import Engine
-from specdec.engine.loading import EngineSettings, open_bundle
+from specdec.engine.loading import open_bundle
+from specdec.settings import EngineSettings
 
 
 def warm_up(bundle: str | os.PathLike[str], **load: Any) -> str:
@@ -14,7 +15,7 @@ def warm_up(bundle: str | os.PathLike[str], **load: Any) -> str:
     Both are kept in the cache folder. With no provider given, a bundle that has a TensorRT graph is
     warmed for that. Returns a line that says what is ready.
     """
-    settings = EngineSettings(**{**(Engine.load.__kwdefaults__ or {}), **load})
+    settings = EngineSettings(**load)
     opened = open_bundle(bundle, settings)
     if "provider" not in load and any(v.provider == "tensorrt" for v in opened.manifest.target.variants):
         load["provider"] = "tensorrt"

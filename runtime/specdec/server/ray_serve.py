@@ -14,6 +14,7 @@ from ray import serve
 from specdec.engine import Engine
 from specdec.server.app import create_app
 from specdec.server.settings import MAX_CONNECTIONS, ServerSettings
+from specdec.settings import EngineSettings
 
 
 class Arguments(BaseModel):
@@ -28,7 +29,7 @@ class Arguments(BaseModel):
     """Also the CPUs that Ray sets aside for a replica."""
     gpus: NonNegativeFloat = 0
     max_sequences: PositiveInt = 8
-    max_queue: NonNegativeInt = 64
+    max_queue: NonNegativeInt = EngineSettings.max_queue
     model_name: str | None = None
     max_body_bytes: PositiveInt = ServerSettings.max_body_bytes
     allowed_origins: str = ""

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
+from specdec.declaration import check_number
 from specdec.errors import InvalidRequest
-from specdec.options import check_number
 
 MAX_NESTING = 64
 """Levels of JSON in a body. Templates and schema compilers recurse on what they are given."""

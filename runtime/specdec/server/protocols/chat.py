@@ -97,7 +97,7 @@ class ChatCompletions(ChoicesTranslator):
         options["continue_final_message"] = body.continue_final_message
         if body.add_generation_prompt is not None:
             given = {"add_generation_prompt": body.add_generation_prompt}
-            options["template_args"] = (body.chat_template_kwargs or {}) | given
+            options["template_args"] = dict(options["template_args"] or {}) | given
         offered = [tools.describe(**dict(tool.function)) for tool in body.tools]
         options |= tools.choose(offered, body.tool_choice, body.parallel_tool_calls)
         messages = [message.plain() for message in body.messages]

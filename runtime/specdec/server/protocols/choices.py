@@ -146,7 +146,8 @@ class ChoicesTranslator(Translator):
 
     def __init__(self, service: Service, fields: Json) -> None:
         super().__init__(service, fields)
-        self._unlisted = () if self._body.ignore_eos else self._engine.manifest.end_tokens
+        ignore_eos = self._body.shared_options()["ignore_eos"]
+        self._unlisted = () if ignore_eos else self._engine.manifest.end_tokens
         self._completion_tokens = self._reasoning_tokens = 0
         self._head = {
             "id": f"{self.id_prefix}-{self.request.id}",

@@ -3,13 +3,22 @@
 Only types are checked here. The engine checks ranges, roles and contents, once for every caller.
 """
 
-from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Self, TypeVar, cast
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar, cast
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    create_model,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
-from specdec.options import RequestOptions, Speculate
+from specdec.declaration import Option, declared_options
+from specdec.options import Options, RequestOptions
 from specdec.server.errors import invalid, unsupported
 from specdec.server.settings import MAX_TOOLS
 
@@ -92,33 +101,40 @@ def _place(steps: Sequence[int | str], node: Any) -> str:
     return place.lstrip(".")
 
 
-class Body(Fields):
+_SHARED_OPTIONS = {
+    option.server_field: option for option in declared_options(Options).values() if option.server_field
+}
+"""The options of a request that every protocol takes, by the name of their field."""
+
+
+def _json_type(option: Option) -> Any:
+    return Json if option.kinds == (Mapping,) else option.kinds[0]
+
+
+if TYPE_CHECKING:  # type checkers cannot follow a base class that is made at run time
+    _SharedFields = Fields
+else:
+    _SharedFields = create_model(
+        "SharedFields",
+        __base__=Fields,
+        **{field: (_json_type(option) | None, None) for field, option in _SHARED_OPTIONS.items()},
+    )
+
+
+class Body(_SharedFields):
     """What every generating route takes. Where its protocol lacks one of these, that is an extension."""
 
     model: str | None = None
     stream: bool = False
-    prompt_cache_key: str | None = None
-    chat_template_kwargs: Json | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    seed: int | None = None
-    min_tokens: int | None = None
-    ignore_eos: bool | None = None
-    reasoning_budget: int | None = None
-    speculate: Speculate = "auto"
-    draft_tokens: int | None = None
-    regex: str | None = None
-    grammar: str | None = None
 
-    def options(self) -> RequestOptions:
-        same_name = Body.model_fields.keys() & RequestOptions.__annotations__.keys()
-        options = cast(RequestOptions, {name: getattr(self, name) for name in same_name})
-        options["cache_key"], options["template_args"] = self.prompt_cache_key, self.chat_template_kwargs
-        if self.top_k == -1:  # vLLM's way to turn it off
+    def shared_options(self) -> RequestOptions:
+        """The options that come from the fields which all protocols share."""
+        given = {option.name: getattr(self, field) for field, option in _SHARED_OPTIONS.items()}
+        options = cast(RequestOptions, given)
+        if options["top_k"] == -1:  # vLLM's way to turn it off
             options["top_k"] = 0
         return options
+
+    def options(self) -> RequestOptions:
+        """All options of the request. A protocol extends this with those of its own fields."""
+        return self.shared_options()
