@@ -56,11 +56,11 @@ def test_a_dry_run_refuses_mamba(target: Path) -> None:
     assert "'mamba'" in run(target, "--dry-run", code=1)
 
 
-def test_a_recipe_by_name_or_by_its_released_path(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_a_recipe_by_name_or_by_path(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.chdir(tmp_path)
     recipe = read_recipe("smollm2")
     assert recipe["draft"] == "HuggingFaceTB/SmolLM2-135M-Instruct"
-    assert read_recipe("models/smollm2.toml") == read_recipe("../specdec/models/smollm2.toml") == recipe
+    assert "Cannot read" in run("--recipe=models/smollm2.toml", "--dry-run", code=1)
     assert recipe_for(recipe["target"].lower()) == "smollm2"
     assert "--list-recipes" in run("--recipe=smolm2", "--dry-run", code=1)
     Path("models").mkdir()

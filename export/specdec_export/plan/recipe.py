@@ -31,14 +31,14 @@ def recipe_for(target: str) -> str | None:
 
 
 def _locate(recipe: str | os.PathLike[str]) -> str | os.PathLike[str]:
-    """A file wins over a shipped recipe, which is NAME, or models/NAME.toml where it was first released."""
+    """The file of a recipe. A file at that path wins over a shipped recipe of the same name."""
     path = Path(recipe)
     if os.path.isfile(path):
         return recipe
-    released = path.parent.name == "models" and path.suffix == ".toml"
-    if (name := path.stem if released else os.fspath(recipe)) in shipped_recipes():
+    name = os.fspath(recipe)
+    if name in shipped_recipes():
         return _SHIPPED / f"{name}.toml"
-    if os.fspath(recipe) == path.name and path.suffix != ".toml":
+    if name == path.name and path.suffix != ".toml":
         raise BundleError(f"There is no recipe {name!r}. Give a file, or a name from --list-recipes.")
     return recipe
 

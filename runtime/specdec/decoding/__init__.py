@@ -1,1 +1,0 @@
-"""The former home of `specdec.speculation.proposal`, whose path the manual has named."""
