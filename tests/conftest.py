@@ -7,7 +7,12 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
+import skips
 import tiny
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    skips.pytest_configure(config)
 
 
 @pytest.fixture(scope="session", autouse=True)
