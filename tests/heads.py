@@ -80,6 +80,30 @@ def dflash(folder, **fields):
     return save(folder, config | fields, random_weights(shapes))
 
 
+def glm_with_mtp(folder):
+    """A GLM-4.5 whose last layer is a multi-token-prediction head."""
+    from safetensors.numpy import load_file
+
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 16}
+    folder = tiny.checkpoint(folder, "glm4_moe", **experts)
+    stored, last = load_file(folder / "model.safetensors"), "model.layers.2"
+    layer = {
+        key.replace("layers.1", "layers.2"): value for key, value in stored.items() if "layers.1." in key
+    }
+    own = {"eh_proj": (64, 128), "enorm": (64,), "hnorm": (64,), "shared_head.norm": (64,)}
+    copies = {
+        "embed_tokens": stored["model.embed_tokens.weight"],
+        "shared_head.head": stored["lm_head.weight"],
+    }
+    add_tensors(
+        folder,
+        layer
+        | random_weights({f"{last}.{name}": shape for name, shape in own.items()})
+        | {f"{last}.{name}.weight": value for name, value in copies.items()},
+    )
+    return folder
+
+
 def add_tensors(folder, tensors):
     from safetensors.numpy import load_file, save_file
 

@@ -57,6 +57,11 @@ class HostStream:
         for offset in range(0, count * stride, stride):
             ctypes.memmove(destination + offset, source + offset, size)
 
+    def copy_2d(self, destination, destination_pitch, source, source_pitch, width, height, direction):
+        assert width <= min(destination_pitch, source_pitch)
+        for row in range(height):
+            ctypes.memmove(destination + row * destination_pitch, source + row * source_pitch, width)
+
     def capture(self, enqueue):
         HostStream.captures += 1
         return enqueue
@@ -72,6 +77,33 @@ class Contrib(OpRun):
 
 def rms_norm(x, weight, epsilon):
     return x / np.sqrt(np.square(x).mean(-1, keepdims=True) + epsilon) * weight
+
+
+class OnCpuProvider(OpRun):
+    """Runs one node in ONNX Runtime, for the operators that only its CPU provider implements here."""
+
+    _session = None
+
+    def _run(self, *inputs, **_):
+        node = self.onnx_node
+        feed = {name: np.ascontiguousarray(x) for name, x in zip(node.input, inputs, strict=True) if name}
+        self._session = self._session or self._open(feed)
+        results = iter(self._session.run(None, feed))
+        return tuple(next(results) if name else np.zeros(1) for name in node.output)
+
+    def _open(self, feed):
+        helper, node = onnx.helper, self.onnx_node
+        inputs = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), None)
+            for name, x in feed.items()
+        ]
+        outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+        opsets = [helper.make_opsetid(*opset) for opset in self.run_params["opsets"].items()]
+        graph = helper.make_graph([node], "node", inputs, outputs)
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+        options = ort().SessionOptions()
+        options.intra_op_num_threads = 1
+        return ort().InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
 class SimplifiedLayerNormalization(OpRun):
@@ -96,7 +128,7 @@ class PagedAttention(Contrib):
     """After the operator's schema. Like the real kernels, it multiplies a block's unused end by zero."""
 
     def _run(self, qkv, _k, _v, keys, values, offsets, past, table, cos, sin, *more, **attributes):
-        query_norm, key_norm, (widest, longest, shortest) = more[2], more[3], more[6]
+        _, sinks, query_norm, key_norm, _, _, (widest, longest, shortest) = more
         heads, kv_heads, size = attributes["num_heads"], attributes["kv_num_heads"], keys.shape[1]
         widths = np.diff(offsets)
         assert offsets[0] == 0 and offsets[-1] == len(qkv) and 0 <= widths.min() <= widths.max() <= widest
@@ -110,11 +142,8 @@ class PagedAttention(Contrib):
             q, k = (
                 rms_norm(x, w, attributes["qk_norm_epsilon"]) for x, w in ((q, query_norm), (k, key_norm))
             )
-        c, s = cos[position, None], sin[position, None]
-        q, k = (
-            np.concatenate([a * c - b * s, b * c + a * s], -1)
-            for a, b in (np.split(x, 2, -1) for x in (q, k))
-        )
+        if attributes["do_rotary"]:
+            q, k = (_rotate(x, cos[position, None], sin[position, None]) for x in (q, k))
         cells = table[row, position // size], position % size
         keys[cells], values[cells] = k, v
         mixed = np.zeros_like(q)
@@ -122,19 +151,45 @@ class PagedAttention(Contrib):
             own, blocks = row == index, table[index, : -(-(past[index] + widths[index]) // size)]
             k, v = (np.concatenate(x[blocks]).repeat(heads // kv_heads, axis=1) for x in (keys, values))
             scores = np.einsum("thd,lhd->htl", q[own], k) * attributes["scale"]
-            scores = np.where(np.arange(len(k)) <= position[own, None], scores, -np.inf)
-            weights = np.exp(scores - scores.max(-1, keepdims=True))
-            mixed[own] = np.einsum("htl,lhd->thd", weights / weights.sum(-1, keepdims=True), v)
+            if cap := attributes.get("softcap"):
+                scores = cap * np.tanh(scores / cap)
+            distance = position[own, None] - np.arange(len(k))
+            visible = np.arange(len(k)) < past[index] + widths[index]
+            if attributes.get("is_causal", 1):
+                visible = visible & (distance >= 0)
+            if window := attributes.get("local_window_size"):
+                visible = visible & (distance < window)
+            scores = np.where(visible, scores, -np.inf)
+            largest = scores.max(-1, keepdims=True)
+            weights = np.exp(scores - largest)
+            total = weights.sum(-1, keepdims=True)
+            if sinks is not None:
+                total += np.exp(sinks[:, None, None] - largest)
+            mixed[own] = np.einsum("htl,lhd->thd", weights / total, v)
         return mixed.reshape(len(qkv), -1), keys, values
 
 
+def _rotate(x, cos, sin):
+    half = cos.shape[-1]
+    a, b, unrotated = np.split(x, [half, 2 * half], -1)
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin, unrotated], -1)
+
+
 class PagedSession:
-    """Runs an fp32 paged graph of Llama's kind, on buffers that are bound by their addresses."""
+    """Runs an fp32 paged graph of a target or a head, on buffers that are bound by their addresses."""
 
     def __init__(self, path):
-        self._graph = (model := onnx.load(path)).graph
+        model = onnx.load(path)
+        self._graph = model.graph
         operators = [SimplifiedLayerNormalization, SkipSimplifiedLayerNormalization, SwiGLU, PagedAttention]
+        others = {node.op_type for node in model.graph.node if node.domain} - {c.__name__ for c in operators}
+        operators += [type(name, (OnCpuProvider,), {"op_domain": Contrib.op_domain}) for name in others]
         self._evaluator = ReferenceEvaluator(model, new_ops=operators)
+
+    def run(self, names, feed):
+        """As `InferenceSession.run`. The blocks in `feed` are written in place."""
+        with np.errstate(all="ignore"):
+            return self._evaluator.run(names, feed)
 
     def get_inputs(self):
         return [_argument(value) for value in self._graph.input]
@@ -165,10 +220,9 @@ class PagedSession:
         )
 
     def run_with_iobinding(self, binding, _):
-        names = [name for name in binding.outputs if not name.startswith("present")]
-        with np.errstate(all="ignore"):
-            for name, result in zip(names, self._evaluator.run(names, binding.inputs), strict=True):
-                binding.outputs[name][...] = result
+        names = [name for name in binding.outputs if not name.startswith("present_blocks.")]
+        for name, result in zip(names, self.run(names, binding.inputs), strict=True):
+            binding.outputs[name][...] = result
 
 
 def on_the_cpu(bundle, entry, variant, *_, **__):

@@ -94,7 +94,7 @@ def test_cuda_takes_every_node_and_replays_a_step(cases, exported, null_driver):
     for case in cases:
         _, bundle, target = exported(case)
         has_paged = (bundle / target.variants[1].graph).with_name("paged.onnx").exists()
-        assert has_paged != (case == "llama4" or target.variants[1].cache.state is not None)
+        assert has_paged != (case == "llama4")
         for paged in (False, True)[: 1 + has_paged]:
             jobs[case, paged] = {"bundle": bundle, "slots": 2, "passes": passes, "paged_cache": paged}
     reports = dict(zip(jobs, on_null_driver(null_driver, *jobs.values()), strict=True))

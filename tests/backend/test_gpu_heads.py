@@ -19,7 +19,7 @@ def test_a_head_runs_whole_on_the_gpu_and_its_hidden_states_stay_there(
     target, head = heads.target(tmp_path / "target"), getattr(heads, kind)(tmp_path / "head")
     export_bundle(target, tmp_path / "bundle", draft=head, providers="cuda", precision=precision)
     passes = [[(0, 0, [1] * 19, 1)], [(0, 19, [1], 1)]]
-    job = {"bundle": tmp_path / "bundle", "slots": 2, "passes": passes, "head": True}
+    job = {"bundle": tmp_path / "bundle", "slots": 2, "passes": passes, "head": True, "paged_cache": False}
     (report,) = on_null_driver(null_driver, job)
     assert report.get("error") is None
     assert (report["left_over"], report["max_rows"]) == ({}, rows)

@@ -45,25 +45,7 @@ def test_a_head_is_quantised_and_checked_like_its_target(target, tmp_path, kind)
 
 
 def test_glms_last_layer_becomes_the_head_unasked(tmp_path, caplog):
-    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 16}
-    from safetensors.numpy import load_file
-
-    folder = tiny.checkpoint(tmp_path / "target", "glm4_moe", **experts)
-    stored, last = load_file(folder / "model.safetensors"), "model.layers.2"
-    layer = {
-        key.replace("layers.1", "layers.2"): value for key, value in stored.items() if "layers.1." in key
-    }
-    own = {"eh_proj": (64, 128), "enorm": (64,), "hnorm": (64,), "shared_head.norm": (64,)}
-    copies = {
-        "embed_tokens": stored["model.embed_tokens.weight"],
-        "shared_head.head": stored["lm_head.weight"],
-    }
-    heads.add_tensors(
-        folder,
-        layer
-        | heads.random_weights({f"{last}.{name}": shape for name, shape in own.items()})
-        | {f"{last}.{name}.weight": value for name, value in copies.items()},
-    )
+    folder = heads.glm_with_mtp(tmp_path / "target")
     manifest = export_bundle(folder, tmp_path / "bundle", providers="cpu", precision="fp32")
     assert (manifest.head.kind, manifest.head.model.variants[0].check.status) == ("mtp", "passed")
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]

@@ -59,7 +59,6 @@ class AttentionBase:
             "scale": part.scale,
             "local_window_size": part.window,
             "softcap": float(part.softcap) if part.softcap else None,
-            "causal": None if part.causal else 0,
         }
 
     def _unpack(self, part: Attention, qkv: str, rotary: Rotary | None) -> list[str]:
@@ -221,8 +220,9 @@ class FusedAttention(AttentionBase):
         return attended
 
     def _attend(self, part: Attention, inputs: AttentionInputs) -> Sequence[str]:
+        attributes = self._attributes(part) | {"causal": None if part.causal else 0}
         return grouped_query_attention(
-            self.graph, inputs, self.dtype, part.head_size, part.chunk, **self._attributes(part)
+            self.graph, inputs, self.dtype, part.head_size, part.chunk, **attributes
         )
 
     @cached_property

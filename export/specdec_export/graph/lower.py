@@ -11,7 +11,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
-from specdec.bundle import CacheLayer, CacheShape, GraphKind, StateShape
+from specdec.bundle import PAGED_GRAPH, PAGED_HEAD_GRAPH, CacheLayer, CacheShape, GraphKind, StateShape
 from specdec.errors import BundleError
 from specdec.model import TOP_CANDIDATES
 from specdec_export.graph.builder import HEAD_FILE, OPSET, WEIGHTS_FILE, Graph
@@ -27,7 +27,7 @@ from specdec_export.graph.weights.floats import FloatWeights
 from specdec_export.plan.builds import Build, FloatName
 from specdec_export.quantize.quantizer import Quantizer
 from specdec_export.trace.nodes import NO_OPS, data_inputs, live_nodes
-from specdec_export.trace.parts import PLACEHOLDER, Activation, Attention, Head, Linear, Norm, Part, Recurrent
+from specdec_export.trace.parts import PLACEHOLDER, Activation, Attention, Head, Linear, Norm, Part
 
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Tanh"}
 
@@ -54,9 +54,12 @@ def write_graph(
     folder.mkdir(parents=True)
     layers = [part for part in parts.values() if isinstance(part, Attention)]
     cache = quantizer.cache_type(build, layers)
+    head_layers = [layer.attention for layer in head.layers] if head else []
+    # PagedAttention takes no mask, so it cannot attend within chunks, as Llama 4 does.
+    paged = build.abilities.paged and not any(layer.chunk for layer in layers + head_layers)
     with (folder / WEIGHTS_FILE).open("wb") as weights:
         graph = Graph(weights, build.dtype)
-        operators = _choose_operators(graph, build, quantizer, cache, parts, paged=head is None)
+        operators = _choose_operators(graph, build, quantizer, cache, parts, PAGED_GRAPH if paged else None)
         lowering = _Lowering(graph, parts, operators)
         logits = lowering.run(traced, on_progress)
         vocab_size = next(part.shape[0] for part in parts.values() if isinstance(part, Linear))
@@ -67,9 +70,10 @@ def write_graph(
         graph.save(folder, TENSORRT_OPSET if build.abilities.kind == "in-place" else OPSET)
         if head:
             graph = Graph(weights, build.dtype, lender=graph)
-            causal = all(layer.attention.causal for layer in head.layers)
+            # GroupQueryAttention takes several sequences of different lengths only if it is causal.
+            ragged = all(layer.causal for layer in head_layers)
             operators = _choose_operators(
-                graph, build, quantizer, build.float_type, parts, paged=False, ragged=causal
+                graph, build, quantizer, build.float_type, parts, PAGED_HEAD_GRAPH if paged else None, ragged
             )
             logits = lower_head(graph, operators, head)
             _add_outputs(graph, operators, logits, head.lm_head.shape[0], head.target_ids)
@@ -95,10 +99,10 @@ def _choose_operators(
     quantizer: Quantizer,
     cache: FloatName,
     parts: dict[str, Part],
-    *,
-    paged: bool,
+    paged_file: str | None,
     ragged: bool = True,
 ) -> Operators:
+    """With a `paged_file`, the operators also write a graph of that name with a paged KV cache."""
     kind = graph_kind(build, parts)
     if build.abilities.kernel:
         return KernelOperators(graph, build, quantizer, cache)
@@ -107,15 +111,11 @@ def _choose_operators(
     weights = (
         CalibratedWeights(graph, build, quantizer.conditioners) if build.quantized else FloatWeights(graph)
     )
-    if paged and build.abilities.paged and all(map(_can_be_paged, parts.values())):
-        return PagedOperators(graph, build, weights, cache)
+    if paged_file:
+        return PagedOperators(graph, build, weights, cache, paged_file, ragged=ragged)
     return BuiltinOperators(
         graph, build, weights, cache, fused=kind == "fused", ragged=ragged and build.abilities.ragged
     )
-
-
-def _can_be_paged(part: Part) -> bool:
-    return not isinstance(part, Recurrent) and not (isinstance(part, Attention) and part.chunk)
 
 
 class _Lowering:

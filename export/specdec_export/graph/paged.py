@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx
 
-from specdec.bundle import BLOCK_SIZE, PAGED_GRAPH
+from specdec.bundle import BLOCK_SIZE
 from specdec_export.graph.attention import AttentionBase, Normalize
 from specdec_export.graph.builder import CONTRIB, Graph
 from specdec_export.graph.operators import BuiltinOperators, norm_weights
@@ -21,9 +21,14 @@ from specdec_export.trace.parts import Attention, FeedForward
 class PagedOperators(BuiltinOperators):
     """Writes the fused graph as its base class does, and the paged graph beside it."""
 
-    def __init__(self, graph: Graph, build: Build, weights: Weights, cache: FloatName) -> None:
-        super().__init__(graph, build, weights, cache, fused=True, ragged=True)
-        self._contiguous, self._paged = self.attend, PagedAttention(graph, self.normalize)
+    def __init__(
+        self, graph: Graph, build: Build, weights: Weights, cache: FloatName, file: str, *, ragged: bool
+    ) -> None:
+        """`file` names the paged graph. `ragged` concerns the fused one: a paged graph always is."""
+        super().__init__(graph, build, weights, cache, fused=True, ragged=ragged)
+        self._file = file
+        self._contiguous = self.attend
+        self._paged = PagedAttention(graph, self.normalize)
         self.attend = self._attend_in_both_graphs
         self._substitutes: dict[str, str] = {}  # values of the first graph -> what the second reads instead
 
@@ -32,7 +37,7 @@ class PagedOperators(BuiltinOperators):
         names = [output.name for output in graph.proto.output]
         first = [name for name in names if not name.startswith("present_blocks.")]
         second = [name for name in names if not name.startswith("present.")]
-        graph.extra_graphs[PAGED_GRAPH] = _extract(graph.proto, second, self._substitutes)
+        graph.extra_graphs[self._file] = _extract(graph.proto, second, self._substitutes)
         graph.proto = _extract(graph.proto, first, {})
 
     def _attend_in_both_graphs(self, part: Attention, qkv: str) -> str:
@@ -54,7 +59,8 @@ class PagedAttention(AttentionBase):
         super().__init__(graph, "blocks", graph.dtype, normalize)
 
     def __call__(self, part: Attention, qkv: str) -> str:
-        graph, (fused_rotary, separate_rotary) = self.graph, self._split_rotary(part)
+        graph = self.graph
+        fused_rotary, separate_rotary = self._split_rotary(part)
         unpacks = separate_rotary or self._must_unpack(part)
         norms = [] if unpacks else self._fusable_norms(part)
         if unpacks or ((part.query_norm or part.key_norm) and not norms):
@@ -79,6 +85,7 @@ class PagedAttention(AttentionBase):
             domain=CONTRIB,
             do_rotary=int(bool(fused_rotary)),
             qk_norm_epsilon=part.query_norm.epsilon if norms and part.query_norm else None,
+            is_causal=None if part.causal else 0,
             **self._attributes(part),
         )
         for side, present in zip(sides, presents, strict=True):
@@ -99,7 +106,8 @@ def _extract(
     graph: onnx.GraphProto, outputs: Sequence[str], substitutes: Mapping[str, str]
 ) -> onnx.GraphProto:
     """The part of `graph` that computes `outputs`, with some values read in place of others."""
-    needed, nodes = set(outputs), []
+    needed = set(outputs)
+    nodes = []
     for node in reversed(graph.node):
         if needed.intersection(node.output):
             nodes.append(copy := onnx.NodeProto())

@@ -26,6 +26,8 @@ MAX_STEP = 256
 """The widest pass. Caches and position tables reach this far past the context, for padding."""
 PAGED_GRAPH = "paged.onnx"
 """A second graph that may lie beside a variant's own, over the same weights."""
+PAGED_HEAD_GRAPH = "paged_head.onnx"
+"""The same for a head's graph. A bundle has it only together with the target's `PAGED_GRAPH`."""
 BLOCK_SIZE = 256
 """Tokens in a block of a paged cache: the least that flash attention takes for every size of head."""
 
