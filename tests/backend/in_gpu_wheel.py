@@ -1,10 +1,11 @@
 """Runs in the environment that has onnxruntime-gpu, on the null driver, and prints what it saw as JSON."""
 
-import ctypes
 import dataclasses
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
+
+from null_jobs import KERNELS, counted
 
 from specdec.backend import PROVIDERS, LoadSettings, choose_provider, load_decoder, load_head
 from specdec.backend.library import ort
@@ -12,19 +13,6 @@ from specdec.backend.session import nodes_left_over
 from specdec.bundle import Bundle
 from specdec.errors import SpecdecError
 from specdec.model import Row
-
-COUNTERS = ("captures", "replays", "launches", "allocated", "held", "uploaded", "downloaded")
-
-
-def counters():
-    runtime = ctypes.CDLL("libcudart.so.13")
-    return {name: ctypes.c_long.in_dll(runtime, f"null_{name}").value for name in COUNTERS}
-
-
-def counted(action):
-    before = counters()
-    result = action()
-    return result, {name: count - before[name] for name, count in counters().items()}
 
 
 def run(bundle, provider="cuda", passes=(), options=None, tuning=None, head=False, **settings):
@@ -34,10 +22,9 @@ def run(bundle, provider="cuda", passes=(), options=None, tuning=None, head=Fals
     chosen = PROVIDERS[provider]
     chosen = dataclasses.replace(chosen, options={**chosen.options, **(options or {})})
     chosen = chosen if tuning is None else dataclasses.replace(chosen, tuning=tuning)
-    kernels = (ctypes.c_char * (1 << 15)).in_dll(ctypes.CDLL("libcudart.so.13"), "null_kernels")
 
     def forward(rows):
-        kernels.value = b""
+        KERNELS.value = b""
         return counted(lambda: model.forward([Row(*row) for row in rows]))[1]
 
     # Otherwise it would ask the null TensorRT for plugins before it has read its options.
@@ -57,7 +44,7 @@ def run(bundle, provider="cuda", passes=(), options=None, tuning=None, head=Fals
         "options": model.session.get_provider_options()[chosen.runtime_names[0]],
         "loading": loading,
         "passes": counts,
-        "kernels": kernels.value.decode(),
+        "kernels": KERNELS.value.decode(),
         "decoder": type(model).__name__,
         "max_rows": model.max_rows,
     }

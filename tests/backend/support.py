@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import os
 import re
 import shutil
@@ -91,10 +92,15 @@ def build_null_driver(folder: Path, work: Path) -> Path:
     (work / "rest.c").write_text(
         "".join(f"__attribute__((weak)) int {n}(void) {{ return 0; }}\n" for n in rest)
     )
-    subprocess.check_call(["cc", "-c", "-fPIC", Path(__file__).parent / "null_cuda.c", "rest.c"], cwd=work)
+    # One library holds all the code and the state. Each of NVIDIA's names is an empty one that links to it.
+    shared, source = folder / "libnull_cuda.so", Path(__file__).parent / "null_cuda.c"
+    warnings = ["-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
+    subprocess.check_call(
+        ["cc", "-O1", "-shared", "-fPIC", *warnings, "-o", shared, source, "rest.c", "-ldl"], cwd=work
+    )
     for name in (*LIBRARIES, *nvidia.TENSORRT_LIBRARIES):
-        link = f"-Wl,-soname,{name},--default-symver"
-        subprocess.check_call(["cc", "-shared", "-o", folder / name, "null_cuda.o", "rest.o", link], cwd=work)
+        link = f"-Wl,-soname,{name},--default-symver,--no-as-needed"
+        subprocess.check_call(["cc", "-shared", "-o", folder / name, link, shared])
     return folder
 
 
@@ -102,3 +108,11 @@ def python_with_gpu_wheel(*arguments, **environment):
     command = [WHEEL / "bin/python", *map(str, arguments)]
     environment = {"LD_LIBRARY_PATH": "", "PYTHONPATH": ""} | {k: str(v) for k, v in environment.items()}
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120)
+
+
+def null_jobs(null_driver: Path, *jobs: dict, sm: int = 80, **environment) -> list[dict]:
+    """The reports of null_jobs.py, on a null GPU whose compute capability is `sm` / 10."""
+    script, argument = Path(__file__).parent / "null_jobs.py", json.dumps(jobs, default=str)
+    done = python_with_gpu_wheel(script, argument, LD_LIBRARY_PATH=null_driver, NULL_GPU_SM=sm, **environment)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout)

@@ -1,151 +1,209 @@
-"""The few calls of the CUDA runtime that we make ourselves.
+"""A CUDA stream of our own, with its memory and its captured graphs, through NVIDIA's cuda-bindings.
 
 ONNX Runtime's own graph capture is global, so it breaks CUDA calls on a host program's other threads, and
 its graphs serve only the thread that captured them. It can neither slice a buffer nor tell the free memory.
 So it gets a stream of ours to launch its kernels on, and we capture, replay and copy on that stream.
+
+We call the driver API in the device's primary context. ONNX Runtime calls the runtime API, which works in
+that same context, so streams and addresses are valid for both.
 """
 
 import ctypes
 import functools
-import threading
 from collections import defaultdict
 from collections.abc import Callable
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from specdec.backend.providers.nvidia import CUDA_LIBRARIES
+from specdec.errors import ProviderError
 
-TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3  # values of cudaMemcpyKind
-_NON_BLOCKING = 1  # the stream does not wait for the default stream, which the host program may use
-_RELAXED = 2  # a capture restricts no other thread, and lets the arena grow meanwhile
-
-_HANDLE = POINTER(c_void_p)
-_SIGNATURES = {
-    "cudaSetDevice": (c_int,),
-    "cudaMemGetInfo": (POINTER(c_size_t), POINTER(c_size_t)),
-    "cudaMalloc": (_HANDLE, c_size_t),
-    "cudaMallocHost": (_HANDLE, c_size_t),
-    "cudaFree": (c_void_p,),
-    "cudaFreeHost": (c_void_p,),
-    "cudaMemsetAsync": (c_void_p, c_int, c_size_t, c_void_p),
-    "cudaMemcpyAsync": (c_void_p, c_void_p, c_size_t, c_int, c_void_p),
-    "cudaMemcpy2DAsync": (c_void_p, c_size_t, c_void_p, c_size_t, c_size_t, c_size_t, c_int, c_void_p),
-    "cudaStreamCreateWithFlags": (_HANDLE, c_uint),
-    "cudaStreamSynchronize": (c_void_p,),
-    "cudaStreamBeginCapture": (c_void_p, c_int),
-    "cudaStreamEndCapture": (c_void_p, _HANDLE),
-    "cudaGraphInstantiate": (_HANDLE, c_void_p, c_ulonglong),
-    "cudaGraphDestroy": (c_void_p,),
-    "cudaGraphLaunch": (c_void_p, c_void_p),
-    "cudaGraphExecDestroy": (c_void_p,),
-}
-
+TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3
+"""The directions of a copy."""
+MAX_PITCH = (1 << 31) - 1
+"""The longest distance between rows that the driver takes in a copy, in bytes."""
 
 _idle_streams: defaultdict[int, list[int]] = defaultdict(list)
 """By device. A stream is used again and never destroyed, since a traceback can keep its session alive."""
 
 
 class CudaError(RuntimeError):
-    """A call of the CUDA runtime failed."""
+    """A call into CUDA failed."""
 
 
 @functools.cache
-def cudart() -> Any:
-    """The library that ONNX Runtime uses too. Each call raises `CudaError` if it fails."""
-    library = ctypes.CDLL(CUDA_LIBRARIES[0])
-    library.cudaGetErrorString.restype = c_char_p
+def driver_api() -> Any:
+    """The module `cuda.bindings.driver`. It is imported on first use, since a CPU install lacks it."""
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise ProviderError(
+            f"cuda-bindings cannot be imported ({error}).\nInstall specdec with the `gpu` extra."
+        ) from error
+    return driver
 
-    def check(status: Any, function: Any, _: object) -> Any:
-        if status:
-            library.cudaGetLastError()  # or the next kernel launch would report it again
-            raise CudaError(f"{function.__name__}: {library.cudaGetErrorString(status).decode()}")
-        return status
 
-    for name, arguments in _SIGNATURES.items():
-        function = getattr(library, name)
-        function.argtypes, function.errcheck = arguments, check
-    return library
+def call(function: Callable[..., Any], *arguments: object) -> list[Any]:
+    """Call a function of `driver_api()`, and return its results without the status. Raises `CudaError`."""
+    status, *results = function(*arguments)
+    if status:
+        _, description = driver_api().cuGetErrorString(status)
+        raise CudaError(f"{function.__name__}: {description.decode() if description else status.name}")
+    return results
+
+
+@functools.cache
+def _primary_context(device_id: int) -> Any:
+    """The context is retained once and never released, as the runtime API does."""
+    cuda = driver_api()
+    call(cuda.cuInit, 0)
+    (device,) = call(cuda.cuDeviceGet, device_id)
+    (context,) = call(cuda.cuDevicePrimaryCtxRetain, device)
+    return context
 
 
 def free_memory(device_id: int) -> int:
-    free, total = c_size_t(), c_size_t()
-    cudart().cudaSetDevice(device_id)
-    cudart().cudaMemGetInfo(byref(free), byref(total))
-    return free.value
+    cuda = driver_api()
+    call(cuda.cuCtxSetCurrent, _primary_context(device_id))
+    free, _ = call(cuda.cuMemGetInfo)
+    return int(free)
 
 
 class Stream:
-    """A CUDA stream, with the memory and the graphs that were made for it. `close` frees them all."""
+    """A CUDA stream, with the memory and the graphs that were made for it. `close` frees them all.
+
+    Every method selects the stream's GPU first, so any thread may call it, whatever GPU that used before.
+    """
 
     def __init__(self, device_id: int) -> None:
-        self._cuda, self.device_id = cudart(), device_id
-        self._owned: list[tuple[Callable[[int], object], int]] = []
-        self._thread: threading.Thread | None = None
+        self.device_id = device_id
+        self._cuda = cuda = driver_api()
+        self._context = _primary_context(device_id)
+        self._owned: list[Callable[[], object]] = []  # each frees one thing
+        self._copy_functions = {
+            TO_DEVICE: cuda.cuMemcpyHtoDAsync,
+            TO_HOST: cuda.cuMemcpyDtoHAsync,
+            ON_DEVICE: cuda.cuMemcpyDtoDAsync,
+        }
         self.select()
         try:
             self.handle = _idle_streams[device_id].pop()
         except IndexError:
-            self._cuda.cudaStreamCreateWithFlags(byref(handle := c_void_p()), _NON_BLOCKING)
-            self.handle = handle.value or 0
-        self._owned.append((_idle_streams[device_id].append, self.handle))
+            # A non-blocking stream does not wait for the default stream, which the host program may use.
+            (created,) = call(cuda.cuStreamCreate, cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            self.handle = int(created)
+        self._stream = cuda.CUstream(self.handle)
+        self._owned.append(functools.partial(_idle_streams[device_id].append, self.handle))
 
     def select(self) -> None:
-        """Make the stream's GPU the current one of this thread."""
-        if (thread := threading.current_thread()) is not self._thread:
-            self._cuda.cudaSetDevice(self.device_id)
-            self._thread = thread
+        """Make the stream's GPU the current one of this thread, for ONNX Runtime and TensorRT too."""
+        call(self._cuda.cuCtxSetCurrent, self._context)
 
     def allocate(self, size: int) -> int:
         """The address of `size` bytes of zeros on the device."""
-        self.select()
-        address = self._own(self._cuda.cudaFree, self._cuda.cudaMalloc, size)
+        # The driver refuses to allocate no bytes.
+        address = int(self._own(self._cuda.cuMemFree, self._cuda.cuMemAlloc, max(size, 1)))
         self.clear(address, size)
         return address
 
     def allocate_pinned(self, size: int) -> NDArray[np.uint8]:
         """Host memory that a captured graph can copy from and to. It is gone after `close`."""
-        address = self._own(self._cuda.cudaFreeHost, self._cuda.cudaMallocHost, size)
+        address = int(self._own(self._cuda.cuMemFreeHost, self._cuda.cuMemAllocHost, max(size, 1)))
         array = np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
         array.fill(0)
         return array
 
     def clear(self, address: int, size: int) -> None:
-        self._cuda.cudaMemsetAsync(address, 0, size, self.handle)
+        self._enqueue(self._cuda.cuMemsetD8Async, address, 0, size)
 
     def copy(self, destination: int, source: int, size: int, direction: int) -> None:
-        self._cuda.cudaMemcpyAsync(destination, source, size, direction, self.handle)
+        self._enqueue(self._copy_functions[direction], destination, source, size)
+
+    def copy_2d(
+        self,
+        destination: int,
+        destination_pitch: int,
+        source: int,
+        source_pitch: int,
+        width: int,
+        height: int,
+        direction: int,
+    ) -> None:
+        """Copy `height` rows of `width` bytes. A pitch is the distance in bytes from one row to the next."""
+        if max(destination_pitch, source_pitch) > MAX_PITCH:
+            for row in range(height):
+                self.copy(
+                    destination + row * destination_pitch, source + row * source_pitch, width, direction
+                )
+            return
+        # Within a device, the driver's 2D copy may refuse a pitch that it did not choose. Its 3D copy has no
+        # such limit, so this is a 3D copy of depth 1.
+        kinds = self._cuda.CUmemorytype
+        copy = self._cuda.CUDA_MEMCPY3D()
+        if direction == TO_DEVICE:
+            copy.srcMemoryType = kinds.CU_MEMORYTYPE_HOST
+            copy.srcHost = source
+        else:
+            copy.srcMemoryType = kinds.CU_MEMORYTYPE_DEVICE
+            copy.srcDevice = source
+        if direction == TO_HOST:
+            copy.dstMemoryType = kinds.CU_MEMORYTYPE_HOST
+            copy.dstHost = destination
+        else:
+            copy.dstMemoryType = kinds.CU_MEMORYTYPE_DEVICE
+            copy.dstDevice = destination
+        copy.srcPitch = source_pitch
+        copy.dstPitch = destination_pitch
+        copy.WidthInBytes = width
+        copy.Height = copy.srcHeight = copy.dstHeight = height
+        copy.Depth = 1
+        self._enqueue(self._cuda.cuMemcpy3DAsync, copy)
 
     def copy_strided(self, destination: int, source: int, size: int, stride: int, count: int) -> None:
         """Copy `count` runs of `size` bytes on the device, whose starts lie `stride` bytes apart."""
-        self._cuda.cudaMemcpy2DAsync(destination, stride, source, stride, size, count, ON_DEVICE, self.handle)
+        self.copy_2d(destination, stride, source, stride, size, count, ON_DEVICE)
 
     def synchronize(self) -> None:
-        self._cuda.cudaStreamSynchronize(self.handle)
+        self._enqueue(self._cuda.cuStreamSynchronize)
 
     def capture(self, enqueue: Callable[[], object]) -> Callable[[], object]:
         """Record what `enqueue` puts on the stream. Returns what puts it there again, from any thread."""
-        cuda, graph = self._cuda, c_void_p()
-        cuda.cudaStreamBeginCapture(self.handle, _RELAXED)
+        cuda = self._cuda
+        self.select()
+        # A relaxed capture restricts no other thread, and lets ONNX Runtime's arena grow meanwhile.
+        call(cuda.cuStreamBeginCapture, self._stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
             enqueue()
-        finally:
-            cuda.cudaStreamEndCapture(self.handle, byref(graph))
+        except BaseException:
+            # The capture must end, but its status would only hide the error that spoiled it.
+            status, graph = cuda.cuStreamEndCapture(self._stream)
+            if not status:
+                cuda.cuGraphDestroy(graph)
+            raise
+        (graph,) = call(cuda.cuStreamEndCapture, self._stream)
         try:
-            executable = self._own(cuda.cudaGraphExecDestroy, cuda.cudaGraphInstantiate, graph, 0)
+            executable = self._own(cuda.cuGraphExecDestroy, cuda.cuGraphInstantiate, graph, 0)
         finally:
-            cuda.cudaGraphDestroy(graph)
-        return functools.partial(cuda.cudaGraphLaunch, c_void_p(executable), c_void_p(self.handle))
+            call(cuda.cuGraphDestroy, graph)
+        return functools.partial(self._enqueue, cuda.cuGraphLaunch, executable)
 
     def close(self) -> None:
+        self.select()
+        # Unlike the runtime API's, the driver's calls that free memory do not promise to wait for its users.
+        # The status is ignored, so that a stream on which a kernel failed can still be closed.
+        if self._owned:
+            self._cuda.cuStreamSynchronize(self._stream)
         while self._owned:
-            free, handle = self._owned.pop()
-            free(handle)
+            self._owned.pop()()
 
-    def _own(self, free: Callable[[int], object], create: Callable[..., object], *arguments: object) -> int:
-        handle = c_void_p()
-        create(byref(handle), *arguments)
-        self._owned.append((free, handle.value or 0))
-        return handle.value or 0
+    def _enqueue(self, function: Callable[..., Any], *arguments: object) -> None:
+        """Call a function whose last argument is the stream."""
+        self.select()
+        call(function, *arguments, self._stream)
+
+    def _own(self, free: Callable[..., Any], create: Callable[..., Any], *arguments: object) -> Any:
+        self.select()
+        (handle,) = call(create, *arguments)
+        self._owned.append(functools.partial(call, free, handle))
+        return handle

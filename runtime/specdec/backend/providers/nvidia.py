@@ -149,7 +149,10 @@ def _cuda_faults(libraries: tuple[str, ...], extra: str) -> _Faults:
             ort().preload_dlls()
         missing = [name for name in missing if not _load(name)]
     cure = f"install specdec with the `{extra}` extra"
-    return [(f"the CUDA library {missing[0]} is missing", cure)] if missing else []
+    faults = [(f"the CUDA library {missing[0]} is missing", cure)] if missing else []
+    if not installed("cuda-bindings"):
+        faults.append(("the package cuda-bindings is missing", cure))
+    return faults
 
 
 def _tensorrt_faults() -> _Faults:
