@@ -128,6 +128,9 @@ typedef struct {
 typedef struct {
     Size slot, start, width, count;
     Token *tokens;
+    // The block table: for each CHUNK positions of the text, which CHUNK positions of the slot hold them.
+    // Without a table, the text lies in the slot in order.
+    const int32_t *blocks;
 } Sequence;
 
 // A causal convolution along a run: each slot's last inputs and its new ones, end to end.

@@ -22,7 +22,7 @@ from specdec import backend
 from specdec.bench.summary import table
 from specdec.bench.turns import SETTLE_SECONDS
 from specdec.bundle import Bundle
-from specdec.model import Row
+from specdec.kv_cache import Scorer, SequenceInput
 
 WIDTHS = (1, 2, 4, 8, 12, 16)
 CONTEXTS = (200, 4000)
@@ -58,15 +58,17 @@ def main(path: str) -> None:
     files = bundle.files_of(backend.pick_variant(target, cpu))
     weights = Path(path, max(files, key=lambda name: files[name].size))
     model = backend.load_decoder(bundle, target, cpu, backend.LoadSettings(), "target")
+    scorer = Scorer(model)
     lines, filled = [], 0
     with closing(model), reader(weights) as read:
         for context in CONTEXTS:
             past = min(context, target.context_length - max(WIDTHS))
-            for start in range(filled, past, 200):
-                model.forward([Row(0, start, [1] * min(200, past - start), 0)])
+            scorer.prefill(0, [1] * (past - filled), filled)
             filled = past
             turns = [read]
-            turns += [partial(model.forward, [Row(0, past, TOKENS[:width], width)]) for width in WIDTHS]
+            turns += [
+                partial(scorer.forward, [SequenceInput(0, past, TOKENS[:width], width)]) for width in WIDTHS
+            ]
             times = np.array([[seconds(turn) for turn in turns] for _ in range(TURNS)])
             lines.append([f"ms after {past} tokens", *(f"{1000 * t:.1f}" for t in np.median(times, axis=0))])
             lines.append(

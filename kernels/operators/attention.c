@@ -4,7 +4,8 @@
 
 #include "node.h"
 
-// Only the stock operators that stand in for this one read TOTAL_LENGTH.
+// Only the built-in operators that stand in for this one read TOTAL_LENGTH. With a BLOCK_TABLE, the cache has
+// one slot, whose blocks all sequences share. Without it, each sequence has a slot of its own.
 enum {
     QKV,
     KEYS,
@@ -17,6 +18,7 @@ enum {
     COS,
     SIN,
     SINKS,
+    BLOCK_TABLE,
     INPUTS
 };
 
@@ -63,10 +65,24 @@ static const char *read_shapes(const Call *call, Attention *a) {
         a->rotary_pairs = in[COS].shape[1];
     }
     Size slots = keys->shape[0];
+    if (in[BLOCK_TABLE].data) {
+        REQUIRE(slots == 1 && fits(&in[BLOCK_TABLE], INT32, SHAPE(FREE, FREE)),
+                "the block table does not fit the cache");
+        slots = in[BLOCK_TABLE].shape[0];
+    }
     REQUIRE(fits(&in[LAST_POSITIONS], INT32, SHAPE(slots)) && fits(&in[WIDTHS], INT32, SHAPE(slots)) &&
                 fits(&in[SPREAD_INDEX], INT32, SHAPE(slots, FREE)),
             "the lengths do not fit the cache");
     REQUIRE(fits(&in[GATHER_INDEX], INT32, SHAPE(in[QKV].shape[0])), "the cells do not fit the tokens");
+    return NULL;
+}
+
+static const char *read_block_table(const Tensor *table, Size capacity, Sequence *sequence) {
+    sequence->blocks = (const int32_t *)table->data + sequence->slot * table->shape[1];
+    sequence->slot = 0;
+    for (Size i = 0; i < divide_up(sequence->start + sequence->width, CHUNK); i++)
+        REQUIRE(sequence->blocks[i] >= 0 && sequence->blocks[i] < capacity / CHUNK,
+                "a block is out of range");
     return NULL;
 }
 
@@ -78,14 +94,17 @@ static const char *read_sequences(const Call *call, Job *job, Token *listed) {
     const int32_t *last_positions = in[LAST_POSITIONS].data, *widths = in[WIDTHS].data;
     const int32_t *cells = in[GATHER_INDEX].data;
     Size tokens = in[QKV].shape[0], widest = in[SPREAD_INDEX].shape[1], total = 0;
-    Size limit = smaller(a->capacity / PANEL * PANEL, a->cos ? in[COS].shape[0] : a->capacity);
-    for (Size slot = 0; slot < in[KEYS].shape[0]; slot++) {
+    const Tensor *table = &in[BLOCK_TABLE];
+    Size limit = table->data ? table->shape[1] * CHUNK : a->capacity / PANEL * PANEL;
+    if (a->cos) limit = smaller(limit, in[COS].shape[0]);
+    for (Size slot = 0; slot < in[WIDTHS].shape[0]; slot++) {
         Size width = widths[slot], end = (Size)last_positions[slot] + 1;
         if (!width) continue;
         REQUIRE(width > 0 && width <= widest && width <= end && end <= limit, "a row does not fit the cache");
         const int32_t *rows = (const int32_t *)in[SPREAD_INDEX].data + slot * widest;
         Sequence *sequence = &job->sequences[job->count++];
-        *sequence = (Sequence){slot, end - width, width, 0, listed + total};
+        *sequence = (Sequence){slot, end - width, width, 0, listed + total, NULL};
+        if (table->data) TRY(read_block_table(table, a->capacity, sequence));
         for (Size i = 0; i < width; i++) {
             REQUIRE(rows[i] >= 0 && rows[i] < tokens, "a token is out of range");
             REQUIRE(cells[rows[i]] == slot * widest + i, "a token and its cell do not name each other");
@@ -146,7 +165,7 @@ static const char *run(Call *call) {
                    .format = in[KEYS].type == HALF ? FLOAT16 : FLOAT32,
                }};
     TRY(read_shapes(call, &job.attention));
-    job.sequences = malloc(in[KEYS].shape[0] * sizeof(Sequence));
+    job.sequences = malloc(in[WIDTHS].shape[0] * sizeof(Sequence));
     Token *tokens = malloc(in[QKV].shape[0] * sizeof(Token));
     const char *complaint = job.sequences && tokens ? run_job(call, &job, tokens) : "out of memory";
     free(tokens);
@@ -154,12 +173,12 @@ static const char *run(Call *call) {
     return complaint;
 }
 
-#define ATTENTION(CACHE)                                                            \
-    {"Attention",                                                                   \
-     COS,                                                                           \
-     INPUTS,                                                                        \
-     3,                                                                             \
-     {FLOAT, CACHE, CACHE, INT32, INT32, INT32, INT32, INT32, FLOAT, FLOAT, FLOAT}, \
-     {FLOAT, CACHE, CACHE},                                                         \
+#define ATTENTION(CACHE)                                                                   \
+    {"Attention",                                                                          \
+     COS,                                                                                  \
+     INPUTS,                                                                               \
+     3,                                                                                    \
+     {FLOAT, CACHE, CACHE, INT32, INT32, INT32, INT32, INT32, FLOAT, FLOAT, FLOAT, INT32}, \
+     {FLOAT, CACHE, CACHE},                                                                \
      run}
 const Operator half_attention_operator = ATTENTION(HALF), float_attention_operator = ATTENTION(FLOAT);

@@ -2,7 +2,7 @@
 //
 // The softmax is taken online, as in FlashAttention, over spans of CHUNK positions. Spans start at multiples
 // of CHUNK and not at the start of the pass, so a query meets the same sums however the text was cut into
-// passes.
+// passes. A block of the paged cache is one such span.
 #pragma once
 
 #include "arithmetic.h"
@@ -20,9 +20,23 @@ INLINE const float *head_of(const Attention *a, const Sequence *sequence, Size t
     return a->qkv + (sequence->tokens[token].row * (a->heads + 2 * a->kv_heads) + head) * a->head_size;
 }
 
-INLINE void *cache_of(const Attention *a, void *cache, const Sequence *sequence, Size kv_head) {
-    return (void *)skip(cache, a->format,
-                        (sequence->slot * a->kv_heads + kv_head) * a->capacity * a->head_size);
+// Where the keys or the values of a position start. This is the only function that follows the block table.
+INLINE void *cache_at(const Attention *a, void *cache, const Sequence *sequence, Size kv_head,
+                      Size position) {
+    if (sequence->blocks) position = (Size)sequence->blocks[position / CHUNK] * CHUNK + position % CHUNK;
+    Size head = sequence->slot * a->kv_heads + kv_head;
+    return (void *)skip(cache, a->format, (head * a->capacity + position) * a->head_size);
+}
+
+// The products prefetch along a run of memory, so only the first span of each run has to be asked for.
+INLINE void prefetch_span(const Attention *a, const Sequence *sequence, Size kv_head, Size start, Size end) {
+    Size bytes = smaller(CHUNK, end - start) * a->head_size * a->format / 8;
+    prefetch_bytes(cache_at(a, a->keys, sequence, kv_head, start), bytes);
+    prefetch_bytes(cache_at(a, a->values, sequence, kv_head, start), bytes);
+}
+
+INLINE bool starts_a_run(const Sequence *sequence, Size start) {
+    return sequence->blocks && sequence->blocks[start / CHUNK] - 1 != sequence->blocks[start / CHUNK - 1];
 }
 
 INLINE void apply_rotary(const Attention *a, const float *x, Size position, float *restrict y) {
@@ -43,18 +57,19 @@ INLINE void store(void *cache, Format format, Size place, const Size stride, con
 }
 
 static TARGET void store_head(const Attention *a, const Sequence *sequence, Size kv_head) {
-    void *keys = cache_of(a, a->keys, sequence, kv_head), *values = cache_of(a, a->values, sequence, kv_head);
     Size row_bytes = a->head_size * a->format / 8;
-    prefetch_bytes(skip(keys, a->format, sequence->start / PANEL * PANEL * a->head_size), PANEL * row_bytes);
-    prefetch_bytes(skip(values, a->format, sequence->start * a->head_size),
+    prefetch_bytes(cache_at(a, a->keys, sequence, kv_head, sequence->start / PANEL * PANEL),
+                   PANEL * row_bytes);
+    prefetch_bytes(cache_at(a, a->values, sequence, kv_head, sequence->start),
                    smaller(sequence->width, PANEL) * row_bytes);
     for (Size token = 0; token < sequence->width; token++) {
         Size position = sequence->start + token, column = position % PANEL, size = a->head_size;
         float key[MAX_HEAD_SIZE];
         apply_rotary(a, head_of(a, sequence, token, a->heads + kv_head), position, key);
-        store(keys, a->format, (position - column) * size + column, PANEL, key, size);
+        store(cache_at(a, a->keys, sequence, kv_head, position - column), a->format, column, PANEL, key,
+              size);
         const float *value = head_of(a, sequence, token, a->heads + a->kv_heads + kv_head);
-        store(values, a->format, position * size, 1, value, size);
+        store(cache_at(a, a->values, sequence, kv_head, position), a->format, 0, 1, value, size);
     }
 }
 
@@ -108,8 +123,6 @@ INLINE bool meets_itself(const Softmax *softmax, Size start) {
 // Up to BLOCK_QUERIES of the queries that share a key head. They count through a token's heads, then the
 // tokens.
 static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_head, Size first_query) {
-    const void *keys = cache_of(a, a->keys, sequence, kv_head),
-               *values = cache_of(a, a->values, sequence, kv_head);
     Size group = a->heads / a->kv_heads, size = a->head_size;
     Size count = smaller(BLOCK_QUERIES, sequence->count * group - first_query);
     _Alignas(64) float queries[MAX_HEAD_SIZE / CHUNK][BLOCK_QUERIES][CHUNK];
@@ -136,16 +149,18 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
     }
     clear(mixed, count * size);
 
-    Size opening = smaller(CHUNK, end - first) * size * a->format / 8;  // the products prefetch the rest
-    prefetch_bytes(skip(keys, a->format, first * size), opening);
-    prefetch_bytes(skip(values, a->format, first * size), opening);
+    prefetch_span(a, sequence, kv_head, first, end);
     for (Size start = first; start < end; start += CHUNK) {
+        const void *keys = cache_at(a, a->keys, sequence, kv_head, start);
+        const void *values = cache_at(a, a->values, sequence, kv_head, start);
+        if (start + CHUNK < end && starts_a_run(sequence, start + CHUNK))
+            prefetch_span(a, sequence, kv_head, start + CHUNK, end);
         for (Size q = 0; q < count; q++) clear(scores[q], CHUNK);
         for (Size panel = start; panel < smaller(start + CHUNK, end); panel += PANEL)
             for (Size from = 0; from < size; from += CHUNK)
                 multiply_floats(&(FloatProduct){count, smaller(CHUNK, size - from), PANEL,
                                                 (const float *)queries[from / CHUNK], a->format,
-                                                skip(keys, a->format, panel * size + from * PANEL),
+                                                skip(keys, a->format, (panel - start) * size + from * PANEL),
                                                 (float *)scores + (panel - start), CHUNK});
 
         for (Size q = 0; q < count; q++) {
@@ -155,7 +170,7 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
             update_softmax(a, &softmax[q], start, scores[q], mixed + q * size);
         }
 
-        // A hidden value is left out, not weighted by 0: a later guess may have made it infinite.
+        // A hidden value is left out, not weighted by 0: a later draft token may have made it infinite.
         // Queries that see the same part of the span share a product, which in most spans is all of them.
         for (Size q = 0, next; q < count; q = next) {
             Size from = larger(softmax[q].first, start), to = smaller(softmax[q].cached_end, start + CHUNK);
@@ -164,9 +179,9 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
                     smaller(softmax[next].cached_end, start + CHUNK) != to)
                     break;
             if (from < to)
-                multiply_floats(
-                    &(FloatProduct){next - q, to - from, size, (float *)scores + q * CHUNK + (from - start),
-                                    a->format, skip(values, a->format, from * size), mixed + q * size, size});
+                multiply_floats(&(FloatProduct){
+                    next - q, to - from, size, (float *)scores + q * CHUNK + (from - start), a->format,
+                    skip(values, a->format, (from - start) * size), mixed + q * size, size});
         }
         for (Size q = 0; q < count; q++)
             if (meets_itself(&softmax[q], start))

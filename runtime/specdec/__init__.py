@@ -15,6 +15,7 @@ from specdec.results import Chunk, Result, Stats, TokenLogprobs, ToolCall, ToolC
 
 if TYPE_CHECKING:
     from specdec.engine import Engine
+    from specdec.engine.pins import Pin
     from specdec.engine.streams import AsyncStream, Stream
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Engine",
     "InvalidRequest",
     "Overloaded",
+    "Pin",
     "ProviderError",
     "Result",
     "SpecdecError",
@@ -38,6 +40,7 @@ __all__ = [
 # These bring in NumPy and ONNX Runtime, which `specdec --help` should not wait for.
 _LAZY = {
     "Engine": "specdec.engine",
+    "Pin": "specdec.engine.pins",
     "Stream": "specdec.engine.streams",
     "AsyncStream": "specdec.engine.streams",
 }

@@ -1,7 +1,8 @@
 """A language model as the decoding loop sees it. The backend implements this, and so do the tests."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,32 +16,52 @@ TOP_CANDIDATES = 64
 """How many of the largest logits a graph reports for each position."""
 ANY_LENGTH = 1 << 31
 """The `max_rollback` of a model that has only keys and values."""
+SCRATCH_BLOCK = 0
+"""The block that padding is written to. It is in no block table."""
+
+# The names of a batch's extras. Each has one entry for each sequence.
+STATE_BEFORE, STATE_AFTER = "state_before", "state_after"
+"""For a hybrid: how many tokens the recurrent state has taken in before the pass, and after it."""
+TARGET_BLOCKS, TARGET_LENGTHS = "target_blocks", "target_lengths"
+"""For a head: the target's block table, and how many positions of it hold a hidden state."""
 
 
 class Alternative(NamedTuple):
-    """A second guess for one position of a row. It is scored as if it stood there, but is not cached."""
+    """A second draft token for one position. It is scored as if it stood there, but is not cached."""
 
     position: int
     token: int
 
 
-class Row(NamedTuple):
-    """One sequence's part of a forward pass."""
+class ForwardBatch(NamedTuple):
+    """One forward pass: the new tokens of several sequences, end to end, and where their caches lie.
 
-    slot: int
-    start: int
-    """The position of `tokens[0]`. What the slot holds from here on is forgotten: this is the rollback."""
-    tokens: Sequence[int]
-    num_logits: int
-    """How many of the last positions need scores. 0 in the middle of a prefill."""
-    temperature: float = 1.0
-    """The temperature, above 0, at which `Scores.denominator` is summed."""
-    alternatives: Sequence[Alternative] = ()
-    """Each counts as a scored token of the pass. Their scores follow those of the row's own positions."""
+    The arrays are the standard library's, which cost far less than NumPy's to build from a few numbers.
+    """
+
+    tokens: "array[int]"
+    positions: "array[int]"
+    parents: "array[int]"
+    """For each token, the index of the token that it follows, or -1 if it follows what is cached."""
+    offsets: "array[int]"
+    """Where each sequence starts among the tokens, and then where the last one ends."""
+    lengths: "array[int]"
+    """How many of each sequence's tokens are written to its cache. Any after those are alternatives."""
+    slots: "array[int]"
+    """For each sequence, a number below `Model.slots` that it keeps while it runs."""
+    block_tables: Sequence["array[int]"]
+    """For each sequence, the blocks that hold its positions, in order."""
+    logit_indices: "array[int]"
+    """The tokens whose logits are wanted, in rising order."""
+    inverse_temperatures: "array[float]"
+    """For each of those, the scale at which `Scores.denominator` is summed."""
+    extras: Mapping[str, Sequence[Any]]
+    chained: bool = False
+    """Each sequence has one token, which the device takes from the top candidate of the pass before."""
 
 
 class Scores(NamedTuple):
-    """The scored positions of a pass, row after row. Valid until the model's next pass."""
+    """The results for a batch's `logit_indices`. They are valid until the model's next pass."""
 
     top_ids: Ids
     """[positions, min(TOP_CANDIDATES, vocabulary)], by falling logit. Ties come in any order."""
@@ -48,13 +69,93 @@ class Scores(NamedTuple):
     denominator: Floats
     """[positions]: sum(exp((logits - max) / temperature)). NaN where the logits hold NaN or +inf."""
     logits: Callable[[int], Floats]
-    """The whole row of one position. On a device this is a copy over the bus."""
+    """All the logits of one position."""
     on_device: bool = False
-    """A whole row is dear, so it is worth some work to do without."""
+    """True if the logits are on a GPU, where reading all of a position's costs a copy to the host."""
+
+
+class PendingScores(Protocol):
+    """A pass that has been launched."""
+
+    @property
+    def in_flight(self) -> bool:
+        """True if it runs on a GPU or on another thread, so that the caller can work meanwhile."""
+
+    def wait(self) -> Scores: ...
+
+
+class Finished(NamedTuple):
+    """The `PendingScores` of a pass that ran on the caller's thread."""
+
+    scores: Scores
+    in_flight: bool = False
+
+    def wait(self) -> Scores:
+        return self.scores
+
+
+class BlockStorage(Protocol):
+    """The memory behind a model's block tables. It holds and copies blocks, and keeps no lengths.
+
+    Blocks are numbered from 1 to `num_blocks`. A paged cache needs only that number. The methods also name
+    the sequence's slot and the block's index in its table, which the adapter for contiguous graphs needs.
+    """
+
+    block_size: int
+    num_blocks: int
+    max_table_blocks: int
+    """The most blocks that all running sequences' tables may list, with a shared one counted each time."""
+    max_pinned_blocks: int
+
+    def choose_slot(self, free: Sequence[int], blocks: Sequence[int]) -> int:
+        """The best of the `free` slots for a sequence that starts with these cached blocks."""
+
+    def reachable(self, slot: int, index: int, block: int) -> bool:
+        """Whether `attach` could give the slot this cached block."""
+
+    def attach(self, slot: int, blocks: Mapping[int, int]) -> None:
+        """The slot's table now lists these cached blocks, which are given by their indices."""
+
+    def copy(self, slot: int, index: int, source: int, destination: int) -> None:
+        """The slot's table gets a copy of the block at this index, to write to."""
+
+    def merge(self, slot: int, index: int, original: int) -> None:
+        """The slot's block at this index gives way to `original`, which has the same tokens."""
+
+    def discard(self, block: int) -> None:
+        """Nobody will read what the block holds."""
+
+    def release(self, slot: int, has_nan: bool) -> None:
+        """The slot's sequence has left. Its blocks may be attached again, until they are discarded."""
+
+    def pin(self, slot: int, blocks: Sequence[int]) -> None:
+        """These first blocks of the slot's table must stay reachable until `unpin`."""
+
+    def unpin(self, blocks: Sequence[int]) -> None: ...
+
+    def read(self, slot: int, index: int, block: int) -> memoryview | None:
+        """A copy of the block's bytes, or None if this device cannot give them."""
+
+    def write(self, slot: int, index: int, block: int, data: memoryview) -> None:
+        """The slot's table lists a new block at this index, with bytes that `read` gave."""
+
+
+class StateStorage(Protocol):
+    """A hybrid's recurrent states. There is a place for each slot, and after those for each snapshot."""
+
+    num_snapshots: int
+
+    def copy(self, source: int, destination: int) -> None: ...
+
+    def clear(self, place: int) -> None: ...
+
+    def read(self, place: int) -> memoryview: ...
+
+    def write(self, place: int, data: memoryview) -> None: ...
 
 
 class Model(Protocol):
-    """A decoder with one KV cache of `slots` sequences."""
+    """A decoder. Whoever calls it owns the block tables: see `specdec.kv_cache`."""
 
     name: str
     """For messages: "target model HuggingFaceTB/SmolLM2-1.7B-Instruct (int8)"."""
@@ -62,39 +163,32 @@ class Model(Protocol):
     """Ids below this may be fed, and the logits are this wide."""
     context_length: int
     slots: int
-    max_rows: int
-    """Rows in one pass: `slots`, or 1 where the graph cannot batch."""
-    max_width: int
-    """Tokens in one pass, all rows together, each counted as `padded` says."""
+    """How many sequences can run at once."""
+    max_batch_sequences: int
+    """Sequences in one pass: `slots`, or 1 where the graph cannot batch."""
+    max_batch_tokens: int
+    """Tokens in one pass, all sequences together, each sequence's counted as `padded` says."""
     max_logits: int
-    """Scored positions in one pass, all rows together."""
+    """Scored positions in one pass, all sequences together."""
     max_rollback: int
-    """How many of a slot's last tokens can be taken back at no cost, unless settled. No draft is longer."""
+    """How many of a sequence's last tokens can be taken back at no cost. No draft is longer."""
+    max_chained_passes: int
+    """How many passes can be in flight, all but the first `chained`. 1 where a wait costs nothing."""
+    takes_alternatives: bool
+    """Whether a sequence may have any. Such a model pads nothing."""
 
     @property
-    def takes_alternatives(self) -> bool:
-        """Whether a row may have any. Such a model pads nothing."""
+    def storage(self) -> BlockStorage: ...
 
-    def padded(self, width: int) -> int:
-        """The width at which a row of `width` tokens really runs."""
+    @property
+    def recurrent_states(self) -> StateStorage | None:
+        """None unless the model is a hybrid."""
 
-    def forward(self, rows: Sequence[Row]) -> Scores:
-        """Run rows of distinct slots, in any order, in one pass. Raises if `start` lies past a slot's end."""
+    def padded(self, num_tokens: int) -> int:
+        """How many tokens the pass really runs for a sequence that brings `num_tokens`."""
 
-    def copy_prefix(self, source: int, destination: int, length: int) -> bool:
-        """Give one slot the first `length` tokens of another. False where the cache cannot."""
-
-    def release(self, slot: int) -> None:
-        """Empty a slot, and hand its memory back where that is possible."""
-
-    def resume_point(self, slot: int, length: int) -> int:
-        """The last position, up to `length`, at which a row can start without earlier tokens being reread."""
-
-    def settle(self, slot: int, length: int) -> None:
-        """Promise that the first `length` tokens will stay after the next pass, which saves work."""
-
-    def snapshot(self, slot: int) -> None:
-        """Keep the slot's end, and the tokens that could now be taken back, as resume points for later."""
+    def forward(self, batch: ForwardBatch, background: bool = False) -> PendingScores:
+        """Launch one pass. With `background`, a model with CPU threads of its own returns at once too."""
 
 
 class Head(NamedTuple):
@@ -104,38 +198,27 @@ class Head(NamedTuple):
     """
 
     model: Model
-    keep: Callable[[int, Alternative], None]
-    """Tells the backend that this alternative of the target's last pass, in this slot, was chosen."""
+    keep: Callable[[int, Sequence[int], Alternative], None]
+    """Given a slot of the target and its block table: this alternative of the last pass was chosen."""
     block: int = 0
-    """The tokens that end a row, if it drafts a block at a time: the text's last, and then masks."""
-    guesses: int = 1
+    """The tokens that end an input, if it drafts a block at a time: the text's last, and then masks."""
+    num_draft_tokens: int = 1
     """How many a pass gives for one sequence."""
     mask_token: int = 0
     context_offset: int = 0
     """Added to the ids before a block, of which only the hidden states are read."""
 
 
-class RollsBackByLength:
-    """The rollback of a `Model` that has only keys and values: every position is a resume point."""
-
-    max_rollback = ANY_LENGTH
-
-    def resume_point(self, slot: int, length: int) -> int:
-        return length
-
-    def settle(self, slot: int, length: int) -> None:
-        pass
-
-    def snapshot(self, slot: int) -> None:
-        pass
-
-
-def fitting(model: Model, tokens: int, room: int) -> int:
+def fitting(model: Model, num_tokens: int, room: int) -> int:
     """How many of so many tokens fit, with their padding, in `room` tokens of a pass."""
-    size = max(0, min(tokens, room))
+    size = max(0, min(num_tokens, room))
     while size and model.padded(size) > room:
         size -= 1
     return size
+
+
+def blocks_for(num_tokens: int, block_size: int) -> int:
+    return -(-num_tokens // block_size)
 
 
 def not_a_number(model: Model) -> ProviderError:

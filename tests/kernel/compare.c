@@ -115,7 +115,9 @@ static void attention(const Variant *variant, int index, Format format) {
         .kv_heads = 1 + below(2), .head_size = head_sizes[index % 8], .format = format, .scale = 0.3f};
     Size group = 1 + below(3), width = 1 + below(a.head_size > 128 ? 3 : 24),
          start = below(3) ? below(150) : 0;
-    a.heads = a.kv_heads * group, a.capacity = divide_up(start + width, PANEL) * PANEL;
+    bool paged = below(2);
+    a.heads = a.kv_heads * group,
+    a.capacity = divide_up(start + width, paged ? CHUNK : PANEL) * (paged ? CHUNK : PANEL);
     a.window = below(2) ? 1 + below(80) : 0;
     a.chunk = below(3) ? 0 : 1 + below(100);
     a.sinks = below(3) ? NULL : floats(a.heads, 3);
@@ -136,7 +138,11 @@ static void attention(const Variant *variant, int index, Format format) {
     for (Size i = 0; i < count; i++)
         tokens[i] = (Token){count - 1 - i, start + (i < width ? i : below(width))};
 
-    Sequence sequence = {0, start, width, count, tokens};
+    Size block_count = divide_up(a.capacity, CHUNK);
+    int32_t *blocks = array(block_count * sizeof(int32_t));
+    for (Size i = 0; i < block_count; i++) blocks[i] = (int32_t)(block_count - 1 - i);
+
+    Sequence sequence = {0, start, width, count, tokens, paged ? blocks : NULL};
     for (Size head = 0; head < a.kv_heads; head++) {
         variant->store_head(&a, &sequence, head);
         for (Size q = 0; q < count * group; q += BLOCK_QUERIES) variant->attend(&a, &sequence, head, q);

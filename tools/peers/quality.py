@@ -11,7 +11,8 @@ import numpy as np
 from specdec.backend import LoadSettings, choose_provider, load_decoder
 from specdec.bench.prompts import Question
 from specdec.bundle import Bundle
-from specdec.model import Floats, Row
+from specdec.kv_cache import Scorer, SequenceInput
+from specdec.model import Floats
 from specdec.tokenizer import Tokenizer
 
 from .race import precision_of, user_turn
@@ -71,10 +72,11 @@ def _ours(folder: Path, texts: list[list[int]]) -> Floats:
     with closing(
         load_decoder(bundle, bundle.manifest.target, choose_provider("cpu", ["cpu"]), settings, "target")
     ) as model:
-        width = min(model.max_width, model.max_logits)
+        scorer = Scorer(model)
+        width = model.max_logits
         for ids in texts:
             for start in range(0, len(ids), width):
                 tokens = ids[start : start + width]
-                scores = model.forward([Row(0, start, tokens, len(tokens))])
+                scores = scorer.forward([SequenceInput(0, start, tokens, len(tokens))])
                 rows += [np.array(scores.logits(i)) for i in range(len(tokens))]
     return np.stack(rows)

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -21,7 +22,8 @@ from specdec.bundle import (
     Variant,
 )
 from specdec.errors import BundleError
-from specdec.model import Model, Row
+from specdec.kv_cache import Scorer, SequenceInput
+from specdec.model import Model
 from specdec_export.check.reference import Reference
 from specdec_export.graph.experts import runs_only_on_cuda
 from specdec_export.trace.parts import Array
@@ -114,16 +116,18 @@ def grade(name: str, stages: Iterable[tuple[str, Array, Array]], precision: Prec
     return Check("passed" if passed else "lossy", difference, kl, float(np.mean(agreements)))
 
 
-def all_logits(model: Model, row: Row) -> Array:
-    scores = model.forward([row])
-    return np.array([np.array(scores.logits(index)) for index in range(row.num_logits)], np.float32)
+def all_logits(scorer: Scorer[Any], item: SequenceInput) -> Array:
+    scores = scorer.forward([item])
+    return np.array([np.array(scores.logits(index)) for index in range(item.num_logits)], np.float32)
 
 
 def _run_stages(model: Model, ids: Sequence[int]) -> Iterator[tuple[str, int, Array]]:
     """Score every position once, in all the ways that decoding does: (stage, start, logits) for each pass."""
 
+    scorer = Scorer(model)
+
     def run(start: int, tokens: Sequence[int]) -> Array:
-        return all_logits(model, Row(0, start, tokens, len(tokens)))
+        return all_logits(scorer, SequenceInput(0, start, tokens, len(tokens)))
 
     ids = ids[: model.context_length]
     wide = min(_WIDE_STEP, model.max_logits, len(ids) // 4)

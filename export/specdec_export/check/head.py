@@ -11,7 +11,7 @@ import torch
 
 from specdec.backend import LoadSettings, Provider, load_decoder, load_head
 from specdec.bundle import Bundle, Check, HeadEntry, ModelEntry
-from specdec.model import Row
+from specdec.kv_cache import Scorer, SequenceInput
 from specdec_export.check.compare import all_logits, grade, provider_for, unsealed, why_not_checked
 from specdec_export.check.reference import Observer, watch
 from specdec_export.checkpoint.head import HeadCheckpoint
@@ -63,7 +63,11 @@ class HeadReference:
                 if check.status == "passed":
                     log.info("%s matches torch: KL %.2g.", where, check.kl)
                 else:
-                    log.warning("%s is lossy: KL %.2g from torch. Fewer guesses will hold.", where, check.kl)
+                    log.warning(
+                        "%s is lossy: KL %.2g from torch. Fewer draft tokens will be accepted.",
+                        where,
+                        check.kl,
+                    )
             checked.append(dataclasses.replace(variant, check=check))
         return dataclasses.replace(entry, model=dataclasses.replace(entry.model, variants=tuple(checked)))
 
@@ -81,10 +85,11 @@ class HeadReference:
                 masks = [head.mask_token] * (head.block - 1)
                 tokens = [*(head.context_offset + token for token in ids[:-1]), ids[-1], *masks]
             last = len(tokens) - max(head.block, scored)
-            for reader, read in ((target, ids[:-1]), (model, tokens[:last])):
-                for start in range(0, len(read), reader.max_width):
-                    reader.forward([Row(0, start, read[start : start + reader.max_width], 0)])
-            return all_logits(model, Row(0, last, tokens[last:], scored))
+            target_scorer = Scorer(target)
+            target_scorer.prefill(0, ids[:-1])
+            scorer = Scorer(model, target_scorer)
+            scorer.prefill(0, tokens[:last])
+            return all_logits(scorer, SequenceInput(0, last, tokens[last:], scored))
 
     def _keep(self, path: str, _: Any, inputs: Any) -> None:
         room = self.checkpoint.context_length - self.checkpoint.options.block  # a block follows the text

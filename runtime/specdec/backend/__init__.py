@@ -1,29 +1,26 @@
-"""Runs a bundle's graphs on ONNX Runtime, behind `specdec.model.Model`.
+"""Runs a bundle's graphs on ONNX Runtime, behind `specdec.model.Model`. Read runner.py first.
 
-providers                      what differs between devices, and why one cannot load
-load, session                  the loader, and a graph opened on a provider
-kernels                        our own operators for the CPU
-runner, cuda                   the buffers of one shape of pass: ONNX Runtime's, or those on our own stream
-cache, step, decoder           a KV cache with a context for each slot, and a pass over it
-blocks, paged_steps, paged     the same for a paged cache
-recurrent, state, snapshots    the same with the recurrent layers of a hybrid
-features                       the hidden states that a drafting head reads
-stock, stock_cache             the same for graphs that other tools wrote
-padding, probe                 the widths that round alike on this machine
+runner            one forward pass, over a device, a layout and a list of states
+devices/          where memory lies and how a pass is launched: the host, CUDA, WebGPU
+layouts/          how a graph is told about a batch and its KV cache: paged, or contiguous behind an adapter
+states/           what a pass keeps beside keys and values: recurrent states, and a head's hidden states
+providers/        what differs between ONNX Runtime's execution providers, and why one is unavailable
+load, session     from a bundle's entry to a runner; a graph opened on a provider
+graph             the names and shapes of a graph's inputs and outputs
+kernels           our own operators for the CPU
+padding, probe    the sizes of pass that round alike on this machine
 """
 
-from specdec.backend.decoder import Decoder
 from specdec.backend.load import head_variant, load_decoder, load_head
-from specdec.backend.loaded import LoadedModel
 from specdec.backend.machine import available_memory, default_threads
 from specdec.backend.providers import PROVIDERS, Provider, choose_provider, pick_variant
+from specdec.backend.runner import ModelRunner
 from specdec.backend.settings import LoadSettings, Role
 
 __all__ = [
     "PROVIDERS",
-    "Decoder",
     "LoadSettings",
-    "LoadedModel",
+    "ModelRunner",
     "Provider",
     "Role",
     "available_memory",

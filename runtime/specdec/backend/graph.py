@@ -1,27 +1,54 @@
-"""A session whose inputs and outputs have been checked against the manifest and docs/bundle.md."""
+"""The names and shapes of a graph's inputs and outputs, as docs/bundle.md gives them, and a check of them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from specdec.backend.cache import cache_names, cache_tensors
-from specdec.bundle import BLOCK_SIZE, ModelEntry, StateShape, Variant
+from specdec.bundle import BLOCK_SIZE, CacheShape, ModelEntry, StateShape, Variant
 from specdec.errors import BundleError
 from specdec.model import TOP_CANDIDATES
 
 FEATURES, HIDDEN_STATES = "features", "hidden_states"
 """A head's input, and the output of a head or of its target that feeds it."""
+BLOCK_TABLE = "block_table"
 RAGGED_INPUTS = {"query_seqlens", "spread_index", "gather_index"}
 _COMMON_INPUTS = {"input_ids", "logit_index", "inverse_temperature"}
 _REQUIRED = {
     "fused": {"seqlens_k", "total_sequence_length"},
     "in-place": {"seqlens_k", "key_positions", *RAGGED_INPUTS},
     "standard": {"past_length"},
-    "paged": {"row_offsets", "past_lengths", "block_table", "attention_bounds"},
+    "paged": {"row_offsets", "past_lengths", BLOCK_TABLE, "attention_bounds"},
 }
 TYPE_NAMES = {"float32": "float", "float16": "float16", "bfloat16": "bfloat16", "int32": "int32"}
 
 Types = Mapping[str, tuple[tuple[int, ...], str]]
 """The shape and the element type of some tensors, by name."""
+
+
+def cache_names(layers: int, paged: bool = False) -> list[tuple[str, str]]:
+    """(input, output) for each tensor of the cache."""
+    parts = [f"{layer}.{part}" for layer in range(layers) for part in ("key", "value")]
+    past, present = ("past_blocks", "present_blocks") if paged else ("past_key_values", "present")
+    return [(f"{past}.{part}", f"{present}.{part}") for part in parts]
+
+
+class CacheTensor(NamedTuple):
+    """The keys, or the values, of one layer."""
+
+    names: list[tuple[str, str]]
+    """(input, output) of that layer, and of each that shares its buffers."""
+    heads: int
+    head_size: int
+
+
+def cache_tensors(shape: CacheShape, paged: bool = False) -> list[CacheTensor]:
+    """The buffers that a cache needs."""
+    tensors: dict[int, CacheTensor] = {}
+    layers = shape.each_layer
+    for index, pair in enumerate(cache_names(shape.layers, paged)):
+        layer = layers[index // 2]
+        owner = index if layer.shares is None else 2 * layer.shares + index % 2
+        tensors.setdefault(owner, CacheTensor([], layer.heads, layer.head_size)).names.append(pair)
+    return list(tensors.values())
 
 
 class StateTensor(NamedTuple):
@@ -73,20 +100,23 @@ class StateSizes(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """The dimensions of a pass. Passes of the same shape share their buffers."""
+    """The dimensions of a pass of a graph that takes a ragged batch as cells."""
 
     span: range
     """The slots that are bound: B of them."""
     side: int
+    """Which of a standard graph's two caches it reads."""
     tokens: int
     """T, padding included."""
     widest: int
-    """S, the widest row."""
+    """S, the most tokens of one sequence."""
     num_logits: int
     """R, padding included."""
     keys: int = 0
     """L, how much of the cache an in-place graph reads."""
-    state: StateSizes | None = None
+    captured: bool = False
+    table_width: int = 0
+    """The blocks in a row of the CPU kernel's block table."""
 
     def inputs(self) -> Types:
         slots = len(self.span)
@@ -99,25 +129,30 @@ class Shape(NamedTuple):
             "gather_index": ((1, self.tokens), "int32"),
             "past_length": ((1,), "int32"),
             "key_positions": ((self.keys,), "int32"),
-            **(self.state.inputs(slots, self.tokens) if self.state else {}),
+            BLOCK_TABLE: ((slots, self.table_width), "int32"),
         }
 
 
 class PagedShape(NamedTuple):
-    """The dimensions of a pass of a paged graph."""
+    """The dimensions of a pass of CUDA's paged graph."""
 
     tokens: int
     rows: int
-    blocks: int
-    """The width of the block table."""
+    table_width: int
     num_logits: int
+    attention_bounds: tuple[int, int, int] = (1, 1, 1)
+    """The most tokens of a row, and an upper and a lower bound on the longest context."""
+    by_token: bool = False
+    span: range = range(0)
+    """The slots whose recurrent states are bound."""
+    captured: bool = False
 
     def inputs(self) -> Types:
         return {
             **_token_inputs(self.tokens, self.num_logits),
             "row_offsets": ((self.rows + 1,), "int32"),
             "past_lengths": ((self.rows,), "int32"),
-            "block_table": ((self.rows, self.blocks), "int32"),
+            BLOCK_TABLE: ((self.rows, self.table_width), "int32"),
             "attention_bounds": ((3,), "int32"),
         }
 
@@ -172,8 +207,10 @@ def check_graph(
     pairs = cache_names(cache.layers, paged) + [(tensor.past, tensor.present) for tensor in states]
     results = output_types(1, entry.vocab_size)
     pasts = {past for past, _ in pairs} | ({FEATURES} if is_head else set())
-    sizes = StateSizes(1, 1, 1, 1) if state else None
-    known = (PagedShape(1, 1, 1, 1) if paged else Shape(range(1), 0, 1, 1, 1, state=sizes)).inputs()
+    known = {
+        **(PagedShape(1, 1, 1, 1) if paged else Shape(range(1), 0, 1, 1, 1)).inputs(),
+        **(StateSizes(1, 1, 1, 1).inputs(1, 1) if state else {}),
+    }
     missing = (_COMMON_INPUTS | _REQUIRED["paged" if paged else variant.kind] | pasts) - inputs.keys()
     missing |= {*results, *(present for _, present in pairs)} - outputs.keys()
     if missing:

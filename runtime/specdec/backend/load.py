@@ -1,201 +1,248 @@
-"""From a bundle's entry to a model that is ready to run."""
+"""From a bundle's entry to a model runner: this chooses its device, its layout and its states."""
 
 import contextlib
 import dataclasses
 import logging
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
-from specdec.backend.blocks import pool_size
-from specdec.backend.cache import Cache, DeviceCache, HostCache
-from specdec.backend.cuda.cache import CudaBlockPool, CudaCache
-from specdec.backend.cuda.engine import EngineRunner, EngineSession
-from specdec.backend.cuda.runner import CudaRunner
-from specdec.backend.cuda.runtime import Stream
-from specdec.backend.decoder import Decoder
-from specdec.backend.device import Device
-from specdec.backend.features import Features, HeadFeatures, TargetFeatures
-from specdec.backend.graph import RAGGED_INPUTS, check_graph
+from specdec.backend.devices.cuda import CudaDevice
+from specdec.backend.devices.cuda_stream import Stream
+from specdec.backend.devices.host import HostDevice
+from specdec.backend.devices.opaque import OpaqueDevice
+from specdec.backend.devices.tensorrt import EngineDevice, EngineSession
+from specdec.backend.graph import BLOCK_TABLE, check_graph
 from specdec.backend.kernels import Kernel, KernelUnavailable, find_kernel, is_width_invariant, uses_kernel
-from specdec.backend.loaded import LoadedModel
-from specdec.backend.paged import PagedDecoder
+from specdec.backend.kernels.paging import with_block_table
+from specdec.backend.layouts.base import Layout
+from specdec.backend.layouts.contiguous import ContiguousLayout, batch_size
+from specdec.backend.layouts.kernel import KernelLayout
+from specdec.backend.layouts.optimum import OptimumLayout, updates_in_place
+from specdec.backend.layouts.paged_attention import PagedAttentionLayout
+from specdec.backend.layouts.slots import AddressedSlots, OpaqueSlots, Slots
 from specdec.backend.probe import settle_padding
 from specdec.backend.providers import Provider, nvidia, pick_variant
-from specdec.backend.recurrent import RecurrentDecoder
-from specdec.backend.runner import DeviceOutputs, HostOutputs, Runner, SessionRunner
+from specdec.backend.runner import ModelRunner
 from specdec.backend.session import check_device, model_name, open_session, translate
-from specdec.backend.settings import MAX_LOGITS, LoadSettings, Role
-from specdec.backend.state import CudaStates, HostStates
-from specdec.backend.stock import StockDecoder
-from specdec.bundle import PAGED_GRAPH, Bundle, ModelEntry, Variant
+from specdec.backend.settings import LoadSettings, Role
+from specdec.backend.states.base import State
+from specdec.backend.states.hidden import HeadInputs, HiddenStateCache
+from specdec.backend.states.recurrent import RecurrentStates
+from specdec.bundle import PAGED_GRAPH, PAGED_HEAD_GRAPH, Bundle, ModelEntry, Variant
 from specdec.bundle.outline import read_outline
 from specdec.model import Head
 
 logger = logging.getLogger(__name__)
 
-_FLASH_CAPABILITY, _FLASH_HEAD_SIZE = 8, 256  # without flash attention, a paged cache is copied in every pass
+# Without flash attention, which needs these, a paged cache is copied in every pass.
+_FLASH_CAPABILITY = 8
+_FLASH_HEAD_SIZE = 256
+
+AnyDevice = HostDevice | CudaDevice | OpaqueDevice
 
 
 def load_decoder(
     bundle: Bundle, entry: ModelEntry, provider: Provider, settings: LoadSettings, role: Role
-) -> LoadedModel:
+) -> ModelRunner:
     """Open the entry's graph for this provider, give it a cache, and run its first passes."""
     variant = pick_variant(entry, provider)
     check_device(provider, settings.device_id, variant)
     bundle.check_hashes(bundle.files_of(variant), settings.cache_folder)
-    model = _open_decoder(bundle, entry, variant, provider, settings, role)
-    try:
-        if isinstance(model, StockDecoder):
-            model.check_logits()
-        # A draft's rounding changes only how many guesses are accepted, never the text.
+    model = _Loader(bundle, entry, variant, provider, settings, role).load()
+    with _closed_on_failure(model):
+        if variant.kind == "stock":  # a probe of a graph that cannot verify would only hide the cause
+            model.warm_up()
+        # A draft's rounding changes only how many draft tokens are accepted, never the text.
         if settings.reproducible is not False and role == "target":
             settle_padding(model, bundle.files_of(variant), settings)
             _report_padding(model, settings)
-        model.warm_up()
-    except BaseException:
-        model.close()
-        raise
+        if variant.kind != "stock":
+            model.warm_up()
     return model
 
 
 def head_variant(bundle: Bundle, provider: Provider) -> Variant | None:
     """The head's graph that lies beside the target's for this provider, if there is one."""
-    head, target = bundle.manifest.head, pick_variant(bundle.manifest.target, provider)
+    head = bundle.manifest.head
+    target = pick_variant(bundle.manifest.target, provider)
     return next((v for v in head.model.variants if v.provider == target.provider), None) if head else None
 
 
-def load_head(bundle: Bundle, target: LoadedModel, settings: LoadSettings) -> tuple[LoadedModel, Head]:
+def load_head(bundle: Bundle, target: ModelRunner, settings: LoadSettings) -> tuple[ModelRunner, Head]:
     """The head of a target that has a `head_variant`. Its files are among the target's."""
-    entry, variant = bundle.manifest.head, head_variant(bundle, target.provider)
-    assert entry and variant and isinstance(target, Decoder) and isinstance(target.features, TargetFeatures)
-    # A captured pass is padded, and the tokens of a block would attend to the padding after them.
-    settings = dataclasses.replace(settings, graph_capture=settings.graph_capture and not entry.block)
-    model = _open_decoder(bundle, entry.model, variant, target.provider, settings, "head", target.features)
-    if entry.block and not model.kernel:
-        model.max_rows = 1  # ONNX Runtime's attention takes a ragged batch only if it is causal
+    entry = bundle.manifest.head
+    variant = head_variant(bundle, target.provider)
+    assert entry and variant
+    hidden_states = next(state for state in target.states if isinstance(state, HiddenStateCache))
+    model = _Loader(bundle, entry.model, variant, target.provider, settings, "head", hidden_states).load()
     model.vocab_size = target.vocab_size * (2 if entry.block else 1)  # what it reads, not what it scores
-    try:
+    with _closed_on_failure(model):
         model.warm_up()
-    except BaseException:
-        model.close()
-        raise
-    form = (entry.block, entry.guesses, entry.mask_token, target.vocab_size)
-    return model, Head(model, target.features.keep, *form)
+    return model, Head(
+        model, hidden_states.keep, entry.block, entry.guesses, entry.mask_token, target.vocab_size
+    )
 
 
 def paged_graph(bundle: Bundle, variant: Variant, provider: Provider, settings: LoadSettings) -> str | None:
-    """The variant's paged graph, if it has one that is to be used here."""
-    name = PurePosixPath(variant.graph).with_name(PAGED_GRAPH).as_posix()
-    if variant.cache.state or not (provider.paged and settings.paged_cache and name in bundle.manifest.files):
+    """The variant's graph for PagedAttention, if it has one that is to be used here."""
+    head = bundle.manifest.head
+    file = PAGED_HEAD_GRAPH if head and variant in head.model.variants else PAGED_GRAPH
+    name = PurePosixPath(variant.graph).with_name(file).as_posix()
+    if not (provider.paged and settings.paged_cache and name in bundle.manifest.files):
         return None
     capability = nvidia.gpus()[settings.device_id].version
-    head_size = max((layer.head_size for layer in variant.cache.uneven), default=variant.cache.head_size)
+    head_size = max(layer.head_size for layer in variant.cache.each_layer)
     return name if capability[0] >= _FLASH_CAPABILITY and head_size <= _FLASH_HEAD_SIZE else None
 
 
-def _open_decoder(
-    bundle: Bundle,
-    entry: ModelEntry,
-    variant: Variant,
-    provider: Provider,
-    settings: LoadSettings,
-    role: Role,
-    target_features: TargetFeatures | None = None,
-) -> LoadedModel:
-    name, paged = model_name(entry, variant, role), paged_graph(bundle, variant, provider, settings)
-    capture = (
-        settings.graph_capture and bool(provider.captured_widths) and variant.kind == provider.captured_kind
-    )
-    outline = read_outline(bundle.path(paged or variant.graph))
-    kernel = _kernel_for(name) if uses_kernel(outline) else None
-    with contextlib.ExitStack() as on_failure:
-        try:
-            # A stock graph runs on ONNX Runtime's own stream and buffers.
-            stream = Stream(settings.device_id) if provider.own_stream and variant.kind != "stock" else None
-            if stream:
-                on_failure.callback(stream.close)
-            arguments = (bundle, entry, variant, outline, provider, settings, role)
-            session = open_session(*arguments, graph=paged, capture=capture, kernel=kernel, stream=stream)
-            decoder: Decoder | PagedDecoder | StockDecoder
-            if variant.kind == "stock":
-                decoder = StockDecoder(session, outline, name, entry, variant, provider, settings)
-            elif stream and paged:
-                check_graph(session, entry, variant, name, paged=True)
-                runner = CudaRunner(session, stream, entry.vocab_size, settings.max_logits(paged=True))
-                blocks = pool_size(settings.slots, settings.context_of(entry), settings.cache_tokens)
-                pool = CudaBlockPool(variant.cache, blocks, stream)
-                decoder = PagedDecoder(session, runner, pool, name, entry, variant, provider, settings)
-            else:
-                inputs = check_graph(session, entry, variant, name, is_head=role == "head")
-                rows = settings.slots if provider.ragged and inputs >= RAGGED_INPUTS else 1
-                buffers = _slot_buffers(session, stream, entry, variant, provider, settings, rows)
-                common = (session, *buffers, name, entry, variant, provider, settings, rows, capture)
-                if state := variant.cache.state:
-                    places = settings.slots + settings.snapshots
-                    states = CudaStates(state, places, stream) if stream else HostStates(state, places)
-                    decoder = RecurrentDecoder(state, states, settings.snapshots, *common)
-                else:
-                    decoder = Decoder(*common)
-                if role != "draft":
-                    decoder.features = _features(bundle, provider, settings, stream, target_features)
-        except Exception as error:  # no room for the cache, most likely
-            raise translate(error, name, provider, "load") from error
-        on_failure.pop_all()
-    if kernel:
-        decoder.kernel, decoder.width_invariant = kernel.variant, is_width_invariant(outline)
-    return decoder
+@dataclasses.dataclass
+class _Loader:
+    bundle: Bundle
+    entry: ModelEntry
+    variant: Variant
+    provider: Provider
+    settings: LoadSettings
+    role: Role
+    target_hidden_states: HiddenStateCache | None = None
+    """For a head."""
+
+    def __post_init__(self) -> None:
+        head = self.bundle.manifest.head
+        self.name = model_name(self.entry, self.variant, self.role)
+        self.paged_graph = paged_graph(self.bundle, self.variant, self.provider, self.settings)
+        self.outline = read_outline(self.bundle.path(self.paged_graph or self.variant.graph))
+        self.kernel = _kernel_for(self.name) if uses_kernel(self.outline) else None
+        self.width_invariant = self.kernel is not None and is_width_invariant(self.outline)
+        self.causal = not (self.role == "head" and head and head.block)
+        # Over a contiguous cache, a captured pass is padded, and a block's tokens would attend to the padding.
+        self.capture = (
+            self.settings.graph_capture
+            and self.causal
+            and bool(self.provider.captured_widths)
+            and self.variant.kind == self.provider.captured_kind
+        )
+
+    def load(self) -> ModelRunner:
+        provider = self.provider
+        with contextlib.ExitStack() as on_failure:
+            try:
+                # An Optimum graph runs on ONNX Runtime's own stream and buffers.
+                stream = None
+                if provider.own_stream and self.variant.kind != "stock":
+                    stream = Stream(self.settings.device_id)
+                    on_failure.callback(stream.close)
+                session = self._session(stream)
+                device = self._device(session, stream)
+                layout = self._layout(session, device)
+                states = self._states(device, layout)
+            except Exception as error:  # no room for the cache, most likely
+                raise translate(error, self.name, provider, "load") from error
+            on_failure.pop_all()
+        return ModelRunner(
+            self.name,
+            session,
+            provider,
+            device,
+            layout,
+            states,
+            vocab_size=self.entry.vocab_size,
+            slots=self.settings.slots,
+            cache_dtype=self.variant.cache.dtype,
+            kernel=self.kernel.variant if self.kernel else None,
+            width_invariant=self.width_invariant,
+        )
+
+    def _session(self, stream: Stream | None) -> Any:
+        content = None
+        if self.kernel and self.provider.on_host and self.settings.paged_cache:
+            content = with_block_table(self.bundle.path(self.variant.graph).read_bytes())
+        return open_session(
+            *(self.bundle, self.entry, self.variant, self.outline, self.provider, self.settings, self.role),
+            graph=self.paged_graph,
+            content=content,
+            capture=self.capture,
+            kernel=self.kernel,
+            stream=stream,
+        )
+
+    def _device(self, session: Any, stream: Stream | None) -> AnyDevice:
+        provider = self.provider
+        vocab_size = self.entry.vocab_size
+        max_logits = self.settings.max_logits(paged=self.paged_graph is not None)
+        if stream:
+            kind = EngineDevice if isinstance(session, EngineSession) else CudaDevice
+            return kind(session, stream, vocab_size, max_logits)
+        # An Optimum graph that returns a new cache from each pass has that cache on the host.
+        if provider.on_host or (
+            self.variant.kind == "stock" and not updates_in_place(self.outline, self.variant)
+        ):
+            return HostDevice(session, vocab_size, max_logits)
+        index = self.settings.device_id if provider.device_option else 0
+        return OpaqueDevice(session, provider.device, index, vocab_size)
+
+    def _layout(self, session: Any, device: AnyDevice) -> Layout:
+        entry, variant, provider, settings = self.entry, self.variant, self.provider, self.settings
+        if variant.kind == "stock":
+            slots = self._slots(device, group=1)
+            return OptimumLayout(session, slots, self.outline, self.name, entry, variant, provider, settings)
+        inputs = check_graph(session, entry, variant, self.name, bool(self.paged_graph), self.role == "head")
+        if self.paged_graph and isinstance(device, CudaDevice):
+            return PagedAttentionLayout(device.memory, variant.cache, entry, settings, self.causal)
+        if BLOCK_TABLE in inputs and isinstance(device, HostDevice):
+            return KernelLayout(device.memory, variant.cache, entry, provider, settings, self.width_invariant)
+        return ContiguousLayout(
+            self._slots(device, group=batch_size(inputs, provider, settings)),
+            *(inputs, entry, variant, provider, settings),
+            capture=self.capture,
+            batches=self.causal or self.kernel is not None,  # GroupQueryAttention's ragged batch is causal
+            on_kernel=self.kernel is not None,
+            width_invariant=self.width_invariant,
+        )
+
+    def _slots(self, device: AnyDevice, group: int) -> Slots:
+        num_sides = 2 if self.variant.kind == "standard" else 1
+        sizes = (self.variant.cache, self.settings.slots, self.settings.capacity_of(self.entry), num_sides)
+        if isinstance(device, OpaqueDevice):
+            return OpaqueSlots(device, *sizes, group)
+        return AddressedSlots(device.memory, *sizes)
+
+    def _states(self, device: AnyDevice, layout: Layout) -> list[State]:
+        settings = self.settings
+        head = self.bundle.manifest.head
+        recurrent = self.variant.cache.state
+        variant_of_head = head_variant(self.bundle, self.provider) if self.role != "draft" else None
+        if not (recurrent or variant_of_head):
+            return []
+        assert not isinstance(device, OpaqueDevice), "the exporter writes no hybrid and no head for WebGPU"
+        memory = device.memory
+        states: list[State] = []
+        if recurrent:
+            states.append(
+                RecurrentStates(memory, recurrent, settings.slots, settings.snapshots, bool(self.kernel))
+            )
+        if head and self.target_hidden_states:
+            states.append(HeadInputs(memory, self.target_hidden_states, settings.slots, not head.block))
+        elif head and variant_of_head:
+            # A head's cache has the type of the activations, except that our kernel's are float32 in any case.
+            dtype = "float32" if variant_of_head.provider == "cpu" else variant_of_head.cache.dtype
+            states.append(HiddenStateCache(memory, layout.storage, head.size, dtype))
+        return states
 
 
-def _features(
-    bundle: Bundle,
-    provider: Provider,
-    settings: LoadSettings,
-    stream: Stream | None,
-    target: TargetFeatures | None,
-) -> Features | None:
-    """For a head, whose `target` is given, or for a target that has one."""
-    head, variant = bundle.manifest.head, head_variant(bundle, provider)
-    if head is None or variant is None:
-        return None
-    if target:
-        return HeadFeatures(target, not head.block, stream)
-    # A head's cache has the type of the activations, except that our kernel's are float32 in any case.
-    dtype = "float32" if variant.provider == "cpu" else variant.cache.dtype
-    return TargetFeatures(
-        head.size, dtype, settings.slots, settings.capacity_of(bundle.manifest.target), stream
-    )
+@contextlib.contextmanager
+def _closed_on_failure(model: ModelRunner) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        model.close()
+        raise
 
 
-def _slot_buffers(
-    session: Any,
-    stream: Stream | None,
-    entry: ModelEntry,
-    variant: Variant,
-    provider: Provider,
-    settings: LoadSettings,
-    rows: int,
-) -> tuple[Runner, Cache]:
-    """The buffers of a model whose cache has a whole context for each slot."""
-    sizes = (
-        variant.cache,
-        settings.slots,
-        settings.capacity_of(entry),
-        2 if variant.kind == "standard" else 1,
-    )
-    if stream:
-        kind = EngineRunner if isinstance(session, EngineSession) else CudaRunner
-        return kind(session, stream, entry.vocab_size, MAX_LOGITS), CudaCache(*sizes, stream)
-    device = Device(provider.device, settings.device_id if provider.device_option else 0, session)
-    if provider.on_host:
-        return SessionRunner(session, device, HostOutputs(entry.vocab_size, MAX_LOGITS)), HostCache(*sizes)
-    runner = SessionRunner(session, device, DeviceOutputs(entry.vocab_size, device))
-    return runner, DeviceCache(*sizes, device, rows)
-
-
-def _report_padding(model: LoadedModel, settings: LoadSettings) -> None:
+def _report_padding(model: ModelRunner, settings: LoadSettings) -> None:
     if model.reproducible:
         logger.debug("The %s gives the same scores with %s.", model.name, model.padding)
-    elif settings.insists_on_same_text(model.provider.on_host):
+    elif settings.forces_same_text(model.provider.on_host):
         logger.warning("The %s rounds differently from pass to pass: a text may not repeat.", model.name)
     else:
         logger.warning(

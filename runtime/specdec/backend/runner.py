@@ -1,160 +1,189 @@
-"""How a pass reaches ONNX Runtime: its inputs and outputs are bound once, and then only written and read."""
+"""The model runner: `specdec.model.Model` over a device, a layout and a list of states.
 
-import functools
-import time
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+The layout says which shape of pass serves a batch, and writes the batch into that shape's inputs. The states
+add what a hybrid or a head needs. The device launches the pass, and gives scores that are waited for when
+they are read.
+"""
 
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Sequence
+from typing import Any
 
-from specdec.backend.device import Device, Meter
-from specdec.backend.graph import Types, output_types
-from specdec.backend.library import ort
-from specdec.model import Floats, Scores
+from specdec.backend.devices.base import Device
+from specdec.backend.graph import StateSizes
+from specdec.backend.layouts.base import Layout, PagedStorage, PassShape, Step
+from specdec.backend.padding import Padding
+from specdec.backend.providers import Provider
+from specdec.backend.session import translate
+from specdec.backend.side_thread import SideThread
+from specdec.backend.states.base import State
+from specdec.backend.states.recurrent import RecurrentStates
+from specdec.errors import ProviderError
+from specdec.model import ANY_LENGTH, ForwardBatch, PendingScores, Scores
 
-GRAPH_ID, UNCAPTURED = "gpu_graph_id", -1
-
-
-class Pass(Protocol):
-    """The buffers of one shape of pass."""
-
-    @property
-    def arrays(self) -> Mapping[str, NDArray[Any]]:
-        """The inputs, on the host. Those that the graph does not declare are never read."""
-
-    def run(self, num_logits: int) -> Scores:
-        """The scores of the first `num_logits` positions."""
+MAX_STEPS = 256
+"""How many IO bindings are kept, not counting captured ones. Batches come in far more shapes."""
 
 
-class Runner(Protocol):
-    """Makes the passes of one session. They share their outputs."""
+class ModelRunner:
+    """Not thread-safe: one scheduler owns it."""
 
-    meter: Meter
-
-    def bind(self, inputs: Types, positions: int, bind_cache: Callable[[Any], None], captured: bool) -> Pass:
-        """`positions` reach the output head. A captured pass is recorded when it first runs."""
-
-    def close(self) -> None: ...
-
-
-def input_places(session: Any) -> dict[str, bool]:
-    """Whether the graph reads each input on the host. Bound elsewhere, one is copied once and goes stale."""
-    places = zip(session.get_inputs(), session.get_input_memory_infos(), strict=True)
-    return {argument.name: place.name.lower().startswith("cpu") for argument, place in places}
-
-
-def run_options(graph_id: int = UNCAPTURED) -> Any:
-    options = ort().RunOptions()
-    options.log_severity_level = 4  # errors reach us as exceptions
-    # Also without capture: each run asks for this entry, and a missing one costs a C++ exception.
-    options.add_run_config_entry(GRAPH_ID, str(graph_id))
-    return options
-
-
-class SessionRunner:
-    """A `Runner` with ONNX Runtime's own buffers and its own capture: for the CPU and WebGPU."""
-
-    def __init__(self, session: Any, device: Device, outputs: "HostOutputs | DeviceOutputs") -> None:
-        self.session, self.device, self.outputs, self.meter = session, device, outputs, device.meter
-        self.on_host = input_places(session)
-        self._captures = 0
-
-    def bind(self, inputs: Types, positions: int, bind_cache: Callable[[Any], None], captured: bool) -> Pass:
-        self._captures += captured
-        return _SessionPass(self, inputs, positions, bind_cache, self._captures if captured else UNCAPTURED)
-
-    def close(self) -> None:
-        self.session = self.device.session = None
-
-
-class _SessionPass:
     def __init__(
         self,
-        runner: SessionRunner,
-        inputs: Types,
-        positions: int,
-        bind_cache: Callable[[Any], None],
-        graph_id: int,
+        name: str,
+        session: Any,
+        provider: Provider,
+        device: Device,
+        layout: Layout,
+        states: Sequence[State],
+        *,
+        vocab_size: int,
+        slots: int,
+        cache_dtype: str,
+        kernel: str | None,
+        width_invariant: bool,
     ) -> None:
-        self.arrays = {name: np.zeros(*kind) for name, kind in inputs.items()}
-        self._outputs, self._positions, self._meter = runner.outputs, positions, runner.meter
-        self._uploads: list[_Upload] = []
-        binding = runner.session.io_binding()
-        for name in sorted(inputs.keys() & runner.on_host.keys()):
-            array = self.arrays[name]
-            if runner.on_host[name]:
-                value = ort().OrtValue.ortvalue_from_numpy(array)  # shares the array's memory
-            else:
-                value = runner.device.allocate(array.shape, array.dtype.name)
-                self._uploads.append(_Upload(runner.device, value, array))
-            binding.bind_ortvalue_input(name, value)
-        bind_cache(binding)
-        runner.outputs.bind(binding, positions)
-        self._run = functools.partial(runner.session.run_with_iobinding, binding, run_options(graph_id))
+        self.name = name
+        self.session = session
+        self.provider = provider
+        self.layout = layout
+        self.states = states
+        self.meter = device.meter
+        self.vocab_size = vocab_size
+        self.slots = slots
+        self.cache_dtype = cache_dtype
+        self.kernel = kernel
+        """The variant of our CPU kernel that it runs on, or None on ONNX Runtime's built-in operators."""
+        self.width_invariant = width_invariant
+        """Every operator of its graph gives the same bits in a pass of any size, so nothing is probed."""
+        self.reproducible = False
+        """Its scores are known to be the same to the bit in a pass of any size."""
+        self.recurrent_states = next((state for state in states if isinstance(state, RecurrentStates)), None)
+        self.max_rollback = self.recurrent_states.window if self.recurrent_states else ANY_LENGTH
+        self.max_chained_passes = device.max_chained_passes if layout.chains_passes else 1
+        self._device = device
+        self._steps: dict[tuple[PassShape, StateSizes | None], Step] = {}  # the least recently used first
+        self._captured_steps: dict[tuple[PassShape, StateSizes | None], Step] = {}
+        self._side_thread: SideThread | None = None
+        self.set_padding(layout.padding)
 
-    def run(self, num_logits: int) -> Scores:
-        for upload in self._uploads:
-            upload()
-        start = time.perf_counter()
-        self._run()
-        self._meter.seconds += time.perf_counter() - start
-        return self._outputs.read(self._positions, num_logits)
+    @property
+    def storage(self) -> PagedStorage:
+        return self.layout.storage
+
+    def padded(self, num_tokens: int) -> int:
+        return self.layout.padded(num_tokens)
+
+    def set_padding(self, padding: Padding) -> None:
+        layout = self.layout
+        layout.set_padding(padding)
+        self._steps.clear()
+        self.padding = padding
+        self.context_length = layout.context_length
+        self.max_batch_sequences = layout.max_batch_sequences
+        self.max_batch_tokens = layout.max_batch_tokens
+        self.max_logits = layout.max_logits
+        # A recurrent state cannot branch.
+        self.takes_alternatives = layout.takes_alternatives and not self.recurrent_states
+
+    def warm_up(self) -> None:
+        """Do now what the first pass of each shape would do later. It comes after `set_padding`."""
+
+        def rehearse(shape: PassShape, batch: ForwardBatch) -> None:
+            self._launch(shape, batch).wait()
+
+        try:
+            self.layout.warm_up(rehearse)
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise translate(error, self.name, self.provider, "load") from error
+
+    def forward(self, batch: ForwardBatch, background: bool = False) -> PendingScores:
+        self._check(batch)
+        if background and not self.provider.own_stream:
+            self._side_thread = self._side_thread or SideThread()
+            return self._side_thread.submit(lambda: self.forward(batch).wait())
+        try:
+            pending = self._launch(self.layout.shape_of(batch), batch)
+        except Exception as error:
+            raise translate(error, self.name, self.provider) from error
+        return _InFlight(self, pending) if pending.in_flight else pending
+
+    def close(self) -> None:
+        """Free the weights and the cache now. Bindings go first: they point into both."""
+        if self.session is None:
+            return
+        if self._side_thread:
+            self._side_thread.close()
+        self._steps.clear()
+        self._captured_steps.clear()
+        self.session = self.recurrent_states = None
+        self.states = ()
+        self.layout.close()
+        self._device.close()
+
+    def _launch(self, shape: PassShape, batch: ForwardBatch) -> PendingScores:
+        step = self._step_for(shape, batch)
+        step.write(batch)
+        for state in self.states:
+            state.before(step, batch)
+        step.buffers.launch(len(batch.tokens) if batch.chained else 0)
+        step.launched(batch)
+        for state in self.states:
+            state.after(step, batch)
+        return step.buffers.results(len(batch.logit_indices))
+
+    def _step_for(self, shape: PassShape, batch: ForwardBatch) -> Step:
+        sizes = self.recurrent_states.sizes(batch, shape) if self.recurrent_states else None
+        steps = self._captured_steps if shape.captured else self._steps
+        key = shape, sizes
+        step = steps[key] = steps.pop(key) if key in steps else self._open(shape, sizes)
+        if len(self._steps) > MAX_STEPS:
+            del self._steps[next(iter(self._steps))]
+        return step
+
+    def _open(self, shape: PassShape, sizes: StateSizes | None) -> Step:
+        def bind_states(binding: Any) -> None:
+            for state in self.states:
+                state.bind(binding, shape)
+
+        inputs = {**shape.inputs(), **(sizes.inputs(len(shape.span), shape.tokens) if sizes else {})}
+        return self.layout.open(shape, self._device, inputs, bind_states)
+
+    def _check(self, batch: ForwardBatch) -> None:
+        """Buffers are bound by address, so nothing that does not fit may reach them."""
+        if self.session is None:
+            raise ProviderError(f"The {self.name} has been closed. Load it again.")
+        lengths = batch.lengths
+        num_alternatives = len(batch.tokens) - sum(lengths)
+        fits = (
+            0 < len(set(batch.slots)) == len(lengths) <= self.max_batch_sequences
+            and min(lengths) > 0
+            and sum(map(self.layout.padded, lengths)) + num_alternatives <= self.max_batch_tokens
+            and len(batch.logit_indices) <= self.max_logits
+            and max(batch.positions) < self.context_length
+            and (not num_alternatives or self.takes_alternatives)
+            and (not batch.chained or self.max_chained_passes > 1)
+        )
+        if not fits:
+            raise ValueError(
+                f"sequences of {list(lengths)} tokens with {num_alternatives} alternatives, "
+                f"{len(batch.logit_indices)} to score, are no pass of the {self.name}"
+            )
+        if not 0 <= min(batch.tokens) <= max(batch.tokens) < self.vocab_size:
+            # A quantised embedding would answer with zeros.
+            raise ValueError(f"a token lies outside the vocabulary of the {self.name}")
 
 
-class _Upload:
-    """Sends an input to the device, if it has changed."""
+class _InFlight:
+    """A device reports a failed pass only when it is waited for."""
 
-    def __init__(self, device: Device, value: Any, array: NDArray[Any]) -> None:
-        self._device, self._value, self._array, self._sent = device, value, array, b""
+    in_flight = True
 
-    def __call__(self) -> None:
-        if (content := self._array.tobytes()) != self._sent:
-            self._device.upload(self._value, self._array)
-            self._sent = content
+    def __init__(self, runner: ModelRunner, pending: PendingScores) -> None:
+        self._runner = runner
+        self._pending = pending
 
-
-class HostOutputs:
-    def __init__(self, vocab_size: int, max_rows: int) -> None:
-        types = output_types(max_rows, vocab_size)
-        self._arrays = {name: np.zeros(shape, dtype) for name, (shape, dtype) in types.items()}
-        ids, top, denominator, logits = self._arrays.values()
-        row = list(logits).__getitem__
-        self._scores = [Scores(ids[:n], top[:n], denominator[:n, 0], row) for n in range(max_rows + 1)]
-
-    def bind(self, binding: Any, rows: int) -> None:
-        for name, array in self._arrays.items():
-            binding.bind_ortvalue_output(name, ort().OrtValue.ortvalue_from_numpy(array[:rows]))
-
-    def read(self, rows: int, num_logits: int) -> Scores:
-        return self._scores[num_logits]
-
-
-class DeviceOutputs:
-    """The top candidates come over after every pass, and the logits only if someone asks for a row."""
-
-    def __init__(self, vocab_size: int, device: Device) -> None:
-        self._vocab_size, self._device = vocab_size, device
-        self._values: dict[int, dict[str, Any]] = {}
-        self._nothing = HostOutputs(vocab_size, 0).read(0, 0)
-
-    def bind(self, binding: Any, rows: int) -> None:
-        if rows not in self._values:
-            types = output_types(rows, self._vocab_size)
-            self._values[rows] = {name: self._device.allocate(*kind) for name, kind in types.items()}
-        for name, value in self._values[rows].items():
-            binding.bind_ortvalue_output(name, value)
-
-    def read(self, rows: int, num_logits: int) -> Scores:
-        if not num_logits:
-            return self._nothing
-        *reduced, logits = self._values[rows].values()
-        ids, top, denominator = (self._device.download(value)[:num_logits] for value in reduced)
-        fetched: list[Floats] = []
-
-        def row(index: int) -> Floats:
-            if not fetched:  # an OrtValue cannot be sliced, so the first request brings every row
-                fetched.extend(self._device.download(logits))
-            return fetched[index]
-
-        return Scores(ids, top, denominator[:, 0], row, on_device=True)
+    def wait(self) -> Scores:
+        try:
+            return self._pending.wait()
+        except Exception as error:
+            raise translate(error, self._runner.name, self._runner.provider) from error

@@ -6,8 +6,8 @@ from collections import Counter
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from specdec.backend.cuda.engine import EngineSession, build_engine
-from specdec.backend.cuda.runtime import Stream
+from specdec.backend.devices.cuda_stream import Stream
+from specdec.backend.devices.tensorrt import EngineSession, build_engine
 from specdec.backend.kernels import Kernel
 from specdec.backend.library import ort
 from specdec.backend.machine import default_threads, return_freed_memory
@@ -73,8 +73,11 @@ def open_session(
     capture: bool = False,
     kernel: Kernel | None = None,
     stream: Stream | None = None,
+    content: bytes | None = None,
 ) -> Any:
     """An `InferenceSession` on `provider` for the variant's graph, or for another `graph` beside it.
+
+    `content` is an edited form of that graph, which takes the place of its file.
 
     For an in-place graph on TensorRT, an `EngineSession` takes its place.
     """
@@ -87,7 +90,7 @@ def open_session(
         with contextlib.ExitStack() as stack:
             if provider.name == TENSORRT.name:
                 options |= stack.enter_context(engine_cache(bundle, entry, variant, settings, role))
-            session = _create(path, provider, settings, options, kernel, role)
+            session = _create(path, content, provider, settings, options, kernel, role)
             _check_placement(session, provider, name)
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         raise translate(error, name, provider, "load") from error
@@ -146,6 +149,7 @@ def _open_engine(
 
 def _create(
     path: Path,
+    content: bytes | None,
     provider: Provider,
     settings: LoadSettings,
     options: dict[str, str],
@@ -163,6 +167,8 @@ def _create(
             **provider.tuning,
             "ep.cuda.gemm_tactic_cache_dir": str(settings.cache_folder / "tactics"),
         }
+    if content:
+        entries["session.model_external_initializers_file_folder_path"] = str(path.absolute().parent)
     for key, value in entries.items():
         config.add_session_config_entry(key, value)
     if kernel:
@@ -180,7 +186,7 @@ def _create(
         ]
     # A graph's metadata could otherwise set session options, and a bundle is not trusted.
     return ort().InferenceSession(
-        path, config, providers, enable_fallback=False, read_config_from_model=False
+        content or path, config, providers, enable_fallback=False, read_config_from_model=False
     )
 
 

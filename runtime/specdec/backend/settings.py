@@ -7,6 +7,7 @@ from typing import Literal
 
 from specdec.bundle import MAX_STEP, ModelEntry
 from specdec.bundle.cache_folder import default_cache_folder
+from specdec.model import blocks_for
 
 Role = Literal["target", "draft", "head"]
 
@@ -26,14 +27,14 @@ class LoadSettings:
     graph_capture: bool = True
     paged_cache: bool = True
     drafts_by_token: bool | None = None
-    """How a paged graph verifies guesses: see paged_steps.py. None: in the way that is faster here."""
+    """How CUDA's paged graph verifies: see layouts/paged_attention.py. None: in the way that is faster here."""
     reproducible: bool | None = None
     """None: on the CPU as True, and on a device only if that is nearly free."""
     slots: int = 1
     context_length: int | None = None
     """None, or more than the model has: the model's own."""
     cache_tokens: int | None = None
-    """What a paged cache holds for all slots together. None: a whole context for each."""
+    """The memory for keys and values, in tokens. None: a whole context for each slot."""
     snapshots: int = 0
     """How many earlier states a hybrid can keep for cached prefixes, in all slots together."""
 
@@ -41,11 +42,11 @@ class LoadSettings:
     def cache_folder(self) -> Path:
         return Path(self.cache_dir) if self.cache_dir is not None else default_cache_folder()
 
-    def insists_on_same_text(self, on_host: bool) -> bool:
+    def forces_same_text(self, on_host: bool) -> bool:
         return on_host if self.reproducible is None else self.reproducible
 
     def max_logits(self, paged: bool) -> int:
-        """A paged graph serves many sequences at once, and leaves room for three guesses in each."""
+        """A paged graph serves many sequences at once, and leaves room for three draft tokens in each."""
         num_logits = MAX_LOGITS
         while paged and num_logits < min(4 * self.slots, MAX_STEP):
             num_logits *= 2
@@ -53,6 +54,12 @@ class LoadSettings:
 
     def context_of(self, entry: ModelEntry) -> int:
         return min(self.context_length or entry.context_length, entry.context_length)
+
+    def pool_blocks(self, entry: ModelEntry, block_size: int) -> int:
+        """The blocks of a paged cache, beside the scratch block. One is spare, for a copy on write."""
+        if self.cache_tokens is None:
+            return self.slots * blocks_for(self.context_of(entry), block_size) + 1
+        return blocks_for(max(self.cache_tokens, self.context_of(entry)), block_size) + 1
 
     def capacity_of(self, entry: ModelEntry) -> int:
         """Positions in a slot of the cache: a padded pass must fit at the very end of the context."""

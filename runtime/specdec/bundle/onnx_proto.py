@@ -1,4 +1,4 @@
-"""The few fields of onnx.proto that an outline needs, since the onnx package is too heavy for the runtime."""
+"""The few fields of onnx.proto that the runtime reads or edits, since the onnx package is too heavy for it."""
 
 import functools
 from typing import Any
@@ -44,9 +44,13 @@ _MESSAGES = {
 
 
 @functools.cache
-def model_class() -> Any:
-    """Stands in for `onnx.ModelProto`. It is proto3, whose parser refuses a name that is not UTF-8."""
-    file = descriptor_pb2.FileDescriptorProto(name="outline.proto", syntax="proto3")
+def model_class(editable: bool = False) -> Any:
+    """Stands in for `onnx.ModelProto`.
+
+    For reading it is proto3, whose parser refuses a name that is not UTF-8. An `editable` one is proto2, as
+    ONNX is, and so writes back every field as it was read: one that is 0, and one that is not listed here.
+    """
+    file = descriptor_pb2.FileDescriptorProto(name="outline.proto", syntax="proto2" if editable else "proto3")
     for message_name, fields in _MESSAGES.items():
         message = file.message_type.add(name=message_name)
         for name, (number, declared) in fields.items():

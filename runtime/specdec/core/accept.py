@@ -1,79 +1,87 @@
-"""Accept: walk each draft until the target disagrees. sampling/acceptance.py has the rule for one guess."""
+"""Accept: walk each draft until the target disagrees. sampling/acceptance.py has the rule for one token."""
 
 import math
 
 from specdec.core.draft import Choice, Draft, Outcome
-from specdec.core.verify import Verification
+from specdec.core.sequence import Sequence
 from specdec.errors import SpecdecError
-from specdec.model import Alternative, not_a_number
-from specdec.sampling.guess import Guess
+from specdec.kv_cache import SequenceInput
+from specdec.model import Alternative, Model, Scores, not_a_number
+from specdec.sampling.draft_token import DraftToken
 from specdec.sampling.sampler import logprobs
 
 
-def accept(verification: Verification) -> list[Outcome]:
-    outcomes, first_logits = [], 0
-    for sequence, row in verification.rows.items():
-        outcome = Outcome(sequence, verification.drafts.get(sequence) or Draft(), row)
+def accept(
+    target: Model, inputs: dict[Sequence, SequenceInput], drafts: dict[Sequence, Draft], scores: Scores
+) -> list[Outcome]:
+    outcomes = []
+    first = 0  # where the next input's scores begin
+    for sequence, item in inputs.items():
+        outcome = Outcome(sequence, drafts.get(sequence) or Draft(), item)
         try:
             if sequence.scoring:
-                _score_prompt(verification, outcome, first_logits)
+                _score_prompt(target, scores, outcome, first)
             if len(sequence.tokens) < sequence.max_length:
-                _walk(verification, outcome, first_logits + len(outcome.prompt_logprobs))
+                _walk(target, scores, outcome, first + len(outcome.prompt_logprobs))
+            elif item.num_logits:  # it asks for no token, but its prompt may be pinned
+                _check_finite(target, scores, first + item.num_logits - 1)
         except SpecdecError as error:
             outcome.error = error
         outcomes.append(outcome)
-        first_logits += row.num_logits + len(row.alternatives)
+        first += item.num_logits + len(item.alternatives)
     return outcomes
 
 
-def _score_prompt(verification: Verification, outcome: Outcome, first: int) -> None:
-    """Every position of the row is scored. Those inside the prompt have their next token already."""
-    sequence, row = outcome.sequence, outcome.row
+def _score_prompt(target: Model, scores: Scores, outcome: Outcome, first: int) -> None:
+    """Every position of the input is scored. Those inside the prompt have their next token already."""
+    sequence = outcome.sequence
     count = sequence.options.prompt_logprobs or 0
-    for index, token in enumerate(sequence.tokens[row.start + 1 : row.start + 1 + row.num_logits], first):
-        _check_finite(verification, index)
-        outcome.prompt_logprobs.append(logprobs(verification.scores, index, token, count))
+    start = outcome.input.start + 1
+    for index, token in enumerate(sequence.tokens[start : start + outcome.input.num_logits], first):
+        _check_finite(target, scores, index)
+        outcome.prompt_logprobs.append(logprobs(scores, index, token, count))
 
 
-def _walk(verification: Verification, outcome: Outcome, first: int) -> None:
+def _walk(target: Model, scores: Scores, outcome: Outcome, first: int) -> None:
     """`first` is where the scores after the sequence's last token begin."""
-    sequence, guesses, alternatives = outcome.sequence, outcome.draft.guesses, outcome.draft.alternatives
+    sequence = outcome.sequence
+    draft = outcome.draft
+
+    def choose(index: int, drafted: DraftToken | None) -> tuple[int, float]:
+        _check_finite(target, scores, index)
+        return sequence.sampler.choose(scores, index, drafted)
+
     sequence.sampler.rewind(len(sequence.tokens))
-    for offset in range(outcome.row.num_logits - len(outcome.prompt_logprobs)):
-        guess = guesses[offset] if offset < len(guesses) else None
-        token, probability = _choose(verification, outcome, first + offset, guess)
-        if guess is not None and token == guess.token:
+    for offset in range(outcome.input.num_logits - len(outcome.prompt_logprobs)):
+        drafted = draft.tokens[offset] if offset < len(draft.tokens) else None
+        token, probability = choose(first + offset, drafted)
+        if drafted is not None and token == drafted.token:
             outcome.accepted += 1
-            if _append(verification, outcome, first + offset, token, probability, guess.origin):
+            if _append(scores, outcome, first + offset, token, probability, drafted.origin):
                 continue
             return
         alternative = Alternative(len(sequence.tokens) + offset, token)
-        origin = alternatives.get(alternative, "corrected" if guess else "bonus" if guesses else "target")
-        goes_on = _append(verification, outcome, first + offset, token, probability, origin)
-        if goes_on and alternative in alternatives:  # the pass has scored the position after it too
-            index = first + outcome.row.num_logits + list(alternatives).index(alternative)
-            _append(verification, outcome, index, *_choose(verification, outcome, index, None), "bonus")
+        own_origin = "corrected" if drafted else "bonus" if draft.tokens else "target"
+        origin = draft.alternatives.get(alternative, own_origin)
+        goes_on = _append(scores, outcome, first + offset, token, probability, origin)
+        if goes_on and alternative in draft.alternatives:  # the pass has scored the position after it too
+            index = first + outcome.input.num_logits + list(draft.alternatives).index(alternative)
+            _append(scores, outcome, index, *choose(index, None), "bonus")
         return
 
 
-def _choose(
-    verification: Verification, outcome: Outcome, index: int, guess: Guess | None
-) -> tuple[int, float]:
-    _check_finite(verification, index)
-    return outcome.sequence.sampler.choose(verification.scores, index, guess)
-
-
-def _check_finite(verification: Verification, index: int) -> None:
-    if not 0 < verification.scores.denominator.item(index) < math.inf:
-        raise not_a_number(verification.model)
+def _check_finite(target: Model, scores: Scores, index: int) -> None:
+    if not 0 < scores.denominator.item(index) < math.inf:
+        raise not_a_number(target)
 
 
 def _append(
-    verification: Verification, outcome: Outcome, index: int, token: int, probability: float, origin: str
+    scores: Scores, outcome: Outcome, index: int, token: int, probability: float, origin: str
 ) -> bool:
     """Add a choice and move the sampler past it. Returns whether another token may follow."""
-    sequence, count = outcome.sequence, outcome.sequence.options.logprobs
-    details = None if count is None else logprobs(verification.scores, index, token, count)
+    sequence = outcome.sequence
+    count = sequence.options.logprobs
+    details = None if count is None else logprobs(scores, index, token, count)
     outcome.choices.append(Choice(token, probability, origin, details))
     if token in sequence.end_tokens or len(sequence.tokens) + len(outcome.choices) >= sequence.max_length:
         return False

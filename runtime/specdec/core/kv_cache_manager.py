@@ -1,102 +1,167 @@
-"""The one owner of the KV caches: it allocates, shares, frees and counts, for the target and each drafter."""
+"""The one owner of the KV caches: it admits sequences to the target's blocks, and gives each drafter a cache."""
 
-from specdec.core.prefix_cache import PrefixCache
-from specdec.core.sequence import Sequence
-from specdec.model import Model
+import collections
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from specdec.core.sequence import Sequence, State
+from specdec.kv_cache import BlockTable, ModelCache, common_prefix
+from specdec.kv_cache.block_pool import PUBLIC, Block
+from specdec.kv_cache.prefix_cache import MIN_REUSED, DiskTier
+from specdec.model import Model, blocks_for, not_a_number
 from specdec.options import MAX_DRAFT_TOKENS
 
-BLOCK = 16
-"""Memory is counted in blocks of this many tokens."""
+
+@dataclass(frozen=True)
+class CachePolicy:
+    """What is kept from one request for another."""
+
+    prefix_cache: bool = True
+    retained_tokens: int | None = None
+    """The most that idle prefixes keep in memory, where that is less than the whole cache."""
+    disk: Mapping[Model, DiskTier] | None = None
 
 
 class KVCacheManager:
-    """A running sequence has one slot, with the same number in every model, and blocks as its tokens arrive.
+    """A running sequence has a block table, and a promise of the blocks that its next round may need.
 
-    A slot that is freed keeps its text and its blocks for a later request with the same prefix, until they
-    are needed.
+    It takes those only as its tokens arrive, so an idle prefix is evicted no sooner than it must be. A block
+    that several sequences share is counted once.
     """
 
-    def __init__(self, target: Model, token_budget: int, prefix_cache: bool = True) -> None:
-        """`token_budget` bounds the tokens that all slots together hold. A lone sequence always fits."""
-        self.target = PrefixCache(target, prefix_cache)
-        self.num_blocks = self.available_blocks = token_budget // BLOCK
-        """In all, and those that no running sequence holds."""
-        self._caches = [self.target]
-        self._slots: dict[Sequence, int] = {}
-        self._free = list(range(target.slots))  # the longest unused first
-        self._blocks = [0] * target.slots  # the most that each slot has held since it was last emptied
+    def __init__(self, target: Model, policy: CachePolicy | None = None) -> None:
+        self._policy = policy or CachePolicy()
+        self.target = self.add_model(target)
+        self._tables: dict[Sequence, BlockTable] = {}
+        self._leaders: dict[Sequence, tuple[Sequence, int]] = {}
+        self._pins: dict[Sequence, list[Block]] = {}
+        self._ended_pins: collections.deque[Sequence] = collections.deque()
 
-    def add_model(self, model: Model) -> PrefixCache:
-        """The cache of a drafter's model, whose slots are emptied together with the target's."""
-        self._caches.append(PrefixCache(model, self.target.enabled))
-        return self._caches[-1]
+    def add_model(self, model: Model) -> ModelCache:
+        """A drafter's model has blocks of its own. Where they run out, it drafts nothing."""
+        policy = self._policy
+        return ModelCache(model, policy.prefix_cache, (policy.disk or {}).get(model), policy.retained_tokens)
 
-    def slot(self, sequence: Sequence) -> int:
-        return self._slots[sequence]
+    def table(self, sequence: Sequence) -> BlockTable:
+        return self._tables[sequence]
+
+    @property
+    def available_blocks(self) -> int:
+        """Those that no running sequence holds or has been promised. Below 0, one must be preempted."""
+        return min(self._room())
 
     def vacancies(self, queue: list[Sequence]) -> int:
-        """How many of the first sequences in `queue` could be allocated now. Any thread may ask."""
-        room, idle = self.available_blocks, not self._slots
+        """How many of the first sequences in `queue` could start now, sharing nothing. Any thread may ask."""
+        room = self.available_blocks
+        free_slots = self.target.model.slots - len(self._tables)
         for count, sequence in enumerate(queue):
-            room -= _blocks_needed(sequence)
-            if count >= len(self._free) or (room < 0 and (count or not idle)):
+            room -= self._blocks_needed(sequence)
+            if count >= free_slots or (room < 0 and (count or self._tables)):
                 return count
         return len(queue)
 
     def allocate(self, sequence: Sequence) -> bool:
-        """Give a sequence a slot, with the longest cached prefix of its tokens. False if there is no room."""
-        if not self.vacancies([sequence]):
+        """Start a sequence from the longest cached prefix of its tokens. False if there is no room for it."""
+        if len(self._tables) == self.target.model.slots or (self._tables and not self._fits(sequence)):
             return False
-        slot = self._slots[sequence] = self._best_slot(sequence)
-        self._free.remove(slot)
-        if self._blocks[slot] > self.available_blocks:  # left over from a longer text
-            self._empty(slot)
-        self.available_blocks -= self._blocks[slot]
-        self.extend(sequence)
-        key = sequence.options.cache_key
-        sequence.num_computed_tokens = self.target.adopt(slot, sequence.reusable_tokens, key)
+        table = self.target.open(sequence.owner, sequence.reusable_tokens)
+        self._follow_leader(sequence, len(table.tokens))
+        self._tables[sequence] = table
+        sequence.state = State.PREFILLING
+        self._count_reused(sequence)
         return True
 
-    def extend(self, sequence: Sequence) -> bool:
-        """Make room for the sequence's next round. False if only preempting a sequence would give that."""
-        slot = self._slots[sequence]
-        missing = _blocks_needed(sequence) - self._blocks[slot]
-        if missing <= 0:
-            return True
-        if missing > self.available_blocks and len(self._slots) > 1:
-            return False
-        self._blocks[slot] += missing
-        self.available_blocks -= missing
-        for idle in self._free:
-            if self._blocks[idle] and sum(self._blocks) > self.num_blocks:
-                self._empty(idle)
+    def ready_to_prefill(self, sequence: Sequence) -> bool:
+        """False while an earlier sequence is reading the same tokens. This one then takes over its blocks."""
+        if sequence in self._leaders:
+            leader, shared = self._leaders[sequence]
+            if leader.state is State.PREFILLING and leader.num_computed_tokens < shared:
+                return False
+            del self._leaders[sequence]
+        self.target.reuse(self._tables[sequence], sequence.reusable_tokens)
+        self._count_reused(sequence)
         return True
 
-    def free(self, sequence: Sequence, *, reusable: bool = True) -> None:
-        slot = self._slots.pop(sequence)
-        self.available_blocks += self._blocks[slot]
-        self._free.append(slot)
+    def commit(self, sequence: Sequence, prefilled: bool) -> None:
+        """Offer the sequence's computed tokens to others: its full blocks, and after a prefill the rest too."""
+        self.target.commit(self._tables[sequence], sequence.num_computed_tokens, partial=prefilled)
+
+    def free(self, sequence: Sequence) -> None:
+        """The sequence's blocks stay findable until their memory is needed, or for good if it pins them."""
+        pins = sequence.pins_prompt and sequence.finish_reason == "length"
+        blocks = self.target.close(self._tables.pop(sequence), sequence.num_computed_tokens, pins)
+        if blocks:
+            self._pins[sequence] = blocks
+        elif pins:
+            sequence.fail(not_a_number(self.target.model))
+        self._leaders = {
+            follower: link for follower, link in self._leaders.items() if sequence not in (follower, link[0])
+        }
         sequence.num_computed_tokens = 0
-        if not reusable:
-            self._empty(slot)
+        sequence.state = State.WAITING
 
-    def _best_slot(self, sequence: Sequence) -> int:
-        """A slot whose text this sequence goes on with; or else the one whose loss costs least."""
-        held, key = self.target.tokens, sequence.options.cache_key
-        reusable = {slot: self.target.reusable(slot, sequence.reusable_tokens, key) for slot in self._free}
-        closest = max(reusable, key=reusable.__getitem__)
-        if 2 * reusable[closest] > len(held[closest]):
-            return closest
-        if not self.target.enabled:
-            return min(self._free)
-        return min((slot for slot in self._free if not held[slot]), default=self._free[0])
+    def pinnable_tokens(self) -> int:
+        """How long a prefix could be pinned, so that a request of the longest context still fits."""
+        model, size = self.target.model, self.target.block_size
+        states = model.recurrent_states
+        # Each pin may hold two snapshots, and one is left for other texts.
+        if states and 2 * len(self._pins) + 2 >= states.num_snapshots:
+            return 0
+        spare = model.storage.num_blocks - blocks_for(model.context_length, size) - 1
+        pinned = {block for pin, blocks in dict(self._pins).items() if pin.pins_prompt for block in blocks}
+        return max(0, min(spare, model.storage.max_pinned_blocks) - len(pinned)) * size
 
-    def _empty(self, slot: int) -> None:
-        self._blocks[slot] = 0
-        for cache in self._caches:
-            cache.release(slot)
+    def unpin(self, sequence: Sequence) -> None:
+        """Any thread may call this. It takes effect before the next sequence is admitted."""
+        sequence.pins_prompt = False
+        self._ended_pins.append(sequence)
 
+    def drop_ended_pins(self) -> None:
+        while self._ended_pins:
+            self.target.unpin(self._pins.pop(self._ended_pins.popleft(), []))
 
-def _blocks_needed(sequence: Sequence) -> int:
-    """For its tokens and the longest draft."""
-    return -(-min(len(sequence.tokens) + MAX_DRAFT_TOKENS, sequence.max_length) // BLOCK)
+    def _room(self) -> tuple[int, int]:
+        """The blocks that are left in the pool, and the entries that are left for block tables."""
+        in_pool = self.target.pool.num_free
+        in_tables = self.target.model.storage.max_table_blocks
+        for sequence, table in self._tables.items():
+            needed = self._blocks_needed(sequence)
+            in_pool -= max(0, needed - len(table.blocks))
+            in_tables -= needed
+        return in_pool, in_tables
+
+    def _fits(self, sequence: Sequence) -> bool:
+        in_pool, in_tables = self._room()
+        needed = self._blocks_needed(sequence)
+        if needed <= in_pool or needed > in_tables:
+            return needed <= in_tables
+        # The last match may be only a part of its block, which is then copied.
+        cached = self.target.cached_blocks(sequence.owner, sequence.reusable_tokens)[:-1]
+        return needed - sum(1 for block in cached if block.users) <= in_pool
+
+    def _blocks_needed(self, sequence: Sequence) -> int:
+        """For its tokens and the longest draft."""
+        length = min(len(sequence.tokens) + MAX_DRAFT_TOKENS, sequence.max_length)
+        return blocks_for(length, self.target.block_size)
+
+    def _follow_leader(self, sequence: Sequence, cached: int) -> None:
+        """Find the running prefill that will compute the most of this sequence's tokens."""
+        if not self.target.keeps_prefixes:
+            return
+        wanted = sequence.reusable_tokens[:-1]
+        shared = {
+            other: common_prefix(other.tokens, wanted)
+            for other in self._tables
+            if other.state is State.PREFILLING and other.owner in (sequence.owner, PUBLIC)
+        }
+        leader = max(shared, key=shared.__getitem__, default=None)
+        if leader and shared[leader] >= max(cached, leader.num_computed_tokens) + MIN_REUSED:
+            self._leaders[sequence] = leader, shared[leader]
+            self.target.expect_resume(self._tables[leader], shared[leader])
+
+    def _count_reused(self, sequence: Sequence) -> None:
+        length = len(self._tables[sequence].tokens)
+        if not sequence.stats.preemptions:
+            gained = length - sequence.num_computed_tokens
+            sequence.stats.cached_tokens = max(0, sequence.stats.cached_tokens + gained)
+        sequence.num_computed_tokens = length

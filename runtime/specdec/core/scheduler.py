@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 from specdec.core.draft import Batch
 from specdec.core.kv_cache_manager import KVCacheManager
-from specdec.core.sequence import Sequence
+from specdec.core.sequence import Sequence, State
 from specdec.errors import InvalidRequest, Overloaded
-from specdec.model import Row, fitting
+from specdec.kv_cache import SequenceInput
+from specdec.model import fitting
 
 SHARED_PREFILL = 64
-"""The prefill tokens in a pass that other requests are waiting on."""
+"""Chunked prefill: the prompt tokens in a pass that decoding sequences are waiting on."""
 GROUP_SIZE = 128
 """Up to so many requests of one group take one place in the queue."""
 
@@ -25,7 +26,9 @@ class Scheduler:
 
     def __init__(self, cache: KVCacheManager, max_queue: int, on_release: Callable[[Sequence], None]) -> None:
         """`on_release` hears of each sequence that gives up its slot."""
-        self._cache, self._max_queue, self._on_release = cache, max_queue, on_release
+        self._cache = cache
+        self._max_queue = max_queue
+        self._on_release = on_release
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self._changed = threading.Condition(threading.RLock())
@@ -60,9 +63,9 @@ class Scheduler:
     def schedule(self) -> Batch | None:
         """The next pass, or None if nothing runs."""
         with self._changed:
-            for sequence in list(self.running):
-                while sequence in self.running and not self._cache.extend(sequence):
-                    self._preempt(_youngest(self.running))
+            self._cache.drop_ended_pins()
+            while len(self.running) > 1 and self._cache.available_blocks < 0:
+                self._preempt(_youngest(self.running))
             self._admit()
             return self._pack() if self.running else None
 
@@ -72,8 +75,7 @@ class Scheduler:
             ended = [sequence for sequence in (*self.running, *self.waiting) if sequence.has_ended(now)]
             for sequence in ended:
                 if sequence in self.running:
-                    # What a failed request leaves may be NaN, and so is no prefix to reuse.
-                    self._release(sequence, reusable=sequence.finish_reason != "error")
+                    self._release(sequence)
                 else:
                     self.waiting.remove(sequence)
         for sequence in ended:  # after its slot is free, so that a caller's next request finds that
@@ -91,54 +93,62 @@ class Scheduler:
             if self._cache.allocate(sequence):
                 self.waiting.remove(sequence)
                 self.running.append(sequence)
-                if not sequence.stats.preemptions:
-                    sequence.stats.cached_tokens = sequence.num_computed_tokens
                 continue
             ((largest, share),) = shares.most_common(1)
-            if share < shares[sequence.group] + 2:  # taking a slot from it would only turn the tables
+            # Preempt only if that group has two more slots; otherwise the two would swap for ever.
+            if share < shares[sequence.group] + 2:
                 return
             self._preempt(_youngest([running for running in self.running if running.group == largest]))
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._release(sequence, reusable=True)
+        self._release(sequence)
         sequence.stats.preemptions += 1
         self.waiting.insert(0, sequence)
 
-    def _release(self, sequence: Sequence, *, reusable: bool) -> None:
+    def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self._cache.free(sequence, reusable=reusable)
         self._on_release(sequence)
+        self._cache.free(sequence)
 
     def _pack(self) -> Batch:
         """Share out one pass, the first sequences first. Those that it leaves out go first next time."""
         model = self._cache.target.model
         decoding: list[Sequence] = []
-        prefills: dict[Sequence, Row] = {}
-        width, num_logits = model.max_width, model.max_logits
-        prefill_width = width if all(sequence.prefilling for sequence in self.running) else SHARED_PREFILL
-        for sequence in self.running[: model.max_rows]:
-            start = sequence.num_computed_tokens
-            size = len(sequence.tokens) - start
-            if not sequence.prefilling:
-                if size <= num_logits and model.padded(size) <= width:
+        prefills: dict[Sequence, SequenceInput] = {}
+        token_room = model.max_batch_tokens
+        logit_room = model.max_logits
+        nobody_decodes = all(sequence.state is State.PREFILLING for sequence in self.running)
+        prefill_room = token_room if nobody_decodes else SHARED_PREFILL
+        for sequence in self.running:
+            if len(decoding) + len(prefills) == model.max_batch_sequences:
+                break
+            if sequence.state is State.DECODING:
+                # It has one token that is not cached, or two if the first was an alternative.
+                size = len(sequence.tokens) - sequence.num_computed_tokens
+                if size <= logit_room and model.padded(size) <= token_room:
                     decoding.append(sequence)
-                    width, num_logits = width - model.padded(size), num_logits - size
-            elif num_logits and (chunk := fitting(model, min(size, prefill_width), width)):
-                slot = self._cache.slot(sequence)
-                chunk = self._cache.target.chunk(
-                    slot, start, min(chunk, num_logits) if sequence.scoring else chunk
-                )
-                scored = chunk if sequence.scoring else int(chunk == size)
-                tokens, temperature = sequence.tokens[start : start + chunk], sequence.sampler.temperature
-                prefills[sequence] = Row(slot, start, tokens, scored, temperature)
-                width, num_logits, prefill_width = (
-                    width - model.padded(chunk),
-                    num_logits - max(scored, 1),
-                    prefill_width - chunk,
-                )
+                    token_room -= model.padded(size)
+                    logit_room -= size
+            elif logit_room and (room := fitting(model, prefill_room, token_room)):
+                if self._cache.ready_to_prefill(sequence):
+                    chunk = prefills[sequence] = self._next_chunk(sequence, room, logit_room)
+                    token_room -= model.padded(len(chunk.tokens))
+                    logit_room -= max(chunk.num_logits, 1)
+                    prefill_room -= len(chunk.tokens)
         if len(decoding) + len(prefills) < len(self.running):
             self.running.sort(key=lambda sequence: sequence in prefills or sequence in decoding)
-        return Batch(decoding, prefills, num_logits, alone=len(self.running) == 1)
+        return Batch(decoding, prefills, logit_room, alone=len(self.running) == 1)
+
+    def _next_chunk(self, sequence: Sequence, token_room: int, logit_room: int) -> SequenceInput:
+        """The next tokens of a prefill. Only the prompt's last is scored, unless the caller wants all."""
+        table = self._cache.table(sequence)
+        start = sequence.num_computed_tokens
+        unread = len(sequence.tokens) - start
+        size = min(unread, token_room, logit_room if sequence.scoring else unread)
+        size = self._cache.target.chunk(table, start, size)
+        num_logits = size if sequence.scoring else int(size == unread)
+        tokens = sequence.tokens[start : start + size]
+        return SequenceInput(table.slot, start, tokens, num_logits, sequence.sampler.temperature)
 
 
 def _youngest(sequences: list[Sequence]) -> Sequence:

@@ -1,15 +1,26 @@
 """One request in flight."""
 
+import enum
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import replace
 from typing import Protocol
 
 from specdec.errors import SpecdecError
+from specdec.kv_cache import Owner
 from specdec.results import Chunk, Result, Stats, TokenLogprobs
 from specdec.sampling.sampler import Sampler
 
 Event = Chunk | Result | SpecdecError
 """A listener gets chunks, and then one result or one error."""
+
+
+class State(enum.Enum):
+    WAITING = enum.auto()
+    """It has no blocks: it is in the queue, or has been preempted, or has ended."""
+    PREFILLING = enum.auto()
+    """It reads its prompt in chunks. After a preemption it reads its answer so far too."""
+    DECODING = enum.auto()
+    """Each round gives it at least one token."""
 
 
 class TextSink(Protocol):
@@ -40,7 +51,13 @@ class Sequence:
         """The prompt and what has been committed."""
         self.num_computed_tokens = 0
         """How many of them the target's cache holds."""
-        self.sampler, self.options = sampler, sampler.options
+        self.state = State.WAITING
+        self.sampler = sampler
+        self.options = sampler.options
+        self.owner: Owner = self.options.cache_key
+        """Whose cached blocks it may use, beside the public ones, and whose its own become."""
+        self.pins_prompt = False
+        """Its prompt stays in the cache after it has ended."""
         self.end_tokens = () if self.options.ignore_eos else end_tokens
         self.prompt_length = len(self.tokens)
         most = context_length if self.options.max_tokens is None else self.options.max_tokens
@@ -56,18 +73,13 @@ class Sequence:
         self.cancelled = False
         """Any thread may set this."""
         self.finish_reason: str | None = None
-        self._text, self._listener = text, listener
+        self._text = text
+        self._listener = listener
         self._error: SpecdecError | None = None
         self._pieces: list[str] = []
         self._origins: list[str] = []
         self._logprobs: list[TokenLogprobs] = []
         self._published = 0
-
-    @property
-    def prefilling(self) -> bool:
-        """It is reading its prompt, or all its tokens again after a preemption."""
-        # A decoding sequence has one token that is not cached, or two if the first was an alternative.
-        return len(self.tokens) == self.prompt_length or len(self.tokens) - self.num_computed_tokens > 2
 
     @property
     def scoring(self) -> bool:
@@ -94,12 +106,14 @@ class Sequence:
 
     def publish(self, now: float, rejected: list[int]) -> None:
         """Hand the listener the tokens of this round."""
-        start, self._published = self._published, len(self._pieces)
+        start = self._published
+        self._published = len(self._pieces)
         if not start:
             self.stats.time_to_first_token = now - self.arrival
         elif (elapsed := now - self.arrival - self.stats.time_to_first_token) > 0:
             self.stats.tokens_per_second = (self._published - 1) / elapsed
-        pieces, token_ids = self._pieces[start:], self.tokens[self.prompt_length + start :]
+        pieces = self._pieces[start:]
+        token_ids = self.tokens[self.prompt_length + start :]
         logprobs = None if self.options.logprobs is None else self._logprobs[start:]
         chunk = Chunk("".join(pieces), token_ids, self._origins[start:], pieces, rejected, logprobs)
         self._listener(chunk if start else replace(chunk, prompt_logprobs=self.prompt_logprobs))
@@ -114,7 +128,8 @@ class Sequence:
         return self.finish_reason is not None
 
     def fail(self, error: SpecdecError) -> None:
-        self.finish_reason, self._error = "error", self._error or error
+        self.finish_reason = "error"
+        self._error = self._error or error
 
     def conclude(self) -> None:
         """Hand the listener its last event."""

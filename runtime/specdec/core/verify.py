@@ -1,53 +1,55 @@
-"""Verify: one pass of the target over every sequence's last token and guesses."""
+"""Verify: one pass of the target over every sequence's last token and draft tokens."""
 
-from collections.abc import Callable
-from concurrent.futures import Executor
+import contextlib
 from typing import NamedTuple
 
-from specdec.core.draft import Batch, Draft, Proposer
+from specdec.core.draft import Batch, Draft
 from specdec.core.kv_cache_manager import KVCacheManager
 from specdec.core.sequence import Sequence
-from specdec.model import Model, Row, Scores
+from specdec.errors import SpecdecError
+from specdec.kv_cache import SequenceInput
+from specdec.model import PendingScores
 
 
 class Verification(NamedTuple):
-    model: Model
-    rows: dict[Sequence, Row]
-    drafts: dict[Sequence, Draft]
-    scores: Scores
-    """Row after row."""
+    inputs: dict[Sequence, SequenceInput]
+    pending: PendingScores
+    """The scores of one input after another."""
 
 
-class Verifier:
-    def __init__(
-        self,
-        cache: KVCacheManager,
-        proposer: Proposer,
-        clock: Callable[[], float],
-        beside: Executor | None = None,
-    ) -> None:
-        """`beside` runs the target while this thread drafts on: for models with devices of their own."""
-        self._cache, self._proposer, self._clock, self._beside = cache, proposer, clock, beside
+def verify(
+    cache: KVCacheManager, batch: Batch, drafts: dict[Sequence, Draft], background: bool
+) -> Verification:
+    inputs = {sequence: _input(cache, sequence, draft) for sequence, draft in drafts.items()} | batch.prefills
+    return Verification(inputs, cache.target.forward(list(inputs.values()), background=background))
 
-    def verify(self, batch: Batch, drafts: dict[Sequence, Draft]) -> Verification:
-        rows = {sequence: self._row(sequence, draft) for sequence, draft in drafts.items()} | batch.prefills
-        target, draft_ahead = self._cache.target, self._beside and self._proposer.ahead(batch)
-        settled = [len(sequence.tokens) for sequence in drafts]  # only guesses are ever taken back
-        start = self._clock()
-        if self._beside and draft_ahead:
-            verifying = self._beside.submit(target.forward, list(rows.values()), settled)
-            try:
-                draft_ahead()
-            finally:
-                scores = verifying.result()
-        else:
-            scores = target.forward(list(rows.values()), settled)
-        self._proposer.on_pass(batch, self._clock() - start, overlapped=bool(draft_ahead))
-        return Verification(target.model, rows, drafts, scores)
 
-    def _row(self, sequence: Sequence, draft: Draft) -> Row:
-        """It starts where the cache is known to be right, and so writes over the last rejected guesses."""
-        start, guesses = sequence.num_computed_tokens, [guess.token for guess in draft.guesses]
-        tokens, temperature = sequence.tokens[start:] + guesses, sequence.sampler.temperature
-        slot = self._cache.slot(sequence)
-        return Row(slot, start, tokens, 1 + len(guesses), temperature, tuple(draft.alternatives))
+def _input(cache: KVCacheManager, sequence: Sequence, draft: Draft) -> SequenceInput:
+    """It starts where the cache is known to be right, and so writes over the last round's rejected tokens."""
+    start = sequence.num_computed_tokens
+    return SequenceInput(
+        cache.table(sequence).slot,
+        start,
+        tokens=sequence.tokens[start:] + [drafted.token for drafted in draft.tokens],
+        num_logits=1 + len(draft.tokens),
+        temperature=sequence.sampler.temperature,
+        alternatives=tuple(draft.alternatives),
+        settled=len(sequence.tokens),  # only draft tokens are ever taken back
+    )
+
+
+def prepare_masks(drafts: dict[Sequence, Draft]) -> None:
+    """Have each grammar compute its masks along the draft. It keeps them for when acceptance gets there."""
+    for sequence, draft in drafts.items():
+        sampler = sequence.sampler
+        if sampler.grammar is None:
+            continue
+        # An error here is met again by acceptance, if the text really gets that far.
+        with contextlib.suppress(SpecdecError):
+            sampler.rewind(len(sequence.tokens))
+            for drafted in draft.tokens:
+                if not sampler.allows(drafted.token):
+                    break
+                sampler.advance(drafted.token)
+            else:
+                sampler.grammar.mask()

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from specdec.backend import LoadedModel, pick_variant
+from specdec.backend import ModelRunner, pick_variant
 from specdec.backend.kernels import uses_kernel
 from specdec.backend.session import nodes_left_over
 from specdec.bundle import Bundle, ModelEntry, Variant
@@ -16,6 +16,7 @@ from specdec.doctor.speed import PROMPTS, check_costs, check_speculation
 from specdec.engine import Engine
 from specdec.engine.loading import load_models, open_bundle
 from specdec.errors import SpecdecError
+from specdec.kv_cache import Scorer
 from specdec.settings import EngineSettings
 from specdec.tokenizer import Tokenizer
 
@@ -57,25 +58,33 @@ def _check_bundle(bundle: Bundle, settings: EngineSettings) -> Iterator[Finding]
         yield from check_speculation(engine)
 
 
-def _check_model(bundle: Bundle, entry: ModelEntry, model: LoadedModel, role: str) -> Iterator[Finding]:
-    variant, reference = pick_variant(entry, model.provider), read_reference(bundle, entry)
+def _check_model(bundle: Bundle, entry: ModelEntry, model: ModelRunner, role: str) -> Iterator[Finding]:
+    variant = pick_variant(entry, model.provider)
+    reference = read_reference(bundle, entry)
     summary = f"{entry.source}, {variant.precision}, {variant.kind} graph on {model.provider.name}"
-    if model.captured_widths:
-        summary += f", captured at widths {', '.join(map(str, model.captured_widths))}"
-    data = {"provider": model.provider.name, "graph": variant.graph, "captured_widths": model.captured_widths}
+    summary += f"; its cache is {model.layout.name}"
+    if model.layout.captured_widths:
+        summary += f", captured at widths {', '.join(map(str, model.layout.captured_widths))}"
+    data = {
+        "provider": model.provider.name,
+        "graph": variant.graph,
+        "captured_widths": model.layout.captured_widths,
+    }
     yield Finding(role, "ok", summary, data)
     yield _check_nodes(model, f"{role} nodes")
     if model.provider.name == "cpu" and variant.kind == "fused":
         yield _check_kernel(bundle, variant, model, f"{role} kernel")
     text = reference.tokens if reference else _sample(bundle, entry)
+    scorer = Scorer(model)
     if model.slots > 1 and model.context_length > 2:
-        yield check_idle_slots(model, variant, text, f"{role} slots")
-    yield check_reference(model, variant, reference, f"{role} reference")
-    yield from check_passes(model, variant, text, role)
-    yield from check_costs(model, text, role)
+        yield check_idle_slots(scorer, variant, text, f"{role} slots")
+    yield check_reference(scorer, variant, reference, f"{role} reference")
+    yield from check_passes(scorer, variant, text, role)
+    yield from check_costs(scorer, text, role)
+    scorer.clear()
 
 
-def _check_nodes(model: LoadedModel, check: str) -> Finding:
+def _check_nodes(model: ModelRunner, check: str) -> Finding:
     left = nodes_left_over(model.session, model.provider)
     parts = [
         f"on {where}: {', '.join(f'{count} {operator}' for operator, count in sorted(nodes.items()))}"
@@ -85,12 +94,12 @@ def _check_nodes(model: LoadedModel, check: str) -> Finding:
     return Finding(check, "warning" if left else "ok", summary, {name: dict(n) for name, n in left.items()})
 
 
-def _check_kernel(bundle: Bundle, variant: Variant, model: LoadedModel, check: str) -> Finding:
+def _check_kernel(bundle: Bundle, variant: Variant, model: ModelRunner, check: str) -> Finding:
     data = {"variant": model.kernel}
     if model.kernel:
         return Finding(check, "ok", f"runs on specdec's kernel ({model.kernel})", data)
     if uses_kernel(read_outline(bundle.path(variant.graph))):
-        return Finding(check, "warning", "runs on stock operators, which is slower", data)
+        return Finding(check, "warning", "runs on built-in operators, which is slower", data)
     advice = "its graph is not written for specdec's kernel. A new export with --provider cpu runs faster."
     return Finding(check, "note", advice, data)
 

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from specdec.backend import LoadedModel
+from specdec.backend import ModelRunner
 from specdec.bundle import Bundle, ModelEntry, Precision, Variant
 from specdec.doctor.finding import Finding
 from specdec.errors import BundleError, ProviderError
-from specdec.model import Model, Row, not_a_number
+from specdec.kv_cache import Scorer, SequenceInput
+from specdec.model import not_a_number
 
 KL_LIMITS: dict[Precision, float] = {
     "fp32": 1e-4,
@@ -58,12 +59,14 @@ def read_reference(bundle: Bundle, entry: ModelEntry) -> Reference | None:
     return Reference(tokens.tolist(), ids, logprobs)
 
 
-def check_reference(model: Model, variant: Variant, reference: Reference | None, check: str) -> Finding:
+def check_reference(
+    scorer: Scorer[ModelRunner], variant: Variant, reference: Reference | None, check: str
+) -> Finding:
     if reference is None:
         return Finding(check, "note", "the bundle has no reference scores for this model")
-    tokens = reference.tokens[: model.context_length]
+    tokens = reference.tokens[: scorer.model.context_length]
     ids, expected = reference.top_ids[: len(tokens)], reference.top_logprobs[: len(tokens)].astype(np.float64)
-    logits = _score(model, tokens, 0, [16])
+    logits = _score(scorer, tokens, 0, [16])
     found = np.take_along_axis(_log_softmax(logits), ids, axis=1)
     kl = _mean_kl(_with_rest(expected), _with_rest(found))
     agreement = float(np.mean(logits.argmax(axis=1) == ids[:, 0]))
@@ -74,93 +77,98 @@ def check_reference(model: Model, variant: Variant, reference: Reference | None,
     return Finding(check, "ok" if kl <= limit else "failure", summary, data)
 
 
-def check_idle_slots(model: Model, variant: Variant, text: Sequence[int], check: str) -> Finding:
+def check_idle_slots(
+    scorer: Scorer[ModelRunner], variant: Variant, text: Sequence[int], check: str
+) -> Finding:
     """A pass of one slot must leave another's cache as it was."""
     tokens = np.resize(text, 4).tolist()
-    undisturbed = _score(model, tokens[:3], 0, [1])[2:]
-    _score(model, tokens[:2], 0, [1])
-    model.forward([Row(1, 0, tokens[3:], 0)])
-    kl = _mean_kl(_log_softmax(undisturbed), _log_softmax(_score(model, tokens[:3], 2, [1])))
+    undisturbed = _score(scorer, tokens[:3], 0, [1])[2:]
+    _score(scorer, tokens[:2], 0, [1])
+    scorer.forward([SequenceInput(1, 0, tokens[3:], 0)])
+    kl = _mean_kl(_log_softmax(undisturbed), _log_softmax(_score(scorer, tokens[:3], 2, [1])))
     if kl > KL_LIMITS[variant.precision]:
         return Finding(check, "failure", f"a pass changes another sequence's cache (KL {kl:.2g})", {"kl": kl})
     return Finding(check, "ok", "a pass leaves the other sequences alone", {"kl": kl})
 
 
-def check_passes(model: LoadedModel, variant: Variant, text: Sequence[int], role: str) -> Iterator[Finding]:
+def check_passes(
+    scorer: Scorer[ModelRunner], variant: Variant, text: Sequence[int], role: str
+) -> Iterator[Finding]:
     """The same tokens, cut into passes in different ways, must give the same scores."""
-    tokens = np.resize(text, min(LONG_TEXT, model.context_length)).tolist()
+    tokens = np.resize(text, min(LONG_TEXT, scorer.model.context_length)).tolist()
     head, tail = tokens[:48], max(len(tokens) - 24, 0)
-    narrow = _score(model, head, 0, [NARROW])
-    comparisons = {"widths": [(narrow, _score(model, head, 0, [model.max_logits]))]}
-    if model.max_rows > 1 and len(head) >= 16:
-        comparisons["batch"] = _in_company(model, head, narrow)
-    _prefill(model, tokens[:tail], [model.max_width])
-    whole = _score(model, tokens, tail, [model.max_logits])
-    if model.max_rows > 1 and tail >= 16:
-        rows = [Row(1, 0, head[:3], 0), Row(0, tail, tokens[tail : tail + 5], 5)]  # a rollback, too
-        comparisons["batch"].append((whole[:5], _logits(model, rows)))
-    _prefill(model, tokens[:tail], [33, 129, 50])
-    comparisons["widths"].append((whole, _score(model, tokens, tail, [1, 2, 3, 5, 1, 8])))
+    narrow = _score(scorer, head, 0, [NARROW])
+    comparisons = {"widths": [(narrow, _score(scorer, head, 0, [scorer.model.max_logits]))]}
+    if scorer.model.max_batch_sequences > 1 and len(head) >= 16:
+        comparisons["batch"] = _in_company(scorer, head, narrow)
+    _prefill(scorer, tokens[:tail], [scorer.model.max_batch_tokens])
+    whole = _score(scorer, tokens, tail, [scorer.model.max_logits])
+    if scorer.model.max_batch_sequences > 1 and tail >= 16:
+        inputs = [
+            SequenceInput(1, 0, head[:3], 0),
+            SequenceInput(0, tail, tokens[tail : tail + 5], 5),
+        ]  # a rollback, too
+        comparisons["batch"].append((whole[:5], _logits(scorer, inputs)))
+    _prefill(scorer, tokens[:tail], [33, 129, 50])
+    comparisons["widths"].append((whole, _score(scorer, tokens, tail, [1, 2, 3, 5, 1, 8])))
 
     for name, pairs in comparisons.items():
         kl = max(_mean_kl(_log_softmax(a), _log_softmax(b)) for a, b in pairs)
         difference = max(float(np.abs(a - b).max()) for a, b in pairs)
-        data = {"kl": kl, "max_difference": difference, "padding": str(model.padding)}
+        data = {"kl": kl, "max_difference": difference, "padding": str(scorer.model.padding)}
         check, summary = f"{role} {name}", f"logits differ by up to {difference:.2g}"
         if kl > KL_LIMITS[variant.precision]:
-            advice = f"(KL {kl:.2g}): the {model.provider.name} provider computes this graph wrongly"
+            advice = f"(KL {kl:.2g}): the {scorer.model.provider.name} provider computes this graph wrongly"
             yield Finding(check, "failure", f"{summary} {advice}", data)
         elif difference == 0:
-            yield Finding(check, "ok", f"the same logits to the bit, with {model.padding}", data)
+            yield Finding(check, "ok", f"the same logits to the bit, with {scorer.model.padding}", data)
         elif role == "draft":
             yield Finding(check, "ok", f"{summary}, which cannot change the text", data)
         else:
             yield Finding(check, "warning", f"{summary}, so speculation can change a near tie", data)
-    for slot in range(min(model.slots, 2)):
-        model.release(slot)
 
 
-def _in_company(model: Model, tokens: list[int], alone: Logits) -> list[tuple[Logits, Logits]]:
+def _in_company(scorer: Scorer[ModelRunner], tokens: list[int], alone: Logits) -> list[tuple[Logits, Logits]]:
     """Slot 0 holds the text and is rolled back. Slot 1 reads it from the start, in the same passes."""
     pairs = []
     for cuts in (((0, 6, 8), (1, 0, 7)), ((1, 7, 8), (0, 8, 13))):
-        rows = [Row(slot, start, tokens[start:end], end - start) for slot, start, end in cuts]
-        pairs.append((np.concatenate([alone[start:end] for _, start, end in cuts]), _logits(model, rows)))
+        inputs = [SequenceInput(slot, start, tokens[start:end], end - start) for slot, start, end in cuts]
+        pairs.append((np.concatenate([alone[start:end] for _, start, end in cuts]), _logits(scorer, inputs)))
     return pairs
 
 
-def _prefill(model: Model, tokens: list[int], widths: list[int]) -> None:
+def _prefill(scorer: Scorer[ModelRunner], tokens: list[int], widths: list[int]) -> None:
     start, turns = 0, itertools.cycle(widths)
-    while piece := tokens[start : start + min(next(turns), model.max_width)]:
-        model.forward([Row(0, start, piece, 0)])
+    while piece := tokens[start : start + min(next(turns), scorer.model.max_batch_tokens)]:
+        scorer.forward([SequenceInput(0, start, piece, 0)])
         start += len(piece)
 
 
-def _score(model: Model, tokens: list[int], start: int, widths: list[int]) -> Logits:
+def _score(scorer: Scorer[ModelRunner], tokens: list[int], start: int, widths: list[int]) -> Logits:
     """The logits of `tokens[start:]` in slot 0, in passes of the given widths in turn."""
     parts: list[Logits] = []
     while start < len(tokens):
-        piece = tokens[start : start + min(widths[len(parts) % len(widths)], model.max_logits)]
-        parts.append(_logits(model, [Row(0, start, piece, len(piece))]))
+        piece = tokens[start : start + min(widths[len(parts) % len(widths)], scorer.model.max_logits)]
+        parts.append(_logits(scorer, [SequenceInput(0, start, piece, len(piece))]))
         start += len(piece)
     return np.concatenate(parts)
 
 
-def _logits(model: Model, rows: list[Row]) -> Logits:
-    scores = model.forward(rows)
+def _logits(scorer: Scorer[ModelRunner], inputs: list[SequenceInput]) -> Logits:
+    scores = scorer.forward(inputs)
     logits = np.array([scores.logits(index) for index in range(len(scores.denominator))])
     if not np.isfinite(logits).all():
-        raise not_a_number(model)
+        raise not_a_number(scorer.model)
     # Greedy decoding reads only the candidates that the graph picked, so those must be right too.
     best = np.sort(logits, axis=1)[:, ::-1][:, : scores.top_ids.shape[1]]
-    picked = np.take_along_axis(logits, scores.top_ids.clip(0, model.vocab_size - 1), axis=1)
+    picked = np.take_along_axis(logits, scores.top_ids.clip(0, scorer.model.vocab_size - 1), axis=1)
     denominator = np.exp(logits - best[:, :1], dtype=np.float64).sum(axis=1)
     if not (
         (best == picked).all()
         and (best == scores.top_logits).all()
         and np.allclose(scores.denominator, denominator, 1e-2)
     ):
-        raise ProviderError(f"The top candidates of the {model.name} are not those of its logits.")
+        raise ProviderError(f"The top candidates of the {scorer.model.name} are not those of its logits.")
     return logits
 
 

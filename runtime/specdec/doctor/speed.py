@@ -3,11 +3,11 @@
 import time
 from collections.abc import Iterator
 
-from specdec.backend import LoadedModel
-from specdec.backend.stock import StockDecoder
+from specdec.backend import ModelRunner
+from specdec.backend.layouts.optimum import OptimumLayout
 from specdec.doctor.finding import Finding
 from specdec.engine import Engine
-from specdec.model import Row
+from specdec.kv_cache import Scorer, SequenceInput
 from specdec.options import Prompt
 from specdec.results import Result
 
@@ -21,33 +21,33 @@ PROMPTS = (
 )
 
 
-def check_costs(model: LoadedModel, text: list[int], role: str) -> Iterator[Finding]:
+def check_costs(scorer: Scorer[ModelRunner], text: list[int], role: str) -> Iterator[Finding]:
     """The best of three passes at each width, over a short past."""
+    model = scorer.model
     tokens = (text * (PAST + 16))[: min(PAST + 16, model.context_length)]
     past = max(len(tokens) - 16, 0)
     for start in range(0, past, 8):
-        model.forward([Row(0, start, tokens[start : min(start + 8, past)], 0)])
+        scorer.forward([SequenceInput(0, start, tokens[start : min(start + 8, past)], 0)])
     costs = {}
     for width in (w for w in WIDTHS if w <= min(model.max_logits, model.max_rollback, len(tokens))):
-        row, times = Row(0, past, tokens[past : past + width], width), []
+        item = SequenceInput(0, past, tokens[past : past + width], width, settled=past)
+        times = []
         for _ in range(4):  # the first also allocates and captures
-            model.settle(0, past)
             begin = time.perf_counter()
-            model.forward([row])
+            scorer.forward([item])
             times.append(time.perf_counter() - begin)
         costs[width] = round(1000 * min(times[1:]), 3)
     summary = f"{' / '.join(f'{c:.3g}' for c in costs.values())} ms at widths {' / '.join(map(str, costs))}"
     yield Finding(f"{role} cost", "ok", summary, {"milliseconds": costs, "past": past})
 
-    if not isinstance(model, StockDecoder) and not model.provider.on_host and len(tokens) > past + 1:
+    if not isinstance(model.layout, OptimumLayout) and not model.provider.on_host and len(tokens) > past + 1:
         meter, width = model.meter, min(5, len(tokens) - past - 1)
-        model.forward([Row(0, past, tokens[past : past + width], width)])
+        scorer.forward([SequenceInput(0, past, tokens[past : past + width], width)])
         before = meter.uploaded, meter.downloaded
-        model.forward([Row(0, past + 1, tokens[past + 1 : past + 1 + width], width)])
+        scorer.forward([SequenceInput(0, past + 1, tokens[past + 1 : past + 1 + width], width)])
         up, down = meter.uploaded - before[0], meter.downloaded - before[1]
         summary = f"{up} bytes to the device and {down} back in a pass of {width} tokens"
         yield Finding(f"{role} traffic", "ok", summary, {"width": width, "uploaded": up, "downloaded": down})
-    model.release(0)
 
 
 def check_speculation(engine: Engine) -> Iterator[Finding]:
@@ -61,7 +61,7 @@ def check_speculation(engine: Engine) -> Iterator[Finding]:
         limit = min(NEW_TOKENS, engine.context_length - len(ids))
         plain.append(engine.generate(ids, max_tokens=limit, temperature=0, speculate="off"))
         planned.append(engine.generate(ids, max_tokens=limit, temperature=0, speculate="auto"))
-        # The planner may choose not to guess at all, which would prove nothing.
+        # The planner may choose not to draft at all, which would prove nothing.
         fixed = engine.generate(ids, max_tokens=limit, temperature=0, speculate=forced, draft_tokens=4)
         differing += not plain[-1].token_ids == planned[-1].token_ids == fixed.token_ids
 

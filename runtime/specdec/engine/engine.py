@@ -22,10 +22,12 @@ from specdec.core.scheduler import Scheduler
 from specdec.core.sequence import Event, Sequence
 from specdec.engine.assembly import assemble
 from specdec.engine.loading import Models, load_models, open_bundle
+from specdec.engine.pins import Pin
 from specdec.engine.streams import AsyncStream, Listener, Stream
-from specdec.engine.threads import SideThread, drain_at_exit, native_call
+from specdec.engine.threads import drain_at_exit, native_call
 from specdec.engine.validation import RequestValidator
 from specdec.errors import InvalidRequest, SpecdecError
+from specdec.kv_cache import PUBLIC
 from specdec.options import Prompt, RequestOptions
 from specdec.results import Result
 from specdec.settings import EngineOptions, EngineSettings
@@ -52,21 +54,22 @@ class Engine:
         self.max_sequences: int = target.slots
         self.max_queue = settings.max_queue
 
-        planner = Planner(target.padded, target.max_width, target.max_rollback)
+        planner = Planner(target.padded, target.max_batch_tokens, target.max_rollback)
         calibrate(
             planner, target, models.head or models.draft, time.perf_counter, self.manifest.target.expert_share
         )
-        cache = KVCacheManager(target, models.token_budget, settings.prefix_cache)
+        cache = self._cache = KVCacheManager(target, models.cache_policy)
+        self._pinning = threading.Lock()
         draft = None if models.head else models.draft
         resources = Resources(cache, draft, _tokenizers(models, tokenizer), models.head)
-        beside = SideThread("specdec-target") if models.side_by_side else None
-        round_ = assemble(resources, planner, settings.max_queue, time.perf_counter, beside)
+        round_ = assemble(resources, planner, settings.max_queue, time.perf_counter, models.side_by_side)
         self.drafters: tuple[str, ...] = cast(PlannedProposer, round_.proposer).drafter_names
         """The drafters that this bundle has, by the names that `speculate=` takes."""
         self._validator = RequestValidator(self.manifest, tokenizer, self.context_length, self.drafters)
         self._compilers = ThreadPoolExecutor(32, "specdec-grammar")  # threads start only when needed
-        self._scheduler, self._process = round_.scheduler, os.getpid()
-        thread = threading.Thread(target=_serve, args=(round_, models, beside), name="specdec", daemon=True)
+        self._scheduler = round_.scheduler
+        self._process = os.getpid()
+        thread = threading.Thread(target=_serve, args=(round_, models), name="specdec", daemon=True)
         thread.start()
         self._shut_down = weakref.finalize(self, _shut_down, self._scheduler, thread, self._process)
         drain_at_exit()
@@ -152,6 +155,39 @@ class Engine:
                 sequence.cancelled = True
         return [results[index] for index in range(len(todo))]
 
+    def pin_prefix(self, prompt: Prompt, *, public: bool = False, **options: Unpack[RequestOptions]) -> Pin:
+        """Read a prompt now, and keep it cached for every request that begins like it.
+
+        It serves the requests with the same `cache_key`. A `public` one serves all, and any caller can then
+        find out its text. The options are those that shape a prompt, such as `tools`.
+        """
+        if not self._cache.target.keeps_prefixes:
+            raise InvalidRequest("A prefix cannot be pinned with prefix_cache=False. Leave that out.")
+        if not isinstance(public, bool):
+            raise InvalidRequest(f"public must be True or False, not {type(public).__name__}.")
+
+        def submit(listener: Listener) -> Sequence:
+            sequence = self._prepare(prompt, {**options, "max_tokens": 0}, listener)
+            if len(sequence.tokens) > (room := self._cache.pinnable_tokens()):
+                raise InvalidRequest(
+                    f"The cache has room to pin {room} tokens beside a request of the whole context, and this "
+                    f"prefix has {len(sequence.tokens)}. Raise memory_limit, lower max_context or release a pin."
+                )
+            sequence.pins_prompt = True
+            sequence.owner = PUBLIC if public else sequence.owner
+            self._scheduler.submit(sequence, bounded=False)
+            submitted.append(sequence)
+            return sequence
+
+        submitted: list[Sequence] = []
+        with self._pinning:
+            result = Stream(submit).result
+        if result.finish_reason != "length":
+            raise InvalidRequest(
+                f"The prefix was not pinned, since its request ended: {result.finish_reason}."
+            )
+        return Pin(result.stats.prompt_tokens, public, functools.partial(self._cache.unpin, submitted[0]))
+
     def tokenize(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> list[int]:
         """The ids that `generate` would give the model for this prompt and these options."""
         resolved = self._validator.options(options)
@@ -219,12 +255,10 @@ def _tag(events: "queue.SimpleQueue[tuple[int, Event]]", index: int, event: Even
     events.put((index, event))
 
 
-def _serve(round_: Round, models: Models, beside: SideThread | None) -> None:
+def _serve(round_: Round, models: Models) -> None:
     try:
         loop.serve(round_)
     finally:
-        if beside is not None:
-            beside.shutdown()
         models.close()
 
 

@@ -1,15 +1,21 @@
 """From a bundle's name to its two models, with caches sized to the memory that they may take."""
 
+import contextlib
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from specdec import backend
+from specdec.backend.fingerprint import fingerprint
 from specdec.bundle import Bundle, ModelEntry
 from specdec.bundle.hub.download import HubId, download
-from specdec.engine.sizing import Wishes, footprint, size_caches
+from specdec.core.kv_cache_manager import CachePolicy
+from specdec.engine.sizing import footprint, size_caches
 from specdec.errors import BundleError, InvalidRequest
-from specdec.model import Head
+from specdec.kv_cache import DiskCache
+from specdec.kv_cache.prefix_cache import DiskTier
+from specdec.model import Head, Model
 from specdec.settings import EngineSettings
 
 log = logging.getLogger(__name__)
@@ -19,19 +25,15 @@ log = logging.getLogger(__name__)
 class Models:
     bundle: Bundle
     provider: str
-    target: backend.LoadedModel
-    draft: backend.LoadedModel | None
+    target: backend.ModelRunner
+    draft: backend.ModelRunner | None
     """The draft model, or the head's."""
-    token_budget: int
-    """How many tokens all slots together may hold."""
+    head: Head | None
+    cache_policy: CachePolicy
     side_by_side: bool
     """The two have devices or threads of their own, so both can run at once."""
-    head: Head | None = None
-
-    def close(self) -> None:
-        for model in (self.draft, self.target):  # a head reads the target's buffers
-            if model is not None:
-                model.close()
+    close: Callable[[], None]
+    """Frees both, and waits until the disk has all blocks that are to be saved."""
 
 
 def open_bundle(name: str | os.PathLike[str], settings: EngineSettings, check_hashes: bool = True) -> Bundle:
@@ -52,9 +54,11 @@ def open_bundle(name: str | os.PathLike[str], settings: EngineSettings, check_ha
 
 
 def load_models(bundle: Bundle, settings: EngineSettings) -> Models:
-    target, draft = bundle.manifest.target, bundle.manifest.draft
+    target = bundle.manifest.target
+    draft = bundle.manifest.draft
     provider = backend.choose_provider(settings.provider, [variant.provider for variant in target.variants])
-    placed, draft_provider = [(target, provider)], provider
+    placed = [(target, provider)]
+    draft_provider = provider
     if draft is not None:
         if settings.draft_provider is not None:
             draft_provider = backend.choose_provider(
@@ -79,44 +83,56 @@ def load_models(bundle: Bundle, settings: EngineSettings) -> Models:
         paged_cache=settings.paged_cache,
         reproducible=settings.reproducible,
     )
-    wishes = Wishes(
-        settings.max_context, settings.max_sequences, settings.memory_limit, settings.prefix_cache
-    )
-    size = size_caches(bundle, placed, wishes, shared)
-    shared = replace(
-        shared,
-        slots=size.slots,
-        context_length=size.context,
-        cache_tokens=size.tokens if size.paged else None,
-        snapshots=size.snapshots,
-    )
-    for entry, where in placed:
-        if settings.paged_cache and where.paged and backend.pick_variant(entry, where).cache.state:
-            log.warning("%r has recurrent layers, so its cache is not paged.", entry.source)
-    if settings.paged_cache and provider.paged and head_entry:
-        log.warning("The bundle has a head, so its cache is not paged.")
+    size = size_caches(bundle, placed, settings, shared)
+    shared = replace(shared, slots=size.slots, context_length=size.context, snapshots=size.snapshots)
 
     def own_settings(entry: ModelEntry, where: backend.Provider) -> backend.LoadSettings:
-        """Under a limit, each model's arena gets what was set aside for it."""
+        own = shared
+        if entry is not target:
+            own = replace(own, threads=settings.draft_threads or settings.threads)
+        if where.device == provider.device:  # a draft on another device has no share in the target's memory
+            own = replace(own, cache_tokens=size.tokens)
         if where.on_host or settings.memory_limit is None:
-            return shared
+            return own
+        # Under a limit, each model's arena gets what was set aside for it.
         if backend.pick_variant(entry, where).kind == "stock":  # its cache lies in the arena too
-            return replace(shared, memory_limit=settings.memory_limit)
-        positions = shared.max_logits(shared.paged_cache)
-        return replace(shared, memory_limit=footprint(bundle, entry, where, positions, size.slots))
+            return replace(own, memory_limit=settings.memory_limit)
+        return replace(own, memory_limit=footprint(bundle, entry, where, own))
 
-    target_model = backend.load_decoder(bundle, target, provider, own_settings(target, provider), "target")
-    draft_model = head = None
-    for entry, where in placed[1:]:
-        own = replace(own_settings(entry, where), threads=settings.draft_threads or settings.threads)
-        try:
-            if head_entry:
-                draft_model, head = backend.load_head(bundle, target_model, own)
+    with contextlib.ExitStack() as opened:
+        disk = None
+        if settings.prefix_cache_dir and settings.prefix_cache_size:  # first, since its errors come quickly
+            disk = DiskCache(settings.prefix_cache_dir, settings.prefix_cache_size)
+            opened.callback(disk.close)
+        runners: list[backend.ModelRunner] = []
+        tiers: dict[Model, DiskTier] = {}
+        head = None
+        for entry, where in placed:
+            own = own_settings(entry, where)
+            if runners and head_entry:
+                runner, head = backend.load_head(bundle, runners[0], own)
             else:
-                draft_model = backend.load_decoder(bundle, entry, where, own, "draft")
-        except BaseException:
-            target_model.close()
-            raise
-    split_threads = provider.on_host and settings.draft_threads is not None
-    side_by_side = draft is not None and (provider.device != draft_provider.device or split_threads)
-    return Models(bundle, provider.name, target_model, draft_model, size.tokens, side_by_side, head)
+                runner = backend.load_decoder(bundle, entry, where, own, "draft" if runners else "target")
+            opened.callback(runner.close)  # so a head closes before the target, whose buffers it reads
+            if disk and runner.storage.movable:
+                files = bundle.files_of(backend.pick_variant(entry, where))
+                tiers[runner] = DiskTier(
+                    disk, f"{len(runners)} {runner.padding} {fingerprint(runner, files, own)}"
+                )
+            elif disk and not runners:
+                raise InvalidRequest(
+                    f"The cache of the {runner.name} cannot be copied from {where.name}, so it cannot be saved. "
+                    "Leave prefix_cache_dir out, or use another provider."
+                )
+            runners.append(runner)
+        split_threads = provider.on_host and settings.draft_threads is not None
+        return Models(
+            bundle,
+            provider.name,
+            target=runners[0],
+            draft=runners[1] if len(runners) > 1 else None,
+            head=head,
+            cache_policy=CachePolicy(settings.prefix_cache, size.retained_tokens, tiers),
+            side_by_side=draft is not None and (provider.device != draft_provider.device or split_threads),
+            close=opened.pop_all().close,
+        )

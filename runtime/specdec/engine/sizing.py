@@ -5,24 +5,32 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from specdec import backend
-from specdec.backend.blocks import pool_size
-from specdec.backend.cuda.runtime import free_memory
+from specdec.backend.devices.cuda_stream import free_memory
 from specdec.backend.load import paged_graph
 from specdec.backend.session import check_device
 from specdec.bundle import BLOCK_SIZE, MAX_STEP, Bundle, ModelEntry
 from specdec.bundle.outline import read_outline
 from specdec.errors import InvalidRequest
+from specdec.settings import EngineSettings
 
-DEFAULT_SEQUENCES, DEFAULT_PAGED_SEQUENCES = 8, 32
+DEFAULT_SEQUENCES = 8
+DEFAULT_PAGED_SEQUENCES = 32
+"""On a GPU, where a sequence costs no memory beside its blocks. A hybrid's costs a state."""
 FREE_MEMORY_SHARE = 0.9
 """Of a card's free memory, what the models may take when no limit is given."""
 DEVICE_CACHE_BYTES = 4 << 30
 """What the caches may take on a device that does not tell its free memory."""
+DEVICE_CONTEXTS = 32
+"""A GPU's cache is allocated at once, so it is no larger than so many whole contexts, or one for each slot."""
+HOST_TOKENS = 1 << 22
+"""The same for the host, where only a tiny model's cache could hold more."""
 SNAPSHOT_SHARE = 1 / 8
 """Of the memory for the caches, the most that a hybrid's snapshots take."""
+MAX_SNAPSHOTS = 512
 
 _FIXED_SCRATCH = 192 << 20  # cuBLAS's workspace, the kernels' code and the captured graphs
 _LOGIT_COPIES = 5  # the logits, and the steps from them to the softmax denominator
+_SPARE_BLOCKS = 2  # of a paged cache: the scratch block, and one for a copy on write
 
 Placed = Sequence[tuple[ModelEntry, backend.Provider]]
 """The models and where they run. The target comes first."""
@@ -33,24 +41,25 @@ class CacheSize:
     slots: int
     context: int
     tokens: int
-    """In all slots together."""
-    paged: bool = False
-    """The slots draw on one pool of that many tokens, where otherwise each has its whole context."""
+    """The memory for each model's keys and values, for all sequences and cached prefixes together."""
     snapshots: int = 0
     """The earlier states that each hybrid may keep."""
+    retained_tokens: int | None = None
+    """What idle prefixes may keep, where that is less."""
 
 
 @dataclass(frozen=True)
-class Wishes:
-    """The arguments of `Engine.load` that bear on the size. None leaves the choice to us."""
+class _Costs:
+    """Of the models that share the target's device."""
 
-    max_context: int | None
-    max_sequences: int | None
-    memory_limit: int | None
-    prefix_cache: bool = True
+    bytes_per_token: int
+    state: int
+    """A hybrid's recurrent state for one sequence, counted in tokens."""
 
 
-def size_caches(bundle: Bundle, placed: Placed, wishes: Wishes, settings: backend.LoadSettings) -> CacheSize:
+def size_caches(
+    bundle: Bundle, placed: Placed, limits: EngineSettings, settings: backend.LoadSettings
+) -> CacheSize:
     target, provider = placed[0]
     check_device(provider, settings.device_id, backend.pick_variant(target, provider))
     placed = [(entry, where) for entry, where in placed if where.device == provider.device]
@@ -58,15 +67,15 @@ def size_caches(bundle: Bundle, placed: Placed, wishes: Wishes, settings: backen
     per_token = sum(v.cache.bytes_per_token * (2 if v.kind in ("standard", "stock") else 1) for v in variants)
     if (head := bundle.manifest.head) and len(placed) > 1:  # the hidden states that it reads
         per_token += head.size * (4 if provider.on_host else 2)
-    context = min(wishes.max_context or target.context_length, target.context_length)
     state_bytes = sum(v.cache.state.bytes_per_slot for v in variants if v.cache.state)
-    state = -(-state_bytes // per_token)  # like all memory from here on, in tokens
+    costs = _Costs(per_token, -(-state_bytes // per_token))
+    context = min(limits.max_context or target.context_length, target.context_length)
     if provider.on_host:
-        size = _on_host(wishes, context, per_token, state)
+        size = _on_host(bundle, placed, limits, context, costs)
     else:
-        size = _on_device(bundle, placed, wishes, settings, context, per_token, state)
-    if size.context < (context if wishes.max_context else 2):
-        beside = f", beside a state of {state_bytes} bytes for each sequence" if state else ""
+        size = _on_device(bundle, placed, limits, settings, context, costs)
+    if size.context < (context if limits.max_context else 2):
+        beside = f", beside a state of {state_bytes} bytes for each sequence" if state_bytes else ""
         raise InvalidRequest(
             f"The memory for the cache holds a context of {max(size.context, 0)} tokens, at {per_token} "
             f"bytes each{beside}. Raise memory_limit, or lower max_context or max_sequences."
@@ -75,14 +84,15 @@ def size_caches(bundle: Bundle, placed: Placed, wishes: Wishes, settings: backen
 
 
 def footprint(
-    bundle: Bundle, entry: ModelEntry, provider: backend.Provider, positions: int, slots: int = 1
+    bundle: Bundle, entry: ModelEntry, provider: backend.Provider, settings: backend.LoadSettings
 ) -> int:
-    """The device memory that a model takes beside its cache, if `positions` may reach its output head."""
+    """The memory that a model takes beside its cache."""
     variant = backend.pick_variant(entry, provider)
     outline = read_outline(bundle.path(variant.graph))
     weights = outline.weight_bytes or sum(file.size for file in bundle.files_of(variant).values())
     if provider.device != "cuda":
         return weights
+    positions, slots = settings.max_logits(settings.paged_cache), settings.slots
     scratch = _FIXED_SCRATCH + weights // 100 + _LOGIT_COPIES * 4 * positions * entry.vocab_size
     if state := variant.cache.state:  # each layer's rows, in 16 bits, may be held until the pass ends
         scratch += 2 * state.layers * (MAX_STEP + slots * state.history) * state.channels
@@ -90,66 +100,76 @@ def footprint(
     return weights + scratch + 2 * outline.largest_quantised
 
 
-def _beside_states(wishes: Wishes, slots: int, tokens: int, state: int) -> tuple[int, int]:
-    """The tokens left by the states, and how many are snapshots: two for each slot, and two more."""
-    snapshots = 2 * slots + 2 if wishes.prefix_cache else 0
-    if state:
-        snapshots = max(0, min(snapshots, int(SNAPSHOT_SHARE * tokens) // state))
-    return tokens - (slots + snapshots) * state, snapshots
+def _beside_states(
+    limits: EngineSettings, slots: int, tokens: int, most: int, costs: _Costs
+) -> tuple[int, int]:
+    """Of `tokens`, what a hybrid's states leave for keys and values, up to `most`; and its snapshots."""
+    snapshots = 0
+    if costs.state and limits.prefix_cache:
+        snapshots = max(0, min(MAX_SNAPSHOTS, int(SNAPSHOT_SHARE * tokens) // costs.state))
+    return min(most, tokens - (slots + snapshots) * costs.state), snapshots
 
 
-def _on_host(wishes: Wishes, context: int, per_token: int, state: int) -> CacheSize:
+def _on_host(
+    bundle: Bundle, placed: Placed, limits: EngineSettings, context: int, costs: _Costs
+) -> CacheSize:
     """Pages are touched only when used, so slots are cheap and the scheduler shares out the tokens."""
-    tokens = (wishes.memory_limit or backend.available_memory() // 2) // per_token
+    memory = backend.available_memory()
+    tokens = (limits.memory_limit or memory // 2) // costs.bytes_per_token
     overcommit = 4 if os.name == "posix" else 1  # Windows charges for untouched pages too
-    most = max(context, 4 * overcommit * state)  # a state is touched whole: all get a quarter of the memory
-    slots = wishes.max_sequences or max(1, min(DEFAULT_SEQUENCES, overcommit * tokens // most))
-    tokens, snapshots = _beside_states(wishes, slots, tokens, state)
-    return CacheSize(slots, min(context, tokens), tokens, snapshots=snapshots)
+    per_slot = max(context, 4 * overcommit * costs.state)  # a state is touched whole: all get a quarter
+    slots = limits.max_sequences or max(1, min(DEFAULT_SEQUENCES, overcommit * tokens // per_slot))
+    tokens, snapshots = _beside_states(limits, slots, tokens, max(HOST_TOKENS, slots * context), costs)
+    retained = None
+    if not limits.memory_limit:  # idle prefixes pile up, and must not crowd the weights out of a container
+        weights = sum(footprint(bundle, entry, where, backend.LoadSettings()) for entry, where in placed)
+        retained = max(0, memory - weights) // 2 // costs.bytes_per_token
+    return CacheSize(slots, min(context, tokens), tokens, snapshots, retained)
 
 
 def _on_device(
     bundle: Bundle,
     placed: Placed,
-    wishes: Wishes,
+    limits: EngineSettings,
     settings: backend.LoadSettings,
     context: int,
-    per_token: int,
-    state: int,
+    costs: _Costs,
 ) -> CacheSize:
-    # A draft with another tokenizer has no share in the target's count of tokens, so it needs whole slots.
-    paged = len({entry.tokenizer for entry, _ in placed}) == 1 and all(
-        paged_graph(bundle, backend.pick_variant(entry, where), where, settings) for entry, where in placed
-    )
-
-    def room(slots: int) -> int:
+    def room(slots: int, context: int) -> int:
         """The tokens that fit beside the models."""
-        positions = replace(settings, slots=slots).max_logits(settings.paged_cache)
-        models = sum(footprint(bundle, entry, where, positions, slots) for entry, where in placed)
+        sized = replace(settings, slots=slots, context_length=context)
+        models = sum(footprint(bundle, entry, where, sized) for entry, where in placed)
         if placed[0][1].device == "cuda":
             free = free_memory(settings.device_id)
-            return (min(wishes.memory_limit or int(FREE_MEMORY_SHARE * free), free) - models) // per_token
-        if wishes.memory_limit:
-            return (wishes.memory_limit - models) // per_token
-        asked = (wishes.max_sequences or 1) * (context + MAX_STEP) if wishes.max_context else 0
-        return max(DEVICE_CACHE_BYTES // per_token, asked)
+            budget = min(limits.memory_limit or int(FREE_MEMORY_SHARE * free), free)
+            return (budget - models) // costs.bytes_per_token
+        if limits.memory_limit:
+            return (limits.memory_limit - models) // costs.bytes_per_token
+        asked = (limits.max_sequences or 1) * (context + MAX_STEP) if limits.max_context else 0
+        return max(DEVICE_CACHE_BYTES // costs.bytes_per_token, asked)
 
-    if not paged:
-        tokens = room(wishes.max_sequences or DEFAULT_SEQUENCES)
-        for_slots = int((1 - SNAPSHOT_SHARE) * tokens) if state else tokens
-        whole = for_slots // (context + MAX_STEP + state)
-        slots = wishes.max_sequences or max(1, min(DEFAULT_SEQUENCES, whole))
-        tokens, snapshots = _beside_states(wishes, slots, tokens, state)
-        return CacheSize(slots, min(context, tokens // slots - MAX_STEP), tokens, snapshots=snapshots)
+    def with_slots(slots: int, context: int) -> CacheSize:
+        contexts = max(slots, DEVICE_CONTEXTS * limits.prefix_cache)
+        most = contexts * (context + MAX_STEP) + _SPARE_BLOCKS * BLOCK_SIZE
+        fitting = min(room(slots, context), int((most + slots * costs.state) / (1 - SNAPSHOT_SHARE)))
+        tokens, snapshots = _beside_states(limits, slots, fitting, most, costs)
+        if paged:
+            tokens = (tokens // BLOCK_SIZE - _SPARE_BLOCKS) * BLOCK_SIZE
+        return CacheSize(
+            slots, min(context, tokens if paged else tokens // slots - MAX_STEP), tokens, snapshots
+        )
 
-    def with_slots(slots: int) -> CacheSize:
-        blocks = room(slots) // BLOCK_SIZE
-        fits_whole = pool_size(slots, context, None) <= blocks
-        tokens = slots * context if fits_whole else (blocks - pool_size(slots, 1 << 30, 0)) * BLOCK_SIZE
-        return CacheSize(slots, min(context, tokens), tokens, paged=True)
-
-    # Each slot costs some blocks and scratch, so there are fewer where that would shorten the context.
-    size = with_slots(wishes.max_sequences or DEFAULT_PAGED_SEQUENCES)
-    while not wishes.max_sequences and size.slots > 1 and size.context < context:
-        size = with_slots(size.slots // 2)
-    return size
+    paged = all(paged_graph(bundle, backend.pick_variant(*model), model[1], settings) for model in placed)
+    slots = limits.max_sequences or (
+        DEFAULT_PAGED_SEQUENCES if paged and not costs.state else DEFAULT_SEQUENCES
+    )
+    # Each slot costs memory, so there are fewer where that would shorten the context.
+    while not limits.max_sequences and slots > 1 and with_slots(slots, context).context < context:
+        slots = slots // 2 if paged else slots - 1
+    size = with_slots(slots, context)
+    # Some scratch grows with the context, so a shorter one may leave more room than the whole one did.
+    low, high = max(size.context, 1), context
+    while size.context < context and low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if with_slots(slots, middle).context == middle else (low, middle - 1)
+    return size if size.context == context else with_slots(slots, low)

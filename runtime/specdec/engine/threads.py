@@ -4,11 +4,8 @@ import atexit
 import contextlib
 import functools
 import os
-import queue
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future
-from typing import Any
+from collections.abc import Iterator
 
 _LONGEST_WAIT = 30  # seconds
 
@@ -50,28 +47,3 @@ def drain_at_exit() -> None:
     atexit.register(native_call.drain)
     if hasattr(os, "register_at_fork"):  # the threads that were counted do not exist in a child
         os.register_at_fork(after_in_child=functools.partial(_NativeCalls.__init__, native_call))
-
-
-class SideThread(Executor):
-    """An executor with one thread. `ThreadPoolExecutor` refuses work once the main thread has returned."""
-
-    def __init__(self, name: str) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
-        self._thread.start()
-
-    def submit(self, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        self._jobs.put((future, functools.partial(function, *arguments, **named)))
-        return future
-
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        self._jobs.put(None)
-        self._thread.join()
-
-    def _work(self) -> None:
-        for future, job in iter(self._jobs.get, None):
-            try:
-                future.set_result(job())
-            except BaseException as error:
-                future.set_exception(error)

@@ -11,8 +11,8 @@ from specdec.options import Options
 from specdec.results import TokenLogprobs
 from specdec.sampling import acceptance
 from specdec.sampling.distribution import Chance, Distribution, RandomChance, race
+from specdec.sampling.draft_token import DraftToken
 from specdec.sampling.filters import Candidates, best, filtered, filtered_row
-from specdec.sampling.guess import Guess
 from specdec.sampling.processors import Grammar, processors_for
 from specdec.sampling.tail import SplitDistribution
 
@@ -54,7 +54,7 @@ class Sampler:
     def allows(self, token: int) -> bool:
         return token < self.vocab_size and (self.grammar is None or self.grammar.allows(token))
 
-    def choose(self, scores: Scores, index: int, guess: Guess | None) -> tuple[int, float]:
+    def choose(self, scores: Scores, index: int, guess: DraftToken | None) -> tuple[int, float]:
         """The target's token at this position, and its p. A guess is accepted exactly if it is that token."""
         if self.greedy:
             return self._best(scores, index), 1.0
@@ -72,7 +72,7 @@ class Sampler:
             )
         return token, p.probability(token)
 
-    def _choose_untruncated(self, p: SplitDistribution, guess: Guess | None) -> tuple[int, float]:
+    def _choose_untruncated(self, p: SplitDistribution, guess: DraftToken | None) -> tuple[int, float]:
         if self.options.seed is not None:
             token = p.race(self._race)
         elif guess is None:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 
-from specdec.model import Head, Model, Row
+from specdec.kv_cache import Scorer, SequenceInput
+from specdec.model import Head, Model
 from specdec.speculation.costs import DraftCost, TargetCost
 from specdec.speculation.planner import Planner
 
 _STRIDE = 7919
-"""A prime, whose multiples are spread over a vocabulary. Equal tokens would all wake the same experts."""
+"""A prime, whose multiples are spread over a vocabulary. Equal tokens would all activate the same experts."""
 
 
 def calibrate(
@@ -19,28 +20,31 @@ def calibrate(
 ) -> None:
     """`expert_share` is the share of the target's experts that one token chooses, if it has any."""
     planner.target_cost = TargetCost(expert_share)
-    for width, seconds in _timed_passes(target, (1, 3, 8, 24) if expert_share else (1, 8), clock):
-        planner.target_cost.observe(target.padded(width), 1, 0, seconds)
-    if draft is None:
-        return
-    model, block, guesses = (
-        (draft.model, draft.block, draft.guesses) if isinstance(draft, Head) else (draft, 0, 1)
-    )
-    planner.draft_cost, masks = DraftCost(stepwise=not block), max(0, block - 1)
-    for width, seconds in _timed_passes(model, (1 + masks, 32 + masks), clock, num_logits=guesses):
-        planner.draft_cost.observe(max(1, width - masks), seconds)
+    scorer = Scorer(target)
+    for num_tokens, seconds in _timed_passes(scorer, (1, 3, 8, 24) if expert_share else (1, 8), clock):
+        planner.target_cost.observe(target.padded(num_tokens), 1, 0, seconds)
+    if draft is not None:
+        head = draft if isinstance(draft, Head) else None
+        drafter = Scorer(draft.model, scorer) if isinstance(draft, Head) else Scorer(draft)
+        masks = head.block - 1 if head and head.block else 0
+        planner.draft_cost = DraftCost(stepwise=not (head and head.block))
+        num_logits = head.num_draft_tokens if head else 1
+        for num_tokens, seconds in _timed_passes(drafter, (1 + masks, 32 + masks), clock, num_logits):
+            planner.draft_cost.observe(max(1, num_tokens - masks), seconds)
+        drafter.clear()
+    scorer.clear()
 
 
 def _timed_passes(
-    model: Model, widths: tuple[int, ...], clock: Callable[[], float], num_logits: int | None = None
+    scorer: Scorer[Model], sizes: tuple[int, ...], clock: Callable[[], float], num_logits: int | None = None
 ) -> Iterator[tuple[int, float]]:
-    for width in widths:
-        width = min(width, model.max_logits, model.context_length)
-        tokens = [i * _STRIDE % model.vocab_size for i in range(width)]
-        row, times = Row(0, 0, tokens, min(num_logits or width, width)), []
+    model = scorer.model
+    for size in sizes:
+        size = min(size, model.max_logits, model.context_length)
+        tokens = [i * _STRIDE % model.vocab_size for i in range(size)]
+        times = []
         for _ in range(2):  # the first pass of a shape also allocates, and pages the weights in
             start = clock()
-            model.forward([row])
+            scorer.forward([SequenceInput(0, 0, tokens, min(num_logits or size, size))])
             times.append(clock() - start)
-        yield width, min(times)
-    model.release(0)
+        yield size, min(times)

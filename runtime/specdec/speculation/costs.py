@@ -130,12 +130,13 @@ class DraftCost:
         """What reading these positions takes, beyond a step."""
         return self.per_token * self._further(len(positions), positions.start)
 
-    def observe(self, tokens: int, seconds: float, start: int = 0) -> None:
+    def observe(self, tokens: int, seconds: float, start: int = 0, steps: int = 1) -> None:
+        """It read `tokens` from position `start` on, and then made `steps - 1` passes of one token."""
         if tokens < self.LONG_PASS or not self.step:
             beyond = self.catching_up(range(start, start + tokens))
-            self.step = _follow(self.step, max(seconds - beyond, seconds / tokens))
+            self.step = _follow(self.step, max(seconds - beyond, seconds / tokens) / steps)
         else:
-            beyond = max(seconds - self.step, seconds / 4)
+            beyond = max(seconds - steps * self.step, seconds / 4)
             self.per_token = _follow(self.per_token, beyond / self._further(tokens, start))
 
     def observe_shared(self, sequences: int, tokens: int, seconds: float) -> None:

@@ -132,6 +132,20 @@ class Planner:
             self._rest_until = self._rounds + len(questions) // SEQUENCES_FOR_A_REST
         return self._probe(questions)
 
+    def steps_worth_taking(self, all_stats: Sequence[AcceptanceStats], most: int) -> int:
+        """How many steps of the draft model to buy at once for these sequences, of which one is certain."""
+        count = len(all_stats)
+        step_cost = self.draft_cost.step + (count - 1) * self.draft_cost.per_sequence
+        rates = [self.rates.of_model(stats).value for stats in all_stats]
+        for steps in range(1, most):
+            width = self.width + steps * count
+            if width + count >= len(self._curve):
+                return steps
+            gain = sum([s.survival * rate ** (steps + 1) for s, rate in zip(all_stats, rates, strict=True)])
+            if gain <= self._price * (step_cost + self._curve[width + count] - self._curve[width]):
+                return steps
+        return most
+
     def _probe(self, questions: Sequence[Question]) -> list[bool]:
         """Wake a dormant draft model for one step, if enough time has been put by."""
         answers = [False] * len(questions)

@@ -3,14 +3,13 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 
 from specdec.core.draft import Batch, Draft, Outcome
 from specdec.core.sequence import Sequence
 from specdec.errors import InvalidRequest, Overloaded
 from specdec.model import Alternative, Model
 from specdec.options import MAX_DRAFT_TOKENS
-from specdec.sampling.guess import Guess
+from specdec.sampling.draft_token import DraftToken
 from specdec.speculation.acceptance_stats import AcceptanceStats
 from specdec.speculation.planner import Planner, Question
 from specdec.speculation.proposal import SKIMMED, Budget, Drafter, ModelBasedDrafter, Offer
@@ -37,7 +36,7 @@ class _State:
     drafters: list[Drafter]
     """Those that the request allows, less any that has failed on it."""
     draft: Draft = field(default_factory=Draft)
-    carried: list[Guess] = field(default_factory=list)
+    carried: list[DraftToken] = field(default_factory=list)
     """Guesses drafted during the last pass, which open the next draft."""
     offered: dict[Drafter, tuple[Offer, Iterator[Offer]]] = field(default_factory=dict)
     """Each drafter's offer for the open position, and the rest of its draft."""
@@ -51,18 +50,18 @@ class _State:
 
     def can_grow(self) -> bool:
         """A guess is of use only if the token that it leads to may still be committed."""
-        sequence, guesses = self.sequence, self.draft.guesses
+        sequence, guesses = self.sequence, self.draft.tokens
         ended = not self.drafters or (guesses and guesses[-1].token in sequence.end_tokens)
         return len(sequence.tokens) + len(guesses) + 1 < sequence.max_length and not ended
 
-    def budget(self) -> Budget:
-        fixed, guesses = self.sequence.options.draft_tokens, self.draft.guesses
-        return Budget(guesses, (MAX_DRAFT_TOKENS if fixed is None else fixed) - len(guesses))
+    def budget(self, steps: int = 1) -> Budget:
+        fixed, guesses = self.sequence.options.draft_tokens, self.draft.tokens
+        return Budget(guesses, (MAX_DRAFT_TOKENS if fixed is None else fixed) - len(guesses), steps)
 
 
 def _count_first_guess(outcome: Outcome) -> None:
-    if outcome.choices and outcome.draft.guesses:
-        stats, origin = outcome.sequence.stats, outcome.draft.guesses[0].origin
+    if outcome.choices and outcome.draft.tokens:
+        stats, origin = outcome.sequence.stats, outcome.draft.tokens[0].origin
         stats.first_drafted_by[origin] = stats.first_drafted_by.get(origin, 0) + 1
         stats.first_accepted_by[origin] = stats.first_accepted_by.get(origin, 0) + (outcome.accepted > 0)
 
@@ -71,8 +70,16 @@ class PlannedProposer:
     """Implements `specdec.core.draft.Proposer`. A drafter that fails is dropped for that request."""
 
     def __init__(
-        self, target: Model, planner: Planner, drafters: Mapping[str, Drafter], clock: Callable[[], float]
+        self,
+        target: Model,
+        planner: Planner,
+        drafters: Mapping[str, Drafter],
+        clock: Callable[[], float],
+        side_by_side: bool = False,
     ) -> None:
+        """`side_by_side`: the draft model can run while the target does."""
+        self._side_by_side = side_by_side
+        self._steps_ahead = 0
         self.planner, self._target, self._drafters, self._clock = planner, target, drafters, clock
         self._model = next((d for d in drafters.values() if isinstance(d, ModelBasedDrafter)), None)
         self.drafter_names = tuple(drafters)
@@ -86,7 +93,7 @@ class PlannedProposer:
         if not states:
             return {}
         self._context = sum([len(sequence.tokens) for sequence in batch.decoding])
-        prefill_width = sum([self._target.padded(len(row.tokens)) for row in batch.prefills.values()])
+        prefill_width = sum([self._target.padded(len(chunk.tokens)) for chunk in batch.prefills.values()])
         planner.begin([state.stats for state in states], self._context, prefill_width)
         room = self._carry_over(states, batch.room)
 
@@ -112,13 +119,27 @@ class PlannedProposer:
             draft.alternatives[alternative] = origin
         return {state.sequence: state.draft for state in states}
 
-    def ahead(self, batch: Batch) -> Callable[[], None] | None:
-        if not (batch.alone and batch.decoding) or batch.decoding[0].options.draft_tokens is not None:
-            return None
+    def plans_to_draft_ahead(self, batch: Batch) -> bool:
+        if not (self._side_by_side and batch.alone and batch.decoding):
+            return False
+        if batch.decoding[0].options.draft_tokens is not None:
+            return False
         state = self._states[batch.decoding[0]]
-        is_drafting = any(self._is_model(guess.origin) for guess in state.draft.guesses)
-        steps = self.planner.overlap_steps(state.stats) if is_drafting else 0
-        return partial(self._run_ahead, state, steps) if steps else None
+        is_drafting = any(self._is_model(guess.origin) for guess in state.draft.tokens)
+        self._steps_ahead = self.planner.overlap_steps(state.stats) if is_drafting else 0
+        return self._steps_ahead > 0
+
+    def draft_ahead(self, batch: Batch) -> dict[Sequence, Draft]:
+        state = self._states[batch.decoding[0]]
+        state.draft = Draft(list(state.draft.tokens), state.draft.alternatives)
+        for _ in range(self._steps_ahead):
+            if not state.can_grow():
+                break
+            self._gather_offers([state], alone=False, force=True)
+            if state.best is None:
+                break
+            self._take(state, state.best)
+        return {state.sequence: state.draft}
 
     def on_pass(self, batch: Batch, seconds: float, overlapped: bool) -> None:
         if overlapped:
@@ -135,7 +156,7 @@ class PlannedProposer:
                 state.stats.settle(position, choice.token, choice.probability)
             _count_first_guess(outcome)
             # If even the guess at the bonus position held, those drafted beyond it are still good.
-            state.carried = outcome.draft.guesses[accepted:] if accepted == len(choices) else []
+            state.carried = outcome.draft.tokens[accepted:] if accepted == len(choices) else []
             if not state.carried:
                 state.stats.predictions.clear()
             for drafter in state.drafters:
@@ -196,18 +217,8 @@ class PlannedProposer:
     def _is_model(self, origin: str) -> bool:
         return self._model is not None and self._drafters.get(origin) is self._model
 
-    def _run_ahead(self, state: _State, steps: int) -> None:
-        """Guess on while the target verifies, as if it were going to accept everything."""
-        for _ in range(steps):
-            if not state.can_grow():
-                return
-            self._gather_offers([state], alone=False, insist=True)
-            if state.best is None:
-                return
-            self._take(state, state.best)
-
-    def _gather_offers(self, states: list[_State], alone: bool, insist: bool = False) -> None:
-        """Find each sequence's best offer for its open position. With `insist`, the draft model must run."""
+    def _gather_offers(self, states: list[_State], alone: bool, force: bool = False) -> None:
+        """Find each sequence's best offer for its open position. With `force`, the draft model must run."""
         began, rates, model = self._clock(), self.planner.rates, self._model
         for state in states:
             free = [d for d in state.drafters if d is not model]
@@ -220,7 +231,7 @@ class PlannedProposer:
             return
         askers = [state for state in states if model in state.drafters and model not in state.offered]
         try:
-            self._run_model(model, askers if insist else self._worth_asking(model, askers), alone, began)
+            self._run_model(model, askers if force else self._worth_asking(model, askers), alone, began)
         except Exception:
             self._drop(model, askers)
         for state in states:
@@ -245,7 +256,7 @@ class PlannedProposer:
 
     def _backlog(self, model: ModelBasedDrafter, state: _State, horizon: int) -> range | None:
         """What the draft model would read for this sequence: everything, or as little as it can."""
-        sequence, guesses, worth_reading = state.sequence, state.draft.guesses, self.planner.worth_reading
+        sequence, guesses, worth_reading = state.sequence, state.draft.tokens, self.planner.worth_reading
         if state.stats.skimmed and not guesses and worth_reading(range(len(sequence.tokens)), horizon // 2):
             state.stats.skimmed = False  # the answer turns out long
             model.release(sequence)
@@ -260,23 +271,34 @@ class PlannedProposer:
         """One pass for all. A lone sequence gets as many as the model needs to catch up with it."""
 
         def unread(state: _State) -> range:
-            return model.unread(state.sequence, state.draft.guesses) or range(0)
+            return model.unread(state.sequence, state.draft.tokens) or range(0)
 
         while states:
             backlogs, start = [unread(state) for state in states], self._clock()
-            self._ask(model, states)
+            model.steps_taken = 1
+            self._ask(model, states, self._steps_to_buy(model, states))
             end = self._clock()
             left = [0 if model in state.offered else len(unread(state)) for state in states]
             read = sum(map(len, backlogs)) - sum(left)
             if len(states) > 1:  # all the work on this position is the price of going on
-                self.planner.draft_cost.observe_shared(len(states), read, end - began)
+                self.planner.draft_cost.observe_shared(len(states), read, (end - began) / model.steps_taken)
             elif read > 0:
-                self.planner.draft_cost.observe(read, end - start, backlogs[0].start)
+                self.planner.draft_cost.observe(read, end - start, backlogs[0].start, model.steps_taken)
             states = states if alone and 1 < left[0] < len(backlogs[0]) else []
 
-    def _ask(self, drafter: Drafter, states: list[_State]) -> None:
+    def _steps_to_buy(self, model: ModelBasedDrafter, states: list[_State]) -> int:
+        """Where a wait for the device is dear, the number of draft tokens is fixed before any is seen."""
+        most = model.max_steps([state.sequence for state in states])
+        if most == 1:
+            return 1
+        most = min(most, max(state.budget().length for state in states))
+        if any(state.sequence.options.draft_tokens for state in states):
+            return most
+        return self.planner.steps_worth_taking([state.stats for state in states], most)
+
+    def _ask(self, drafter: Drafter, states: list[_State], steps: int = 1) -> None:
         try:
-            drafts = drafter.propose([s.sequence for s in states], [s.budget() for s in states])
+            drafts = drafter.propose([s.sequence for s in states], [s.budget(steps) for s in states])
             for state, draft in zip(states, drafts, strict=True):
                 self._open(state, drafter, draft)
         except Exception:
@@ -297,15 +319,15 @@ class PlannedProposer:
     def _take(self, state: _State, taken: Offer) -> None:
         token = taken.token if taken.q is None else taken.q.draw(state.sequence.sampler.chance)
         assert token is not None
-        self._append(state, Guess(token, taken.origin, taken.q))
+        self._append(state, DraftToken(token, taken.origin, taken.q))
         offered, state.offered = state.offered, {}
         for drafter, (offer, rest) in offered.items():
             if (offer is taken or offer.token == token) and state.can_grow():  # its draft still applies
                 self._open(state, drafter, rest)
 
     @staticmethod
-    def _append(state: _State, guess: Guess) -> None:
-        state.draft.guesses.append(guess)
+    def _append(state: _State, guess: DraftToken) -> None:
+        state.draft.tokens.append(guess)
         try:
             state.sequence.sampler.advance(guess.token)
         except InvalidRequest:  # it is still verified, like any guess that has been drawn

@@ -1,4 +1,4 @@
-"""The CUDA provider. The stream and the buffers that it runs on are in backend/cuda."""
+"""The CUDA provider. The stream and the buffers that it runs on are in backend/devices."""
 
 from specdec.backend.providers import nvidia
 from specdec.backend.providers.base import CAPTURED_WIDTHS, Provider

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-from specdec.backend.cache import cache_tensors
-from specdec.backend.graph import Shape
+from specdec.backend.graph import Shape, cache_tensors
 from specdec.backend.providers import nvidia
 from specdec.backend.providers.base import Provider
 from specdec.backend.settings import MAX_LOGITS, Role
@@ -11,7 +10,7 @@ from specdec.bundle import MAX_STEP, Variant
 from specdec.bundle.outline import Outline, Port
 from specdec.errors import BundleError
 
-# An in-place graph runs as an engine of our own making: see backend/cuda/engine.py. Each captured shape
+# An in-place graph runs as an engine of our own making: see devices/tensorrt.py. Each captured shape
 # takes an execution context, so there are few. ONNX Runtime's provider runs the other graphs.
 TENSORRT = Provider(
     "tensorrt",

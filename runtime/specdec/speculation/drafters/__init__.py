@@ -42,7 +42,7 @@ DRAFTERS: dict[str, Callable[[Resources], Drafter | None]] = {
     "grammar": lambda _: GrammarDrafter(),
     "prediction": lambda _: PredictionDrafter(),
     # With the prefix cache off, nothing of one request is kept for another.
-    "lookup": lambda resources: LookupDrafter(History() if resources.cache.target.enabled else None),
+    "lookup": lambda resources: LookupDrafter(History() if resources.cache.target.keeps_prefixes else None),
     "draft": _draft_model,
     "head": _head,
 }

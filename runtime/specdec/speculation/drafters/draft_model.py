@@ -1,22 +1,22 @@
-"""Guesses from a small model that shares the target's tokenizer."""
+"""Draft tokens from a small model that shares the target's tokenizer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from specdec.core.draft import Outcome
 from specdec.core.kv_cache_manager import KVCacheManager
-from specdec.core.prefix_cache import common_prefix
 from specdec.core.sequence import Sequence
-from specdec.model import Model, Row, Scores, fitting, not_a_number
-from specdec.sampling.guess import Guess
-from specdec.speculation.drafters.model_offer import is_finite, model_offer
+from specdec.kv_cache import BlockTable, SequenceInput, common_prefix
+from specdec.model import Model, fitting
+from specdec.sampling.draft_token import DraftToken
+from specdec.speculation.drafters.model_offer import model_offers
 from specdec.speculation.drafters.skimming import skim
 from specdec.speculation.proposal import Budget, ModelBasedDrafter, Offer
 
 
 @dataclass(slots=True)
 class _State:
-    slot: int
+    table: BlockTable
     text: list[int]
     """The committed tokens as the draft model reads them, which is without those that it skimmed over."""
     agreed: int
@@ -24,25 +24,33 @@ class _State:
 
 
 class DraftModelDrafter(ModelBasedDrafter):
-    """Each position takes a pass, which the planner buys one at a time. So a draft has one offer."""
+    """Each position takes a pass. On the CPU the planner buys these one at a time, and on a GPU several."""
 
     def __init__(self, model: Model, manager: KVCacheManager) -> None:
-        self._model, self._manager, self._cache = model, manager, manager.add_model(model)
+        super().__init__(manager.add_model(model))
+        self._model = model
         self._states: dict[Sequence, _State] = {}
 
     def propose(self, sequences: list[Sequence], budgets: list[Budget]) -> list[Iterable[Offer]]:
-        model, room = self._model, self._model.max_width
-        rows: dict[Sequence, Row] = {}
+        model = self._model
+        room = model.max_batch_tokens
+        inputs: dict[Sequence, SequenceInput] = {}
         for sequence, budget in zip(sequences, budgets, strict=True):
-            if len(rows) < model.max_rows and (row := self._row(sequence, budget.guesses, room)) is not None:
-                rows[sequence] = row
-                room -= model.padded(len(row.tokens))
-        if not rows:
+            if len(inputs) < model.max_batch_sequences and (
+                item := self._input(sequence, budget.guesses, room)
+            ):
+                inputs[sequence] = item
+                room -= model.padded(len(item.tokens))
+        if not inputs:
             return [()] * len(sequences)
-        settled = [len(self._states[sequence].text) - 1 for sequence in rows]  # the last may be scored again
-        scores = self._cache.forward(list(rows.values()), settled)
-        scored = [sequence for sequence, row in rows.items() if row.num_logits]
-        drafts = {sequence: self._draft(sequence, scores, index) for index, sequence in enumerate(scored)}
+        steps = self.run(list(inputs.values()), budgets)
+        drafts: dict[Sequence, Iterable[Offer]] = {}
+        for sequence, item in inputs.items():
+            state = self._states[sequence]
+            self.cache.commit(state.table, min(len(state.table.tokens), item.settled))
+            if item.num_logits:
+                positions = [(scores, len(drafts)) for scores in steps]
+                drafts[sequence] = model_offers("draft", model, sequence.sampler, positions)
         return [drafts.get(sequence, ()) for sequence in sequences]
 
     def on_verified(self, outcome: Outcome) -> None:
@@ -50,56 +58,65 @@ class DraftModelDrafter(ModelBasedDrafter):
             state.text += [choice.token for choice in outcome.choices]
 
     def release(self, sequence: Sequence) -> None:
-        self._states.pop(sequence, None)
+        if state := self._states.pop(sequence, None):
+            self.cache.close(state.table, self._agreed(state))
 
-    def unread(self, sequence: Sequence, guesses: list[Guess]) -> range | None:
+    def unread(self, sequence: Sequence, drafted: list[DraftToken]) -> range | None:
         state = self._state(sequence)
-        if not self._can_read(state, guesses):  # the target goes on alone
+        if not self._can_read(state, drafted):  # the target goes on alone
             return None
-        return range(self._cached(state, guesses), len(state.text) + len(guesses))
+        return range(self._cached(state, drafted), len(state.text) + len(drafted))
 
-    def skim(self, sequence: Sequence, guesses: list[Guess]) -> None:
+    def skim(self, sequence: Sequence, drafted: list[DraftToken]) -> None:
         state = self._state(sequence)
         skim(state.text, state.agreed)
 
     def _state(self, sequence: Sequence) -> _State:
         if sequence not in self._states:
-            slot = self._manager.slot(sequence)
-            agreed = self._cache.adopt(slot, sequence.tokens, sequence.options.cache_key)
-            self._states[sequence] = _State(slot, list(sequence.tokens), agreed)
+            table = self.cache.open(sequence.owner, sequence.tokens)
+            self._states[sequence] = _State(table, list(sequence.tokens), len(table.tokens))
         return self._states[sequence]
 
-    def _can_read(self, state: _State, guesses: list[Guess]) -> bool:
-        """Whether the guesses fit its context, and could all be taken back."""
+    def _can_read(self, state: _State, drafted: list[DraftToken]) -> bool:
+        """Whether the draft tokens fit its context, and could all be taken back."""
         model = self._model
-        return len(state.text) + len(guesses) <= model.context_length and len(guesses) < model.max_rollback
+        return len(state.text) + len(drafted) <= model.context_length and len(drafted) < model.max_rollback
 
-    def _cached(self, state: _State, guesses: list[Guess]) -> int:
-        """How much of the text and the guesses the cache holds. Never all: the last is to be scored."""
-        held = self._cache.tokens[state.slot]
-        count = state.agreed = common_prefix(held, state.text, min(state.agreed, len(held)))
+    def _agreed(self, state: _State) -> int:
+        held = state.table.tokens
+        state.agreed = common_prefix(held, state.text, min(state.agreed, len(held)))
+        return state.agreed
+
+    def _cached(self, state: _State, drafted: list[DraftToken]) -> int:
+        """How much of the text and the draft the cache holds. Never all: the last token is to be scored."""
+        held = state.table.tokens
+        count = self._agreed(state)
         if count == len(state.text):
-            for guess in guesses:
-                if count == len(held) or held[count] != guess.token:
+            for draft_token in drafted:
+                if count == len(held) or held[count] != draft_token.token:
                     break
                 count += 1
-        return self._model.resume_point(state.slot, min(count, len(state.text) + len(guesses) - 1))
+        return self.cache.resume_point(state.table, min(count, len(state.text) + len(drafted) - 1))
 
-    def _row(self, sequence: Sequence, guesses: list[Guess], room: int) -> Row | None:
+    def _input(self, sequence: Sequence, drafted: list[DraftToken], room: int) -> SequenceInput | None:
         """The tokens to read next: all that are unread, if they fit in `room`."""
         state = self._state(sequence)
-        start = self._cached(state, guesses)
+        table = state.table
+        if len(table.tokens) + self.cache.block_size < len(state.text) and self._agreed(state) == len(
+            table.tokens
+        ):
+            self.cache.reuse(table, state.text)  # another sequence may have read the same prompt meanwhile
+        start = self._cached(state, drafted)
         unread = state.text[start : start + room + 1]
-        unread += [guess.token for guess in guesses[max(0, start - len(state.text)) :]]
-        size = self._cache.chunk(state.slot, start, fitting(self._model, len(unread), room))
-        if not size or not self._can_read(state, guesses):
+        unread += [draft_token.token for draft_token in drafted[max(0, start - len(state.text)) :]]
+        size = self.cache.chunk(table, start, fitting(self._model, len(unread), room))
+        if not (size and self._can_read(state, drafted) and self.cache.reserve(table, start + size)):
             return None
-        return Row(state.slot, start, unread[:size], int(size == len(unread)), sequence.sampler.temperature)
-
-    def _draft(self, sequence: Sequence, scores: Scores, index: int) -> Iterator[Offer]:
-        """Lazy, so that what goes wrong here concerns this sequence alone."""
-        if not is_finite(scores, index):
-            self._cache.release(self._states[sequence].slot)
-            raise not_a_number(self._model)
-        if offer := model_offer("draft", sequence.sampler, scores, index):
-            yield offer
+        return SequenceInput(
+            table.slot,
+            start,
+            unread[:size],
+            num_logits=int(size == len(unread)),
+            temperature=sequence.sampler.temperature,
+            settled=len(state.text) - 1,  # the last may be scored again
+        )

@@ -2,12 +2,12 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import numpy as np
 
-from specdec.model import Floats, Ids, Scores
+from specdec.model import Floats, Ids, Model, Scores, not_a_number
 from specdec.sampling.sampler import Sampler
 from specdec.speculation.proposal import Offer
 
@@ -17,11 +17,19 @@ _LEADERS = 5
 """The guess and its runners-up."""
 
 
-def is_finite(scores: Scores, index: int) -> bool:
-    return bool(0 < scores.denominator.item(index) < math.inf)
+def model_offers(
+    origin: str, model: Model, sampler: Sampler, positions: Iterable[tuple[Scores, int]]
+) -> Iterator[Offer]:
+    """Lazy, so that each offer meets the sampler at its own position, and a fault concerns one sequence."""
+    for scores, index in positions:
+        if not 0 < scores.denominator.item(index) < math.inf:
+            raise not_a_number(model)
+        if (offer := _offer(origin, sampler, scores, index)) is None:
+            return
+        yield offer
 
 
-def model_offer(origin: str, sampler: Sampler, scores: Scores, index: int) -> Offer | None:
+def _offer(origin: str, sampler: Sampler, scores: Scores, index: int) -> Offer | None:
     """For the sampler's position. None if the target could take none of the top candidates."""
     q, token = None, None
     if sampler.is_plain_greedy:

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from specdec.core.kv_cache_manager import KVCacheManager
-from specdec.core.prefix_cache import common_prefix
 from specdec.core.sequence import Sequence
-from specdec.model import Model, Row, Scores, fitting, not_a_number
-from specdec.sampling.guess import Guess
+from specdec.kv_cache import BlockTable, SequenceInput, common_prefix
+from specdec.model import Model, Scores, fitting, not_a_number
+from specdec.sampling.draft_token import DraftToken
 from specdec.speculation.drafters.skimming import skim
 from specdec.speculation.proposal import Budget, ModelBasedDrafter, Offer
 from specdec.tokenizer import Tokenizer
@@ -38,7 +38,8 @@ class _State:
     settled_tokens: int = 0
     tail: tuple[int, ...] = ()
     """The target's tokens and guesses that the rest of `ids` spells."""
-    agreed: int | None = None
+    table: BlockTable | None = None
+    agreed: int = 0
     """The draft's cache is known to hold this many of the settled ids."""
     forecast: tuple[int, bytes, int] = (0, b"", 0)
     """The draft's latest token: the text's length before it, its bytes, and its confidence class."""
@@ -48,7 +49,8 @@ class RetokenizedDrafter(ModelBasedDrafter):
     def __init__(
         self, model: Model, manager: KVCacheManager, draft_tokenizer: Tokenizer, target_tokenizer: Tokenizer
     ) -> None:
-        self._model, self._manager, self._cache = model, manager, manager.add_model(model)
+        super().__init__(manager.add_model(model))
+        self._model = model
         self._states: dict[Sequence, _State] = {}
         self._draft, self._target = Speller(draft_tokenizer), Speller(target_tokenizer)
         self._target.first(b" ")  # builds its table now, not in the first round
@@ -56,35 +58,41 @@ class RetokenizedDrafter(ModelBasedDrafter):
         self._opening = marked[: marked.index(plain[0])] if plain else []  # its BOS, if it takes one
 
     def propose(self, sequences: list[Sequence], budgets: list[Budget]) -> list[Iterable[Offer]]:
-        model, room = self._model, self._model.max_width
-        most_rows = min(model.max_rows, model.max_logits // _MOST_SCORED)
+        model = self._model
+        room = model.max_batch_tokens
+        most_inputs = min(model.max_batch_sequences, model.max_logits // _MOST_SCORED)
         drafts: dict[Sequence, Iterable[Offer]] = {}
-        rows: dict[Sequence, Row] = {}
-        for sequence, (guesses, _) in zip(sequences, budgets, strict=True):
-            unread, state = self.unread(sequence, guesses), self._states[sequence]
-            if leftover := self._leftover(sequence, guesses, state):
-                drafts[sequence] = filter(
-                    None, [self._translate(leftover, state.forecast[2], continued=True)]
-                )
-            elif unread and len(rows) < most_rows and (size := fitting(model, len(unread), room)):
-                slot, start = self._manager.slot(sequence), unread.start
-                size = self._cache.chunk(slot, start, size)
-                num_logits = self._num_logits(state) if size == len(unread) else 0
-                rows[sequence] = Row(slot, start, state.ids[start : start + size], num_logits)
-                room -= model.padded(size)
-        if rows:
-            settled = [self._states[sequence].settled_ids - _MOST_SCORED for sequence in rows]
-            scores, end = self._cache.forward(list(rows.values()), settled), 0
-            for sequence, row in rows.items():
-                if row.num_logits:
-                    end += row.num_logits
-                    drafts[sequence] = self._lazy_draft(sequence, scores, end - 1, heal=row.num_logits == 2)
+        inputs: dict[Sequence, SequenceInput] = {}
+        for sequence, budget in zip(sequences, budgets, strict=True):
+            unread = self.unread(sequence, budget.guesses)
+            state = self._states[sequence]
+            if leftover := self._leftover(sequence, budget.guesses, state):
+                offer = self._translate(leftover, state.forecast[2], continued=True)
+                drafts[sequence] = [offer] if offer else []
+            elif unread and len(inputs) < most_inputs and (item := self._input(state, unread, room)):
+                inputs[sequence] = item
+                room -= model.padded(len(item.tokens))
+        if inputs:
+            (scores,) = self.run(list(inputs.values()), budgets)
+            end = 0
+            for sequence, item in inputs.items():
+                table = self.cache.tables[item.slot]
+                self.cache.commit(table, min(len(table.tokens), item.settled))
+                if item.num_logits:
+                    end += item.num_logits
+                    drafts[sequence] = self._lazy_draft(sequence, scores, end - 1, heal=item.num_logits == 2)
         return [drafts.get(sequence, ()) for sequence in sequences]
 
     def release(self, sequence: Sequence) -> None:
-        self._states.pop(sequence, None)
+        state = self._states.pop(sequence, None)
+        if state and state.table:
+            self._read(sequence, state)
+            self.cache.close(state.table, state.agreed)
 
-    def unread(self, sequence: Sequence, guesses: list[Guess]) -> range | None:
+    def max_steps(self, sequences: list[Sequence]) -> int:
+        return 1  # each of its tokens has to be spelled on the host
+
+    def unread(self, sequence: Sequence, guesses: list[DraftToken]) -> range | None:
         state = self._state(sequence, guesses)
         if self._leftover(sequence, guesses, state):
             return range(0)
@@ -94,13 +102,27 @@ class RetokenizedDrafter(ModelBasedDrafter):
             return None
         return range(self._read(sequence, state), len(state.ids))
 
-    def skim(self, sequence: Sequence, guesses: list[Guess]) -> None:
+    def skim(self, sequence: Sequence, guesses: list[DraftToken]) -> None:
         state = self._state(sequence, guesses)
         read, settled = self._read(sequence, state), state.ids[: state.settled_ids]
         skim(settled, read)
         state.ids[: state.settled_ids], state.settled_ids = settled, len(settled)
 
-    def _state(self, sequence: Sequence, guesses: list[Guess]) -> _State:
+    def _input(self, state: _State, unread: range, room: int) -> SequenceInput | None:
+        """The draft's ids to read next: all that are unread, if they fit in `room`."""
+        assert state.table
+        size = self.cache.chunk(state.table, unread.start, fitting(self._model, len(unread), room))
+        if not (size and self.cache.reserve(state.table, unread.start + size)):
+            return None
+        return SequenceInput(
+            state.table.slot,
+            unread.start,
+            state.ids[unread.start : unread.start + size],
+            num_logits=self._num_logits(state) if size == len(unread) else 0,
+            settled=max(0, state.settled_ids - _MOST_SCORED),
+        )
+
+    def _state(self, sequence: Sequence, guesses: list[DraftToken]) -> _State:
         """The sequence in the draft's tokens, brought up to its last guess."""
         state = self._states.get(sequence)
         if state is None:
@@ -131,22 +153,20 @@ class RetokenizedDrafter(ModelBasedDrafter):
 
     def _read(self, sequence: Sequence, state: _State) -> int:
         """How many of the draft's ids its cache holds. Never all: the last is to be scored."""
-        if state.agreed is None:
-            state.agreed = self._cache.adopt(
-                self._manager.slot(sequence), state.ids, sequence.options.cache_key
-            )
-        held = self._cache.tokens[self._manager.slot(sequence)]
+        if state.table is None:
+            state.table = self.cache.open(sequence.owner, state.ids)
+        held = state.table.tokens
         read = common_prefix(held, state.ids, min(state.agreed, state.settled_ids, len(held)))
         state.agreed = min(read, state.settled_ids)
-        read = min(read, len(state.ids) - self._num_logits(state))
-        return self._model.resume_point(self._manager.slot(sequence), read)
+        read = min(read, len(state.ids) - self._num_logits(state)) if state.ids else 0
+        return self.cache.resume_point(state.table, read)
 
     def _num_logits(self, state: _State) -> int:
         """Positions to score: one more for `_healed`, unless the draft chose its last token itself."""
         chosen = self._draft.tokenizer.token_bytes(state.ids[-1]) == state.forecast[1]
         return 1 if chosen or len(state.ids) == 1 else 2
 
-    def _leftover(self, sequence: Sequence, guesses: list[Guess], state: _State) -> bytes:
+    def _leftover(self, sequence: Sequence, guesses: list[DraftToken], state: _State) -> bytes:
         """The rest of the forecast, if the text has gone part of the way along it. It needs no pass."""
         start, data, _ = state.forecast
         guesses = guesses[max(0, start - len(sequence.tokens)) :]
@@ -157,7 +177,6 @@ class RetokenizedDrafter(ModelBasedDrafter):
     def _lazy_draft(self, sequence: Sequence, scores: Scores, index: int, heal: bool) -> Iterator[Offer]:
         """Lazy, so that what goes wrong here concerns this sequence alone."""
         if not 0 < scores.denominator.item(index) < math.inf:
-            self._cache.release(self._manager.slot(sequence))
             raise not_a_number(self._model)
         if offer := self._offer(self._states[sequence], scores, index, heal):
             yield offer

@@ -10,8 +10,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from specdec.backend.cuda.runner import CudaRunner
-from specdec.backend.cuda.runtime import Stream
+from specdec.backend.devices.cuda import CudaDevice
+from specdec.backend.devices.cuda_stream import Stream
 from specdec.backend.graph import TYPE_NAMES
 from specdec.bundle.outline import Outline, Port
 from specdec.errors import ProviderError
@@ -108,7 +108,7 @@ class EngineSession:
         return SimpleNamespace(inner=context, addresses=None)
 
 
-class EngineRunner(CudaRunner):
+class EngineDevice(CudaDevice):
     alignment = 256  # what TensorRT asks for
 
     def new_binding(self, captured: bool) -> Any:

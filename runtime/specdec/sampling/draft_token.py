@@ -5,7 +5,7 @@ from typing import NamedTuple
 from specdec.sampling.distribution import Distribution
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
     origin: str
     """The name of its drafter."""

@@ -161,10 +161,6 @@ class Stream:
         copy.Depth = 1
         self._enqueue(self._cuda.cuMemcpy3DAsync, copy)
 
-    def copy_strided(self, destination: int, source: int, size: int, stride: int, count: int) -> None:
-        """Copy `count` runs of `size` bytes on the device, whose starts lie `stride` bytes apart."""
-        self.copy_2d(destination, stride, source, stride, size, count, ON_DEVICE)
-
     def synchronize(self) -> None:
         self._enqueue(self._cuda.cuStreamSynchronize)
 

@@ -1,0 +1,6 @@
+"""What a pass reads or writes beside keys and values.
+
+base         the interface
+recurrent    the states of a hybrid's recurrent layers
+hidden       the target's hidden states, which a drafting head reads
+"""

@@ -1,0 +1,17 @@
+"""What the runner needs of a state."""
+
+from typing import Any
+
+from specdec.backend.layouts.base import PassShape, Step
+from specdec.model import ForwardBatch
+
+
+class State:
+    def bind(self, binding: Any, shape: PassShape) -> None:
+        raise NotImplementedError
+
+    def before(self, step: Step, batch: ForwardBatch) -> None:
+        """The layout has written its inputs, and the pass is about to be launched."""
+
+    def after(self, step: Step, batch: ForwardBatch) -> None:
+        """The pass has been launched. Copies that are enqueued now follow it on the device."""
