@@ -187,3 +187,22 @@ def test_threads_compile_at_once():
             lambda n: spelled(walk(compiler.compile(regex=f"a{n}"), random.Random(n))), range(32)
         )
     assert list(texts) == [f"a{n}" for n in range(32)]
+
+
+def test_a_walk_along_tokens_that_were_taken_back_finds_their_masks_and_another_walk_does_not():
+    grammar, fresh = (grammars().compile(json_schema=SCHEMA) for _ in range(2))
+    rng, tokens, masks = random.Random(0), [], []
+    for _ in range(8):
+        tokens.append(rng.choice(np.flatnonzero(grammar.mask()).tolist()))
+        grammar.advance(tokens[-1])
+        masks.append(grammar.mask())
+    grammar.rewind(5)
+    grammar.rewind(0)
+    for token, mask in zip(tokens, masks, strict=True):
+        grammar.advance(token)
+        assert grammar.mask() is mask
+    grammar.rewind(0)
+    for _ in range(8):
+        token = rng.choice(np.flatnonzero(fresh.mask()).tolist())
+        grammar.advance(token), fresh.advance(token)
+        assert (grammar.mask() == fresh.mask()).all()

@@ -201,11 +201,11 @@ def test_a_large_vocabulary_has_more_time_for_each_mask(monkeypatch):
 
 def test_slow_masks_use_up_the_allowance_and_a_rewind_returns_it(compiler, monkeypatch):
     grammar, allowed = compiler.compile(regex="[0-9]+"), take_90_ms(monkeypatch)
-    for _ in range(2):
+    for text in ("1357", "2468", "2468"):  # the masks that are found again still count
         with pytest.raises(InvalidRequest, match="too costly to follow after 3 tokens"):
-            follow(grammar, "1357")
+            follow(grammar, text)
         grammar.rewind(0)
-    assert allowed == pytest.approx([0.2, 0.13, 0.06] * 2)
+    assert allowed == pytest.approx([0.2, 0.13, 0.06] * 2 + [0.3, 0.06])  # a new worker first catches up
 
 
 def test_no_process_outlives_its_use():

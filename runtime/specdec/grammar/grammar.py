@@ -105,6 +105,9 @@ class Grammar:
         self._failure: tuple[int, str] | None = None  # the position and the message
         self._unique = None if compiled.unique is None else UniqueItems(*compiled.unique)
         self._masks = {0: self._unpack(*compiled.first_mask)}
+        # What `rewind` took back, the last first: each token, the mask after it, and that mask's seconds.
+        # Acceptance walks again along the draft, and so finds the masks that were computed for that.
+        self._undone: list[tuple[int, NDArray[np.bool_] | None, float]] = []
 
     def mask(self) -> NDArray[np.bool_]:
         """[vocab_size], read-only: True for the tokens that may come next."""
@@ -136,13 +139,23 @@ class Grammar:
         self._allowed.append(min(left + self._per_token, STEP_SECONDS))
         self._used.append(0.0)
         self._masks.pop(self._length - _KEPT_MASKS, None)
+        if not self._undone or self._undone[-1][0] != token:
+            self._undone.clear()
+            return
+        _, mask, self._used[-1] = self._undone.pop()
+        if mask is not None:
+            self._masks[self._length] = mask
 
     def rewind(self, length: int) -> None:
         """Go back to where `length` tokens had been advanced."""
         if not 0 <= length <= self._length:
             raise ValueError(f"cannot rewind a grammar from {self._length} tokens to {length}")
-        for position in range(length + 1, self._length + 1):
-            self._masks.pop(position, None)
+        for position in range(self._length, length, -1):
+            mask = self._masks.pop(position, None)
+            if position <= len(self._tokens):
+                self._undone.append((self._tokens[position - 1], mask, self._used[position]))
+            else:
+                self._undone.clear()
         if self._failure is not None and length < self._failure[0]:
             self._failure = None
         del self._tokens[length:], self._allowed[length + 1 :], self._used[length + 1 :]
@@ -156,6 +169,7 @@ class Grammar:
         """Give up the processes and the masks, when the request has ended."""
         self._cursor = self._unique = None
         self._masks.clear()
+        self._undone.clear()
 
     def _compute_mask(self) -> NDArray[np.bool_]:
         if self._cursor is None:
