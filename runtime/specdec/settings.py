@@ -44,6 +44,9 @@ class EngineSettings:
     prefix_cache_size: int | None = option(
         None, "The most that cached prefixes may take in that folder, such as 20GB.", low=1, syntax="size"
     )
+    public_prefixes: FilePath | None = option(
+        None, "A JSON Lines file of prompts that stay cached, and that all callers share.", syntax="file"
+    )
     graph_capture: bool = option(True, "Replay captured GPU graphs.")
     paged_cache: bool = option(True, "Use a paged cache wherever the card and the bundle allow it.")
     chat_template: FilePath | None = option(
@@ -55,6 +58,8 @@ class EngineSettings:
     def __post_init__(self) -> None:
         check_options(self)
         self._check_disk_cache()
+        if self.public_prefixes is not None and not self.prefix_cache:
+            raise InvalidRequest("public_prefixes has no use with prefix_cache=False. Leave one of them out.")
 
     def _check_disk_cache(self) -> None:
         if self.prefix_cache_dir is None:
@@ -93,6 +98,7 @@ class EngineOptions(TypedDict, total=False):
     prefix_cache: bool
     prefix_cache_dir: FilePath | None
     prefix_cache_size: int | None
+    public_prefixes: FilePath | None
     graph_capture: bool
     paged_cache: bool
     chat_template: FilePath | None

@@ -22,7 +22,7 @@ from specdec.core.scheduler import Scheduler
 from specdec.core.sequence import Event, Sequence
 from specdec.engine.assembly import assemble
 from specdec.engine.loading import Models, load_models, open_bundle
-from specdec.engine.pins import Pin
+from specdec.engine.pins import Pin, as_opening, read_prefixes
 from specdec.engine.streams import AsyncStream, Listener, Stream
 from specdec.engine.threads import drain_at_exit, native_call
 from specdec.engine.validation import RequestValidator
@@ -82,10 +82,18 @@ class Engine:
         """
         settings = EngineSettings(**options)
         parsers = ParserNames(settings.tool_call_parser, settings.reasoning_parser)
+        prefixes = [] if settings.public_prefixes is None else read_prefixes(settings.public_prefixes)
         opened = open_bundle(bundle, settings)
         tokenizer_folder = opened.path(opened.manifest.target.tokenizer)
         tokenizer = Tokenizer.load(tokenizer_folder, settings.chat_template, parsers)
-        return cls(load_models(opened, settings), tokenizer, settings)
+        engine = cls(load_models(opened, settings), tokenizer, settings)
+        for prefix in prefixes:
+            try:
+                engine._pin(prefix.prompt, True, cast(RequestOptions, prefix.options))
+            except SpecdecError as error:
+                engine.close()
+                raise type(error)(f"{prefix.place}: {error}") from error
+        return engine
 
     def generate(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> Result:
         """Complete a string, answer chat messages, or go on from token ids."""
@@ -161,32 +169,7 @@ class Engine:
         It serves the requests with the same `cache_key`. A `public` one serves all, and any caller can then
         find out its text. The options are those that shape a prompt, such as `tools`.
         """
-        if not self._cache.target.keeps_prefixes:
-            raise InvalidRequest("A prefix cannot be pinned with prefix_cache=False. Leave that out.")
-        if not isinstance(public, bool):
-            raise InvalidRequest(f"public must be True or False, not {type(public).__name__}.")
-
-        def submit(listener: Listener) -> Sequence:
-            sequence = self._prepare(prompt, {**options, "max_tokens": 0}, listener)
-            if len(sequence.tokens) > (room := self._cache.pinnable_tokens()):
-                raise InvalidRequest(
-                    f"The cache has room to pin {room} tokens beside a request of the whole context, and this "
-                    f"prefix has {len(sequence.tokens)}. Raise memory_limit, lower max_context or release a pin."
-                )
-            sequence.pins_prompt = True
-            sequence.owner = PUBLIC if public else sequence.owner
-            self._scheduler.submit(sequence, bounded=False)
-            submitted.append(sequence)
-            return sequence
-
-        submitted: list[Sequence] = []
-        with self._pinning:
-            result = Stream(submit).result
-        if result.finish_reason != "length":
-            raise InvalidRequest(
-                f"The prefix was not pinned, since its request ended: {result.finish_reason}."
-            )
-        return Pin(result.stats.prompt_tokens, public, functools.partial(self._cache.unpin, submitted[0]))
+        return self._pin(prompt, public, options)
 
     def tokenize(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> list[int]:
         """The ids that `generate` would give the model for this prompt and these options."""
@@ -221,6 +204,35 @@ class Engine:
         with native_call():
             tokenized = self._validator.checked(prompt, options)
             return self._validator.sequence(tokenized, options, listener, arrival)
+
+    def _pin(self, prompt: Prompt, public: bool, options: RequestOptions) -> Pin:
+        if not self._cache.target.keeps_prefixes:
+            raise InvalidRequest("A prefix cannot be pinned with prefix_cache=False. Leave that out.")
+        if not isinstance(public, bool):
+            raise InvalidRequest(f"public must be True or False, not {type(public).__name__}.")
+
+        def submit(listener: Listener) -> Sequence:
+            sequence = self._prepare(as_opening(prompt), {**options, "max_tokens": 0}, listener)
+            if len(sequence.tokens) > (room := self._cache.pinnable_tokens()):
+                raise InvalidRequest(
+                    f"The cache has room to pin {room} tokens beside a request of the whole context, and "
+                    f"this prefix has {len(sequence.tokens)}. Raise memory_limit, lower max_context, or "
+                    "release a pin."
+                )
+            sequence.pins_prompt = True
+            sequence.owner = PUBLIC if public else sequence.owner
+            self._scheduler.submit(sequence, bounded=False)
+            submitted.append(sequence)
+            return sequence
+
+        submitted: list[Sequence] = []
+        with self._pinning:
+            result = Stream(submit).result
+        if result.finish_reason != "length":
+            raise InvalidRequest(
+                f"The prefix was not pinned, since its request ended: {result.finish_reason}."
+            )
+        return Pin(result.stats.prompt_tokens, public, functools.partial(self._cache.unpin, submitted[0]))
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:
