@@ -1,16 +1,29 @@
 """Scripted models, and the decoding loop around them, for tests that run in milliseconds."""
 
 import functools
+import pickle
 import time
+from types import SimpleNamespace
 
 import numpy as np
 
-from specdec.backend.snapshots import Snapshots
+from specdec.backend.layouts.base import PagedStorage
 from specdec.core import loop
-from specdec.core.kv_cache_manager import KVCacheManager
+from specdec.core.kv_cache_manager import CachePolicy, KVCacheManager
 from specdec.core.sequence import Sequence
 from specdec.engine.assembly import assemble
-from specdec.model import Head, RollsBackByLength, Scores
+from specdec.kv_cache import PUBLIC, SequenceInput
+from specdec.kv_cache.prefix_cache import DiskTier
+from specdec.model import (
+    ANY_LENGTH,
+    STATE_AFTER,
+    STATE_BEFORE,
+    Alternative,
+    Finished,
+    Head,
+    Scores,
+    blocks_for,
+)
 from specdec.options import Options
 from specdec.results import Chunk
 from specdec.sampling.sampler import Sampler
@@ -50,44 +63,94 @@ def reciting(text, vocab_size):
     return lambda history: 30.0 * (np.arange(vocab_size) == text[len(history) % len(text)])
 
 
-class ScriptedModel(RollsBackByLength):
-    """Has a cache like a real model, and so gives wrong scores if the loop rolls back wrongly."""
+class ScriptedStorage(PagedStorage):
+    """A block holds its tokens, and a hash of the text before them, on which real keys and values depend."""
 
-    def __init__(self, logits, vocab_size, *, cost=None, top=64, least=1, sleep=0.0, **limits):
+    def __init__(self, block_size, num_blocks):
+        super().__init__(block_size, num_blocks)
+        self.blocks = {}
+
+    def copy(self, slot, index, source, destination):
+        self.blocks[destination] = self.blocks[source]
+
+    def discard(self, block):
+        self.blocks.pop(block, None)
+
+    def read(self, slot, index, block):
+        return memoryview(pickle.dumps(self.blocks[block]))
+
+    def write(self, slot, index, block, data):
+        self.blocks[block] = pickle.loads(data)
+
+    def text(self, table, length):
+        """The first tokens of a table. It fails where a block was computed after another text."""
+        text, before = [], 0
+        for block in table[: blocks_for(length, self.block_size)]:
+            context, tokens = self.blocks[block]
+            assert context == before
+            before = hash((before, tokens))
+            text += tokens
+        assert len(text) >= length
+        return text[:length]
+
+    def store(self, table, start, text):
+        size, first = self.block_size, start // self.block_size
+        for index in range(first, blocks_for(len(text), size)):
+            assert 0 < table[index] <= self.num_blocks
+            before = hash(self.blocks[table[index - 1]]) if index else 0
+            self.blocks[table[index]] = before, tuple(text[index * size : (index + 1) * size])
+
+
+class ScriptedModel:
+    """Reads its history through the block tables, and so gives wrong scores if the cache is wrong."""
+
+    recurrent_states = None
+    max_rollback = ANY_LENGTH
+
+    def __init__(self, logits, vocab_size, *, cost=None, top=64, least=1, sleep=0.0, block_size=16, **limits):
         self.logits, self.vocab_size, self.top, self.least, self.sleep = logits, vocab_size, top, least, sleep
         self.cost, self.clock = cost or (lambda width, context: 0.01), Clock()
         self.name, self.context_length, self.slots = "scripted model", 4096, 4
-        self.max_rows, self.max_width, self.max_logits = 64, 128, 64
-        self.takes_alternatives, self.on_device = least == 1, False
+        self.max_batch_sequences, self.max_batch_tokens, self.max_logits = 64, 128, 64
+        self.takes_alternatives, self.on_device, self.max_chained_passes = least == 1, False, 1
+        self.executor = None  # where it runs a pass in the background
         vars(self).update(limits)
-        self.cache, self.scored = [[] for _ in range(self.slots)], vocab_size
-        self.passes, self.rows_fetched = [], 0
+        self.storage, self.scored = ScriptedStorage(block_size, 1 << 20), vocab_size
+        self.texts = [[] for _ in range(self.slots)]  # a record of what each slot's last pass saw
+        self.passes, self.rows_fetched, self.waits = [], 0, 0
+        self.faults = []  # since a drafter's failure is passed over
 
     def padded(self, width):
         return max(width, self.least)
 
-    def forward(self, rows):
-        width = sum(self.padded(len(row.tokens)) + len(row.alternatives) for row in rows)
-        assert 0 < len({row.slot for row in rows}) == len(rows) <= self.max_rows
-        assert width <= self.max_width
-        assert sum(row.num_logits + len(row.alternatives) for row in rows) <= self.max_logits
-        self.passes.append(rows)
-        self.clock.now += self.cost(width, sum(row.start for row in rows))
+    def forward(self, batch, background=False):
+        if background:
+            return SimpleNamespace(in_flight=True, wait=self.executor.submit(self.run, batch).result)
+        self.waits += not batch.chained
+        return Finished(self.run(batch), in_flight=self.on_device)
+
+    def run(self, batch):
+        try:
+            inputs = self._inputs(batch)
+            texts = [self._extend(batch, index, item) for index, item in enumerate(inputs)]
+        except (AssertionError, LookupError) as error:
+            self.faults.append(error)
+            raise
+        width = sum(self.padded(len(item.tokens)) + len(item.alternatives) for item in inputs)
+        self.passes.append(inputs)
+        self.clock.now += self.cost(width, sum(item.start for item in inputs))
         if self.sleep:
             time.sleep(self.sleep)
-        logits, temperatures = [], []
-        for slot, start, tokens, wanted, temperature, alternatives in rows:
-            assert start <= len(self.cache[slot]) and start + len(tokens) <= self.context_length
-            assert all(0 <= token < self.vocab_size for token in tokens)
-            text = self.cache[slot] = self.cache[slot][:start] + list(tokens)
-            logits += [self.logits(text[:end]) for end in range(len(text) - wanted + 1, len(text) + 1)]
-            for position, token in alternatives:
-                assert self.takes_alternatives and start <= position < len(text) and token < self.vocab_size
-                logits.append(self.logits([*text[:position], token]))
-            temperatures += [temperature] * (wanted + len(alternatives))
+        logits = []
+        for item, text in zip(inputs, texts, strict=True):
+            logits += [
+                self.logits(text[:end]) for end in range(len(text) - item.num_logits + 1, len(text) + 1)
+            ]
+            logits += [self.logits([*text[:position], token]) for position, token in item.alternatives]
         logits = np.array(logits, float).reshape(-1, self.scored)
         ids = np.argsort(logits, axis=1, kind="stable")[:, ::-1][:, : self.top]  # ties: the highest id first
-        shifted = (logits - logits.max(axis=1, keepdims=True)) / np.array(temperatures).reshape(-1, 1)
+        shifted = (logits - logits.max(axis=1, keepdims=True)) * np.array(batch.inverse_temperatures)[:, None]
+        self._top_ids = ids[:, 0].tolist()
 
         def fetch(index):
             self.rows_fetched += 1
@@ -97,73 +160,85 @@ class ScriptedModel(RollsBackByLength):
             ids, np.take_along_axis(logits, ids, 1), np.exp(shifted).sum(axis=1), fetch, self.on_device
         )
 
-    def copy_prefix(self, source, destination, length):
-        assert length <= len(self.cache[source])
-        self.cache[destination] = self.cache[source][:length]
-        return True
+    def _inputs(self, batch):
+        """The batch, sequence by sequence."""
+        tokens, inputs = self._top_ids if batch.chained else list(batch.tokens), []
+        assert len(tokens) == len(batch.tokens) and all(0 <= token < self.vocab_size for token in tokens)
+        for slot, first, end, length in zip(
+            batch.slots, batch.offsets, batch.offsets[1:], batch.lengths, strict=False
+        ):
+            start, middle = batch.positions[first], first + length
+            assert list(batch.parents[first:middle]) == [-1, *range(first, middle - 1)]
+            assert start + length <= self.context_length and (middle == end or self.takes_alternatives)
+            alternatives = [Alternative(batch.positions[i], tokens[i]) for i in range(middle, end)]
+            assert all(start <= position < start + length for position, _ in alternatives)
+            num_logits = sum(first <= index < middle for index in batch.logit_indices)
+            inputs.append(SequenceInput(slot, start, tokens[first:middle], num_logits, 1.0, alternatives))
+        assert 0 < len(set(batch.slots)) == len(inputs) <= self.max_batch_sequences
+        assert (
+            sum(map(self.padded, batch.lengths)) + len(tokens) - sum(batch.lengths) <= self.max_batch_tokens
+        )
+        assert len(batch.logit_indices) <= self.max_logits
+        return inputs
 
-    def release(self, slot):
-        self.cache[slot] = []
+    def _extend(self, batch, index, item):
+        table = batch.block_tables[index]
+        text = self.texts[item.slot] = self.storage.text(table, item.start) + item.tokens
+        self.storage.store(table, item.start, text)
+        return text
+
+
+class ScriptedStates:
+    """A state is the text that it has seen, and how much of that it has taken in for good."""
+
+    def __init__(self, num_snapshots):
+        self.num_snapshots, self.places = num_snapshots, {}
+
+    def copy(self, source, destination):
+        self.places[destination] = self.places[source]
+
+    def clear(self, place):
+        self.places[place] = [], 0
+
+    def read(self, place):
+        return memoryview(pickle.dumps(self.places[place]))
+
+    def write(self, place, data):
+        self.places[place] = pickle.loads(data)
 
 
 class StatefulModel(ScriptedModel):
-    """Like a hybrid, it has a state that cannot be cut back. A row that starts where none is kept fails."""
+    """Like a hybrid, it has a state that cannot be cut back. A pass that starts where none is kept fails."""
 
     def __init__(self, logits, vocab_size, *, window=4, snapshots=4, **limits):
         super().__init__(logits, vocab_size, **limits)
         self.max_rollback, self.takes_alternatives = window, False
-        self.states, self.promises, self.faults = {}, {}, []
-        self.snapshots = Snapshots(self, self.slots, snapshots)
+        self.recurrent_states = ScriptedStates(snapshots)
 
-    def copy(self, source, destination):
-        self.states[destination] = self.states[source]
-
-    def clear(self, place):
-        self.states[place] = []
-
-    def resume_point(self, slot, length):
-        return self.snapshots.resume_point(slot, length)
-
-    def settle(self, slot, length):
-        self.promises[slot] = length
-
-    def snapshot(self, slot):
-        self.snapshots.take(slot)
-
-    def forward(self, rows):
-        for slot, start, tokens, *_ in rows:
-            if self.resume_point(slot, start) != start:
-                self.faults.append((slot, start))  # since a drafter's failure is passed over
-            self.snapshots.go_back(slot, start)
-            self.cache[slot][:start] = self.states[slot][:start]  # so a wrong state gives wrong scores
-            end, settled = start + len(tokens), self.snapshots.live[slot].start
-            settled = max(settled, end - self.max_rollback, min(self.promises.pop(slot, 0), end))
-            self.snapshots.live[slot] = range(settled, end + 1)
-            self.states[slot] = self.states[slot][:start] + list(tokens)
-        return super().forward(rows)
-
-    def copy_prefix(self, source, destination, length):
-        self.snapshots.share(source, destination, length)
-        return super().copy_prefix(source, destination, length)
-
-    def release(self, slot):
-        self.snapshots.release(slot)
-        super().release(slot)
+    def _extend(self, batch, index, item):
+        text = super()._extend(batch, index, item)
+        seen, taken_in = self.recurrent_states.places[item.slot]
+        settled = batch.extras[STATE_AFTER][index]
+        assert taken_in == batch.extras[STATE_BEFORE][index] <= item.start <= len(seen)
+        assert seen[: item.start] == text[: item.start]
+        assert max(taken_in, len(text) - self.max_rollback) <= settled <= len(text)
+        self.recurrent_states.places[item.slot] = text, settled
+        return text
 
 
 class ScriptedHead(ScriptedModel):
-    """Guesses as `logits` would after the text that its cache stands for, in either form of head."""
+    """Drafts as `logits` would after the text that its cache stands for, in either form of head."""
 
     def __init__(self, logits, vocab_size, block=0, **limits):
         def after_shifted(cached):  # it never reads a text's first token
             return logits([0, *cached])
 
-        def in_block(cached):  # context ids lie past the vocabulary; a mask's guess is for its own position
+        def in_block(cached):  # context ids lie past the vocabulary; a mask drafts for its own position
             return logits([token % vocab_size for token in cached[:-1]])
 
         super().__init__(in_block if block else after_shifted, vocab_size, **limits)
         self.vocab_size *= 2 if block else 1
-        self.head = Head(self, lambda slot, alternative: None, block, max(1, block - 1), 0, vocab_size)
+        self.head = Head(self, lambda *_: None, block, max(1, block - 1), 0, vocab_size)
 
 
 class Letters:
@@ -201,26 +276,36 @@ class Loop:
         end_tokens=(),
         beside=None,
         max_queue=64,
-        budget=10**9,
+        budget=None,
+        prefix_cache=True,
+        disk=None,
         warm=True,
         tokenizers=None,
     ):
         self.target, self.draft, self.end_tokens, self.clock = target, draft, end_tokens, target.clock
         if draft:
             draft.clock = self.clock
-        self.planner = Planner(target.padded, target.max_width, target.max_rollback)
+        models = list(filter(None, (target, draft)))
+        for model in models if budget else ():  # as the loader sizes a cache of so many tokens
+            model.context_length = min(model.context_length, budget)
+            model.storage.num_blocks = blocks_for(budget, model.storage.block_size) + 1
+            model.storage.max_pinned_blocks = model.storage.num_blocks
+        target.executor = beside
+        self.planner = Planner(target.padded, target.max_batch_tokens, target.max_rollback)
         head = draft.head if isinstance(draft, ScriptedHead) else None
         if warm:
             calibrate(self.planner, target, head or draft, self.clock)
-            for model in filter(None, (target, draft)):
+            for model in models:
                 model.passes.clear()
-        self.cache = KVCacheManager(target, budget)
+                model.texts = [[] for _ in model.texts]
+        tiers = {model: DiskTier(disk, str(index)) for index, model in enumerate(models) if disk}
+        self.cache = KVCacheManager(target, CachePolicy(prefix_cache, disk=tiers))
         self.round = assemble(
             Resources(self.cache, None if head else draft, tokenizers, head),
             self.planner,
             max_queue,
             self.clock,
-            beside,
+            side_by_side=beside is not None,
         )
         self.scheduler = self.round.scheduler
 
@@ -235,6 +320,12 @@ class Loop:
         )
         self.scheduler.submit(request.sequence)
         return request
+
+    def pin(self, prompt, public=False, **options):
+        """Returns what `KVCacheManager.unpin` takes."""
+        sequence = self.submit(prompt, max_tokens=0, **options).sequence
+        sequence.pins_prompt, sequence.owner = True, PUBLIC if public else sequence.owner
+        return sequence
 
     def drain(self):
         for _ in range(100_000):

@@ -36,7 +36,7 @@ def test_they_save_passes_and_change_nothing(options, grammar):
     assert sum(size * count for size, count in tree.stats.draft_lengths.items()) == tree.stats.drafted
 
 
-@pytest.mark.parametrize("limits", [{}, {"max_width": 9}, {"max_logits": 7}], ids=str)
+@pytest.mark.parametrize("limits", [{}, {"max_batch_tokens": 9}, {"max_logits": 7}], ids=str)
 def test_in_a_batch_with_stops_and_reused_prefixes(limits):
     shared, random = loop(end_tokens=(7,), **limits), np.random.default_rng(0)
     prompts = random.integers(VOCAB, size=(12, 4)).tolist()

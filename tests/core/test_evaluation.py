@@ -54,7 +54,7 @@ def test_scoring_shares_passes_and_outlives_a_preemption():
 
 
 def test_max_tokens_0_fills_the_cache():
-    loop = Loop(ScriptedModel(LOGITS, VOCAB, max_width=32))
+    loop = Loop(ScriptedModel(LOGITS, VOCAB, max_batch_tokens=32))
     assert loop.generate(PROMPT, max_tokens=0).token_ids == []
     assert loop.generate([*PROMPT, 1], max_tokens=1).stats.cached_tokens == len(PROMPT)
 

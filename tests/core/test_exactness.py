@@ -174,8 +174,8 @@ def test_dropping_a_drawn_guess_for_its_value_is_caught(monkeypatch):
 
     def peek(self, state, offer):
         take(self, state, offer)
-        if state.draft.guesses[-1].token == 0:
-            state.draft.guesses.pop()
+        if state.draft.tokens[-1].token == 0:
+            state.draft.tokens.pop()
             state.give_up()
 
     monkeypatch.setattr(PlannedProposer, "_take", peek)

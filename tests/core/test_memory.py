@@ -8,6 +8,7 @@ from core.test_scheduler import LOGITS, pair, tokens_read
 from scripted import Loop, ScriptedModel
 from specdec import Overloaded
 from specdec.core.scheduler import GROUP_SIZE
+from specdec.options import MAX_DRAFT_TOKENS
 
 
 def alone(prompt, **options):
@@ -20,14 +21,14 @@ def groups(loop):
 
 def test_memory_is_taken_as_tokens_arrive():
     loop = pair({"budget": 160})
-    endless = loop.submit([1], speculate="off")  # it could fill a context of 4,096
+    endless = loop.submit([1], speculate="off")  # it could fill the whole context
     loop.step()
-    assert (loop.cache.num_blocks, loop.cache.available_blocks) == (10, 8)  # one token and a draft
-    for _ in range(16):
+    assert (loop.target.storage.num_blocks, loop.cache.available_blocks) == (11, 8)  # two tokens and a draft
+    for _ in range(49 - MAX_DRAFT_TOKENS - 3):
         loop.step()
-    assert loop.cache.available_blocks == 7
+    assert loop.cache.available_blocks == 8
     loop.step()
-    assert loop.cache.available_blocks == 6
+    assert loop.cache.available_blocks == 7
     short = loop.submit([2], max_tokens=2)
     loop.step(), loop.step()
     assert short.outcome.finish_reason == "length" and endless.outcome is None
@@ -57,38 +58,48 @@ def test_a_preempted_request_goes_before_those_that_never_ran_and_takes_no_place
     assert loop.scheduler.running == [second.sequence] and not third.chunks
 
 
-def test_a_lone_request_runs_even_past_the_budget():
-    loop = pair({"budget": 20})
-    result = loop.generate([1] * 18, max_tokens=60)
-    assert (len(result.token_ids), result.stats.preemptions) == (60, 0)
-    assert loop.cache.available_blocks == 1
+def test_a_lone_request_can_fill_the_whole_cache():
+    loop = pair({"budget": 80})
+    loop.generate([2] * 30, max_tokens=5)
+    result = loop.generate([2] * 18, max_tokens=99)
+    assert (len(result.token_ids), result.stats.preemptions) == (62, 0)
 
 
-def test_cached_texts_are_dropped_only_when_their_memory_is_needed_and_the_oldest_first():
-    loop = pair({"budget": 96})
+def test_cached_texts_are_dropped_only_when_their_memory_is_needed_the_oldest_first_and_from_the_end():
+    loop = pair({"budget": 96})  # seven blocks, and each text takes two
     for token in (1, 2, 3, 4):
         loop.generate([token] * 28, max_tokens=3, draft_tokens=1)
-    assert (
-        [text[:1] for text in loop.target.cache]
-        == [text[:1] for text in loop.draft.cache]
-        == [[], [2], [3], [4]]
-    )
+    kept = [len(loop.cache.target.cached_blocks(None, [token] * 28)) for token in (1, 2, 3, 4)]
+    assert kept == [1, 2, 2, 2]
 
 
-def test_a_slot_that_held_a_longer_text_is_emptied_if_that_does_not_fit():
-    loop = pair({"budget": 128}, slots=2)
-    long = [1] * 60
-    loop.generate(long, max_tokens=4)
-    assert loop.generate(long[:40], max_tokens=1).stats.cached_tokens == 39
-    loop.submit([2] * 40, max_tokens=40, speculate="off")
-    assert loop.generate(long[:40], max_tokens=1).stats.cached_tokens == 0
+def test_a_shared_system_prompt_is_counted_once_and_so_admits_more():
+    def most_running(prompts):
+        loop = pair({"budget": 400}, slots=8)
+        for prompt in prompts:
+            loop.submit(prompt, max_tokens=12, speculate="off")
+        counts = []
+        while loop.scheduler.waiting or loop.scheduler.running:
+            loop.step()
+            counts.append(len(loop.scheduler.running))
+        return max(counts)
+
+    assert most_running([[n] + [1] * 200 for n in range(6)]) == 1
+    assert most_running([[1] * 200 + [n] for n in range(6)]) == 6
 
 
-def test_with_no_prefix_cache_the_lowest_slot_serves_again():
+def test_sequences_that_write_the_same_text_hold_it_once():
     loop = pair()
-    loop.cache.target.enabled = False
+    requests = [loop.submit([1], max_tokens=99, speculate="off") for _ in range(3)]
+    for _ in range(70):
+        loop.step()
+    assert len({tuple(loop.cache.table(request.sequence).ids[:4]) for request in requests}) == 1
+
+
+def test_with_no_prefix_cache_nothing_is_kept_and_the_same_memory_serves_again():
+    loop = pair({"prefix_cache": False})
     assert [loop.generate([1] * 20, max_tokens=1).stats.cached_tokens for _ in range(3)] == [0, 0, 0]
-    assert {row.slot for rows in loop.target.passes for row in rows} == {0}
+    assert not loop.target.storage.blocks
 
 
 def test_a_failed_request_leaves_no_prefix():
@@ -103,7 +114,7 @@ def test_a_failed_request_leaves_no_prefix():
     )
 
 
-def test_accepted_guesses_stay_in_the_cache():
+def test_accepted_draft_tokens_stay_in_the_cache():
     loop = pair(takes_alternatives=False)
     stats = loop.generate([1], max_tokens=60, draft_tokens=3).stats
     assert stats.accepted > 20 and tokens_read(loop.target) == stats.rounds + stats.drafted
@@ -127,7 +138,7 @@ def test_groups_share_the_slots_evenly():
     ]
 
 
-def test_nobody_is_preempted_only_to_turn_the_tables():
+def test_nobody_is_preempted_if_two_groups_would_only_swap():
     loop = pair(slots=3)
     requests = [loop.submit([1], max_tokens=20, group=group) for group in "aabb"]
     loop.step()

@@ -1,6 +1,7 @@
 """The round on scripted models: the ways in which speculative decoders are known to go wrong."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -86,7 +87,7 @@ def test_tokens_that_a_grammar_forces_are_guessed_for_free():
 
 
 def test_a_long_prompt_is_prefilled_in_chunks():
-    loop = reciters(target={"max_width": 16})
+    loop = reciters(target={"max_batch_tokens": 16})
     assert loop.generate(TEXT * 4, max_tokens=1).token_ids == [0]
     assert [(len(row.tokens), row.num_logits) for (row,) in loop.target.passes] == [(16, 0), (16, 0), (8, 1)]
 
@@ -162,16 +163,16 @@ def test_overlap_with_models_that_sleep_keeps_the_text_and_saves_draft_steps():
     ),
     speculate=st.sampled_from(["auto", "draft", "lookup"]),
     draft_tokens=st.none() | st.integers(0, 12),
-    max_width=st.sampled_from([2, 5, 64]),
+    max_batch_tokens=st.sampled_from([2, 5, 64]),
     least=st.sampled_from([1, 2]),
     rule=st.booleans(),
     end_tokens=st.sampled_from([(), (4,)]),
 )
 def test_greedy_and_seeded_texts_do_not_depend_on_speculation(
-    prompt, sampling, speculate, draft_tokens, max_width, least, rule, end_tokens
+    prompt, sampling, speculate, draft_tokens, max_batch_tokens, least, rule, end_tokens
 ):
     logits = random_logits(5, 3, memory=3)
-    limits = {"max_width": max_width, "max_logits": max_width}
+    limits = {"max_batch_tokens": max_batch_tokens, "max_logits": max_batch_tokens}
     target = ScriptedModel(logits, 5, least=least, context_length=48, **limits)
     loop = Loop(target, ScriptedModel(near(logits, 5, 4), 5, **limits), end_tokens=end_tokens)
     request = loop.submit(
@@ -194,8 +195,8 @@ def test_greedy_and_seeded_texts_do_not_depend_on_speculation(
 
 def test_a_denominator_of_zero_is_an_error():
     loop = reciters()
-    forward = loop.target.forward
-    loop.target.forward = lambda rows: forward(rows)._replace(denominator=np.zeros(1))
+    run = loop.target.run
+    loop.target.run = lambda batch: run(batch)._replace(denominator=np.zeros(1))
     with pytest.raises(ProviderError, match="NaN or infinite"):
         loop.generate([0], max_tokens=1)
 
@@ -207,3 +208,24 @@ def test_the_grammar_is_not_moved_past_the_last_token():
             super().advance(token)
 
     assert reciters(end_tokens=(3,)).generate([0], rule=Ends(10), speculate="off").token_ids == [1, 2, 3]
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_masks_are_computed_while_a_device_runs_the_pass(on_device):
+    loop, events = reciters(target={"on_device": on_device}), []
+    forward = loop.target.forward
+
+    class Watched(NoRepeats):
+        def mask(self):
+            events.append(len(self.tokens))
+            return super().mask()
+
+    def launch(*arguments):
+        pending = forward(*arguments)
+        events.append("launch")
+        return SimpleNamespace(in_flight=on_device, wait=lambda: events.append("wait") or pending.wait())
+
+    loop.target.forward = launch
+    assert loop.generate([0], max_tokens=6, rule=Watched(10), **FIXED).token_ids == TEXT[1:7]
+    second_launch = events.index("launch", 1)
+    assert events[second_launch + 1] == (5 if on_device else "wait")  # the mask after the last draft token

@@ -45,18 +45,25 @@ REQUEST = st.fixed_dictionaries(
     st.sampled_from([4, 32]),
     st.sampled_from([60, 999]),
 )
-def test_a_requests_tokens_do_not_depend_on_its_neighbours(requests, max_rows, width, budget):
-    loop = pair({"budget": budget}, slots=3, max_rows=max_rows, max_width=width, max_logits=width, least=2)
+def test_a_requests_tokens_do_not_depend_on_its_neighbours(requests, max_batch_sequences, width, budget):
+    loop = pair(
+        {"budget": budget},
+        slots=3,
+        max_batch_sequences=max_batch_sequences,
+        max_batch_tokens=width,
+        max_logits=width,
+        least=2,
+    )
     started = []
     for options in map(dict, requests):
         (shared, own), wait, cancel = options.pop("prompt"), options.pop("wait"), options.pop("cancel")
         request = loop.submit(shared + own, **options)
         for _ in range(wait):
             loop.step()
-            assert sum(map(len, loop.target.cache)) <= budget
         request.sequence.cancelled = cancel
         started.append((request, shared + own, options))
     loop.drain()
+    assert not loop.target.faults and not loop.draft.faults
     for request, prompt, options in started:
         alone = Loop(ScriptedModel(LOGITS, 6)).generate(prompt, **options | {"draft_tokens": 0}).token_ids
         result = request.outcome
@@ -74,9 +81,9 @@ def test_requests_share_a_pass_each_with_its_own_draft_length():
     assert [len(row.tokens) for row in loop.target.passes[-1]] == [1, 3, 6]
 
 
-@pytest.mark.parametrize("max_rows", [1, 4])
-def test_a_long_prefill_does_not_stall_the_others(max_rows):
-    loop = pair(max_rows=max_rows)
+@pytest.mark.parametrize("max_batch_sequences", [1, 4])
+def test_a_long_prefill_does_not_stall_the_others(max_batch_sequences):
+    loop = pair(max_batch_sequences=max_batch_sequences)
     talking = loop.submit([1], max_tokens=500, speculate="off")
     loop.step()
     long = loop.submit(SYSTEM * 20, max_tokens=1)
@@ -112,7 +119,7 @@ def test_a_cache_key_keeps_tenants_apart():
     assert cached == [0, 0, 0, len(SYSTEM) - 1]
 
 
-@pytest.mark.parametrize("limits", [{"slots": 2}, {"loop": {"budget": 32}}])
+@pytest.mark.parametrize("limits", [{"slots": 2}, {"loop": {"budget": 16}}])
 def test_past_the_slots_or_the_budget_and_the_queue_comes_a_refusal(limits):
     loop = pair(**limits | {"loop": limits.get("loop", {}) | {"max_queue": 1}})
     accepted = [loop.submit([1], max_tokens=9) for _ in range(3)]

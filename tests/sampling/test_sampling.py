@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scripted import NoRepeats, ScriptedModel, reference_distribution
-from specdec.model import Row
+from specdec.kv_cache import Scorer, SequenceInput
 from specdec.options import Options
 from specdec.sampling.acceptance import residual
 from specdec.sampling.distribution import Distribution, RandomChance, race
@@ -15,7 +15,7 @@ from specdec.sampling.sampler import Sampler, logprobs
 
 def scored(logits, options, top):
     model = ScriptedModel(lambda _: logits, len(logits), top=top)
-    return model, model.forward([Row(0, 0, [0], 1, options.get("temperature") or 1.0)])
+    return model, Scorer(model).forward([SequenceInput(0, 0, [0], 1, options.get("temperature") or 1.0)])
 
 
 OPTIONS = st.fixed_dictionaries(

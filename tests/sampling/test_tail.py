@@ -5,7 +5,7 @@ import pytest
 
 from core.test_exactness import EveryBranch
 from scripted import Loop, ScriptedModel, near, random_logits
-from specdec.model import Row
+from specdec.kv_cache import Scorer, SequenceInput
 from specdec.sampling.acceptance import residual
 from specdec.sampling.distribution import Distribution, race
 from specdec.sampling.tail import SplitDistribution
@@ -13,7 +13,7 @@ from specdec.sampling.tail import SplitDistribution
 
 def split(logits, top, temperature=1.0):
     model = ScriptedModel(lambda _: np.array(logits, float), len(logits), top=top)
-    scores = model.forward([Row(0, 0, [0], 1, temperature)])
+    scores = Scorer(model).forward([SequenceInput(0, 0, [0], 1, temperature)])
     weights = np.exp((np.array(logits) - max(logits)) / temperature)
     return SplitDistribution(scores, 0, temperature, len(logits)), weights / weights.sum()
 

@@ -18,15 +18,15 @@ def seconds(width, different, share):
 
 
 class Mixture(ScriptedModel):
-    def forward(self, rows):
-        self.cost = lambda width, _: seconds(width, len(set(rows[0].tokens)), self.share)
-        return super().forward(rows)
+    def run(self, batch):
+        self.cost = lambda width, _: seconds(width, len(set(batch.tokens)), self.share)
+        return super().run(batch)
 
 
 @pytest.mark.parametrize("share", [1 / 4, 1 / 16])
 def test_the_curve_is_concave_from_the_load_on(share):
     target = Mixture(random_logits(64, 0), 64, share=share)
-    planner = Planner(target.padded, target.max_width)
+    planner = Planner(target.padded, target.max_batch_tokens)
     calibrate(planner, target, None, target.clock, share)
     curve = np.array(planner.target_cost.curve(1, 0, 64))
     assert curve[WIDTHS] == pytest.approx(seconds(WIDTHS, WIDTHS, share), rel=0.15)

@@ -5,7 +5,6 @@ import random
 import pytest
 
 from scripted import Loop, ScriptedModel, reciting
-from specdec.core.kv_cache_manager import KVCacheManager
 from specdec.speculation.drafters import history
 from specdec.speculation.drafters.history import History
 from specdec.speculation.drafters.suffixes import Match
@@ -30,9 +29,8 @@ def test_an_answer_serves_only_its_own_key():
     assert all(drafted(loop, cache_key=key) > 80 for key in keys)
 
 
-def test_nothing_is_kept_without_the_prefix_cache(monkeypatch):
-    monkeypatch.setattr("scripted.KVCacheManager", lambda *given: KVCacheManager(*given, prefix_cache=False))
-    loop = new_loop()
+def test_nothing_is_kept_without_the_prefix_cache():
+    loop = new_loop(prefix_cache=False)
     assert [drafted(loop), drafted(loop)] == [0, 0]
 
 

@@ -110,7 +110,7 @@ def test_how_much_of_a_long_prompt_the_draft_reads(per_token, max_tokens, read):
     assert result.token_ids == reading(0).generate(prompt, max_tokens=max_tokens, speculate="off").token_ids
     assert result.stats.accepted == result.stats.drafted and bool(result.stats.drafted) == bool(read)
     seen = prompt[:OPENING] + prompt[1000 - read + OPENING :] + result.token_ids[:80] if read else []
-    assert loop.draft.cache[0][: len(seen)] == seen
+    assert loop.draft.texts[0][: len(seen)] == seen
 
 
 def test_a_draft_that_skimmed_reads_it_all_once_the_answer_turns_out_long():
@@ -120,7 +120,7 @@ def test_a_draft_that_skimmed_reads_it_all_once_the_answer_turns_out_long():
     result = loop.generate(prompt, max_tokens=2400, speculate="draft")
     (first,) = loop.draft.passes[0]
     assert first.tokens[OPENING:] != prompt[OPENING:SKIMMED]
-    assert loop.draft.cache[first.slot][:3300] == (prompt + result.token_ids)[:3300]
+    assert loop.draft.texts[first.slot][:3300] == (prompt + result.token_ids)[:3300]
 
 
 @pytest.mark.parametrize("prompt", [500, 1000, 2000, 3000, 3900])

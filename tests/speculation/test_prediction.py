@@ -121,7 +121,8 @@ def test_the_place_is_found_again_after_a_preemption():
     answer = encode(TEXT)[:200]
     loop = loop_for(answer, budget=256)
     requests = [
-        loop.submit([0], max_tokens=200, speculate="prediction", predicted=predicted(TEXT)) for _ in range(2)
+        loop.submit([0], max_tokens=200, speculate="prediction", predicted=predicted(TEXT), cache_key=key)
+        for key in "ab"
     ]
     loop.drain()
     assert requests[1].outcome.stats.preemptions

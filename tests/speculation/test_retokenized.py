@@ -57,7 +57,7 @@ def test_a_draft_that_knows_the_text_gets_most_of_it_accepted(pair, draft_tokens
     result = loop.generate(ids[:5], draft_tokens=draft_tokens)
     assert result.token_ids == [*ids[5:], vocabularies.EOS]
     assert result.stats.accepted > 0.5 * len(result.token_ids)
-    assert loop.draft.cache[0][0] == vocabularies.BOS
+    assert loop.draft.texts[0][0] == vocabularies.BOS
 
 
 @pytest.mark.parametrize("pair", PAIRS[::2], ids=str)
@@ -84,7 +84,7 @@ def test_a_word_that_the_target_has_begun_is_finished():
 
 
 def test_the_draft_reads_a_text_about_once_and_reuses_a_prefix():
-    loop, ids = readers(PAIRS[0], max_width=32)
+    loop, ids = readers(PAIRS[0], max_batch_tokens=32)
 
     def tokens_read(prompt):
         loop.draft.passes.clear()
@@ -107,7 +107,7 @@ def test_a_long_prompt_is_skimmed_and_its_end_still_gives_guesses():
     draft, _ = alternating(theirs, cost=lambda width, _: 0.0003 * width)
     result = loop_of(target, draft, ours, theirs).generate(pair * 500, max_tokens=60)
     assert result.token_ids == pair * 30 and result.stats.accepted > 40
-    assert len(draft.cache[0]) < 250
+    assert len(draft.texts[0]) < 250
 
 
 def test_the_target_goes_on_past_the_drafts_context():

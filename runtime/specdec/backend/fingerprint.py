@@ -1,4 +1,4 @@
-"""Hashes of all that a model's bits depend on beside its input, for what is kept from one load to the next."""
+"""Hashes of all that a model's bits depend on beside its input, for what is kept between loads."""
 
 import hashlib
 import json

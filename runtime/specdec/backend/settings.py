@@ -27,7 +27,7 @@ class LoadSettings:
     graph_capture: bool = True
     paged_cache: bool = True
     drafts_by_token: bool | None = None
-    """How CUDA's paged graph verifies: see layouts/paged_attention.py. None: in the way that is faster here."""
+    """How CUDA's paged graph verifies: see layouts/paged_attention.py. None: whichever is faster here."""
     reproducible: bool | None = None
     """None: on the CPU as True, and on a device only if that is nearly free."""
     slots: int = 1

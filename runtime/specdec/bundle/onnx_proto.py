@@ -1,4 +1,4 @@
-"""The few fields of onnx.proto that the runtime reads or edits, since the onnx package is too heavy for it."""
+"""The few fields of onnx.proto that the runtime reads or edits. The onnx package is too heavy for it."""
 
 import functools
 from typing import Any

@@ -1,4 +1,4 @@
-"""The one owner of the KV caches: it admits sequences to the target's blocks, and gives each drafter a cache."""
+"""The one owner of the KV caches: it shares out the target's blocks, and gives each drafter a cache."""
 
 import collections
 from collections.abc import Mapping
@@ -65,25 +65,31 @@ class KVCacheManager:
         if len(self._tables) == self.target.model.slots or (self._tables and not self._fits(sequence)):
             return False
         table = self.target.open(sequence.owner, sequence.reusable_tokens)
-        self._follow_leader(sequence, len(table.tokens))
         self._tables[sequence] = table
+        if len(self._tables) > 1 and self.available_blocks < 0:  # it could use less of a shared prefix
+            self.target.close(self._tables.pop(sequence), len(table.tokens))
+            return False
+        self._follow_leader(sequence, len(table.tokens))
         sequence.state = State.PREFILLING
         self._count_reused(sequence)
         return True
 
-    def ready_to_prefill(self, sequence: Sequence) -> bool:
-        """False while an earlier sequence is reading the same tokens. This one then takes over its blocks."""
+    def is_following(self, sequence: Sequence) -> bool:
+        """Whether it waits for an earlier sequence, which is reading the same tokens."""
+        return sequence in self._leaders
+
+    def catch_up(self, sequence: Sequence) -> None:
+        """A prefilling sequence takes over the blocks that others have computed of its tokens by now."""
         if sequence in self._leaders:
             leader, shared = self._leaders[sequence]
             if leader.state is State.PREFILLING and leader.num_computed_tokens < shared:
-                return False
+                return
             del self._leaders[sequence]
         self.target.reuse(self._tables[sequence], sequence.reusable_tokens)
         self._count_reused(sequence)
-        return True
 
     def commit(self, sequence: Sequence, prefilled: bool) -> None:
-        """Offer the sequence's computed tokens to others: its full blocks, and after a prefill the rest too."""
+        """Offer the computed tokens to other sequences: full blocks, and after a prefill the rest too."""
         self.target.commit(self._tables[sequence], sequence.num_computed_tokens, partial=prefilled)
 
     def free(self, sequence: Sequence) -> None:

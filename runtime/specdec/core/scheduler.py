@@ -64,6 +64,9 @@ class Scheduler:
         """The next pass, or None if nothing runs."""
         with self._changed:
             self._cache.drop_ended_pins()
+            for sequence in self.running:
+                if sequence.state is State.PREFILLING:
+                    self._cache.catch_up(sequence)
             while len(self.running) > 1 and self._cache.available_blocks < 0:
                 self._preempt(_youngest(self.running))
             self._admit()
@@ -129,12 +132,13 @@ class Scheduler:
                     decoding.append(sequence)
                     token_room -= model.padded(size)
                     logit_room -= size
-            elif logit_room and (room := fitting(model, prefill_room, token_room)):
-                if self._cache.ready_to_prefill(sequence):
-                    chunk = prefills[sequence] = self._next_chunk(sequence, room, logit_room)
-                    token_room -= model.padded(len(chunk.tokens))
-                    logit_room -= max(chunk.num_logits, 1)
-                    prefill_room -= len(chunk.tokens)
+                continue
+            room = fitting(model, prefill_room, token_room)
+            if room and logit_room and not self._cache.is_following(sequence):
+                chunk = prefills[sequence] = self._next_chunk(sequence, room, logit_room)
+                token_room -= model.padded(len(chunk.tokens))
+                logit_room -= max(chunk.num_logits, 1)
+                prefill_room -= len(chunk.tokens)
         if len(decoding) + len(prefills) < len(self.running):
             self.running.sort(key=lambda sequence: sequence in prefills or sequence in decoding)
         return Batch(decoding, prefills, logit_room, alone=len(self.running) == 1)

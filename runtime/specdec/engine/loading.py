@@ -121,8 +121,8 @@ def load_models(bundle: Bundle, settings: EngineSettings) -> Models:
                 )
             elif disk and not runners:
                 raise InvalidRequest(
-                    f"The cache of the {runner.name} cannot be copied from {where.name}, so it cannot be saved. "
-                    "Leave prefix_cache_dir out, or use another provider."
+                    f"The cache of the {runner.name} cannot be copied from {where.name}, so it cannot be "
+                    "saved. Leave prefix_cache_dir out, or use another provider."
                 )
             runners.append(runner)
         split_threads = provider.on_host and settings.draft_threads is not None

@@ -21,7 +21,7 @@ FREE_MEMORY_SHARE = 0.9
 DEVICE_CACHE_BYTES = 4 << 30
 """What the caches may take on a device that does not tell its free memory."""
 DEVICE_CONTEXTS = 32
-"""A GPU's cache is allocated at once, so it is no larger than so many whole contexts, or one for each slot."""
+"""A GPU's cache is allocated at once, so it holds at most so many whole contexts, or one for each slot."""
 HOST_TOKENS = 1 << 22
 """The same for the host, where only a tiny model's cache could hold more."""
 SNAPSHOT_SHARE = 1 / 8

@@ -66,7 +66,7 @@ def make_batch(
         array("i", slots),
         block_tables,
         array("i", logit_indices),
-        array("f", inverse_temperatures),
+        array("d", inverse_temperatures),
         extras,
         chained,
     )

@@ -29,7 +29,7 @@ class Scorer(Generic[AnyModel]):
         return tables[slot]
 
     def forward(self, inputs: Sequence[SequenceInput]) -> Scores:
-        """One pass. Where a hybrid cannot roll back as far as an input asks, it first reads its text again."""
+        """One pass. A hybrid that cannot roll back as far as an input asks first reads its text again."""
         for item in inputs:
             table = self.table(item.slot)
             if item.start <= len(table.tokens):

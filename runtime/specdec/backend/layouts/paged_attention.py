@@ -193,7 +193,7 @@ class _PagedStep(Step):
         self._positions = self.view("position_ids")
         self._past_lengths = self.view("past_lengths")
         self._logit_indices = self.view("logit_index")
-        self._inverse_temperatures = self.view("inverse_temperature")
+        self._inverse_temperatures = buffers.arrays["inverse_temperature"][:, 0]
         self._table = buffers.arrays[BLOCK_TABLE]
         self._table_width = shape.table_width
 

@@ -213,7 +213,9 @@ class ChoicesTranslator(Translator):
         else:
             accepted = sum(stats.accepted for stats in choices)
             rejected = sum(stats.drafted for stats in choices) - accepted
-        cached = sum(stats.cached_tokens for stats in choices[:: self.request.n])
+        # The choices of a prompt reuse one another's, so it counts as cached only as far as it was for all.
+        n = self.request.n
+        cached = sum(min(s.cached_tokens for s in choices[i : i + n]) for i in range(0, len(choices), n))
         return {
             **self._totals(generation, rejected if predicted else 0),  # as OpenAI counts them
             "prompt_tokens_details": {"cached_tokens": cached},

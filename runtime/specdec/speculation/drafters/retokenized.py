@@ -86,8 +86,7 @@ class RetokenizedDrafter(ModelBasedDrafter):
     def release(self, sequence: Sequence) -> None:
         state = self._states.pop(sequence, None)
         if state and state.table:
-            self._read(sequence, state)
-            self.cache.close(state.table, state.agreed)
+            self.cache.close(state.table, len(state.table.tokens))
 
     def max_steps(self, sequences: list[Sequence]) -> int:
         return 1  # each of its tokens has to be spelled on the host
