@@ -188,7 +188,9 @@ def _chunk_bias(graph: Graph, inputs: AttentionInputs, chunk: int, dtype: DTypeL
     starts = graph.op("Sub", graph.op("Add", inputs.seqlens_k, one), inputs.query_seqlens)
     positions = graph.op("Add", graph.reshape(starts, -1, 1, 1, 1), graph.reshape(offsets, -1, 1))
     chunk_starts = graph.op("Mul", graph.op("Div", positions, size), size)
-    keys = graph.op("Range", zero, graph.op("Squeeze", inputs.total_sequence_length), one)
+    # Range and attention both read the total length on the host, so it never goes to the device. After any
+    # node in between, CUDA would copy it back and wait, which a captured graph cannot do.
+    keys = graph.op("Range", zero, inputs.total_sequence_length, one)
     hidden = graph.op("Less", keys, chunk_starts)
     return graph.op("Where", hidden, graph.constant(MASKED, dtype), graph.constant(0, dtype))
 

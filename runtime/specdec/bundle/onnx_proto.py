@@ -33,7 +33,12 @@ _MESSAGES = {
         "tensors": (10, "[Tensor]"),
         "graphs": (11, "[Graph]"),
     },
-    "Tensor": {"name": (8, "string"), "external_data": (13, "[Entry]"), "data_location": (14, "int32")},
+    "Tensor": {
+        "dims": (1, "[int64]"),
+        "name": (8, "string"),
+        "external_data": (13, "[Entry]"),
+        "data_location": (14, "int32"),
+    },
     "Entry": {"key": (1, "string"), "value": (2, "string")},
     "ValueInfo": {"name": (1, "string"), "type": (2, "Type")},
     "Type": {"tensor_type": (1, "TensorType")},

@@ -3,9 +3,10 @@
 ONNX Runtime does not tell which files a graph needs, so the graph is parsed here too.
 """
 
+import math
 import mmap
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,17 @@ from specdec.bundle.onnx_proto import EXTERNAL, model_class
 from specdec.errors import BundleError
 
 _DTYPES = {1: "float32", 6: "int32", 7: "int64", 9: "bool", 10: "float16", 16: "bfloat16"}
+_HOST_INPUTS = {
+    "Range": (0, 1, 2),
+    "ConstantOfShape": (0,),
+    "Expand": (1,),
+    "Reshape": (1,),
+    "Slice": (1, 2, 3, 4),
+    "Tile": (1,),
+    "GroupQueryAttention": (6,),
+}
+"""For some operators, the inputs that decide a shape. ONNX Runtime reads those on the host."""
+FP8_MATMUL = "MatMulBlockQuantizedFp8Weight"
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,28 @@ class Port:
     """None for a dimension that is free."""
 
 
+@dataclass(frozen=True)
+class AttentionShape:
+    """A GroupQueryAttention or a PagedAttention node."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    has_bias: bool
+
+
+@dataclass(frozen=True)
+class ExpertsShape:
+    """An MoE or a QMoE node."""
+
+    count: int
+    top_k: int
+    hidden_size: int
+    intermediate_size: int
+    bits: int | None
+    """Of quantised weights. None for floats."""
+
+
 @dataclass
 class Outline:
     inputs: dict[str, Port] = field(default_factory=dict)
@@ -36,7 +70,7 @@ class Outline:
     weight_bytes: int = 0
     """Of all the tensors in those files."""
     largest_quantised: int = 0
-    """The number of weights in its largest MatMulNBits."""
+    """The number of weights in its largest quantised matrix product."""
     operators: set[tuple[str, str]] = field(default_factory=set)
     """The domain and type of every node, those inside functions apart."""
     quantised_bits: Counter[int] = field(default_factory=Counter)
@@ -47,6 +81,11 @@ class Outline:
     """Each past that a GroupQueryAttention reads, and the present that it makes of it."""
     overwrites_window: bool = False
     """Its attention keeps a sliding window only, and drops what a rollback needs."""
+    attention: set[AttentionShape] = field(default_factory=set)
+    experts: set[ExpertsShape] = field(default_factory=set)
+    waits_for_device: bool = False
+    """A shape depends on a value that the device computes from an input. Every pass then copies that value
+    to the host and waits for it, so the graph cannot be captured. Older exports of Llama 4 do that."""
 
     def updates_in_place(self, past: str, present: str) -> bool:
         """Whether one oversized buffer can be both. Any other reader would take its size for the length."""
@@ -81,6 +120,8 @@ def parse_outline(data: bytes | mmap.mmap) -> Outline:
     outline.inputs = {info.name: _port(info) for info in graph.input if info.name not in weights}
     outline.outputs = {info.name: _port(info) for info in graph.output}
     _survey_graph(graph, outline)
+    _survey_shapes(graph, outline)
+    outline.waits_for_device = _waits_for_device(graph.node, outline.inputs)
     inside = Outline(weight_files=outline.weight_files)  # of a function, only the files count
     for function in model.functions:
         _survey_nodes(function.node, inside)
@@ -102,7 +143,8 @@ def _survey_graph(graph: Any, outline: Outline) -> None:
 
 def _survey_nodes(nodes: Iterable[Any], outline: Outline) -> None:
     for node in nodes:
-        operator, integers = node.op_type, {attribute.name: attribute.i for attribute in node.attribute}
+        operator = node.op_type
+        integers = _integers(node)
         outline.operators.add((node.domain, operator))
         outline.readers.update(name for name in node.input if name in outline.inputs)
         if operator == "GroupQueryAttention":
@@ -115,6 +157,46 @@ def _survey_nodes(nodes: Iterable[Any], outline: Outline) -> None:
         elif operator in {"MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QLinearMatMul"}:
             outline.quantised_bits[8] += 1
         _survey_attributes(node.attribute, outline)
+
+
+def _survey_shapes(graph: Any, outline: Outline) -> None:
+    """Note the sizes of the nodes that take much scratch memory, which their weights and caches tell."""
+    shapes: dict[str | None, tuple[int, ...]] = {
+        tensor.name: tuple(tensor.dims) for tensor in graph.initializer
+    }
+    shapes |= {name: tuple(size or 0 for size in port.shape) for name, port in outline.inputs.items()}
+    for node in graph.node:
+        integers = _integers(node)
+        inputs = dict(enumerate(node.input))
+        if node.op_type in ("GroupQueryAttention", "PagedAttention"):
+            *_, head_size = shapes.get(inputs.get(3)) or (0,)
+            has_bias = node.op_type == "GroupQueryAttention" and bool(inputs.get(10))
+            heads, kv_heads = (max(0, integers.get(name, 0)) for name in ("num_heads", "kv_num_heads"))
+            outline.attention.add(AttentionShape(heads, kv_heads, head_size, has_bias))
+        elif node.op_type in ("MoE", "QMoE"):
+            bits = integers.get("expert_weight_bits", 4) if node.op_type == "QMoE" else None
+            up, down = (shapes.get(inputs.get(index), ()) for index in (2, 5 if bits else 4))
+            if len(up) == len(down) == 3:  # [experts, outputs, inputs], and a gate doubles the outputs
+                outline.experts.add(ExpertsShape(up[0], integers.get("k", 1), down[1], up[1] // 2, bits))
+        elif node.op_type == FP8_MATMUL:
+            weights = math.prod(shapes.get(inputs.get(1), ()))
+            outline.largest_quantised = max(outline.largest_quantised, weights)
+            outline.quantised_bits[8] += 1
+
+
+def _waits_for_device(nodes: Iterable[Any], inputs: Mapping[str, Port]) -> bool:
+    computed: set[str] = set()  # from the values of inputs, and not merely from their shapes
+    for node in nodes:
+        on_host = _HOST_INPUTS.get(node.op_type, ())
+        if any(name in computed for index, name in enumerate(node.input) if index in on_host):
+            return True
+        if node.op_type not in ("Shape", "Size") and any(n in computed or n in inputs for n in node.input):
+            computed.update(filter(None, node.output))
+    return False
+
+
+def _integers(node: Any) -> dict[str, int]:
+    return {attribute.name: attribute.i for attribute in node.attribute}
 
 
 def _survey_attributes(attributes: Iterable[Any], outline: Outline) -> None:
