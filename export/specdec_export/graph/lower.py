@@ -211,7 +211,7 @@ def _add_outputs(
     count = min(TOP_CANDIDATES, vocab_size)
     logits = graph.output("logits", logits, np.float32, ["wanted", vocab_size])
     inverse_temperature = graph.input("inverse_temperature", np.float32, ["wanted", 1])
-    top, ids, denominator = operators.reduce_logits(logits, inverse_temperature, count)
+    top, ids, denominator = operators.reduce_logits(logits, inverse_temperature, vocab_size)
     if token_ids is not None:
         ids = graph.op("Gather", graph.weight("token_ids", token_ids), ids)
     graph.output("top_logits", top, np.float32, ["wanted", count])

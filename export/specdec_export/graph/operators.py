@@ -5,6 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
+from specdec.model import TOP_CANDIDATES
 from specdec_export.graph.attention import FusedAttention, StandardAttention
 from specdec_export.graph.builder import CONTRIB, Graph
 from specdec_export.graph.experts import builtin_experts
@@ -48,8 +49,8 @@ class Operators(Protocol):
     def add_and_normalize(self, norm: Norm, x: str, skip: str) -> Sequence[str]:
         """norm(x + skip) and x + skip."""
 
-    def reduce_logits(self, logits: str, inverse_temperature: str, count: int) -> Sequence[str]:
-        """The `count` largest of each row, their ids, and the softmax denominator."""
+    def reduce_logits(self, logits: str, inverse_temperature: str, vocab_size: int) -> Sequence[str]:
+        """The top candidates of each row, their ids, and the softmax denominator."""
 
     def finish(self) -> None:
         """Called after the last node."""
@@ -107,8 +108,9 @@ class BuiltinOperators:
             kind, x, skip, *norm_weights(graph, norm), outputs=outputs, domain=CONTRIB, epsilon=norm.epsilon
         )
 
-    def reduce_logits(self, logits: str, inverse_temperature: str, count: int) -> Sequence[str]:
-        return reduce_logits(self._graph, logits, inverse_temperature, count)
+    def reduce_logits(self, logits: str, inverse_temperature: str, vocab_size: int) -> Sequence[str]:
+        in_halves = self._build.provider == "cuda"
+        return reduce_logits(self._graph, logits, inverse_temperature, vocab_size, in_halves=in_halves)
 
     def finish(self) -> None:
         pass
@@ -126,11 +128,31 @@ def normalize(
     return graph.op("Mul", graph.cast(graph.op("Div", x, root), np.float32, graph.dtype), *weights)
 
 
-def reduce_logits(graph: Graph, logits: str, inverse_temperature: str, count: int) -> list[str]:
-    top, ids = graph.ops("TopK", logits, graph.constant([count]), outputs=[True, True], axis=-1)
+def reduce_logits(
+    graph: Graph, logits: str, inverse_temperature: str, vocab_size: int, *, in_halves: bool = False
+) -> list[str]:
+    """`in_halves` sums the softmax denominator in a way that gives the same bits in every run on CUDA."""
+    count = graph.constant([min(TOP_CANDIDATES, vocab_size)])
+    top, ids = graph.ops("TopK", logits, count, outputs=[True, True], axis=-1)
     shifted = graph.op("Sub", logits, graph.op("Gather", top, graph.constant([0], np.int32), axis=1))
     terms = graph.op("Exp", graph.op("Mul", shifted, inverse_temperature))
-    return [top, graph.cast(ids, np.int64, np.int32), graph.op("ReduceSum", terms, graph.constant([1]))]
+    if in_halves:
+        denominator = _sum_in_halves(graph, terms, vocab_size)
+    else:
+        denominator = graph.op("ReduceSum", terms, graph.constant([1]))
+    return [top, graph.cast(ids, np.int64, np.int32), denominator]
+
+
+def _sum_in_halves(graph: Graph, terms: str, size: int) -> str:
+    """[R, size] -> [R, 1].
+
+    CUDA's ReduceSum adds up a lone row with atomic adds, in an order that varies from run to run. For several
+    rows it has a kernel with a fixed order, so each row becomes two.
+    """
+    if size % 2:
+        terms = graph.op("Pad", terms, graph.constant([0, 0, 0, 1]))
+    halves = graph.op("ReduceSum", graph.reshape(terms, -1, (size + 1) // 2), graph.constant([1]))
+    return graph.op("Add", *graph.split(graph.reshape(halves, -1, 2), 1, 1))
 
 
 def activate(graph: Graph, activation: Activation, x: str, *, fused: bool) -> str:

@@ -46,14 +46,16 @@ def test_reduced_outputs_agree_with_the_logits(tiny_bundle: Path) -> None:
         assert result.denominator[1] == pytest.approx(np.exp((logits - logits.max()) / 0.7).sum(), rel=1e-4)
 
 
+@pytest.mark.parametrize("in_halves", [False, True])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize("position", [0, 100, 1002])
 def test_one_bad_logit_makes_the_softmax_denominator_nan(
-    poison: float, position: int, tmp_path: Path
+    in_halves: bool, poison: float, position: int, tmp_path: Path
 ) -> None:
     graph = Graph(io.BytesIO(), "float32")
     x = graph.input("x", np.float32, ["wanted", 1003])
-    *_, mass = reduce_logits(graph, x, graph.input("inverse_temperature", np.float32, ["wanted", 1]), 64)
+    inverse_temperature = graph.input("inverse_temperature", np.float32, ["wanted", 1])
+    *_, mass = reduce_logits(graph, x, inverse_temperature, 1003, in_halves=in_halves)
     graph.output("mass", mass, np.float32, ["wanted", 1])
     graph.save(tmp_path)
     logits = np.random.default_rng(0).standard_normal((2, 1003), np.float32)
@@ -61,6 +63,7 @@ def test_one_bad_logit_makes_the_softmax_denominator_nan(
     feed = {"x": logits, "inverse_temperature": np.ones((2, 1), np.float32)}
     (mass,) = onnxruntime.InferenceSession(tmp_path / GRAPH_FILE).run(["mass"], feed)
     assert np.isnan(mass[:, 0]).tolist() == [False, True]
+    assert mass[0, 0] == pytest.approx(np.exp(logits[0] - logits[0].max()).sum(), rel=1e-5)
 
 
 @pytest.mark.parametrize(("stored", "activations"), [("bfloat16", "bfloat16"), ("float32", "float16")])

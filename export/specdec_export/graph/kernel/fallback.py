@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 from specdec.backend.kernels import DOMAIN, PANEL
-from specdec.model import TOP_CANDIDATES
 from specdec_export.graph.attention import AttentionInputs, grouped_query_attention
 from specdec_export.graph.builder import CONTRIB, Graph, opsets_of
 from specdec_export.graph.experts import Router, route
@@ -280,7 +279,7 @@ def _attention(body: _FunctionBody) -> Sequence[str]:
 
 def _reduce_logits(body: _FunctionBody) -> Sequence[str]:
     logits, inverse_temperature = body.inputs
-    return reduce_logits(body, logits, inverse_temperature, min(TOP_CANDIDATES, body.shapes[logits][1]))
+    return reduce_logits(body, logits, inverse_temperature, body.shapes[logits][1])
 
 
 def _convolve(body: _FunctionBody) -> Sequence[str]:

@@ -62,7 +62,7 @@ class KernelOperators:
         total = self._graph.op("Add", x, skip)
         return self.normalize(norm, total), total
 
-    def reduce_logits(self, logits: str, inverse_temperature: str, count: int) -> Sequence[str]:
+    def reduce_logits(self, logits: str, inverse_temperature: str, vocab_size: int) -> Sequence[str]:
         return self._graph.ops("ReduceLogits", logits, inverse_temperature, outputs=[True] * 3, domain=DOMAIN)
 
     def finish(self) -> None:
