@@ -186,3 +186,22 @@ def test_a_cache_that_cannot_be_written_serves_a_built_engine_only(engine_cache,
     assert folder_of(engine_cache()) == built
     with pytest.raises(ProviderError, match="specdec warmup"):
         folder_of(engine_cache(context_length=64))
+
+
+def test_a_second_engines_error_reaches_the_logger_that_tensorrt_kept(tmp_path, monkeypatch):
+    loggers, errors = [], iter(["the target's is damaged", "the draft's is damaged", None])
+
+    def deserialize(_):
+        if error := next(errors):
+            loggers[0].log(1, error)  # TensorRT ignores any later logger
+
+    def runtime(logger):
+        loggers.append(logger)
+        return SimpleNamespace(deserialize_cuda_engine=deserialize)
+
+    interface = type("ILogger", (), {"Severity": SimpleNamespace(ERROR=1)})
+    monkeypatch.setattr(engine_module, "library", lambda: SimpleNamespace(ILogger=interface, Runtime=runtime))
+    (tmp_path / "engine").write_text("damaged")
+    for reason in ("the target's is damaged", "the draft's is damaged", "it gave no reason"):
+        with pytest.raises(ProviderError, match=reason):
+            engine_module.EngineSession(tmp_path / "engine", None, None)

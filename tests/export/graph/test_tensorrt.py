@@ -230,7 +230,8 @@ def test_tensorrt_rtx_builds_an_engine(
     lines, networks = [], []
 
     class Log(trt.ILogger):
-        last_error = lines
+        def take_error(self) -> str:
+            return "\n".join(lines)
 
         def log(self, _: Any, message: str) -> None:
             lines.append(message)

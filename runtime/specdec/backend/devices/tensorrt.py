@@ -4,6 +4,7 @@ ONNX Runtime 1.32's provider parses a graph into a weakly typed network, in whic
 cache in place. It also has one execution context, where each captured shape needs its own.
 """
 
+import functools
 import mmap
 from collections.abc import Mapping
 from pathlib import Path
@@ -49,7 +50,7 @@ def build_engine(graph: Path, engine: Path, profile: Profile, capacity: int, wor
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
     built = builder.build_serialized_network(network, config)
     if built is None:
-        raise RuntimeError(f"TensorRT cannot build the engine: {log.last_error}")
+        raise RuntimeError(f"TensorRT cannot build the engine: {log.take_error()}")
     engine.write_bytes(built)
 
 
@@ -63,7 +64,7 @@ class EngineSession:
             self._engine = self._runtime.deserialize_cuda_engine(content)
         if self._engine is None:
             raise ProviderError(
-                f"TensorRT cannot load its engine: {self._log.last_error}\nDelete {str(path.parent)!r}."
+                f"TensorRT cannot load its engine: {self._log.take_error()}\nDelete {str(path.parent)!r}."
             )
         # Passes run one after another, so all contexts share their scratch memory.
         self._scratch_bytes = max(1, self._engine.device_memory_size_v2)
@@ -94,16 +95,16 @@ class EngineSession:
             accepted = [context.inner.set_input_shape(*item) for item in binding.shapes.items()]
             accepted += [context.inner.set_tensor_address(*item) for item in binding.addresses.items()]
             if not all(accepted):
-                raise RuntimeError(f"TensorRT refuses a buffer: {self._log.last_error}")
+                raise RuntimeError(f"TensorRT refuses a buffer: {self._log.take_error()}")
             context.addresses = binding.addresses
         if not context.inner.execute_async_v3(self._stream.handle):
-            raise RuntimeError(f"TensorRT cannot run the engine: {self._log.last_error}")
+            raise RuntimeError(f"TensorRT cannot run the engine: {self._log.take_error()}")
 
     def _new_context(self) -> SimpleNamespace:
         strategy = library().ExecutionContextAllocationStrategy.USER_MANAGED
         context = self._engine.create_execution_context(strategy)
         if context is None:
-            raise MemoryError(self._log.last_error)
+            raise MemoryError(self._log.take_error())
         context.set_device_memory(self._scratch, self._scratch_bytes)
         return SimpleNamespace(inner=context, addresses=None)
 
@@ -146,14 +147,27 @@ def _with_capacity(graph: bytes, capacity: int) -> bytes:
 
 
 def _log() -> Any:
-    """A logger that keeps TensorRT's last error, since its calls only return that they failed."""
-    trt = library()
+    return _logger(library().ILogger)
 
-    class Log(trt.ILogger):  # type: ignore[name-defined, misc]
-        last_error = "it gave no reason."
+
+@functools.cache
+def _logger(interface: Any) -> Any:
+    """A logger that keeps TensorRT's last error, since its calls only return that they failed.
+
+    The process has one, which is never freed: TensorRT goes on using the first logger that it was given.
+    """
+
+    class Log(interface):  # type: ignore[misc]
+        _error: str | None = None
 
         def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(trt.ILogger.Severity.ERROR):
-                self.last_error = message
+            if int(severity) <= int(interface.Severity.ERROR):
+                self._error = message
+
+        def take_error(self) -> str:
+            """Each error is given once, so that it is not taken for the cause of a later failure."""
+            error = self._error
+            self._error = None
+            return error or "it gave no reason."
 
     return Log()
