@@ -176,7 +176,7 @@ def test_the_cuda_provider_reads_every_option_as_meant(null_driver, full_bundle)
         ),
         (100, "llama fp16", "compute capability 10.0, and onnxruntime-gpu has code only"),
         (75, "llama bf16", "bf16 needs 8.0"),
-        (121, "llama fp16", None),
+        (120, "llama fp16", None),
         (75, "llama fp16", None),
     ],
 )

@@ -11,7 +11,7 @@ from specdec.backend.devices.tensorrt import EngineSession, build_engine
 from specdec.backend.kernels import Kernel
 from specdec.backend.library import ort
 from specdec.backend.machine import default_threads, return_freed_memory
-from specdec.backend.providers import CPU, PROVIDERS, TENSORRT, Provider, nvidia, webgpu
+from specdec.backend.providers import CPU, PROVIDERS, TENSORRT, Provider, cuda_operators, nvidia, webgpu
 from specdec.backend.providers.engine_cache import built_once, engine_cache, engine_folder
 from specdec.backend.providers.tensorrt import in_place_profile
 from specdec.backend.settings import LoadSettings, Role
@@ -41,6 +41,8 @@ HEAVY_OPERATORS = frozenset(
         "MatMulNBits",
         "FusedMatMul",
         "Gemm",
+        "MoE",
+        "QMoE",
     }
 )
 """With one of these on the CPU, the model does not run on the device in any useful sense."""
@@ -83,6 +85,10 @@ def open_session(
     """
     name, path = model_name(entry, variant, role), bundle.path(graph or variant.graph)
     _check_weight_files(bundle, variant, outline, name)
+    gpu = nvidia.gpus()[settings.device_id] if provider.device == "cuda" else None
+    cuda_operators.check_operators(outline, gpu, name)
+    if gpu and outline.experts and settings.reproducible and role == "target":
+        cuda_operators.stop_timing_experts()
     if stream and provider.name == TENSORRT.name and variant.kind == "in-place":
         return _open_engine(bundle, entry, variant, outline, settings, role, stream)
     options = provider.options_for(settings, capture, stream.handle if stream else None)
@@ -207,8 +213,11 @@ def check_device(provider: Provider, device_id: int, variant: Variant) -> None:
         raise ProviderError(
             f"There is no {provider.name} device {device_id}: this machine has {count}. Ids start at 0."
         )
-    if provider.device == "cuda" and (fault := nvidia.unfit(nvidia.gpus()[device_id], variant.cache.dtype)):
-        raise ProviderError(f"The {provider.name} provider cannot load: {fault}")
+    if provider.device == "cuda":
+        is_engine = provider.name == TENSORRT.name and variant.kind == "in-place"
+        fault = nvidia.unfit(nvidia.gpus()[device_id], variant.cache.dtype, ort_kernels=not is_engine)
+        if fault:
+            raise ProviderError(f"The {provider.name} provider cannot load: {fault}")
 
 
 def _check_placement(session: Any, provider: Provider, name: str) -> None:

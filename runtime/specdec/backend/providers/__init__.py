@@ -1,6 +1,7 @@
 """The execution providers, one file each, and the choice among them.
 
-Beside them, nvidia.py finds the driver and the libraries, and engine_cache.py keeps TensorRT's engines.
+Beside them, nvidia.py finds the driver and the libraries, cuda_operators.py knows the limits of single CUDA
+operators, and engine_cache.py keeps TensorRT's engines.
 """
 
 import logging

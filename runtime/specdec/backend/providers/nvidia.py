@@ -9,6 +9,7 @@ import functools
 import importlib.util
 import io
 import sys
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,8 +17,17 @@ from specdec.backend.library import WHEELS, installed, ort
 
 CUDA_MAJOR = 13
 MINIMUM_DRIVER = 580
-BUILT_FOR = ((7, 5), (8, 0), (8, 6), (8, 9), (9, 0), (12, 0))
-"""The compute capabilities that the onnxruntime-gpu wheel has machine code for. It has no PTX."""
+OLDEST_CAPABILITY = (7, 5)
+"""CUDA 13 runs on nothing older."""
+BUILT_FOR = {
+    "linux-x86_64": ("7.5", "8.0", "8.6", "8.9", "9.0a", "12.0a"),
+    "linux-aarch64": ("8.7", "8.9", "9.0a", "10.0f", "11.0a", "12.0f"),
+    "win-amd64": ("7.5", "8.0", "8.6", "8.9", "12.0a"),
+}
+"""For each platform, the compute capabilities that its onnxruntime-gpu wheel has machine code for.
+
+Code marked "a" runs on that capability alone. Other code also runs on the later minor versions of its major.
+"""
 
 _WINDOWS = sys.platform == "win32"
 DRIVER = "nvcuda.dll" if _WINDOWS else "libcuda.so.1"
@@ -70,20 +80,33 @@ def gpus() -> tuple[Gpu, ...]:
     return found.gpus if found else ()
 
 
-def unfit(gpu: Gpu, dtype: str = "float16") -> str | None:
-    """Why this card cannot run a graph with activations of that type: the cause, and then the cure."""
-    major, minor = gpu.version
+def unfit(gpu: Gpu, dtype: str = "float16", *, ort_kernels: bool = True) -> str | None:
+    """Why this card cannot run a graph with activations of that type: the cause, and then the cure.
+
+    `ort_kernels` is False for a TensorRT engine, which brings its own kernels.
+    """
     card = f"the {gpu.name} has compute capability {gpu.capability}"
-    # Machine code also runs on the later minor versions of its own generation.
-    if "onnxruntime-gpu" in installed(*WHEELS) and not any(major == a and minor >= b for a, b in BUILT_FOR):
-        known = ", ".join(f"{a}.{b}" for a, b in BUILT_FOR)
-        return (
-            f"{card}, and onnxruntime-gpu has code only for {known}.\n"
-            "Choose another GPU with device_id, or take the cpu provider."
-        )
-    if dtype == "bfloat16" and major < 8:
+    cure = "Choose another GPU with device_id, or take the cpu provider."
+    # A wheel that was built elsewhere, or for another platform, has a list that we do not know.
+    targets = BUILT_FOR.get(sysconfig.get_platform()) if "onnxruntime-gpu" in installed(*WHEELS) else None
+    if ort_kernels and targets and not any(_runs_on(target, gpu) for target in targets):
+        known = ", ".join(target.rstrip("af") for target in targets)
+        if gpu.version >= OLDEST_CAPABILITY:
+            cure = "Export the bundle with --provider tensorrt, or choose another GPU with device_id."
+        return f"{card}, and onnxruntime-gpu has code only for {known}.\n{cure}"
+    if gpu.version < OLDEST_CAPABILITY:
+        return f"{card}, and CUDA {CUDA_MAJOR} needs 7.5.\n{cure}"
+    if dtype == "bfloat16" and gpu.version < (8, 0):
         return f"{card}, and bf16 needs 8.0.\nExport the bundle again with --precision fp16."
     return None
+
+
+def _runs_on(target: str, gpu: Gpu) -> bool:
+    """Whether machine code for a target in `BUILT_FOR` runs on this card."""
+    major, minor = map(int, target.rstrip("af").split("."))
+    if target.endswith("a"):
+        return gpu.version == (major, minor)
+    return (major, minor) <= gpu.version < (major + 1, 0)
 
 
 def tensorrt_version() -> int | None:
@@ -93,21 +116,18 @@ def tensorrt_version() -> int | None:
 
 def cuda_obstacle() -> str | None:
     faults = _wheel_faults("gpu") or _driver_faults() + _cuda_faults(CUDA_LIBRARIES, "gpu")
-    return _explain(faults) or _no_card_fits()
+    return _explain(faults) or _no_card_fits(ort_kernels=True)
 
 
 def tensorrt_obstacle() -> str | None:
-    return (
-        _explain(
-            _wheel_faults("tensorrt")
-            or _driver_faults() + _cuda_faults((*CUDA_LIBRARIES, CUDNN), "tensorrt") + _tensorrt_faults()
-        )
-        or _no_card_fits()
+    faults = _wheel_faults("tensorrt") or (
+        _driver_faults() + _cuda_faults((*CUDA_LIBRARIES, CUDNN), "tensorrt") + _tensorrt_faults()
     )
+    return _explain(faults) or _no_card_fits(ort_kernels=False)
 
 
-def _no_card_fits() -> str | None:
-    faults = [unfit(gpu) for gpu in gpus()]
+def _no_card_fits(*, ort_kernels: bool) -> str | None:
+    faults = [unfit(gpu, ort_kernels=ort_kernels) for gpu in gpus()]
     return faults[0] if faults and all(faults) else None
 
 
