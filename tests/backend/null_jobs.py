@@ -14,7 +14,7 @@ from pathlib import PurePosixPath
 import numpy as np
 import onnx
 
-from specdec.backend import LoadSettings, choose_provider
+from specdec.backend import LoadSettings, choose_provider, pick_variant
 from specdec.backend.cuda.runtime import (
     MAX_PITCH,
     ON_DEVICE,
@@ -25,9 +25,10 @@ from specdec.backend.cuda.runtime import (
     free_memory,
 )
 from specdec.backend.library import ort
-from specdec.backend.session import nodes_left_over, open_session
+from specdec.backend.session import check_device, nodes_left_over, open_session
 from specdec.bundle import BLOCK_SIZE, Bundle
 from specdec.bundle.outline import read_outline
+from specdec.errors import ProviderError
 
 COUNTERS = ("captures", "replays", "launches", "timings", "allocated", "held", "uploaded", "downloaded")
 CUDA = ctypes.CDLL("libcudart.so.13")
@@ -118,7 +119,10 @@ def graph(bundle, file="model.onnx", passes=((4, 1),), slots=1, capacity=512, ca
     (variant,) = (variant for variant in entry.variants if variant.provider == "cuda")
     name = PurePosixPath(variant.graph).with_name(file).as_posix()
     arguments = (opened, entry, variant, read_outline(opened.path(name)), provider, LoadSettings(**settings))
-    session, loading = counted(lambda: open_session(*arguments, "target", graph=name, stream=stream))
+    try:
+        session, loading = counted(lambda: open_session(*arguments, "target", graph=name, stream=stream))
+    except ProviderError as error:
+        return {"error": str(error)}
     ports = onnx.load(opened.path(name), load_external_data=False).graph
     options = ort().RunOptions()
     options.log_severity_level = 4
@@ -141,6 +145,16 @@ def graph(bundle, file="model.onnx", passes=((4, 1),), slots=1, capacity=512, ca
         report["passes"].append(counts)
     stream.close()
     return report
+
+
+def card(bundle, provider):
+    """What `check_device` says of the null GPU, for the bundle's graph on that provider."""
+    try:
+        chosen = choose_provider(provider)
+        check_device(chosen, 0, pick_variant(Bundle.open(bundle).manifest.target, chosen))
+    except ProviderError as error:
+        return str(error)
+    return None
 
 
 def _bind(session, ports, stream, buffers, tokens, scored, slots, capacity):

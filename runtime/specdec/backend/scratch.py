@@ -1,0 +1,84 @@
+"""How much GPU memory a model takes beside its weights and its KV cache.
+
+The figures are upper bounds, provided that the widest pass runs first. ONNX Runtime's arena keeps what it
+has allocated and never joins two allocations, so passes of rising width would each add their own.
+"""
+
+import math
+
+from specdec.bundle import MAX_STEP, ModelEntry, Variant
+from specdec.bundle.outline import AttentionShape, ExpertsShape, Outline
+
+FIXED_BYTES = 192 << 20
+"""cuBLAS's workspace, the kernels' code, the captured graphs, and one dense layer's activations."""
+
+_LOGIT_COPIES = 5  # the logits, and the steps from them to the softmax denominator
+_FLASH_CAPABILITY = (8, 0)
+_FLASH_HEAD_SIZE = 256
+_HALF, _FLOAT = 2, 4  # bytes
+
+
+def scratch_bytes(
+    outline: Outline,
+    entry: ModelEntry,
+    variant: Variant,
+    *,
+    provider_name: str,
+    paged: bool,
+    capability: tuple[int, int],
+    slots: int,
+    capacity: int,
+    num_logits: int,
+) -> int:
+    """The bytes that a model needs on an NVIDIA card, and 0 on other providers.
+
+    A pass holds up to `slots` sequences of up to `capacity` positions, and scores up to `num_logits` tokens.
+    `outline` may be that of the variant's own graph or of its paged twin; `paged` says which of them runs.
+    """
+    if provider_name not in ("cuda", "tensorrt"):
+        return 0
+    total = FIXED_BYTES + outline.weight_bytes // 100
+    total += _LOGIT_COPIES * _FLOAT * num_logits * entry.vocab_size
+    # A quantised weight is repacked at load, or expanded to 16 bits in a wide pass.
+    total += _HALF * outline.largest_quantised
+    if state := variant.cache.state:  # each recurrent layer's inputs may be held until the pass ends
+        total += _HALF * state.layers * (MAX_STEP + slots * state.history) * state.channels
+    # Layers of one shape reuse the same scratch. Those of another shape may not fit into it.
+    total += sum(_attention_bytes(layer, paged, capability, slots, capacity) for layer in outline.attention)
+    total += sum(_experts_bytes(layer, entry.expert_share) for layer in outline.experts)
+    if variant.kind == "in-place":
+        # TensorRT copies one layer's keys and values. The CUDA provider also transposes that copy.
+        copies = 1 if provider_name == "tensorrt" else 2
+        item_bytes = _FLOAT if variant.cache.dtype == "float32" else _HALF
+        widest = max(layer.heads * layer.head_size for layer in variant.cache.each_layer)
+        total += copies * 2 * slots * capacity * widest * item_bytes
+    return total
+
+
+def _attention_bytes(
+    layer: AttentionShape, paged: bool, capability: tuple[int, int], slots: int, capacity: int
+) -> int:
+    # Contiguous attention pads every slot to the widest sequence. A paged pass has one more row, for padding.
+    tokens = MAX_STEP if paged else slots * MAX_STEP
+    rows = slots + 1 if paged else slots
+    # The projection is gathered and unpacked, and the output may be summed in float32.
+    total = 5 * _HALF * tokens * (layer.heads + 2 * layer.kv_heads) * layer.head_size
+    if layer.has_bias:
+        # No fused kernel takes a bias. The scores and their softmax are float32, over the whole capacity,
+        # and so is a copy of the values. The bias and the mask that it comes from take one head's share.
+        total += 2 * _FLOAT * tokens * (layer.heads + 1) * capacity
+        total += _FLOAT * rows * capacity * layer.kv_heads * layer.head_size
+    elif capability < _FLASH_CAPABILITY or layer.head_size > _FLASH_HEAD_SIZE:
+        # Without flash attention, the keys and the values are copied, with a head for each query head.
+        total += 2 * _HALF * rows * capacity * layer.heads * layer.head_size
+    return total
+
+
+def _experts_bytes(layer: ExpertsShape, expert_share: float | None) -> int:
+    weights = 3 * layer.count * layer.hidden_size * layer.intermediate_size
+    # A graph that routes by itself gives the operator one row for each choice, and a `top_k` of 1.
+    top_k = max(layer.top_k, math.ceil((expert_share or 0) * layer.count))
+    activations = _HALF * MAX_STEP * top_k * (2 * layer.hidden_size + 3 * layer.intermediate_size)
+    # Each of the two products is timed on weights and activations of its own. The arena was seen to grow by
+    # 5/3 of the layer's weights for that, and quantised ones have their scales too.
+    return 7 * (weights * (layer.bits or 16) // 8) // 4 + 3 * activations
