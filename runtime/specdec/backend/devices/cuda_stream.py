@@ -51,7 +51,7 @@ def call(function: Callable[..., Any], *arguments: object) -> list[Any]:
     if status:
         _, description = driver_api().cuGetErrorString(status)
         raise CudaError(f"{function.__name__}: {description.decode() if description else status.name}")
-    return results
+    return list(results)
 
 
 @functools.cache
