@@ -131,7 +131,7 @@ def _part_bytes(part: Part, build: Build) -> float:
 
 def _linear_bytes(linear: Linear, build: Build) -> float:
     count, is_head = prod(linear.shape), linear.role == "head"
-    if not build.quantized or linear.role == "router" or (is_head and build.provider == "tensorrt"):
+    if not build.quantized or linear.role == "router" or (is_head and build.keeps_lm_head_in_floats):
         return count * _float_bytes(build)
     if not build.abilities.kernel:
         return count * (build.bits / 8 + 2 / BLOCK)

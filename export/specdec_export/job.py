@@ -59,7 +59,7 @@ class Job:
         rotary_tables = 4 * 256 * (checkpoint.context_length + MAX_STEP)
         sizes = [  # scales add about one bit to each weight, and some embeddings stay in floats
             count * (build.bits + 1) / 8
-            + embedding * 4 * (not checkpoint.tied or build.provider == "tensorrt")
+            + embedding * 4 * (not checkpoint.tied or build.keeps_lm_head_in_floats)
             if build.quantized
             else count * build.bits / 8
             for build in self.fallback.builds

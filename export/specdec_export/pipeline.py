@@ -10,6 +10,7 @@ from pathlib import Path
 
 import onnx
 
+from specdec.backend import PROVIDERS
 from specdec.bundle import Check, HeadEntry, Manifest, ModelEntry, Variant, write_manifest
 from specdec.bundle.hf_config import end_tokens, sampling_defaults
 from specdec.bundle.licenses import Credit, carry_license
@@ -21,6 +22,7 @@ from specdec_export.check.reference import Reference, reference_logits, sample_t
 from specdec_export.checkpoint.tokenizer import write_tokenizers
 from specdec_export.graph.builder import GRAPH_FILE
 from specdec_export.graph.lower import graph_kind, write_graph
+from specdec_export.graph.weights.fp8 import in_standard_operators
 from specdec_export.heads import check_weights_and_choose_head, head_entry
 from specdec_export.job import Job
 from specdec_export.preflight import check_job, needed_disk_bytes
@@ -75,11 +77,20 @@ def _export_model(job: Job, folder: Path, scratch: Path, tokenizer_name: str) ->
         quantizer, reference = _calibrate(job, parts, tokenizer, sample, head)
         variants = _write_graphs(job, folder, traced, parts, quantizer, head.head if head else None)
         shares = [part.top_k / len(part.experts) for part in parts.values() if isinstance(part, Experts)]
-    entry = _check_graphs(job, folder, tokenizer_name, variants, reference)
-    entry = dataclasses.replace(entry, expert_share=max(shares, default=None))
-    if head is None:
-        return entry, None
-    return entry, head.check(folder, entry, head_entry(job, entry, head.checkpoint, head.head))
+    with in_standard_operators(_fp8_graphs_without_a_gpu(folder, variants)):
+        entry = _check_graphs(job, folder, tokenizer_name, variants, reference)
+        entry = dataclasses.replace(entry, expert_share=max(shares, default=None))
+        if head is None:
+            return entry, None
+        return entry, head.check(folder, entry, head_entry(job, entry, head.checkpoint, head.head))
+
+
+def _fp8_graphs_without_a_gpu(folder: Path, variants: Sequence[Variant]) -> list[Path]:
+    """The files of CUDA's FP8 variants, if the self-check has to run them on the CPU."""
+    homes = [(folder / v.graph).parent for v in variants if (v.provider, v.precision) == ("cuda", "fp8")]
+    if not homes or not PROVIDERS["cuda"].obstacle():
+        return []
+    return [path for home in homes for path in home.glob("*.onnx")]
 
 
 def _calibrate(

@@ -22,8 +22,10 @@ from specdec_export.graph.paged import PagedOperators
 from specdec_export.graph.parts import lower_part
 from specdec_export.graph.recurrent import state_shape
 from specdec_export.graph.tensorrt.operators import TENSORRT_OPSET, TensorRTOperators
+from specdec_export.graph.weights.base import Weights
 from specdec_export.graph.weights.calibrated import CalibratedWeights
 from specdec_export.graph.weights.floats import FloatWeights
+from specdec_export.graph.weights.fp8 import Fp8Weights
 from specdec_export.plan.builds import Build, FloatName
 from specdec_export.quantize.quantizer import Quantizer
 from specdec_export.trace.nodes import NO_OPS, data_inputs, live_nodes
@@ -108,9 +110,13 @@ def _choose_operators(
         return KernelOperators(graph, build, quantizer, cache)
     if kind == "in-place":
         return TensorRTOperators(graph, build)
-    weights = (
-        CalibratedWeights(graph, build, quantizer.conditioners) if build.quantized else FloatWeights(graph)
-    )
+    weights: Weights
+    if build.precision == "fp8":
+        weights = Fp8Weights(graph, build)
+    elif build.quantized:
+        weights = CalibratedWeights(graph, build, quantizer.conditioners)
+    else:
+        weights = FloatWeights(graph)
     if paged_file:
         return PagedOperators(graph, build, weights, cache, paged_file, ragged=ragged)
     return BuiltinOperators(

@@ -54,6 +54,8 @@ class Abilities:
     """Whether its fused attention can cap the scores. If not, such a model gets the standard graph."""
     blocks: tuple[int, ...] = ()
     """The sizes of block in which it can hold a checkpoint's own integers, the largest first."""
+    fp8_block: int = 0
+    """The fewest inputs that can share a scale in its FP8 weights. 0: an output has only one scale."""
 
 
 ABILITIES: dict[ProviderName, Abilities] = {
@@ -67,12 +69,13 @@ ABILITIES: dict[ProviderName, Abilities] = {
     ),
     # CUDA's GroupQueryAttention has no fp32 kernel.
     "cuda": Abilities(
-        ("fp16", "bf16", "int8", "int4"),
+        ("fp16", "bf16", "int8", "int4", "fp8"),
         "fused",
         ragged=True,
         paged=True,
         heads=True,
         blocks=NBITS_BLOCKS,
+        fp8_block=16,
         quantized_activations=("float16", "bfloat16"),
     ),
     # TensorRT parses neither GroupQueryAttention nor MatMulNBits.
@@ -130,13 +133,19 @@ class Build:
         return self.precision not in _FLOATS
 
     @property
+    def keeps_lm_head_in_floats(self) -> bool:
+        """Whether the LM head is left as it is when the other linear layers are quantised."""
+        return self.provider == "tensorrt" or self.precision == "fp8"
+
+    @property
     def keeps_values(self) -> bool:
         """Whether the graph holds a quantised checkpoint's own values, and does not round them again."""
         source = self.source
         if source is None or source.adapted or not self.quantized:
             return False
-        if self.precision == "fp8":  # which has one scale for each output
-            return not source.integers and not source.group
+        if self.precision == "fp8":
+            block = self.abilities.fp8_block
+            return not source.integers and (source.group % block if block else source.group) == 0
         fits = any(source.group % block == 0 for block in self.abilities.blocks)
         return source.integers and source.bits <= self.bits and fits
 

@@ -5,5 +5,6 @@ conditioning    outlier channels, SmoothQuant scaling and a Hadamard rotation
 experts         the same for a mixture of experts
 rounding        round-to-nearest and GPTQ
 blocks          the layout of ONNX Runtime's MatMulNBits
+fp8             the scales of FP8 weights
 kv_cache        whether the KV cache can be fp16
 """

@@ -24,7 +24,7 @@ class Quantizer:
     def __init__(self, builds: Sequence[Build]) -> None:
         self.calibration_text = ""
         """Empty if no build needs it. Else `observe` must see its activations before any rounding."""
-        if any(build.quantized and build.provider != "tensorrt" for build in builds):
+        if any(b.quantized and b.provider != "tensorrt" and b.precision != "fp8" for b in builds):
             self.calibration_text = _CALIBRATION_FILE.read_text("utf-8")
         self.conditioners: dict[str, Conditioner] = {}
         """By the name of the linear layer."""

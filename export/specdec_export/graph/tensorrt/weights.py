@@ -13,12 +13,10 @@ from specdec_export.graph.builder import Graph
 from specdec_export.graph.weights.floats import FloatWeights, add_bias
 from specdec_export.plan.builds import Build
 from specdec_export.quantize.blocks import kept_integers, pack
+from specdec_export.quantize.fp8 import FP8_LARGEST, own_fp8_scales
 from specdec_export.trace.parts import Array, Linear
 
 INT4_BLOCK = 64
-_FP8_LARGEST = 448.0
-_FP8_TOPS = np.array([448, 416, 384, 352, 320, 288, 256, 240], np.float32)
-"""The largest FP8 value with each mantissa."""
 _CLIPS = (1.0, 0.92, 0.84)
 """How much of a block's range the 16 levels may span. Each block takes the one with the least error."""
 _ROWS_AT_ONCE = 64  # keeps the temporaries in the processor's cache
@@ -77,10 +75,10 @@ class DequantizedWeights(FloatWeights):
 
     def _fp8(self, linear: Linear) -> str:
         graph, weight = self._graph, linear.weight().T
-        exact = _own_fp8_scales(weight) if self._build.keeps_values else None
-        scales = _positive(np.abs(weight).max(axis=0) / _FP8_LARGEST if exact is None else exact, graph.dtype)
+        exact = own_fp8_scales(weight) if self._build.keeps_values else None
+        scales = _positive(np.abs(weight).max(axis=0) / FP8_LARGEST if exact is None else exact, graph.dtype)
         # A scale may have been rounded down, and past its largest value this type has only NaN.
-        scaled = (weight / scales.astype(np.float32)).clip(-_FP8_LARGEST, _FP8_LARGEST)
+        scaled = (weight / scales.astype(np.float32)).clip(-FP8_LARGEST, FP8_LARGEST)
         codes = graph.weight(f"{linear.name}.codes", scaled.astype(ml_dtypes.float8_e4m3fn))
         return graph.op("DequantizeLinear", codes, graph.weight(f"{linear.name}.scales", scales), axis=1)
 
@@ -98,18 +96,6 @@ def round_to_int4(weight: Array, dtype: DTypeLike) -> tuple[NDArray[np.int8], ND
         levels.append(np.take_along_axis(tried, best, axis=0).astype(np.int8).reshape(rows.shape))
         scales.append(np.take_along_axis(steps, best, axis=0)[0, ..., 0].astype(dtype))
     return np.concatenate(levels), np.concatenate(scales)
-
-
-def _own_fp8_scales(weight: Array) -> Array:
-    """[K, N] of FP8 values times a scale for each output -> scales [N] that give FP8 values again.
-
-    An output's largest value has one of eight mantissas. A sample of its other values tells which.
-    """
-    tried = np.maximum(np.abs(weight).max(axis=0), 1e-30) / _FP8_TOPS[:, None]
-    sample = weight[:: max(1, len(weight) // 64)]
-    scaled = sample / tried[:, None]
-    errors = np.abs(scaled.astype(ml_dtypes.float8_e4m3fn).astype(np.float32) - scaled).sum(axis=1) * tried
-    return np.asarray(np.take_along_axis(tried, errors.argmin(axis=0)[None], axis=0)[0])
 
 
 def _positive(scales: Array, dtype: DTypeLike) -> NDArray[np.generic]:

@@ -4,4 +4,5 @@ base          the interface
 floats        MatMul and Gather
 blocks        MatMulNBits and GatherBlockQuantized
 calibrated    the same, with the head's outlier channels in floats
+fp8           MatMulBlockQuantizedFp8Weight, for CUDA
 """
