@@ -159,7 +159,8 @@ class ModelRunner:
             and min(lengths) > 0
             and sum(map(self.layout.padded, lengths)) + num_alternatives <= self.max_batch_tokens
             and len(batch.logit_indices) <= self.max_logits
-            and max(batch.positions) < self.context_length
+            and 0 <= min(batch.slots) <= max(batch.slots) < self.slots
+            and min(batch.logit_indices, default=0) >= 0
             and (not num_alternatives or self.takes_alternatives)
             and (not batch.chained or self.max_chained_passes > 1)
         )
@@ -168,6 +169,11 @@ class ModelRunner:
                 f"sequences of {list(lengths)} tokens with {num_alternatives} alternatives, "
                 f"{len(batch.logit_indices)} to score, are no pass of the {self.name}"
             )
+        block_size = self.layout.storage.block_size
+        for first, length, table in zip(batch.offsets, lengths, batch.block_tables, strict=False):
+            end = batch.positions[first] + length
+            if end > self.context_length or end > len(table) * block_size:
+                raise ValueError(f"{end} tokens do not fit the context or the blocks of the {self.name}")
         if not 0 <= min(batch.tokens) <= max(batch.tokens) < self.vocab_size:
             # A quantised embedding would answer with zeros.
             raise ValueError(f"a token lies outside the vocabulary of the {self.name}")
