@@ -52,7 +52,7 @@ _OUT_OF_MEMORY = re.compile(
     re.I,
 )
 _BAD_FILE = re.compile(
-    "INVALID_PROTOBUF|INVALID_GRAPH|NO_SUCHFILE|Load model from|external.(data|init)", re.I
+    "INVALID_PROTOBUF|INVALID_GRAPH|NO_SUCHFILE|Load model from|Invalid model|external.(data|init)", re.I
 )
 _KERNEL_REFUSAL = re.compile(r"\bspecdec\.[A-Z]\w+: ")
 
