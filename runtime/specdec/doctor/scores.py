@@ -81,14 +81,29 @@ def check_idle_slots(
     scorer: Scorer[ModelRunner], variant: Variant, text: Sequence[int], check: str
 ) -> Finding:
     """A pass of one slot must leave another's cache as it was."""
-    tokens = np.resize(text, 4).tolist()
-    undisturbed = _score(scorer, tokens[:3], 0, [1])[2:]
-    _score(scorer, tokens[:2], 0, [1])
-    scorer.forward([SequenceInput(1, 0, tokens[3:], 0)])
-    kl = _mean_kl(_log_softmax(undisturbed), _log_softmax(_score(scorer, tokens[:3], 2, [1])))
+    model = scorer.model
+    lengths = [2]
+    if not model.provider.on_host:
+        # A device's pass may span idle slots. Their lengths are given in whole blocks, so a stray write at
+        # the last position shows only in a text that fills its block.
+        lengths.append(min(model.storage.block_size, model.context_length - 1))
+    kl = max(_disturbance(scorer, np.resize(text, length + 2).tolist()) for length in lengths)
     if kl > KL_LIMITS[variant.precision]:
         return Finding(check, "failure", f"a pass changes another sequence's cache (KL {kl:.2g})", {"kl": kl})
     return Finding(check, "ok", "a pass leaves the other sequences alone", {"kl": kl})
+
+
+def _disturbance(scorer: Scorer[ModelRunner], tokens: list[int]) -> float:
+    """The KL by which slot 0's scores move if slot 1 reads the last token just before slot 0's last step."""
+    *past, last, other = tokens
+    logprobs = []
+    for disturbs in (False, True):
+        scorer.clear()
+        _prefill(scorer, past, [1])
+        if disturbs:
+            scorer.forward([SequenceInput(1, 0, [other], 0)])
+        logprobs.append(_log_softmax(_logits(scorer, [SequenceInput(0, len(past), [last], 1)])))
+    return _mean_kl(*logprobs)
 
 
 def check_passes(
@@ -104,10 +119,8 @@ def check_passes(
     _prefill(scorer, tokens[:tail], [scorer.model.max_batch_tokens])
     whole = _score(scorer, tokens, tail, [scorer.model.max_logits])
     if scorer.model.max_batch_sequences > 1 and tail >= 16:
-        inputs = [
-            SequenceInput(1, 0, head[:3], 0),
-            SequenceInput(0, tail, tokens[tail : tail + 5], 5),
-        ]  # a rollback, too
+        # Slot 0 is rolled back, too.
+        inputs = [SequenceInput(1, 0, head[:3], 0), SequenceInput(0, tail, tokens[tail : tail + 5], 5)]
         comparisons["batch"].append((whole[:5], _logits(scorer, inputs)))
     _prefill(scorer, tokens[:tail], [33, 129, 50])
     comparisons["widths"].append((whole, _score(scorer, tokens, tail, [1, 2, 3, 5, 1, 8])))
