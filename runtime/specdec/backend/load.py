@@ -115,7 +115,7 @@ class _Loader:
         self.kernel = _kernel_for(self.name) if uses_kernel(self.outline) else None
         self.width_invariant = self.kernel is not None and is_width_invariant(self.outline)
         self.causal = not (self.role == "head" and head and head.block)
-        # Over a contiguous cache, a captured pass is padded, and a block's tokens would attend to the padding.
+        # Over a contiguous cache a captured pass is padded, and a block's tokens would attend to the padding.
         self.capture = (
             self.settings.graph_capture
             and self.causal
@@ -224,7 +224,7 @@ class _Loader:
         if head and self.target_hidden_states:
             states.append(HeadInputs(memory, self.target_hidden_states, settings.slots, not head.block))
         elif head and variant_of_head:
-            # A head's cache has the type of the activations, except that our kernel's are float32 in any case.
+            # A head's cache has the type of the activations, except that our kernel's are always float32.
             dtype = "float32" if variant_of_head.provider == "cpu" else variant_of_head.cache.dtype
             states.append(HiddenStateCache(memory, layout.storage, head.size, dtype))
         return states

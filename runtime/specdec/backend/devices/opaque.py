@@ -1,4 +1,4 @@
-"""A device whose buffers only ONNX Runtime can reach, and only whole: WebGPU. It does its own graph capture."""
+"""A device whose buffers only ONNX Runtime can reach, and only whole: WebGPU. It captures by itself."""
 
 import functools
 import time

@@ -145,7 +145,7 @@ class _ContiguousStep(RaggedStep):
             layout.storage.before_write(slot, table, batch.positions[first], batch.positions[first] + length)
         ends = self.write_tokens(batch, [slot - span.start for slot in batch.slots])
         for slot in span if len(span) > len(ends) else ():
-            # An in-place graph writes the padding cells of an idle slot too, after the length that it is told.
+            # An in-place graph also writes an idle slot's padding cells, after the length that it is told.
             if slot not in batch.slots:
                 ends.append(max(1, min(layout.storage.extent(slot), layout.context_length)))
                 self._last_positions[slot - span.start] = ends[-1] - 1
