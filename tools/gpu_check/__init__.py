@@ -1,7 +1,9 @@
-"""Checks and measures specdec on a GPU with no network and no checkpoint. docs/gpu.md is the manual.
+"""Checks and measures specdec on a GPU with no network. docs/gpu.md is the manual.
 
-record, blueprints, bundles    models with random weights, made by the exporter's own lowering
-plan, runner                   the checks in order, each in a process of its own
-bench, script                  how a check loads its models, and scripts their choices
-correctness, speed             the checks themselves
+shapes, record, blueprints, bundles    models with random weights, made by the exporter's own lowering
+plan, runner                           the checks in order, each in a process of its own
+bench, script, card                    how a check loads its models, scripts their choices, and calls CUDA
+internals                              all that reaches past the runtime's public interface
+real, logits, repeats, guarantees, rtx     the checks that can fail
+passes, rounds, race                       the checks that measure
 """

@@ -2,6 +2,7 @@
 
 import argparse
 import fnmatch
+import json
 import sys
 import tempfile
 from pathlib import Path
@@ -21,21 +22,29 @@ def main() -> None:
     parser.add_argument(
         "--only", action="append", metavar="PATTERN", help="checks by name, as in 'logits: *'"
     )
-    parser.add_argument("--minutes", type=float, default=7.5, help="checks that do not fit are left out")
+    parser.add_argument("--bundle", type=Path, help="a real checkpoint's bundle, with a graph for CUDA")
+    parser.add_argument("--minutes", type=float, default=30, help="checks that do not fit are left out")
     arguments = parser.parse_args()
     if obstacle := PROVIDERS[arguments.provider].obstacle():
         sys.exit(f"No GPU to check: {' '.join(obstacle.splitlines())}")
 
+    # An environment that tools/gpu_kit/unpack.py has made says what has arrived in it.
+    kit_file = Path(sys.prefix, "kit.json")
+    kit = json.loads(kit_file.read_bytes()) if kit_file.is_file() else None
+    real_bundle, answers = arguments.bundle, None
+    if real_bundle is None and kit and "bundle" in kit["unpacked"]:
+        real_bundle, answers = Path(sys.prefix, "bundle"), Path(sys.prefix, "answers.json")
+    small = arguments.small or arguments.provider == "cpu"
+
     with tempfile.TemporaryDirectory(prefix="specdec-gpu-check-") as work:
-        bench = Bench(
-            Path(work).resolve(), arguments.provider, arguments.small or arguments.provider == "cpu"
-        )
+        not_arrived = tuple(kit["missing"]) if kit else ()
+        bench = Bench(Path(work).resolve(), arguments.provider, small, real_bundle, answers, not_arrived)
         patterns, checks = arguments.only or ["*"], list(plan.checks(bench))
         for pattern in patterns:
             if not fnmatch.filter([check.name for check in checks], pattern):
                 parser.error(f"no check matches {pattern!r}. They are: {'; '.join(c.name for c in checks)}")
         try:
-            report = Report(arguments.output, bench)
+            report = Report(arguments.output, bench, kit)
         except OSError as error:
             parser.error(f"cannot write the report: {error}")
         chosen = [check for check in checks if any(fnmatch.fnmatch(check.name, p) for p in patterns)]

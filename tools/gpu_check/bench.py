@@ -1,19 +1,14 @@
 """What every check is given, and how it loads its models."""
 
 import dataclasses
-import logging
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from specdec import Engine
-from specdec.backend import PROVIDERS, LoadedModel, LoadSettings, load_decoder
 from specdec.bundle import Bundle, Precision, ProviderName
-from specdec.engine.loading import Models, load_models
-from specdec.settings import EngineSettings
-from specdec.tokenizer import Tokenizer
 from specdec_export.plan.builds import Build
 
 from .bundles import Model, bundle
+from .internals import BareModel, ScriptedEngine
 
 Figures = dict[str, Any]
 
@@ -26,15 +21,29 @@ class Failure(Exception):
         self.figures = figures
 
 
+class Missing(Failure):
+    """A check cannot finish, because this machine lacks something. It carries the figures so far."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Bench:
     work: Path
     provider: str
     """Where the graphs for CUDA run: there, or on the CPU."""
     small: bool
+    real_bundle: Path | None = None
+    recorded_answers: Path | None = None
+    """The CPU's answers for that bundle. None: they are recorded on this machine."""
+    not_arrived: tuple[str, ...] = ()
+    """The items of a kit from `tools.gpu_kit` that have not been unpacked."""
 
-    def target(self, precision: Precision = "fp16") -> Model:
-        return "small target" if self.small else "8B", Build("cuda", precision)
+    @property
+    def on_gpu(self) -> bool:
+        return self.provider == "cuda"
+
+    def target(self, precision: Precision = "fp16", head: str | None = None) -> Model:
+        name = "small target" if self.small else "8B"
+        return f"{name} + {head}" if head else name, Build("cuda", precision)
 
     def draft(self, precision: Precision = "fp16", provider: ProviderName = "cuda") -> Model:
         return "small draft" if self.small else "1B", Build(provider, precision, is_draft=True)
@@ -43,26 +52,18 @@ class Bench:
         """A number of tokens or of repeats, cut down in a small run."""
         return max(count // 10, 2) if self.small else count
 
-    def bundle(self, target: Model, draft: Model | None = None) -> Bundle:
-        return bundle(self.work, target, draft)
+    def bundle(self, *models: Model) -> Bundle:
+        return bundle(self.work, *models)
 
-    def decoder(
-        self, model: Model, provider: str | None = None, reproducible: bool = False, **settings: Any
-    ) -> LoadedModel:
-        opened = self.bundle(model)
-        chosen = LoadSettings(reproducible=reproducible, cache_dir=self.work / "cache", **settings)
-        return load_decoder(
-            opened, opened.manifest.target, PROVIDERS[provider or self.provider], chosen, "target"
-        )
+    def bare_model(self, model: Model, provider: str | None = None, **settings: Any) -> BareModel:
+        own = {"reproducible": False, "cache_dir": self.work / "cache"}
+        return BareModel(self.bundle(model), provider or self.provider, **own | settings)
 
-    def models(self, target: Model, draft: Model | None, **load: Any) -> tuple[Models, EngineSettings]:
-        """`load` holds arguments of `Engine.load`."""
-        logging.getLogger("specdec").setLevel(logging.ERROR)
-        own = {"provider": self.provider, "cache_dir": self.work / "cache", "paged_cache": True}
-        settings = EngineSettings(**{**(Engine.load.__kwdefaults__ or {}), **own, **load})
-        return load_models(self.bundle(target, draft), settings), settings
+    def engine(self, models: list[Model], **options: Any) -> ScriptedEngine:
+        """`options` are arguments of `Engine.load`. All others keep their defaults."""
+        own = {"provider": self.provider, "cache_dir": self.work / "cache"}
+        return ScriptedEngine(self.bundle(*models), **own | options)
 
-    def engine(self, models: Models, settings: EngineSettings, **stand_ins: object) -> Engine:
-        """`stand_ins` take the place of the `target` or the `draft`."""
-        models = dataclasses.replace(models, **cast(Any, stand_ins))
-        return Engine(models, Tokenizer.load(self.work / "tokenizer"), settings)
+
+def rounded(value: float) -> float:
+    return float(f"{value:.4g}")

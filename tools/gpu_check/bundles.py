@@ -1,5 +1,6 @@
 """Bundles of random weights, which all lie in one working folder."""
 
+import dataclasses
 import pickle
 from pathlib import Path
 
@@ -7,14 +8,14 @@ import numpy as np
 import onnx
 import tokenizers
 
-from specdec.bundle import Bundle, Check, File, Manifest, ModelEntry, SamplingDefaults, Variant
-from specdec_export.graph.builder import GRAPH_FILE, WEIGHTS_FILE
-from specdec_export.graph.lower import graph_kind, write_graph
+from specdec.bundle import Bundle, Check, File, HeadEntry, Manifest, ModelEntry, SamplingDefaults, Variant
+from specdec_export.graph.builder import GRAPH_FILE, HEAD_FILE, WEIGHTS_FILE
+from specdec_export.graph.lower import graph_kind, head_cache, write_graph
 from specdec_export.plan.builds import Build
 from specdec_export.quantize.quantizer import Quantizer
 from specdec_export.trace.parts import Linear, linears_of
 
-from .blueprints import CONTEXT, SHARED, blueprint, families
+from .blueprints import SHARED, blueprint, families, has_experts
 
 Model = tuple[str, Build]
 """A blueprint's name, and the graph to make of it."""
@@ -23,24 +24,34 @@ _PAGE = 4096
 
 
 def write_model(work: Path, model: Model) -> None:
+    """Write whatever graphs the exporter makes of this model, its head's included."""
     name, build = model
-    large, folder = name not in families(), _folder(work, model)
-    recorded, quantizer = blueprint(name, share_layers=large), Quantizer([build])
-    linears = {p.name: p for part in recorded.parts.values() for p in linears_of(part)}
+    folder = _folder(work, model)
+    share_layers = name not in families() and not has_experts(name)
+    recorded = blueprint(name, share_layers=share_layers)
+    head, quantizer = recorded.head, Quantizer([build])
+    all_parts = [*recorded.parts.values(), *(head.own_parts.values() if head else ())]
+    linears = {linear.name: linear for part in all_parts for linear in linears_of(part)}
     for linear in linears.values():
         if build.quantized and (linear.role == "head" or build.abilities.kernel):
             inputs = np.random.default_rng(0).standard_normal((64, linear.shape[1]), np.float32)
             quantizer.observe(linear, linear.weight(), inputs)
-    cache = write_graph(folder, recorded.trace, recorded.parts, build, quantizer, lambda: None)
-    if large:
+    cache = write_graph(folder, recorded.trace, recorded.parts, build, quantizer, lambda: None, head)
+    if share_layers:
         for graph in folder.glob("*.onnx"):
             _part_layers(graph, on_disk=build.provider == "cpu")
 
     vocab_size = next(part.shape[0] for part in recorded.parts.values() if isinstance(part, Linear))
-    kind, path = graph_kind(build, recorded.parts), (folder / GRAPH_FILE).relative_to(work).as_posix()
-    variant = Variant(build.provider, build.precision, kind, path, cache, Check("not run"))
-    entry = ModelEntry(name, None, recorded.family, vocab_size, CONTEXT, "tokenizer", (variant,))
-    (folder / "entry.pickle").write_bytes(pickle.dumps(entry))
+    home, kind = folder.relative_to(work).as_posix(), graph_kind(build, recorded.parts)
+    variant = Variant(build.provider, build.precision, kind, f"{home}/{GRAPH_FILE}", cache, Check("not run"))
+    context = recorded.context_length
+    entry = ModelEntry(name, None, recorded.family, vocab_size, context, "tokenizer", (variant,))
+    head_entry = None
+    if head:
+        beside = dataclasses.replace(variant, graph=f"{home}/{HEAD_FILE}", cache=head_cache(head, build))
+        head_model = dataclasses.replace(entry, vocab_size=head.lm_head.shape[0], variants=(beside,))
+        head_entry = HeadEntry(head_model, head.kind, head.size, *recorded.drafting)
+    (folder / "entries.pickle").write_bytes(pickle.dumps((entry, head_entry)))
 
 
 def write_tokenizer(work: Path, vocab_size: int) -> None:
@@ -57,10 +68,11 @@ def write_tokenizer(work: Path, vocab_size: int) -> None:
 def bundle(work: Path, target: Model, draft: Model | None = None) -> Bundle:
     """Of models that have been written. A file's name stands in for its hash."""
     folders = [_folder(work, model) for model in (target, draft) if model]
-    entries = [pickle.loads((folder / "entry.pickle").read_bytes()) for folder in folders]
+    (entry, head), *drafts = [pickle.loads((folder / "entries.pickle").read_bytes()) for folder in folders]
     paths = {path.relative_to(work).as_posix(): path for folder in folders for path in folder.iterdir()}
     files = {name: File(path.stat().st_size, name) for name, path in paths.items()}
-    return Bundle(work, Manifest(entries[0], entries[1] if draft else None, (), SamplingDefaults(), files))
+    manifest = Manifest(entry, drafts[0][0] if drafts else None, (), SamplingDefaults(), files, head=head)
+    return Bundle(work, manifest)
 
 
 def _folder(work: Path, model: Model) -> Path:
