@@ -53,10 +53,6 @@ class HostStream:
     def copy(self, destination, source, size, direction):
         ctypes.memmove(destination, source, size)
 
-    def copy_strided(self, destination, source, size, stride, count):
-        for offset in range(0, count * stride, stride):
-            ctypes.memmove(destination + offset, source + offset, size)
-
     def copy_2d(self, destination, destination_pitch, source, source_pitch, width, height, direction):
         assert width <= min(destination_pitch, source_pitch)
         for row in range(height):
@@ -69,6 +65,31 @@ class HostStream:
     def select(self): ...
     def synchronize(self): ...
     def close(self): ...
+
+
+class LateStream(HostStream):
+    """Like a GPU, it is behind the host: nothing that is enqueued happens before the stream is waited for."""
+
+    def __init__(self, device_id):
+        super().__init__(device_id)
+        self.waits, self._queue = 0, []
+        for name in ("clear", "copy", "copy_2d"):
+            setattr(self, name, self._late(getattr(self, name)))
+
+    def capture(self, enqueue):
+        return self._late(super().capture(enqueue))
+
+    def synchronize(self):
+        self.waits += 1
+        self.catch_up()
+
+    def catch_up(self):
+        queue, self._queue = self._queue, []
+        for function, arguments in queue:
+            function(*arguments)
+
+    def _late(self, function):
+        return lambda *arguments: self._queue.append((function, arguments))
 
 
 class Contrib(OpRun):

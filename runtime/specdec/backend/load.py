@@ -22,7 +22,7 @@ from specdec.backend.layouts.optimum import OptimumLayout, updates_in_place
 from specdec.backend.layouts.paged_attention import PagedAttentionLayout
 from specdec.backend.layouts.slots import AddressedSlots, OpaqueSlots, Slots
 from specdec.backend.probe import settle_padding
-from specdec.backend.providers import Provider, nvidia, pick_variant
+from specdec.backend.providers import Provider, cuda_operators, nvidia, pick_variant
 from specdec.backend.runner import ModelRunner
 from specdec.backend.session import check_device, model_name, open_session, translate
 from specdec.backend.settings import LoadSettings, Role
@@ -31,6 +31,7 @@ from specdec.backend.states.hidden import HeadInputs, HiddenStateCache
 from specdec.backend.states.recurrent import RecurrentStates
 from specdec.bundle import PAGED_GRAPH, PAGED_HEAD_GRAPH, Bundle, ModelEntry, Variant
 from specdec.bundle.outline import read_outline
+from specdec.errors import ProviderError
 from specdec.model import Head
 
 logger = logging.getLogger(__name__)
@@ -49,14 +50,14 @@ def load_decoder(
     variant = pick_variant(entry, provider)
     check_device(provider, settings.device_id, variant)
     bundle.check_hashes(bundle.files_of(variant), settings.cache_folder)
-    model = _Loader(bundle, entry, variant, provider, settings, role).load()
+    loader = _Loader(bundle, entry, variant, provider, settings, role)
+    model = loader.load()
     with _closed_on_failure(model):
         if variant.kind == "stock":  # a probe of a graph that cannot verify would only hide the cause
             model.warm_up()
         # A draft's rounding changes only how many draft tokens are accepted, never the text.
         if settings.reproducible is not False and role == "target":
-            settle_padding(model, bundle.files_of(variant), settings)
-            _report_padding(model, settings)
+            _settle_rounding(model, loader)
         if variant.kind != "stock":
             model.warm_up()
     return model
@@ -119,6 +120,7 @@ class _Loader:
         self.capture = (
             self.settings.graph_capture
             and self.causal
+            and not self.outline.waits_for_device
             and bool(self.provider.captured_widths)
             and self.variant.kind == self.provider.captured_kind
         )
@@ -239,7 +241,16 @@ def _closed_on_failure(model: ModelRunner) -> Iterator[None]:
         raise
 
 
-def _report_padding(model: ModelRunner, settings: LoadSettings) -> None:
+def _settle_rounding(model: ModelRunner, loader: _Loader) -> None:
+    """Make the target's scores repeat to the bit, where that can be done, and otherwise say so."""
+    settings = loader.settings
+    cause = None
+    if model.provider.device == "cuda":
+        cause = cuda_operators.why_not_reproducible(loader.outline, nvidia.gpus()[settings.device_id])
+    if cause and settings.reproducible:
+        raise ProviderError(f"The {model.name} cannot run with reproducible=True: {cause}")
+    if not cause:
+        settle_padding(model, loader.bundle.files_of(loader.variant), settings)
     if model.reproducible:
         logger.debug("The %s gives the same scores with %s.", model.name, model.padding)
     elif settings.forces_same_text(model.provider.on_host):

@@ -1,15 +1,19 @@
 """How many sequences and tokens the KV caches hold, given the memory that they may take."""
 
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from specdec import backend
 from specdec.backend.devices.cuda_stream import free_memory
 from specdec.backend.load import paged_graph
+from specdec.backend.providers import nvidia
+from specdec.backend.scratch import scratch_bytes
 from specdec.backend.session import check_device
 from specdec.bundle import BLOCK_SIZE, MAX_STEP, Bundle, ModelEntry
-from specdec.bundle.outline import read_outline
+from specdec.bundle.outline import Outline, read_outline
 from specdec.errors import InvalidRequest
 from specdec.settings import EngineSettings
 
@@ -28,8 +32,6 @@ SNAPSHOT_SHARE = 1 / 8
 """Of the memory for the caches, the most that a hybrid's snapshots take."""
 MAX_SNAPSHOTS = 512
 
-_FIXED_SCRATCH = 192 << 20  # cuBLAS's workspace, the kernels' code and the captured graphs
-_LOGIT_COPIES = 5  # the logits, and the steps from them to the softmax denominator
 _SPARE_BLOCKS = 2  # of a paged cache: the scratch block, and one for a copy on write
 
 Placed = Sequence[tuple[ModelEntry, backend.Provider]]
@@ -88,16 +90,28 @@ def footprint(
 ) -> int:
     """The memory that a model takes beside its cache."""
     variant = backend.pick_variant(entry, provider)
-    outline = read_outline(bundle.path(variant.graph))
+    outline = _outline(bundle.path(variant.graph), bundle.manifest.files[variant.graph].sha256)
     weights = outline.weight_bytes or sum(file.size for file in bundle.files_of(variant).values())
     if provider.device != "cuda":
         return weights
-    positions, slots = settings.max_logits(settings.paged_cache), settings.slots
-    scratch = _FIXED_SCRATCH + weights // 100 + _LOGIT_COPIES * 4 * positions * entry.vocab_size
-    if state := variant.cache.state:  # each layer's rows, in 16 bits, may be held until the pass ends
-        scratch += 2 * state.layers * (MAX_STEP + slots * state.history) * state.channels
-    # A quantised weight is repacked at load, or expanded to 16 bits in a wide pass.
-    return weights + scratch + 2 * outline.largest_quantised
+    paged = paged_graph(bundle, variant, provider, settings) is not None
+    return weights + scratch_bytes(
+        outline,
+        entry,
+        variant,
+        provider_name=provider.name,
+        paged=paged,
+        capability=nvidia.gpus()[settings.device_id].version,
+        slots=settings.slots,
+        capacity=settings.capacity_of(entry),
+        num_logits=settings.max_logits(paged),
+    )
+
+
+@functools.lru_cache(maxsize=2)
+def _outline(path: Path, sha256: str) -> Outline:
+    """Sizing tries many sizes for the same two graphs."""
+    return read_outline(path)
 
 
 def _beside_states(
