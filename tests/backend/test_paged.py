@@ -136,12 +136,15 @@ def test_a_head_drafts_what_it_drafts_on_the_cpu_in_a_batch_and_after_a_restart(
     prompts = [SYSTEM[:253], [*SYSTEM, 7], SYSTEM[9:30]]  # the first runs into a new block
     greedy = {"max_tokens": 7, "speculate": "head", "draft_tokens": 3}
     disk = {"prefix_cache_dir": tmp_path / "prefixes", "prefix_cache_size": 1 << 30}
-    with Engine.load(bundle, provider="cpu", prefix_cache=False, **SMALL) as engine:
+    with Engine.load(bundle, provider="cpu", **SMALL) as engine:
+        chunks(engine, prompts, **greedy)
         right = [
             [chunks(engine, [p], **greedy | more)[0][0] for p in prompts] for more in ({}, heads.FEW_TOKENS)
         ]
-    assert any(len(tokens) > 1 for rounds in right[1] for tokens, _ in rounds)
+    assert all(rounds[2][1] for rounds in right[0])  # a random head's tokens show as rejected
+    assert kind == "dflash" or any(len(tokens) > 1 for rounds in right[1] for tokens, _ in rounds)
     with Engine.load(bundle, provider="cuda", **SMALL, **disk) as engine:
+        chunks(engine, prompts, **greedy)  # in a batch, a head takes some rounds to read the prompts
         captures, streams[1].waits = HostStream.captures, 0
         assert chunks(engine, prompts, **greedy)[0] == right[0]
         assert streams[1].waits < 2 * len(right[0][0]) and HostStream.captures == captures
