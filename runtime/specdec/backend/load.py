@@ -52,7 +52,8 @@ def load_decoder(
     bundle.check_hashes(bundle.files_of(variant), settings.cache_folder)
     loader = _Loader(bundle, entry, variant, provider, settings, role)
     model = loader.load()
-    with _closed_on_failure(model):
+
+    def first_passes() -> None:
         if variant.kind == "stock":  # a probe of a graph that cannot verify would only hide the cause
             model.warm_up()
         # A draft's rounding changes only how many draft tokens are accepted, never the text.
@@ -60,6 +61,9 @@ def load_decoder(
             _settle_rounding(model, loader)
         if variant.kind != "stock":
             model.warm_up()
+
+    with _closed_on_failure(model):
+        model.prepare(first_passes)
     return model
 
 
@@ -79,7 +83,7 @@ def load_head(bundle: Bundle, target: ModelRunner, settings: LoadSettings) -> tu
     model = _Loader(bundle, entry.model, variant, target.provider, settings, "head", hidden_states).load()
     model.vocab_size = target.vocab_size * (2 if entry.block else 1)  # what it reads, not what it scores
     with _closed_on_failure(model):
-        model.warm_up()
+        model.prepare(model.warm_up)
     return model, Head(
         model, hidden_states.keep, entry.block, entry.guesses, entry.mask_token, target.vocab_size
     )

@@ -5,7 +5,7 @@ add what a hybrid or a head needs. The device launches the pass, and gives score
 they are read.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from specdec.backend.devices.base import Device
@@ -85,6 +85,17 @@ class ModelRunner:
         # A recurrent state cannot branch.
         self.takes_alternatives = layout.takes_alternatives and not self.recurrent_states
 
+    def prepare(self, first_passes: Callable[[], None]) -> None:
+        """Run the passes that choose kernels and capture graphs.
+
+        ONNX Runtime keeps cuDNN's plans with the thread that made them, and a captured graph goes on using
+        them. The caller's thread may end, so on CUDA these passes run on one that lives until `close`.
+        """
+        if self.provider.own_stream:
+            self._own_thread().submit(first_passes).result()
+        else:
+            first_passes()
+
     def warm_up(self) -> None:
         """Do now what the first pass of each shape would do later. It comes after `set_padding`."""
 
@@ -99,13 +110,12 @@ class ModelRunner:
     def forward(self, batch: ForwardBatch, background: bool = False) -> PendingScores:
         self._check(batch)
         if background and not self.provider.own_stream:
-            self._side_thread = self._side_thread or SideThread()
-            return self._side_thread.submit(lambda: self.forward(batch).wait())
+            return _InFlight(self, self._own_thread().submit(lambda: self.forward(batch).wait()).result)
         try:
             pending = self._launch(self.layout.shape_of(batch), batch)
         except Exception as error:
             raise translate(error, self.name, self.provider) from error
-        return _InFlight(self, pending) if pending.in_flight else pending
+        return _InFlight(self, pending.wait) if pending.in_flight else pending
 
     def close(self) -> None:
         """Free the weights and the cache now. Bindings go first: they point into both."""
@@ -119,6 +129,10 @@ class ModelRunner:
         self.states = ()
         self.layout.close()
         self._device.close()
+
+    def _own_thread(self) -> SideThread:
+        self._side_thread = self._side_thread or SideThread()
+        return self._side_thread
 
     def _launch(self, shape: PassShape, batch: ForwardBatch) -> PendingScores:
         step = self._step_for(shape, batch)
@@ -180,16 +194,16 @@ class ModelRunner:
 
 
 class _InFlight:
-    """A device reports a failed pass only when it is waited for."""
+    """A pass on a GPU or on another thread, which reports a failure only when it is waited for."""
 
     in_flight = True
 
-    def __init__(self, runner: ModelRunner, pending: PendingScores) -> None:
+    def __init__(self, runner: ModelRunner, wait: Callable[[], Scores]) -> None:
         self._runner = runner
-        self._pending = pending
+        self._wait = wait
 
     def wait(self) -> Scores:
         try:
-            return self._pending.wait()
+            return self._wait()
         except Exception as error:
             raise translate(error, self._runner.name, self._runner.provider) from error

@@ -69,6 +69,8 @@ class ContiguousLayout(RaggedLayout):
         self._capacity = settings.capacity_of(entry)
         self._reads_in_steps = "key_positions" in inputs
         self._has_experts = entry.expert_share is not None
+        # Older exports sum the softmax denominator of a lone position with atomic adds, in any order.
+        self._least_logits = 2 if provider.name == "cuda" and settings.reproducible is not False else 1
         # A captured graph freezes the total length if the host reads it, so there it is the loosest bound.
         frozen = not provider.on_host and provider.ragged and "query_seqlens" in inputs
         self.least_total_length = self._capacity if frozen else 0
@@ -88,6 +90,7 @@ class ContiguousLayout(RaggedLayout):
         captured = len(widths) == 1 and tokens in self.captured_widths and keys <= CAPTURED_KEYS[-1]
         # A captured pass scores all its tokens, so that one graph serves for each number of them.
         num_logits = tokens if captured else self._padded_logits[len(batch.logit_indices) or 1]
+        num_logits = max(num_logits, self._least_logits)
         span = self.slots.span(min(batch.slots), max(batch.slots))
         return Shape(span, self.slots.sides[batch.slots[0]], tokens, max(widths), num_logits, keys, captured)
 
@@ -105,7 +108,7 @@ class ContiguousLayout(RaggedLayout):
         widest = min(self.max_batch_tokens, self.context_length)
         batches = [self.scratch_batch(0, 0, widest, min(widest, self.max_logits))]
         if self._has_experts:  # their kernels are tuned for each power of two when it first comes
-            batches += [self.scratch_batch(0, 0, 1 << n, 1) for n in range(widest.bit_length())]
+            batches += [self.scratch_batch(0, 0, 1 << n, 1) for n in reversed(range(widest.bit_length()))]
         starts = [0, min(CAPTURED_KEYS[0], self.context_length - 1)] if self._reads_in_steps else [0]
         for slot, start, width in itertools.product(range(self.slots.count), starts, self.captured_widths):
             # The cache holds zeros, which serve as a past.
