@@ -21,7 +21,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 _LOOP = [
-    f"tests/core/test_{name}.py" for name in ("memory", "round", "scheduler", "stateful", "alternatives")
+    f"tests/core/test_{name}.py"
+    for name in ("memory", "prefixes", "round", "scheduler", "stateful", "alternatives")
 ]
 MODULES = {
     "sampling.acceptance": ["tests/sampling", "tests/core/test_exactness.py"],
@@ -29,6 +30,8 @@ MODULES = {
     "core.commit": _LOOP,
     "core.kv_cache_manager": _LOOP,
     "core.scheduler": _LOOP,
+    "kv_cache.block_pool": _LOOP,
+    "kv_cache.prefix_cache": [*_LOOP, "tests/core/test_disk.py", "tests/core/test_recurrent.py"],
 }
 """Each with the tests that should notice a change in it."""
 SECONDS = 60
