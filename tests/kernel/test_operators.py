@@ -137,6 +137,18 @@ ATTENTION = Node(
     },
     {"heads": 4, "scale": 0.4},
 )
+# The same pass over a pool of 8 blocks. The idle sequence's entries and the unused last one are never read.
+BLOCK = 64
+PAGED_ATTENTION = replace(
+    ATTENTION,
+    inputs=ATTENTION.inputs
+    | {
+        "keys": normal(1, 2, 8 * BLOCK, 16, dtype=np.float16),
+        "cached_values": normal(1, 2, 8 * BLOCK, 16, dtype=np.float16),
+        "sinks": normal(4),
+        "table": ints([[6, 1, 2], [-1, -1, -1], [7, 4, 99]]),
+    },
+)
 
 
 def layer_norm(x):
@@ -260,7 +272,27 @@ def test_an_alternative_gets_the_bits_of_a_token_in_its_place_and_leaves_no_trac
         np.testing.assert_array_equal(result, node.changed(qkv=in_place).run()[0][row])
 
 
-def test_an_overflowing_guess_leaves_the_tokens_before_it_alone():
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("options", [{}, {"window": 70}, {"chunk": 50}, {"bidirectional": 1}], ids=str)
+def test_a_block_table_gives_the_bits_of_a_contiguous_cache(dtype, options):
+    used = [(0, 0, 6), (0, 1, 1), (0, 2, 2), (2, 0, 7), (2, 1, 4)]  # the sequence, its index, the block
+
+    def pool(cache):
+        blocks = np.full((1, 2, 8, BLOCK, 16), np.nan, dtype)
+        for slot, index, block in used:
+            blocks[0, :, block] = cache[slot, :, index * BLOCK : (index + 1) * BLOCK]
+        return blocks.reshape(1, 2, 8 * BLOCK, 16)
+
+    caches = {name: normal(3, 2, 3 * BLOCK, 16, dtype=dtype) for name in ("keys", "cached_values")}
+    y, *presents = ATTENTION.changed(**caches, **options).run()
+    pools = {name: pool(cache) for name, cache in caches.items()}
+    paged = PAGED_ATTENTION.changed(**pools, **options, sinks=None).run()
+    assert np.isfinite(y).all()
+    for found, expected in zip(paged, [y, *map(pool, presents)], strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_an_overflowing_draft_token_leaves_the_tokens_before_it_alone():
     qkv = ATTENTION.inputs["qkv"].copy()
     qkv[[1, 151]] = 1e30
     clean, spoiled = ATTENTION.run()[0], ATTENTION.changed(qkv=qkv).run()[0]
@@ -327,6 +359,16 @@ def test_one_bad_logit_makes_the_denominator_nan(poison, position):
         (ATTENTION, {"gather": ints(range(151))}, "cells do not fit"),
         (ATTENTION, {"gather": ints(range(152))}, "do not name each other"),
         (ATTENTION, {"spread": ints([[152] * 150] * 3)}, "out of range"),
+        (PAGED_ATTENTION, {"table": ints([[6, 1, 8], [0, 0, 0], [7, 4, 0]])}, "block is out of range"),
+        (PAGED_ATTENTION, {"table": ints([[6, 1, 2], [0, 0, 0], [-1, 4, 0]])}, "block is out of range"),
+        (PAGED_ATTENTION, {"table": ints([[6, 1], [0, 0], [7, 4]])}, "row does not fit the cache"),
+        (PAGED_ATTENTION, {"table": ints([[6, 1, 2], [7, 4, 0]])}, "lengths do not fit"),
+        (PAGED_ATTENTION, {"table": ints([6, 1, 2])}, "block table does not fit"),
+        (
+            PAGED_ATTENTION,
+            {name: ATTENTION.inputs[name] for name in ("keys", "cached_values")},
+            "block table does not fit",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -351,11 +393,13 @@ def damaged(value, chance):
 
 @pytest.mark.filterwarnings("ignore:.*encountered in cast")
 @pytest.mark.parametrize(
-    "node", [LINEAR, EMBEDDING, NORMALIZE, LOGITS, ATTENTION, EXPERTS], ids=lambda node: node.kind
+    "node",
+    [LINEAR, EMBEDDING, NORMALIZE, LOGITS, ATTENTION, pytest.param(PAGED_ATTENTION, id="paged"), EXPERTS],
+    ids=lambda node: node.kind,
 )
 def test_random_damage_ends_in_a_result_or_an_error(node):
     chance, parts, results = random.Random(0), node.inputs | node.attributes, 0
-    parts |= {"window": 9} if node is ATTENTION else {}
+    parts |= {"window": 9} if node.kind == "Attention" else {}
     parts |= {"choice_bias": normal(5)} if node is EXPERTS else {}
     for _ in range(200):
         changes = {
