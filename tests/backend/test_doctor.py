@@ -2,16 +2,17 @@
 
 import json
 import shutil
+from array import array
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from backend.support import altered, provider
-from specdec.backend import Decoder, probe
-from specdec.backend.padding import Padding
+from specdec.backend import ModelRunner, probe
 from specdec.backend.providers import nvidia
 from specdec.cli.main import main
+from specdec.model import Finished
 
 
 def doctor(*arguments):
@@ -82,38 +83,47 @@ def test_a_damaged_reference(tiny_bundle, tmp_path, arrays):
 
 
 def test_candidates_that_do_not_fit_the_logits(tiny_bundle, monkeypatch):
-    forward = Decoder.forward
+    forward = ModelRunner.forward
 
-    def shifted(model, rows):
-        scores = forward(model, rows)
-        return scores._replace(top_ids=np.roll(scores.top_ids, 1, axis=1))
+    def shifted(model, batch, background=False):
+        scores = forward(model, batch).wait()
+        return Finished(scores._replace(top_ids=np.roll(scores.top_ids, 1, axis=1)))
 
-    monkeypatch.setattr(Decoder, "forward", shifted)
+    monkeypatch.setattr(ModelRunner, "forward", shifted)
     assert "top candidates" in failures(tiny_bundle)["error"]
 
 
 def test_text_that_speculation_changes(tiny_bundle, monkeypatch):
-    forward = Decoder.forward
+    forward = ModelRunner.forward
 
-    def wrong_when_verifying(model, rows):
-        if len(rows) == 1 and rows[0].num_logits == 5 and rows[0].temperature == 1 and rows[0].start < 48:
-            rows = [rows[0]._replace(tokens=[7] * len(rows[0].tokens))]
-        return forward(model, rows)
+    def wrong_when_verifying(model, batch, background=False):
+        if len(batch.slots) == 1 and list(batch.inverse_temperatures) == [1] * 5 and batch.positions[0] < 48:
+            batch = batch._replace(tokens=array("i", [7] * len(batch.tokens)))
+        return forward(model, batch, background)
 
-    monkeypatch.setattr(Decoder, "forward", wrong_when_verifying)
+    monkeypatch.setattr(ModelRunner, "forward", wrong_when_verifying)
     assert "same tokens" in failures(tiny_bundle)
 
 
 def test_rounding_that_differs_is_only_a_warning(tiny_bundle, tmp_path, monkeypatch):
-    if doctor(tiny_bundle, "--threads=1")[1]["target widths"]["data"]["padding"] == str(Padding()):
-        pytest.skip("all widths round alike on this processor")
-    monkeypatch.setattr(probe, "find_padding", lambda model: None)
+    forward = ModelRunner.forward
+
+    def rounds_by_width(model, batch, background=False):
+        scores = forward(model, batch).wait()
+        error = np.float32(1e-6 * len(batch.tokens))
+        return Finished(
+            scores._replace(top_logits=scores.top_logits + error, logits=lambda i: scores.logits(i) + error)
+        )
+
+    monkeypatch.setenv("SPECDEC_KERNEL", "off")  # the kernel is trusted without a probe
+    monkeypatch.setattr(ModelRunner, "forward", rounds_by_width)
     code, findings = doctor(tiny_bundle, "--threads=1", "--cache-dir", tmp_path)
     assert (code, findings["target widths"]["status"]) == (0, "warning")
     assert findings["same tokens"]["data"]["reproducible"] is False
 
 
 def test_warmup_leaves_nothing_for_the_next_load_to_do(tiny_bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPECDEC_KERNEL", "off")  # the kernel needs no probe
     arguments = [str(tiny_bundle), "--cache-dir", str(tmp_path), "--max-context=64"]
     result = CliRunner().invoke(main, ["warmup", *arguments])
     assert (result.exit_code, result.stdout) == (0, "")
