@@ -11,7 +11,7 @@ import numpy as np
 import tiny
 from specdec.backend import LoadSettings, choose_provider, load_decoder
 from specdec.bundle import Bundle
-from specdec.model import Model, Row
+from specdec.kv_cache import Scorer, SequenceInput
 
 _TEXT = "A small boat crossed the river at night, and nobody on the bank saw it come or go. " * 4
 
@@ -23,28 +23,29 @@ def text_ids(length: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def decoder(folder: Path, graph: str = "cpu", *, slots: int = 1) -> Iterator[Model]:
+def decoder(folder: Path, graph: str = "cpu", *, slots: int = 1) -> Iterator[Scorer]:
     """The target's graph for the provider `graph`, run on the CPU."""
     bundle = Bundle.open(folder)
     variants = tuple(v for v in bundle.manifest.target.variants if v.provider == graph)
     entry = dataclasses.replace(bundle.manifest.target, variants=variants)
     settings = LoadSettings(threads=1, reproducible=False, slots=slots)
     with contextlib.closing(load_decoder(bundle, entry, choose_provider("cpu"), settings, "target")) as model:
-        yield model
+        yield Scorer(model)
 
 
-def scores(model: Model, *rows: Row) -> np.ndarray:
-    result = model.forward(rows)
-    return np.array([np.array(result.logits(i)) for i in range(sum(row.num_logits for row in rows))])
+def scores(scorer: Scorer, *inputs: SequenceInput) -> np.ndarray:
+    result = scorer.forward(inputs)
+    return np.array([np.array(result.logits(i)) for i in range(sum(item.num_logits for item in inputs))])
 
 
-def drive(model: Model, ids: Sequence[int]) -> np.ndarray:
+def drive(scorer: Scorer, ids: Sequence[int]) -> np.ndarray:
     """The logits of every position, from a prefill, a single step, a wide step and a rollback."""
     cut = len(ids) - 12
-    prefill = scores(model, Row(0, 0, ids[:cut], cut))
-    single = scores(model, Row(0, cut, ids[cut : cut + 1], 1))
-    wide = scores(model, Row(0, cut + 1, [*ids[cut + 1 : cut + 4], *ids[:5]], 8))  # five wrong guesses
-    rest = scores(model, Row(0, cut + 4, ids[cut + 4 :], 8))
+    prefill = scores(scorer, SequenceInput(0, 0, ids[:cut], cut))
+    single = scores(scorer, SequenceInput(0, cut, ids[cut : cut + 1], 1))
+    draft = [*ids[cut + 1 : cut + 4], *ids[:5]]  # its last five tokens are wrong
+    wide = scores(scorer, SequenceInput(0, cut + 1, draft, 8))
+    rest = scores(scorer, SequenceInput(0, cut + 4, ids[cut + 4 :], 8))
     return np.concatenate([prefill, single, wide[:3], rest])
 
 

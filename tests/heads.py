@@ -1,4 +1,4 @@
-"""Small random heads in their authors' layouts, and a record of what a head guesses inside the engine."""
+"""Small random heads in their authors' layouts, and a record of what a head drafts inside the engine."""
 
 import json
 from typing import NamedTuple
@@ -112,26 +112,34 @@ def add_tensors(folder, tensors):
 
 
 class Heard(NamedTuple):
-    """One scored row of a head."""
+    """What one pass of a head scored for one sequence."""
 
     text: list[int]
-    guesses: list[int]
+    drafted: list[int]
     logits: np.ndarray
     best: list[int]
 
 
 def listen(monkeypatch):
-    """From now on a head drafts three guesses and every alternative, whatever they cost. Returns its rows."""
-    heard, draft = [], HeadDrafter._draft
+    """From now on a head drafts three tokens and every alternative, whatever they cost. Returns a record."""
+    heard = []
+    run = HeadDrafter.run
 
-    def record(self, sequence, scores, positions):
-        if positions:
-            guesses = self._cache.tokens[self._slots[sequence]][len(sequence.tokens) - 1 :]
-            logits = np.array([scores.logits(index) for index in positions])
-            heard.append(Heard(list(sequence.tokens), guesses, logits, scores.top_ids[positions, 0].tolist()))
-        return draft(self, sequence, scores, positions)
+    def record(self, inputs, *arguments):
+        (scores,) = run(self, inputs, *arguments)
+        sequences = {state.table.slot: sequence for sequence, state in self._states.items()}
+        first = 0
+        for item in inputs:
+            positions = range(first, first + item.num_logits)
+            first = positions.stop
+            if positions:
+                text = list(sequences[item.slot].tokens)
+                drafted = self.cache.tables[item.slot].tokens[len(text) - 1 :]
+                logits = np.array([scores.logits(index) for index in positions])
+                heard.append(Heard(text, drafted, logits, scores.top_ids[positions, 0].tolist()))
+        return [scores]
 
-    monkeypatch.setattr(HeadDrafter, "_draft", record)
+    monkeypatch.setattr(HeadDrafter, "run", record)
     monkeypatch.setattr(Planner, "worth_asking", lambda self, questions: [True] * len(questions))
     monkeypatch.setattr(Planner, "worth_verifying", lambda self, stats, *_: stats.width < 4)
     monkeypatch.setattr(Planner, "add_alternatives", lambda self, chances: len(chances))

@@ -8,12 +8,13 @@ import pytest
 import tiny
 from backend.support import REHEARSAL, all_logits, expected_logits, load, provider
 from specdec import Engine
-from specdec.backend import PROVIDERS, runner
+from specdec.backend import PROVIDERS
+from specdec.backend.devices.opaque import OpaqueDevice
 from specdec.doctor import examine
-from specdec.model import Row
+from specdec.kv_cache import Scorer, SequenceInput
 
 PROMPT = list(range(10, 50))
-REDUCED = 64 * 4 + 64 * 4 + 4  # bytes for one position: ids, logits, mass
+REDUCED = 64 * 4 + 64 * 4 + 4  # bytes for one position: ids, logits, denominator
 
 
 @pytest.fixture(autouse=True)
@@ -49,24 +50,25 @@ def test_a_cpu_draft_beside_a_device_target(full_bundle):
 
 @pytest.mark.parametrize("graph", ["webgpu", "tensorrt"])
 def test_fp16(half_bundle, graph):
-    model = load(half_bundle, "webgpu", graph)
-    model.forward([Row(0, 0, [*PROMPT[:20], 1, 2, 3], 0)])
-    logits = all_logits(model.forward([Row(0, 20, PROMPT[20:25], 5)]))
+    scorer = Scorer(load(half_bundle, "webgpu", graph))
+    scorer.forward([SequenceInput(0, 0, [*PROMPT[:20], 1, 2, 3], 0)])
+    logits = all_logits(scorer.forward([SequenceInput(0, 20, PROMPT[20:25], 5)]))
     assert 0 < np.abs(logits - expected_logits(PROMPT[:25])[20:]).max() < 0.25
 
 
 def test_steps_are_captured_once_for_each_width_and_prefill_never(full_bundle, monkeypatch):
     model = load(full_bundle, "webgpu", "webgpu")
+    scorer = Scorer(model)
     ids, run = [], model.session.run_with_iobinding
 
     def spy(binding, options):
-        ids.append(int(options.get_run_config_entry(runner.GRAPH_ID)))
+        ids.append(int(options.get_run_config_entry("gpu_graph_id")))
         run(binding, options)
 
     monkeypatch.setattr(model.session, "run_with_iobinding", spy)
     start = 0
     for width in (20, 1, 6, 1, 8, 1):
-        scores = model.forward([Row(0, start, PROMPT[start : start + width], 1)])
+        scores = scorer.forward([SequenceInput(0, start, PROMPT[start : start + width], 1)])
         start += width
         np.testing.assert_allclose(scores.logits(0), expected_logits(PROMPT[:start])[-1], atol=2e-4)
     assert ids == [-1, 1, 2, 1, 2, 1]
@@ -74,29 +76,30 @@ def test_steps_are_captured_once_for_each_width_and_prefill_never(full_bundle, m
     assert model.session._sess.is_webgpu_graph_capture_enabled()
 
 
-def test_only_the_candidates_cross_the_bus_until_a_row_is_asked_for(full_bundle):
+def test_only_the_candidates_cross_the_bus_until_all_logits_are_asked_for(full_bundle):
     model = load(full_bundle, "webgpu", "webgpu")
+    scorer = Scorer(model)
     device = model.meter
-    model.forward([Row(0, 0, PROMPT[:20], 0)])
+    scorer.forward([SequenceInput(0, 0, PROMPT[:20], 0)])
     assert device.downloaded == 0
-    model.forward([Row(0, 20, PROMPT[20:25], 5)])
+    scorer.forward([SequenceInput(0, 20, PROMPT[20:25], 5)])
     device.uploaded = device.downloaded = 0
-    scores = model.forward([Row(0, 22, PROMPT[22:27], 5)])
+    scores = scorer.forward([SequenceInput(0, 22, PROMPT[22:27], 5)])
     assert (device.uploaded, device.downloaded) == (5 * 4 + 4 + 4, 5 * REDUCED)  # the ids, and two lengths
     scores.logits(0), scores.logits(4)
     assert device.downloaded == 5 * REDUCED + 5 * 4 * tiny.VOCAB_SIZE
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 0.7, "top_k": 20}])
-def test_a_round_never_fetches_a_whole_row(full_bundle, monkeypatch, sampling):
-    shapes, download = [], runner.Device.download
+def test_a_round_never_fetches_all_logits_of_a_position(full_bundle, monkeypatch, sampling):
+    shapes, download = [], OpaqueDevice.download
 
     def spy(device, value):
         shapes.append(value.shape())
         return download(device, value)
 
     with Engine.load(full_bundle, provider="webgpu", max_context=64, max_sequences=1) as engine:
-        monkeypatch.setattr(runner.Device, "download", spy)
+        monkeypatch.setattr(OpaqueDevice, "download", spy)
         stats = engine.generate(PROMPT, max_tokens=12, speculate="draft", draft_tokens=4, **sampling).stats
     assert {columns for _, columns in shapes} == {1, 64}
     # Five positions of the target and five of the draft, and the last chunk of each one's prefill.

@@ -8,47 +8,50 @@ import pytest
 
 from backend.support import load
 from specdec.backend import PROVIDERS, probe
+from specdec.backend.layouts.base import PagedStorage
+from specdec.backend.layouts.ragged import RULES, RaggedLayout
 from specdec.backend.padding import Padding
 from specdec.backend.providers import CAPTURED_WIDTHS
-from specdec.model import Row, Scores
+from specdec.kv_cache import Scorer, SequenceInput
+from specdec.model import ANY_LENGTH, Finished, Scores
 
 
 class Rounding:
-    """A model whose logits are off in the last bit whenever `quirk(widths, wanted)` differs."""
+    """A model whose logits are off in the last bit whenever `quirk(widths, num_logits)` differs."""
 
     vocab_size, context_length, slots, provider = 100, 100, 2, PROVIDERS["cpu"]
-    kernel = None
+    max_rollback = ANY_LENGTH
+    recurrent_states = None
 
-    def __init__(self, quirk, cache_dtype="float32"):
-        self.quirk, self.cache_dtype = quirk, cache_dtype
+    def __init__(self, quirk):
+        self.quirk = quirk
+        self.layout = RaggedLayout(self.provider, self.context_length, self.slots)
+        self.storage = PagedStorage(64, 256)
 
     def set_padding(self, padding):
-        self.padded, self.max_logits = padding, padding.widest(64)
-        self.max_width = padding.widest(256)
-        self.max_rows = 1 if padding.alone or padding.fixed else 2
+        self.padded = padding
+        self.max_logits = padding.widest(64)
+        self.max_batch_tokens = padding.widest(256)
+        self.max_batch_sequences = 1 if padding.alone or padding.fixed else 2
 
-    def forward(self, rows):
-        widths = [self.padded(len(row.tokens)) for row in rows]
-        error = 1e-15 * self.quirk(widths, self.padded(sum(row.num_logits for row in rows)))
-        ends = [(row.start + len(row.tokens), row.num_logits) for row in rows]
-        logits = np.array([[position, error] for end, n in ends for position in range(end - n, end)])
-        return Scores(None, None, np.ones(len(logits)), logits.__getitem__)
-
-    def release(self, slot):
-        pass
+    def forward(self, batch, background):
+        widths = [self.padded(length) for length in batch.lengths]
+        error = 1e-15 * self.quirk(widths, self.padded(len(batch.logit_indices)))
+        logits = np.array([[batch.positions[index], error] for index in batch.logit_indices])
+        return Finished(Scores(None, None, np.ones(len(logits)), logits.__getitem__))
 
 
 @pytest.mark.parametrize(
     ("quirk", "expected"),
     [
-        (lambda widths, wanted: 0, Padding()),
-        (lambda widths, wanted: 1 in widths, Padding(least=2)),
-        (lambda widths, wanted: wanted == 1, Padding(least=2)),
-        (lambda widths, wanted: sum(widths) % 2, Padding(multiple=2)),
-        (lambda widths, wanted: sum(widths) % 4, Padding(multiple=4)),
-        (lambda widths, wanted: len(widths) + (1 in widths), Padding(least=2, alone=True)),
-        (lambda widths, wanted: sum(widths), Padding(least=8, fixed=True)),
-        (lambda widths, wanted, calls=itertools.count(): next(calls), None),  # noqa: B008
+        (lambda widths, num_logits: 0, Padding()),
+        (lambda widths, num_logits: 1 in widths, Padding(least=2)),
+        (lambda widths, num_logits: num_logits == 1, Padding(least=2)),
+        (lambda widths, num_logits: sum(widths) % 2, Padding(multiple=2)),
+        (lambda widths, num_logits: sum(widths) % 4, Padding(multiple=4)),
+        (lambda widths, num_logits: len(widths) + (1 in widths), Padding(least=2, alone=True)),
+        (lambda widths, num_logits: sum(widths), Padding(least=8, fixed=True)),
+        (lambda widths, num_logits, calls=itertools.count(): next(calls), None),  # noqa: B008
     ],
 )
 def test_the_cheapest_rule_that_agrees_is_found(quirk, expected):
@@ -56,27 +59,36 @@ def test_the_cheapest_rule_that_agrees_is_found(quirk, expected):
 
 
 def test_by_default_a_device_takes_no_rule_that_costs_a_multiple():
-    assert probe.find_padding(Rounding(lambda widths, wanted: 1 in widths), insist=False) == Padding(least=2)
-    assert probe.find_padding(Rounding(lambda widths, wanted: sum(widths)), insist=False) is None
-    assert probe.find_padding(Rounding(lambda widths, wanted: len(widths)), insist=False) is None
+    assert probe.find_padding(Rounding(lambda widths, num_logits: 1 in widths), force=False) == Padding(
+        least=2
+    )
+    assert probe.find_padding(Rounding(lambda widths, num_logits: sum(widths)), force=False) is None
+    assert probe.find_padding(Rounding(lambda widths, num_logits: len(widths)), force=False) is None
 
 
 def test_on_cuda_a_kernel_that_only_long_contexts_take_is_met():
     class ByContext(Rounding):
         context_length, provider = 8192, PROVIDERS["cuda"]
 
-        def forward(self, rows):
-            self.quirk = lambda widths, _: rows[0].start > 4000 and 1 in widths
-            return super().forward(rows)
+        def forward(self, batch, background):
+            self.quirk = lambda widths, _: batch.positions[0] > 4000 and 1 in widths
+            return super().forward(batch, background)
 
     assert probe.find_padding(ByContext(None)) == Padding(least=2)
 
 
-def test_a_lone_token_is_not_trusted_where_an_fp16_cache_could_hide_its_rounding():
-    assert probe.find_padding(Rounding(lambda widths, wanted: 0, "float16")) == Padding(least=2)
+@pytest.mark.parametrize(("name", "least"), [("tiny_bundle", 1), ("tiny_int8_bundle", 2)])
+def test_a_lone_token_is_not_trusted_where_an_fp16_cache_could_hide_its_rounding(
+    request, monkeypatch, name, least
+):
+    folder = request.getfixturevalue(name)
+    monkeypatch.setenv("SPECDEC_KERNEL", "off")
+    model = Rounding(lambda widths, num_logits: 0)
+    model.layout = load(folder).layout
+    assert probe.find_padding(model) == Padding(least=least)
 
 
-@pytest.mark.parametrize("padding", [*probe.RULES, Padding(least=16, fixed=True)], ids=str)
+@pytest.mark.parametrize("padding", [*RULES, Padding(least=16, fixed=True)], ids=str)
 @pytest.mark.parametrize(("limit", "buckets"), [(256, ()), (28, CAPTURED_WIDTHS), (31, ())])
 def test_padded_widths_rise_obey_the_rule_and_fit(padding, limit, buckets):
     table = padding.table(limit, buckets)[1:]
@@ -88,15 +100,17 @@ def test_padded_widths_rise_obey_the_rule_and_fit(padding, limit, buckets):
 
 def prints(model, tokens, widths, neighbour=False):
     """Digests by position, for the last few positions of each pass."""
+    scorer = Scorer(model)
     start, found, turns = 0, {}, itertools.cycle(widths)
-    while piece := tokens[start : start + min(next(turns), model.max_width)]:
-        rows = [Row(0, start, piece, min(len(piece), 8), 0.7)]
-        if neighbour and model.max_rows > 1 and len(piece) < 200:
-            rows.append(Row(2, 0, tokens[: 1 + start % 5], 0))
+    while piece := tokens[start : start + min(next(turns), model.max_batch_tokens)]:
+        inputs = [SequenceInput(0, start, piece, min(len(piece), 8), 0.7)]
+        if neighbour and model.max_batch_sequences > 1 and len(piece) < 200:
+            inputs.append(SequenceInput(2, 0, tokens[: 1 + start % 5], 0))
         start += len(piece)
         found |= zip(
-            range(start - rows[0].num_logits, start), probe.digests(model.forward(rows)), strict=True
+            range(start - inputs[0].num_logits, start), probe.digests(scorer.forward(inputs)), strict=True
         )
+    scorer.clear()
     return found
 
 

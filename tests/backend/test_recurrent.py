@@ -1,4 +1,4 @@
-"""A hybrid's decoder under any order of passes, rollbacks, snapshots and copies, on each of its graphs."""
+"""A hybrid under any order of passes, rollbacks, snapshots and reused prefixes, on each of its graphs."""
 
 import contextlib
 import dataclasses
@@ -10,43 +10,59 @@ import pytest
 import exported
 import hybrids
 from backend import host_cuda
-from backend.support import needs_gpu_wheel
+from backend.support import all_logits, needs_gpu_wheel
 from backend.test_gpu_wheel import on_null_driver
 from specdec.backend import PROVIDERS, LoadSettings, load, load_decoder
 from specdec.backend.padding import Padding
 from specdec.bundle import Bundle
 from specdec.errors import BundleError
-from specdec.model import Row
+from specdec.kv_cache import ModelCache, Scorer, SequenceInput
 
 SETTINGS = LoadSettings(threads=1, reproducible=False, slots=3, snapshots=2)
 
 
-def opened(folder, provider="cpu"):
+def opened(folder, provider="cpu", **changes):
     bundle = Bundle.open(folder)
-    model = load_decoder(bundle, bundle.manifest.target, PROVIDERS[provider], SETTINGS, "target")
+    settings = dataclasses.replace(SETTINGS, **changes)
+    model = load_decoder(bundle, bundle.manifest.target, PROVIDERS[provider], settings, "target")
     return contextlib.closing(model)
 
 
 def wander(model, passes=25):
-    """(text, the logits of its last tokens) for each row of some random passes."""
-    chance, texts = random.Random(0), [[], [], []]
+    """(text, the logits of its last tokens) for each sequence of some random passes."""
+    rng = random.Random(0)
+    cache = ModelCache(model)
+    texts = {cache.open(None, []).slot: [] for _ in range(3)}
+
+    def catch_up(slot, length):
+        """A state that cannot go back so far reads its text again."""
+        table = cache.tables[slot]
+        start = cache.resume_point(table, min(length, len(table.tokens)))
+        for first in range(start, length, 100):
+            cache.forward(
+                [SequenceInput(slot, first, texts[slot][first : min(first + 100, length)], 0)]
+            ).wait()
+
     for _ in range(passes):
-        rows = []
-        for slot in chance.sample(range(3), chance.randint(1, 3)):
-            start = max(0, len(texts[slot]) - chance.choice([0, 0, 0, 1, 4, 15, 25]))
-            tokens = [chance.randrange(512) for _ in range(chance.choice([1, 1, 3, 16, 23]))]
-            rows.append(Row(slot, start, tokens, min(len(tokens), 17)))
+        inputs = []
+        for slot in rng.sample(range(3), rng.randint(1, 3)):
+            start = max(0, len(texts[slot]) - rng.choice([0, 0, 0, 1, 4, 15, 25]))
+            tokens = [rng.randrange(512) for _ in range(rng.choice([1, 1, 3, 16, 23]))]
+            catch_up(slot, start)
+            settled = rng.choice([0, 0, start + 1, start + 5])
+            inputs.append(SequenceInput(slot, start, tokens, min(len(tokens), 17), settled=settled))
             texts[slot] = texts[slot][:start] + tokens
-            if chance.random() < 0.5:
-                model.settle(slot, start + chance.choice([1, 5]))
-        logits = np.split(exported.scores(model, *rows), np.cumsum([row.num_logits for row in rows]))
-        yield from ((texts[row.slot], own) for row, own in zip(rows, logits, strict=False))
-        source, destination = chance.sample(range(3), 2)
-        if chance.random() < 0.4:
-            model.snapshot(source)
-        if chance.random() < 0.2:
-            texts[destination] = texts[source][: chance.choice([-3, -20, None])]
-            assert model.copy_prefix(source, destination, len(texts[destination]))
+            if rng.random() < 0.4:
+                cache.expect_resume(cache.tables[slot], len(texts[slot]))
+        logits = all_logits(cache.forward(inputs).wait())
+        parts = np.split(logits, np.cumsum([item.num_logits for item in inputs]))
+        yield from ((texts[item.slot], own) for item, own in zip(inputs, parts, strict=False))
+        source, destination = rng.sample(range(3), 2)
+        if rng.random() < 0.2:
+            cache.commit(cache.tables[source], len(cache.tables[source].tokens), partial=True)
+            cache.close(cache.tables[destination], 0)
+            texts[destination] = texts[source][: rng.choice([-3, -20, None])]
+            cache.open(None, [*texts[destination], 0])
 
 
 def worst_error(model, family):
@@ -71,8 +87,9 @@ def test_quantised_logits_have_the_same_bits_on_any_path_and_variant(tmp_path_fa
         seen = list(wander(model, 10))
     monkeypatch.setenv("SPECDEC_KERNEL", "reference")
     with opened(folder) as model:
+        scorer = Scorer(model)
         for text, logits in seen:
-            assert (exported.scores(model, Row(0, 0, text, len(logits))) == logits).all()
+            assert (exported.scores(scorer, SequenceInput(0, 0, text, len(logits))) == logits).all()
 
 
 @hybrids.each_family
@@ -82,8 +99,8 @@ def test_the_cuda_graph_with_captured_shapes_over_a_stream_in_host_memory(
     folder = hybrids.bundle(tmp_path_factory, family, "cuda", "fp16")
     host_cuda.pretend_a_gpu(monkeypatch)
     monkeypatch.setattr(load, "open_session", host_cuda.on_the_cpu)
-    with opened(folder, "cuda") as model:
-        assert model.captured_widths and worst_error(model, family) < 0.3
+    with opened(folder, "cuda", paged_cache=False) as model:
+        assert model.layout.captured_widths and worst_error(model, family) < 0.3
 
 
 def test_a_state_that_does_not_fit_the_graph_is_refused(tmp_path_factory):

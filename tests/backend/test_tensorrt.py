@@ -15,7 +15,7 @@ from backend.host_cuda import HostEngine, HostStream, pretend_a_gpu
 from backend.support import altered
 from specdec import Engine
 from specdec.backend import PROVIDERS, LoadSettings, pick_variant, session
-from specdec.backend.cuda import engine as engine_module
+from specdec.backend.devices import tensorrt as engine_module
 from specdec.backend.providers import engine_cache as cache_module
 from specdec.backend.providers import nvidia
 from specdec.bundle import Bundle

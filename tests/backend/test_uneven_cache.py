@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from specdec.backend.cache import HostCache
+from specdec.backend.devices.host import HostMemory
+from specdec.backend.layouts.slots import AddressedSlots
 from specdec.bundle import (
     CacheLayer,
     CacheShape,
@@ -31,7 +32,7 @@ class Binding(dict):
 
 def test_a_sharing_layer_is_bound_to_the_earlier_layers_buffers():
     shape, bound = CacheShape(3, 2, 16, "float32", LAYERS), Binding()
-    HostCache(shape, slots=2, capacity=32, sides=1).bind(bound, range(1, 2), 0)
+    AddressedSlots(HostMemory(), shape, count=2, capacity=32, num_sides=1).bind(bound, range(1, 2), 0)
     assert bound["past_key_values.1.key"][0] == (1, 1, 32, 64)
     for part in ("key", "value"):
         assert bound[f"past_key_values.2.{part}"] == bound[f"present.2.{part}"] == bound[f"present.0.{part}"]

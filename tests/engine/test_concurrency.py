@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from specdec import Engine, InvalidRequest, Overloaded
-from specdec.core.verify import Verifier
+from specdec.core.verify import verify
 
 PROMPTS = [f"Story number {n}: " + "la " * n for n in range(12)]
 OPTIONS = {"max_tokens": 20, "temperature": 0.9, "seed": 3}
@@ -22,9 +22,10 @@ def expected(engine):
 @pytest.fixture
 def turnstile(monkeypatch):
     """Rounds run only as the test releases them, or once it has ended."""
-    gate, verify = threading.Semaphore(0), Verifier.verify
+    gate = threading.Semaphore(0)
     monkeypatch.setattr(
-        Verifier, "verify", lambda *arguments: gate.acquire(timeout=20) and verify(*arguments)
+        "specdec.core.round.verify",
+        lambda *args, **options: gate.acquire(timeout=20) and verify(*args, **options),
     )
     yield gate
     gate.release(10_000)

@@ -1,4 +1,4 @@
-"""Requests on a bundle with a head. tests/export/test_heads_against_speculators.py checks its guesses."""
+"""Requests on a bundle with a head. tests/export/test_heads_against_speculators.py checks its drafts."""
 
 import itertools
 import json
@@ -12,7 +12,7 @@ from specdec import BundleError, Engine
 from specdec.bundle import MANIFEST
 from specdec.bundle.manifest import parse_manifest
 from specdec.core.kv_cache_manager import KVCacheManager
-from specdec.model import Row
+from specdec.kv_cache import SequenceInput
 from specdec.speculation.drafters.head import HeadDrafter
 from specdec_export import export_bundle
 
@@ -56,25 +56,24 @@ def test_the_text_is_that_of_plain_decoding(bundle, monkeypatch, caplog, options
 
 def test_neighbours_prefixes_and_preemption_change_none_of_the_heads_logits(bundle, monkeypatch):
     heard, prompts = heads.listen(monkeypatch), [text_ids(50), text_ids(40), text_ids(45)[::-1]]
-    options = {"max_tokens": 70, "temperature": 0, "speculate": "head"} | heads.FEW_TOKENS
+    options = {"max_tokens": 110, "temperature": 0, "speculate": "head"} | heads.FEW_TOKENS
     with Engine.load(bundle, threads=1, prefix_cache=False) as engine:
         texts = [engine.generate(prompt, **options).token_ids for prompt in prompts]
-    alone = {(*row.text, -1, *row.guesses): row.logits for row in heard}
+    alone = {(*row.text, -1, *row.drafted): row.logits for row in heard}
     heard.clear()
     freed, free = [], KVCacheManager.free
     monkeypatch.setattr(KVCacheManager, "free", lambda *a, **k: (freed.append(a[1]), free(*a, **k)))
     with Engine.load(bundle, threads=1, max_sequences=3) as engine:
         engine.generate(prompts[0], **options)
-        cache = engine._scheduler._cache
-        cache.num_blocks = cache.available_blocks = 17
+        engine._cache.target.model.storage.max_table_blocks = 5  # two texts start, and each grows to three
         assert [tokens(stream) for stream in [engine.stream(p, **options) for p in prompts]] == texts
     assert len(freed) > len(set(freed))  # one was preempted
-    compared = [(row.logits, alone[key]) for row in heard if (key := (*row.text, -1, *row.guesses)) in alone]
+    compared = [(row.logits, alone[key]) for row in heard if (key := (*row.text, -1, *row.drafted)) in alone]
     assert len(compared) > 0.8 * len(heard)
     np.testing.assert_allclose(*map(np.concatenate, zip(*compared, strict=True)), atol=1e-4)
 
 
-def test_without_the_kernel_the_head_guesses_the_same(bundle, monkeypatch):
+def test_without_the_kernel_the_head_drafts_the_same(bundle, monkeypatch):
     heard, runs = heads.listen(monkeypatch), []
     for switch in ("", "off"):
         monkeypatch.setenv("SPECDEC_KERNEL", switch)
@@ -83,7 +82,7 @@ def test_without_the_kernel_the_head_guesses_the_same(bundle, monkeypatch):
                 engine.stream(text_ids(n), max_tokens=6, temperature=0, speculate="head") for n in (9, 20)
             ]
             assert all(map(tokens, streams))
-        runs.append({(*row.text, -1, *row.guesses): row.logits for row in heard})
+        runs.append({(*row.text, -1, *row.drafted): row.logits for row in heard})
         heard.clear()
     both = runs[0].keys() & runs[1].keys()
     assert len(both) >= 8
@@ -98,7 +97,9 @@ def test_a_draft_outlasts_the_heads_next_pass(bundle, monkeypatch):
         expected = [[offer.token for offer in draft] for draft in propose(self, sequences, budgets)]
         drafts = [iter(draft) for draft in propose(self, sequences, budgets)]
         got = [[offer.token for offer in itertools.islice(draft, 1)] for draft in drafts]
-        self._head.model.forward([Row(1, 0, [7] * 4, 4)])
+        other = self.cache.open(None, [])
+        self.cache.forward([SequenceInput(other.slot, 0, [7] * 4, 4)]).wait()
+        self.cache.close(other, 0)
         rest = [[offer.token for offer in draft] for draft in drafts]
         compared.append(([a + b for a, b in zip(got, rest, strict=True)], expected))
         return [()] * len(sequences)

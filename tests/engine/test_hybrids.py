@@ -8,9 +8,9 @@ import pytest
 import hybrids
 from exported import generated
 from specdec import Engine, InvalidRequest
-from specdec.backend.recurrent import RecurrentDecoder
 from specdec.bundle import Bundle
 from specdec.doctor.examination import examine
+from specdec.kv_cache import ModelCache
 
 
 def text(length, seed):
@@ -33,16 +33,17 @@ def folder(family, tmp_path_factory):
 
 @pytest.fixture
 def load(folder, monkeypatch):
-    """No row may start where the backend would have to read a text again, unknown to the scheduler."""
-    forward, rereads = RecurrentDecoder.forward, []
+    """No input may start where no state is kept. The failure of a draft model's pass would not show."""
+    forward = ModelCache.forward
+    unreachable = []
 
-    def watched(self, rows):
-        rereads.extend(row for row in rows if self.resume_point(row.slot, row.start) != row.start)
-        return forward(self, rows)
+    def watched(self, inputs, *arguments, **options):
+        unreachable.extend(i for i in inputs if self.resume_point(self.tables[i.slot], i.start) != i.start)
+        return forward(self, inputs, *arguments, **options)
 
-    monkeypatch.setattr(RecurrentDecoder, "forward", watched)
+    monkeypatch.setattr(ModelCache, "forward", watched)
     yield lambda **settings: Engine.load(folder, threads=1, **settings)
-    assert not rereads
+    assert not unreachable
 
 
 def test_greedy_tokens_after_rejections(family, load):

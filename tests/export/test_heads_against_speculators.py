@@ -98,18 +98,18 @@ def test_eagle3(tmp_path, monkeypatch, model_type, options):
     head.lm_head.register_forward_hook(lambda _, __, logits: steps.append(logits))
 
     def expected(row):
-        ids = row.text + row.guesses
+        ids = row.text + row.drafted
         next_ids = torch.tensor([ids[1:]])
         head(
             taps(model, ids[:-1], layers),
             next_ids,
             torch.zeros_like(next_ids),
-            ttt_steps=1 + len(row.guesses),
+            ttt_steps=1 + len(row.drafted),
         )
         return guessed(head, steps[-1][0, len(row.text) - 2][None])
 
     heard = check_in_engine(monkeypatch, tmp_path / "bundle", expected)
-    assert {len(row.guesses) for row in heard} >= {0, 1, 2}
+    assert {len(row.drafted) for row in heard} >= {0, 1, 2}
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def test_multi_token_prediction_inside_a_hybrid(tmp_path, monkeypatch, family):
 
     def expected(row):
         """The library's forward pass is for training, so its layer is stepped here as vLLM steps it."""
-        ids = torch.tensor([row.text + row.guesses])
+        ids = torch.tensor([row.text + row.drafted])
         states = model.model(ids[:, : len(row.text) - 1]).last_hidden_state
         for end in range(len(row.text), ids.shape[1] + 1):
             positions = torch.arange(end - 1)[None]

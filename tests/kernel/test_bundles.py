@@ -20,7 +20,8 @@ from specdec import BundleError, Engine, ProviderError
 from specdec.backend import kernels, probe
 from specdec.backend.padding import Padding
 from specdec.cli.main import main
-from specdec.model import Alternative, Row
+from specdec.kv_cache import ModelCache, Scorer, SequenceInput
+from specdec.model import Alternative
 from specdec_export import export_bundle
 
 # No size is a multiple of a panel or a chunk.
@@ -62,27 +63,29 @@ def test_every_width_and_batch_gives_the_same_bits_with_no_padding_and_no_probe(
 def test_alternatives_get_the_bits_of_plain_steps(family, tmp_path):
     source = tiny.checkpoint(tmp_path / "model", family)
     export_bundle(source, tmp_path / "bundle", providers="cpu", precision="int8")
-    model, text = load(tmp_path / "bundle", slots=3), random.Random(0).choices(range(250), k=68)
-    model.forward([Row(0, 0, text[:61], 0), Row(2, 0, text[:20], 0)])
-    rows = [
-        Row(2, 20, text[20:23], 2, 1.0, [Alternative(22, 5)]),
-        Row(0, 61, text[61:], 7, 1.0, [Alternative(67, 9), Alternative(62, 8), Alternative(64, 7)]),
+    text = random.Random(0).choices(range(250), k=68)
+    inputs = [
+        SequenceInput(2, 20, text[20:23], 2, 1.0, [Alternative(22, 5)]),
+        SequenceInput(0, 61, text[61:], 7, 1.0, [Alternative(67, 9), Alternative(62, 8), Alternative(64, 7)]),
     ]
-    found, wanted = all_logits(model.forward(rows)), []
-    for row in rows:
-        end = row.start + len(row.tokens)
-        wanted += [text[:length] for length in range(end - row.num_logits + 1, end + 1)]
-        wanted += [[*text[:position], token] for position, token in row.alternatives]
-    for logits, tokens in zip(found, wanted, strict=True):
-        np.testing.assert_array_equal(logits, model.forward([Row(1, 0, tokens, 1)]).logits(0))
+    texts = []
+    for item in inputs:
+        end = item.start + len(item.tokens)
+        texts += [text[:length] for length in range(end - item.num_logits + 1, end + 1)]
+        texts += [[*text[:position], token] for position, token in item.alternatives]
+    for paged in (True, False):
+        scorer = Scorer(load(tmp_path / "bundle", slots=3, paged_cache=paged))
+        scorer.forward([SequenceInput(0, 0, text[:61], 0), SequenceInput(2, 0, text[:20], 0)])
+        for logits, tokens in zip(all_logits(scorer.forward(inputs)), texts, strict=True):
+            np.testing.assert_array_equal(logits, scorer.forward([SequenceInput(1, 0, tokens, 1)]).logits(0))
 
 
-def test_stock_operators_are_given_no_alternatives(tiny_int8_bundle, monkeypatch):
+def test_built_in_operators_are_given_no_alternatives(tiny_int8_bundle, monkeypatch):
     monkeypatch.setenv("SPECDEC_KERNEL", "off")
     model = load(tiny_int8_bundle)
     assert not model.takes_alternatives
-    with pytest.raises(ValueError, match="cannot score the alternatives"):
-        model.forward([Row(0, 0, [1, 2], 2, 1.0, [Alternative(1, 3)])])
+    with pytest.raises(ValueError, match="with 1 alternatives"):
+        Scorer(model).forward([SequenceInput(0, 0, [1, 2], 2, 1.0, [Alternative(1, 3)])])
 
 
 def test_every_installed_variant_and_thread_count_gives_the_same_bits(odd, monkeypatch):
@@ -96,7 +99,7 @@ def test_every_installed_variant_and_thread_count_gives_the_same_bits(odd, monke
 
 
 @pytest.mark.parametrize("role", ["target", "draft"])
-@pytest.mark.parametrize("kernel", ["", "off"], ids=["kernel", "stock operators"])
+@pytest.mark.parametrize("kernel", ["", "off"], ids=["kernel", "built-in operators"])
 def test_the_graph_is_valid_onnx_and_near_transformers(odd, role, kernel, monkeypatch, tmp_path):
     precision, folder = odd
     graph = folder / role / f"cpu-{precision}"
@@ -106,7 +109,7 @@ def test_the_graph_is_valid_onnx_and_near_transformers(odd, role, kernel, monkey
         shutil.copytree(graph, copy / "target" / graph.name, dirs_exist_ok=True)
 
     monkeypatch.setenv("SPECDEC_KERNEL", kernel)
-    logits = drive(load(altered(folder, tmp_path / "copy", swap)), text_ids(70))
+    logits = drive(Scorer(load(altered(folder, tmp_path / "copy", swap))), text_ids(70))
     wanted = expected(tiny.model(**ODD), text_ids(70))
     assert np.std(logits - wanted) < ERRORS[precision] * np.std(wanted)
 
@@ -119,12 +122,18 @@ def test_an_operator_that_is_not_known_to_be_exact_is_probed(tmp_path):
     assert_cuts_agree(model, 512)
 
 
+@pytest.mark.parametrize("paged", [True, False])
 @pytest.mark.parametrize("length", [1, 31, 32, 45])
-def test_a_copied_prefix_may_end_inside_a_panel_of_keys(tiny_int8_bundle, length):
-    model, ids = load(tiny_int8_bundle, slots=2), text_ids(60)
-    whole = scores(model, Row(0, 0, ids, 60))
-    assert model.copy_prefix(0, 1, length)
-    assert (scores(model, Row(1, length, ids[length:], 60 - length)) == whole[length:]).all()
+def test_a_copied_prefix_may_end_inside_a_panel_of_keys(tiny_int8_bundle, length, paged):
+    cache = ModelCache(load(tiny_int8_bundle, slots=2, paged_cache=paged))
+    ids = text_ids(60)
+    first = cache.open(None, ids)
+    whole = all_logits(cache.forward([SequenceInput(first.slot, 0, ids, 60)]).wait())
+    cache.commit(first, 60, partial=True)
+    second = cache.open(None, ids[: length + 1])
+    assert second.tokens == ids[:length]
+    rest = cache.forward([SequenceInput(second.slot, length, ids[length:], 60 - length)]).wait()
+    assert (all_logits(rest) == whole[length:]).all()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -132,8 +141,9 @@ def test_weights_are_read_where_they_lie_in_the_file(tmp_path):
     source = tiny.checkpoint(tmp_path / "model", hidden_size=256, intermediate_size=1024)
     export_bundle(source, tmp_path / "bundle", providers="cpu")
     weights = tmp_path / "bundle/target/cpu-int8/model.onnx.data"
-    model, row = load(tmp_path / "bundle"), Row(0, 0, text_ids(5), 5)
-    before = scores(model, row)
+    scorer = Scorer(load(tmp_path / "bundle"))
+    item = SequenceInput(0, 0, text_ids(5), 5)
+    before = scores(scorer, item)
     assert str(weights) in Path("/proc/self/maps").read_text()
     # Had it made a copy, a change to the file would not show.
     graph = onnx.load(weights.with_suffix(""), load_external_data=False).graph
@@ -141,7 +151,7 @@ def test_weights_are_read_where_they_lie_in_the_file(tmp_path):
     with weights.open("r+b") as file:
         file.seek(onnx.external_data_helper.ExternalDataInfo(tensor).offset)
         file.write(bytes(4096))
-    assert (scores(model, row) != before).any()
+    assert (scores(scorer, item) != before).any()
 
 
 @pytest.fixture(params=["missing", "broken", "old processor"])

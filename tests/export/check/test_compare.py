@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from array import array
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ import tiny
 from exported import decoder, expected, text_ids
 from specdec.backend import PROVIDERS
 from specdec.errors import BundleError
-from specdec.model import Model, Row, Scores
+from specdec.model import ForwardBatch, Model, PendingScores
 from specdec_export import export_bundle
 from specdec_export.check import compare
 from specdec_export.check.reference import Reference
@@ -71,7 +71,7 @@ def test_an_fp16_overflow_names_the_cure(tmp_path: Path) -> None:
 
 
 class NoRollback:
-    """A decoder that appends to its cache, wherever a row says that it starts."""
+    """A model that appends to its cache, wherever a batch says that it starts."""
 
     def __init__(self, inner: Model) -> None:
         self.inner, self.length = inner, 0
@@ -79,14 +79,17 @@ class NoRollback:
     def __getattr__(self, name: str) -> object:
         return getattr(self.inner, name)
 
-    def forward(self, rows: Sequence[Row]) -> Scores:
-        start, self.length = self.length, self.length + len(rows[0].tokens)
-        return self.inner.forward([rows[0]._replace(start=start)])
+    def forward(self, batch: ForwardBatch, background: bool = False) -> PendingScores:
+        positions = array("i", range(self.length, self.length + len(batch.tokens)))
+        self.length += len(batch.tokens)
+        blocks = array("i", range(1, self.inner.storage.num_blocks + 1))
+        return self.inner.forward(batch._replace(positions=positions, block_tables=[blocks]))
 
 
 def test_the_check_notices_a_failed_rollback(tiny_bundle: Path) -> None:
     reference = Reference(text_ids(60), expected(tiny.model(), text_ids(60)))
-    with decoder(tiny_bundle) as model:
+    with decoder(tiny_bundle) as scorer:
+        model = scorer.model
         assert compare.compare_logits(model, reference, "fp32").status == "passed"
         with pytest.raises(BundleError, match="after a rollback"):
             compare.compare_logits(NoRollback(model), reference, "fp32")

@@ -10,7 +10,7 @@ import pytest
 
 import tiny
 from exported import decoder, text_ids
-from specdec.model import Row
+from specdec.kv_cache import SequenceInput
 from specdec_export import export_bundle
 from specdec_export.graph.builder import GRAPH_FILE, Graph
 from specdec_export.graph.operators import reduce_logits
@@ -39,8 +39,8 @@ def test_tied_weights_are_stored_once(
 
 
 def test_reduced_outputs_agree_with_the_logits(tiny_bundle: Path) -> None:
-    with decoder(tiny_bundle) as model:
-        result = model.forward([Row(0, 0, text_ids(9), 2, temperature=0.7)])
+    with decoder(tiny_bundle) as scorer:
+        result = scorer.forward([SequenceInput(0, 0, text_ids(9), 2, temperature=0.7)])
         logits = result.logits(1)
         assert list(result.top_ids[1]) == list(np.argsort(-logits)[:64])
         assert result.denominator[1] == pytest.approx(np.exp((logits - logits.max()) / 0.7).sum(), rel=1e-4)

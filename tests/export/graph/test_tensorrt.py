@@ -17,7 +17,7 @@ from onnx import numpy_helper
 import quantized
 import tiny
 from exported import expected, text_ids
-from specdec.backend.cuda import engine
+from specdec.backend.devices import tensorrt as engine
 from specdec.backend.library import ort
 from specdec.backend.providers.tensorrt import in_place_profile
 from specdec.bundle import CacheShape

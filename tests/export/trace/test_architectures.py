@@ -12,7 +12,7 @@ import pytest
 import families
 import tiny
 from exported import decoder, drive, expected, scores, text_ids
-from specdec.model import Row
+from specdec.kv_cache import SequenceInput
 from specdec_export import export_bundle
 
 
@@ -81,12 +81,12 @@ def test_a_soft_cap_keeps_webgpu_off_its_fused_attention(tmp_path: Path) -> None
     assert [(v.kind, v.check.status) for v in manifest.target.variants] == [("standard", "passed")]
 
 
-def test_a_ragged_batch_equals_its_rows_alone(tiny_bundle: Path) -> None:
+def test_a_ragged_batch_equals_its_sequences_alone(tiny_bundle: Path) -> None:
     ids = text_ids(40)
     with decoder(tiny_bundle, slots=3) as ours:
-        alone = scores(ours, Row(1, 0, ids, len(ids)))
-        scores(ours, Row(0, 0, ids[:20], 0), Row(2, 0, ids[:3], 1))
-        together = scores(ours, Row(2, 3, ids[3:10], 7), Row(0, 20, ids[20:22], 2))
+        alone = scores(ours, SequenceInput(1, 0, ids, len(ids)))
+        scores(ours, SequenceInput(0, 0, ids[:20], 0), SequenceInput(2, 0, ids[:3], 1))
+        together = scores(ours, SequenceInput(2, 3, ids[3:10], 7), SequenceInput(0, 20, ids[20:22], 2))
     np.testing.assert_allclose(together, np.concatenate([alone[3:10], alone[20:22]]), atol=1e-4)
 
 

@@ -13,7 +13,7 @@ import tiny
 from exported import decoder, drive, expected, generated, text_ids
 from specdec import Engine
 from specdec.bundle import Bundle
-from specdec.core.prefix_cache import PrefixCache
+from specdec.kv_cache import ModelCache
 from specdec.speculation.drafters import DRAFTERS
 from specdec.speculation.proposal import Drafter, Offer
 from specdec_export import export_bundle
@@ -54,7 +54,7 @@ def test_logits_equal_transformers(exported: Exported, monkeypatch: pytest.Monke
     for graph, kernel in (("cpu", ""), *((variant.provider, "off") for variant in variants)):
         monkeypatch.setenv("SPECDEC_KERNEL", kernel)
         with decoder(exported.bundle, graph) as ours:
-            assert (ours.kernel is None) == (kernel == "off")
+            assert (ours.model.kernel is None) == (kernel == "off")
             np.testing.assert_allclose(drive(ours, ids), wanted, atol=5e-4)
 
 
@@ -88,7 +88,7 @@ def test_greedy_tokens_equal_generate(exported: Exported, monkeypatch: pytest.Mo
     options = {"max_tokens": count, "temperature": 0, "speculate": "flawed", "draft_tokens": 3}
     with (
         Engine.load(exported.bundle, provider="cpu", threads=1, max_sequences=3) as engine,
-        mock.patch.object(PrefixCache, "forward", autospec=True, side_effect=PrefixCache.forward) as passes,
+        mock.patch.object(ModelCache, "forward", autospec=True, side_effect=ModelCache.forward) as passes,
     ):
         results = engine.generate_batch(prompts, **options)
         results.append(engine.generate(prompts[0] + answers[0][:count], **options))

@@ -1,4 +1,4 @@
-"""Stock graphs on ONNX Runtime: real outputs of Optimum and of onnxruntime-genai's builder."""
+"""Graphs as Optimum and onnxruntime-genai's builder write them, on ONNX Runtime."""
 
 import os
 import subprocess
@@ -15,11 +15,10 @@ import stock_models
 import tiny
 from specdec import Engine
 from specdec.backend import PROVIDERS, LoadSettings, load_decoder
-from specdec.backend.stock import reduce_logits
-from specdec.backend.stock_cache import CopyingCache, InPlaceCache
+from specdec.backend.layouts.optimum import _Copying, _InPlace, reduce_logits
 from specdec.bundle import Bundle
 from specdec.bundle.pack import pack
-from specdec.model import Row
+from specdec.kv_cache import ModelCache, SequenceInput
 
 TOKENS = np.random.default_rng(0).integers(3, 400, 90).tolist()
 
@@ -44,10 +43,12 @@ def load(folder):
 
 
 def check_passes(model, expected, tolerance):
-    """Prefill, steps, a wide step, a rollback and a copied prefix. `expected` is [len(TOKENS), V]."""
+    """Prefill, steps, a wide step, a rollback and a reused prefix. `expected` is [len(TOKENS), V]."""
+    cache = ModelCache(model)
+    first = cache.open(None, [])
 
     def check(slot, start, end, wanted):
-        scores = model.forward([Row(slot, start, TOKENS[start:end], wanted)])
+        scores = cache.forward([SequenceInput(slot, start, TOKENS[start:end], wanted)]).wait()
         assert len(scores.denominator) == wanted
         for index in range(wanted):
             np.testing.assert_allclose(scores.logits(index), expected[end - wanted + index], atol=tolerance)
@@ -55,14 +56,17 @@ def check_passes(model, expected, tolerance):
     check(0, 0, 30, 0)
     check(0, 30, 40, 1)
     check(0, 40, 41, 1)
-    model.forward([Row(0, 41, [7] * 9, 9)])  # guesses that are all rejected
+    cache.forward([SequenceInput(0, 41, [7] * 9, 9)]).wait()  # draft tokens that are all rejected
     check(0, 41, 46, 5)
-    assert model.copy_prefix(0, 1, 35)
-    model.forward([Row(0, 20, [9] * 30, 1)])
+    cache.commit(first, 35, partial=True)
+    second = cache.open(None, TOKENS)
+    assert (second.slot, second.tokens) == (1, TOKENS[:35])
+    cache.forward([SequenceInput(0, 20, [9] * 30, 1)]).wait()
     check(1, 35, 90, 3)
-    model.release(1)
+    cache.close(second, 0)
+    assert cache.open(None, []).slot == 1
     with pytest.raises(ValueError, match="past the end"):
-        model.forward([Row(1, 1, [5], 1)])
+        cache.forward([SequenceInput(1, 1, [5], 1)]).wait()
     check(1, 0, 3, 3)
     model.close()
 
@@ -73,7 +77,7 @@ def test_optimums_graph_gives_transformers_logits(exported):
             torch.tensor([TOKENS])
         ).logits[0]
     model = load(exported / "bundle")
-    assert isinstance(model._cache, CopyingCache)
+    assert isinstance(model.layout.cache, _Copying)
     check_passes(model, expected.numpy(), 1e-3)
 
 
@@ -83,10 +87,10 @@ def test_optimums_graph_generates_transformers_tokens(exported):
         0, 9:
     ].tolist()
     with Engine.load(exported / "bundle", threads=1, cache_dir=exported / "cache") as engine:
-        guessed = engine.generate(TOKENS[:9], max_tokens=40, speculate="draft", draft_tokens=4)
+        drafted = engine.generate(TOKENS[:9], max_tokens=40, speculate="draft", draft_tokens=4)
         batch = engine.generate_batch([TOKENS[:9], TOKENS[:30], TOKENS[:9]], max_tokens=40, speculate="off")
-    assert guessed.token_ids == batch[0].token_ids == batch[2].token_ids == expected
-    assert guessed.stats.accepted > 25
+    assert drafted.token_ids == batch[0].token_ids == batch[2].token_ids == expected
+    assert drafted.stats.accepted > 25
 
 
 @pytest.mark.parametrize("reads_length_from_past", [False, True])
@@ -100,14 +104,14 @@ def test_attention_that_allows_it_keeps_its_cache_in_place(tmp_path, reads_lengt
         graph.graph.node.append(onnx.helper.make_node("Shape", ["past_key_values.0.key"], ["past_shape"]))
     pack(stock_models.save(tmp_path / "source", graph), tmp_path / "bundle")
     model = load(tmp_path / "bundle")
-    assert isinstance(model._cache, CopyingCache if reads_length_from_past else InPlaceCache)
+    assert isinstance(model.layout.cache, _Copying if reads_length_from_past else _InPlace)
     check_passes(model, expected, 1e-3)
 
 
-def test_scores_hold_the_top_candidates_the_mass_and_any_nan():
+def test_scores_hold_the_top_candidates_the_denominator_and_any_nan():
     logits = np.random.default_rng(0).normal(size=(3, 500)).astype(np.float32)
     logits[1, 7], logits[2, 9] = np.nan, np.inf
-    scores = reduce_logits(logits, 0.5)
+    scores = reduce_logits(logits, np.full(3, 2, np.float32))
     assert scores.top_ids[0].tolist() == np.argsort(-logits[0])[:64].tolist()
     assert scores.top_logits[0].tolist() == sorted(logits[0], reverse=True)[:64]
     assert scores.denominator[0] == pytest.approx(np.exp(2 * (logits[0] - logits[0].max())).sum())
@@ -146,8 +150,8 @@ def test_the_real_builder(tmp_path, precision):
     with Engine.load(tmp_path / "bundle", max_context=512, cache_dir=tmp_path / "cache") as engine:
         prompt = engine.tokenize([{"role": "user", "content": "Explain how a ferry stays afloat."}])
         plain = engine.generate(prompt, max_tokens=48, speculate="off")
-        guessed = engine.generate(prompt, max_tokens=48, speculate="draft", draft_tokens=4)
-        assert engine.reproducible and guessed.token_ids == plain.token_ids and guessed.stats.accepted > 20
+        drafted = engine.generate(prompt, max_tokens=48, speculate="draft", draft_tokens=4)
+        assert engine.reproducible and drafted.token_ids == plain.token_ids and drafted.stats.accepted > 20
     if precision == "fp32":
         reference = AutoModelForCausalLM.from_pretrained(name)
         expected = reference.generate(torch.tensor([prompt]), max_new_tokens=48, do_sample=False)
