@@ -53,17 +53,20 @@ def open_bundle(name: str | os.PathLike[str], settings: EngineSettings, check_ha
     return bundle
 
 
+def _provider_for(entry: ModelEntry, name: str) -> backend.Provider:
+    has_engine = any(variant.kind == "in-place" for variant in entry.variants)
+    return backend.choose_provider(name, [variant.provider for variant in entry.variants], has_engine)
+
+
 def load_models(bundle: Bundle, settings: EngineSettings) -> Models:
     target = bundle.manifest.target
     draft = bundle.manifest.draft
-    provider = backend.choose_provider(settings.provider, [variant.provider for variant in target.variants])
+    provider = _provider_for(target, settings.provider)
     placed = [(target, provider)]
     draft_provider = provider
     if draft is not None:
         if settings.draft_provider is not None:
-            draft_provider = backend.choose_provider(
-                settings.draft_provider, [v.provider for v in draft.variants]
-            )
+            draft_provider = _provider_for(draft, settings.draft_provider)
         placed.append((draft, draft_provider))
     elif settings.draft_provider is not None:
         raise InvalidRequest(

@@ -23,10 +23,13 @@ logger = logging.getLogger(__name__)
 PROVIDERS: dict[str, Provider] = {provider.name: provider for provider in (CPU, CUDA, TENSORRT, WEBGPU)}
 
 
-def choose_provider(name: str, available: Iterable[str] = tuple(PROVIDERS)) -> Provider:
-    """The provider of that name, if it can load. "auto" takes the best that has a graph in `available`."""
+def choose_provider(name: str, available: Iterable[str] = tuple(PROVIDERS), engine: bool = True) -> Provider:
+    """The provider of that name, if it can load. "auto" takes the best that has a graph in `available`.
+
+    Without `engine`, TensorRT's graph is one that ONNX Runtime has to run, so it needs code for the card.
+    """
     if name == "auto":
-        return _best(set(available))
+        return _best(set(available), engine)
     if not isinstance(name, str) or name not in PROVIDERS:
         raise ProviderError(f"There is no provider {name!r}. Choose auto, {', '.join(PROVIDERS)}.")
     if obstacle := PROVIDERS[name].obstacle():
@@ -46,12 +49,14 @@ def pick_variant(entry: ModelEntry, provider: Provider) -> Variant:
     )
 
 
-def _best(available: set[str]) -> Provider:
+def _best(available: set[str], engine: bool) -> Provider:
     # CUDA comes first, since it batches and builds no engines. WebGPU may be software, slower than the CPU.
     candidates = [CUDA, TENSORRT] if "cpu" in available else [CUDA, TENSORRT, WEBGPU]
     reasons = []
     for provider in (candidate for candidate in candidates if candidate.name in available):
         obstacle = provider.obstacle()
+        if provider is TENSORRT and not engine:
+            obstacle = obstacle or nvidia.cuda_obstacle()
         if obstacle is None:
             logger.info("Provider auto: took %s.", provider.name)
             return provider
