@@ -312,9 +312,9 @@ class Loop:
     def step(self):
         loop.step(self.round)
 
-    def submit(self, prompt, *, chance=None, rule=None, **options):
+    def submit(self, prompt, *, rng=None, rule=None, **options):
         request = Request()
-        sampler = Sampler(Options(**options), prompt, self.target.vocab_size, rule, chance, self.end_tokens)
+        sampler = Sampler(Options(**options), prompt, self.target.vocab_size, rule, rng, self.end_tokens)
         request.sequence = Sequence(
             prompt, sampler, Letters(), self.end_tokens, self.target.context_length, request, self.clock()
         )

@@ -142,7 +142,7 @@ def _build_engines(bundle: str | os.PathLike[str]) -> None:
     """TensorRT engines are specific to one GPU, so they are cached outside the bundle."""
     from specdec.engine.warmup import warm_up
 
-    if PROVIDERS["tensorrt"].obstacle():
+    if PROVIDERS["tensorrt"].why_unavailable():
         log.info("TensorRT does not load here. Build the engines where they will run, with `specdec warmup`.")
         return
     try:

@@ -88,7 +88,7 @@ def _export_model(job: Job, folder: Path, scratch: Path, tokenizer_name: str) ->
 def _fp8_graphs_without_a_gpu(folder: Path, variants: Sequence[Variant]) -> list[Path]:
     """The files of CUDA's FP8 variants, if the self-check has to run them on the CPU."""
     homes = [(folder / v.graph).parent for v in variants if (v.provider, v.precision) == ("cuda", "fp8")]
-    if not homes or not PROVIDERS["cuda"].obstacle():
+    if not homes or not PROVIDERS["cuda"].why_unavailable():
         return []
     return [path for home in homes for path in home.glob("*.onnx")]
 

@@ -25,7 +25,9 @@ def pretend_a_gpu(monkeypatch, free_memory=1 << 30):
     monkeypatch.setattr(sizing, "free_memory", lambda _: free_memory)
     monkeypatch.setattr(load, "Stream", HostStream)
     for name in ("cuda", "tensorrt"):
-        monkeypatch.setitem(PROVIDERS, name, dataclasses.replace(PROVIDERS[name], obstacle=lambda: None))
+        monkeypatch.setitem(
+            PROVIDERS, name, dataclasses.replace(PROVIDERS[name], why_unavailable=lambda: None)
+        )
 
 
 def at(address, shape, dtype):

@@ -17,8 +17,8 @@ from specdec.model import Row
 
 def run(bundle, provider="cuda", passes=(), options=None, tuning=None, head=False, **settings):
     opened = Bundle.open(bundle)
-    if obstacle := PROVIDERS[provider].obstacle():
-        return {"error": obstacle}
+    if reason := PROVIDERS[provider].why_unavailable():
+        return {"error": reason}
     chosen = PROVIDERS[provider]
     chosen = dataclasses.replace(chosen, options={**chosen.options, **(options or {})})
     chosen = chosen if tuning is None else dataclasses.replace(chosen, tuning=tuning)

@@ -13,8 +13,6 @@ from pathlib import PurePosixPath
 
 import numpy as np
 import onnx
-
-from specdec.backend import LoadSettings, choose_provider, pick_variant
 from specdec.backend.cuda.runtime import (
     MAX_PITCH,
     ON_DEVICE,
@@ -24,6 +22,8 @@ from specdec.backend.cuda.runtime import (
     Stream,
     free_memory,
 )
+
+from specdec.backend import LoadSettings, choose_provider, pick_variant
 from specdec.backend.library import ort
 from specdec.backend.session import check_device, nodes_left_over, open_session
 from specdec.bundle import BLOCK_SIZE, Bundle

@@ -28,9 +28,9 @@ def provider(name: str) -> Provider:
     """Skips the test where the provider cannot load, unless CI has promised that it can."""
     if name == "rehearsal":
         return REHEARSAL
-    if obstacle := PROVIDERS[name].obstacle():
-        assert name not in os.environ.get("SPECDEC_TEST_PROVIDERS", ""), obstacle
-        pytest.skip(f"{name}: {obstacle}")
+    if reason := PROVIDERS[name].why_unavailable():
+        assert name not in os.environ.get("SPECDEC_TEST_PROVIDERS", ""), reason
+        pytest.skip(f"{name}: {reason}")
     return PROVIDERS[name]
 
 

@@ -3,9 +3,9 @@
 import sys
 
 import pytest
+from specdec.backend.cuda import runtime
 
 from backend.support import needs_gpu_wheel, null_jobs
-from specdec.backend.cuda import runtime
 from specdec.errors import ProviderError
 
 

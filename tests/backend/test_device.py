@@ -110,7 +110,7 @@ def test_a_round_never_fetches_all_logits_of_a_position(full_bundle, monkeypatch
     ("lifted", "failing"),
     [
         ({}, set()),
-        ({"max_width": 256}, {"target widths"}),
+        ({"max_batch_tokens": 256}, {"target widths"}),
         ({"ragged": True, "graphs": ("cpu",)}, {"target slots"}),
     ],
     ids=["within its limits", "wide steps", "ragged batches"],

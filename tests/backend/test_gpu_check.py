@@ -67,7 +67,7 @@ def test_the_blueprints_are_todays_and_cover_every_family():
     assert set(blueprints.families()) == {shapes.LIKE.get(name, name) for name in FAMILIES} - shapes.LEFT_OUT
 
 
-@pytest.mark.skipif(not PROVIDERS["cuda"].obstacle(), reason="about a machine with no GPU")
+@pytest.mark.skipif(not PROVIDERS["cuda"].why_unavailable(), reason="about a machine with no GPU")
 def test_with_no_gpu_it_says_so_in_a_line(tmp_path):
     done = gpu_check("-o", tmp_path / "report.json")
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1) and "No GPU" in done.stderr

@@ -36,7 +36,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(nvidia, "gpus", lambda: (nvidia.Gpu("Big GPU", "9.0", 1),) * gpu)
         for name in ("cuda", "tensorrt", "webgpu"):
             answer = None if name in names else "it is broken.\nMend it."
-            pretended = dataclasses.replace(PROVIDERS[name], obstacle=lambda answer=answer: answer)
+            pretended = dataclasses.replace(PROVIDERS[name], why_unavailable=lambda answer=answer: answer)
             monkeypatch.setattr(providers, name.upper(), pretended)
 
     return has

@@ -18,7 +18,7 @@ DRAFT = near(TARGET, VOCAB, 2)
 
 
 class EveryBranch:
-    """A `Chance` that follows a given path of outcomes, and notes the branches that it passes by."""
+    """A `RandomGenerator` that follows a given path of outcomes, and notes the branches that it passes by."""
 
     def __init__(self, path, todo):
         self.path, self.todo, self.depth, self.weight = list(path), todo, 0, 1.0
@@ -52,7 +52,7 @@ def enumerate_loop(
     """
     outputs, todo, stats = Counter(), [[]], []
     while todo:
-        chance = EveryBranch(todo.pop(), todo)
+        rng = EveryBranch(todo.pop(), todo)
         target = ScriptedModel(TARGET, VOCAB, top=top, cost=lambda width, _: 1 + 0.25 * width)
         target.on_device = on_device
         drafter = ScriptedModel if block is None else partial(ScriptedHead, block=block)
@@ -61,8 +61,8 @@ def enumerate_loop(
         loop.planner.target_cost.observe(1, 1, 0, 1.25)
         loop.planner.target_cost.observe(8, 1, 0, 3.0)
         grammar = NoRepeats(VOCAB) if rule else None
-        result = loop.generate(PROMPT, chance=chance, rule=grammar, max_tokens=length, **options)
-        outputs[tuple(result.token_ids)] += chance.weight
+        result = loop.generate(PROMPT, rng=rng, rule=grammar, max_tokens=length, **options)
+        outputs[tuple(result.token_ids)] += rng.weight
         stats.append(result.stats)
     return outputs, stats
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import tiny
 from specdec import Engine
 from specdec.errors import InvalidRequest
-from specdec.sampling.distribution import RandomChance
+from specdec.sampling.distribution import NumpyGenerator
 from specdec_export import export_bundle
 
 PROMPTS = ["The lighthouse keeper opened the door and", "def add(a, b):\n    return a + b\n\ndef sub(a, b):"]
@@ -75,7 +75,7 @@ def test_speculation_never_changes_greedy_or_seeded_tokens(tmp_path, monkeypatch
 @pytest.mark.parametrize("seeded", [False, True])
 def test_sampled_texts_follow_transformers_distribution(engine, tiny_bundle, monkeypatch, seeded):
     monkeypatch.setattr(
-        "specdec.sampling.sampler.RandomChance", partial(RandomChance, np.random.default_rng(0))
+        "specdec.sampling.sampler.NumpyGenerator", partial(NumpyGenerator, np.random.default_rng(0))
     )
     model, ids, draws = (
         AutoModelForCausalLM.from_pretrained(tiny_bundle.parent / "target"),

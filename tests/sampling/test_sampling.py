@@ -9,7 +9,7 @@ from scripted import NoRepeats, ScriptedModel, reference_distribution
 from specdec.kv_cache import Scorer, SequenceInput
 from specdec.options import Options
 from specdec.sampling.acceptance import residual
-from specdec.sampling.distribution import Distribution, RandomChance, race
+from specdec.sampling.distribution import Distribution, NumpyGenerator, gumbel_max
 from specdec.sampling.sampler import Sampler, logprobs
 
 
@@ -74,7 +74,11 @@ def test_a_whole_row_is_fetched_only_when_exactness_needs_it(options, fetched):
 
 def test_the_race_samples_the_distribution_over_positions_seeds_and_choices():
     p = Distribution(np.array([3, 10, 11, 70_000]), np.array([0.5, 0.25, 0.2, 0.05]))
-    for draw in (lambda n: race(p, 7, 0, n), lambda n: race(p, n, 0, 7), lambda n: race(p, -1, n, 7)):
+    for draw in (
+        lambda n: gumbel_max(p, 7, 0, n),
+        lambda n: gumbel_max(p, n, 0, 7),
+        lambda n: gumbel_max(p, -1, n, 7),
+    ):
         counts = np.bincount([draw(n).argmax() for n in range(3000)], minlength=4)
         expected = 3000 * p.probabilities
         assert ((counts - expected) ** 2 / expected).sum() < 16.3  # chi-squared, 3 degrees, 0.1%
@@ -82,7 +86,7 @@ def test_the_race_samples_the_distribution_over_positions_seeds_and_choices():
 
 def test_a_tokens_noise_does_not_depend_on_which_others_survive():
     few, many = Distribution(np.array([5, 9]), np.ones(2)), Distribution(np.arange(12), np.ones(12))
-    assert race(few, 1, 0, 4).tolist() == race(many, 1, 0, 4)[[5, 9]].tolist()
+    assert gumbel_max(few, 1, 0, 4).tolist() == gumbel_max(many, 1, 0, 4)[[5, 9]].tolist()
 
 
 def test_the_residual_where_the_supports_differ():
@@ -92,8 +96,8 @@ def test_the_residual_where_the_supports_differ():
 
 
 def test_random_chance_follows_its_weights():
-    chance = RandomChance(np.random.default_rng(0))
-    counts = np.bincount([chance.pick(np.array([0, 1.0, 0, 3.0, 0])) for _ in range(4000)], minlength=5)
+    rng = NumpyGenerator(np.random.default_rng(0))
+    counts = np.bincount([rng.pick(np.array([0, 1.0, 0, 3.0, 0])) for _ in range(4000)], minlength=5)
     assert counts[[0, 2, 4]].sum() == 0
     assert counts[3] / 4000 == pytest.approx(0.75, abs=0.025)
 

@@ -7,7 +7,7 @@ from core.test_exactness import EveryBranch
 from scripted import Loop, ScriptedModel, near, random_logits
 from specdec.kv_cache import Scorer, SequenceInput
 from specdec.sampling.acceptance import residual
-from specdec.sampling.distribution import Distribution, race
+from specdec.sampling.distribution import Distribution, gumbel_max
 from specdec.sampling.tail import SplitDistribution
 
 
@@ -25,17 +25,17 @@ def test_guesses_from_head_and_tail_leave_p_exact_and_are_kept_as_often_as_can_b
     for guess, weight in zip(*q, strict=True):
         todo = [[]]
         while todo:
-            chance, (distribution, p) = EveryBranch(todo.pop(), todo), split(logits, top=3)
-            token = distribution.resolve(int(guess), q, chance)
-            found[token] += weight * chance.weight
-            kept += weight * chance.weight * (token == guess)
+            rng, (distribution, p) = EveryBranch(todo.pop(), todo), split(logits, top=3)
+            token = distribution.resolve(int(guess), q, rng)
+            found[token] += weight * rng.weight
+            kept += weight * rng.weight * (token == guess)
     np.testing.assert_allclose(found, p, atol=1e-12)
     assert kept == pytest.approx(np.minimum(p[q.ids], q.probabilities).sum())
 
 
 def test_seeded_draws_follow_p():
     distribution, p = split([0, 1, -1, 0.8, 0.5, -0.5], top=3, temperature=0.9)
-    draws = [distribution.race(lambda d, seed=seed: race(d, seed, 0, 7)) for seed in range(4000)]
+    draws = [distribution.gumbel_max(lambda d, seed=seed: gumbel_max(d, seed, 0, 7)) for seed in range(4000)]
     np.testing.assert_allclose(np.bincount(draws) / 4000, p, atol=0.025)
 
 

@@ -10,7 +10,7 @@ import pytest
 import scripted
 import vocabularies
 from specdec import Engine
-from specdec.sampling.distribution import RandomChance
+from specdec.sampling.distribution import NumpyGenerator
 from specdec.speculation.drafters import DRAFTERS
 from specdec.tokenizer.spelling import Speller
 
@@ -142,8 +142,8 @@ def test_a_guess_is_a_point_mass_and_sampling_keeps_the_targets_odds():
     logits[[a, b]] = np.log([0.3, 0.7])
     draft = scripted.ScriptedModel(scripted.reciting([theirs.backend.token_to_id("a")], SIZE), SIZE)
     loop = loop_of(scripted.ScriptedModel(lambda history: logits, SIZE), draft, ours, theirs)
-    chance = RandomChance(np.random.default_rng(0))
-    result = loop.generate([a], max_tokens=1500, temperature=1.0, draft_tokens=2, chance=chance)
+    chance = NumpyGenerator(np.random.default_rng(0))
+    result = loop.generate([a], max_tokens=1500, temperature=1.0, draft_tokens=2, rng=chance)
     assert Counter(result.token_ids)[a] / 1500 == pytest.approx(0.3, abs=0.04)
     assert result.stats.accepted > 300
 

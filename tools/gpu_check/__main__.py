@@ -25,8 +25,8 @@ def main() -> None:
     parser.add_argument("--bundle", type=Path, help="a real checkpoint's bundle, with a graph for CUDA")
     parser.add_argument("--minutes", type=float, default=30, help="checks that do not fit are left out")
     arguments = parser.parse_args()
-    if obstacle := PROVIDERS[arguments.provider].obstacle():
-        sys.exit(f"No GPU to check: {' '.join(obstacle.splitlines())}")
+    if reason := PROVIDERS[arguments.provider].why_unavailable():
+        sys.exit(f"No GPU to check: {' '.join(reason.splitlines())}")
 
     # An environment that tools/gpu_kit/unpack.py has made says what has arrived in it.
     kit_file = Path(sys.prefix, "kit.json")

@@ -7,16 +7,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from specdec.backend.cuda.engine import build_engine
+from specdec.text import Tokenizer
+
 from specdec import Engine
 from specdec.backend import PROVIDERS, LoadedModel, LoadSettings, load_decoder
-from specdec.backend.cuda.engine import build_engine
 from specdec.backend.providers.tensorrt import in_place_profile
 from specdec.bundle import PAGED_GRAPH, Bundle
 from specdec.bundle.outline import read_outline
 from specdec.engine.loading import EngineSettings, load_models
 from specdec.engine.sizing import footprint
 from specdec.model import Row, Scores
-from specdec.text import Tokenizer
 
 from .script import Script
 
@@ -38,7 +39,7 @@ class BareModel:
         self._model = load_decoder(bundle, bundle.manifest.target, PROVIDERS[provider], chosen, "target")
         self.vocab_size = self._model.vocab_size
         self.context_length = self._model.context_length
-        self.max_batch_tokens = self._model.max_width
+        self.max_batch_tokens = self._model.max_batch_tokens
         self.max_logits = self._model.max_logits
         self.drafts_by_token: bool | None = getattr(self._model, "drafts_by_token", None)
 
@@ -140,7 +141,9 @@ def tune(provider: str, session_config: Mapping[str, str]) -> None:
 
 def allow_tensorrt_without_its_libraries() -> None:
     """An engine needs only CUDA and the `tensorrt` module, where the provider also looks for TensorRT 10."""
-    PROVIDERS["tensorrt"] = dataclasses.replace(PROVIDERS["tensorrt"], obstacle=PROVIDERS["cuda"].obstacle)
+    PROVIDERS["tensorrt"] = dataclasses.replace(
+        PROVIDERS["tensorrt"], why_unavailable=PROVIDERS["cuda"].reason
+    )
 
 
 def build_tensorrt_engine(bundle: Bundle, engine: Path, capacity: int) -> None:

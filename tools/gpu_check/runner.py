@@ -107,7 +107,7 @@ def _run_check(bench: Bench, check: plan.Check) -> Figures:
     os.environ.update(check.environment)
     tune(bench.provider, check.tuning)
     if bench.on_gpu:
-        nvidia.cuda_obstacle()  # This also loads CUDA's libraries, where they come from wheels.
+        nvidia.why_cuda_is_unavailable()  # This also loads CUDA's libraries, where they come from wheels.
     return check.run(bench, check.models)
 
 

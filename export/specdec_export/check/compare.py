@@ -151,7 +151,7 @@ def _run_stages(model: Model, ids: Sequence[int]) -> Iterator[tuple[str, int, Ar
 def provider_for(variant: Variant) -> Provider:
     # TensorRT would spend minutes on an engine for this short context alone. CUDA runs the same graph.
     own = PROVIDERS["cuda" if variant.provider == "tensorrt" else variant.provider]
-    return PROVIDERS["cpu"] if own.obstacle() else own
+    return PROVIDERS["cpu"] if own.why_unavailable() else own
 
 
 def why_not_checked(bundle: Bundle, variant: Variant, provider: Provider) -> str | None:

@@ -21,7 +21,7 @@ def plan_builds(
     named = [provider for choice in choices for provider in choice if provider]
     chosen = [_provider(name) for name in _listed(providers)]
     if not chosen:
-        chosen = ["cpu", *named] if PROVIDERS["cuda"].obstacle() else ["cpu", "cuda", *named]
+        chosen = ["cpu", *named] if PROVIDERS["cuda"].why_unavailable() else ["cpu", "cuda", *named]
     for provider in named:
         if provider not in chosen:
             raise BundleError(

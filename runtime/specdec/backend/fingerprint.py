@@ -28,7 +28,7 @@ def fingerprint(model: ModelRunner, files: dict[str, File], settings: LoadSettin
             "switches": {
                 key: value for key, value in os.environ.items() if key.startswith(("ORT_", "MLAS_"))
             },
-            "provider": [provider.name, provider.on_host, provider.max_width, settings.graph_capture],
+            "provider": [provider.name, provider.on_host, provider.max_batch_tokens, settings.graph_capture],
             "forced": settings.forces_same_text(provider.on_host),
             "processor": machine.processor(),
             "gpu": [settings.device_id, repr(nvidia.driver())] if provider.device == "cuda" else None,

@@ -161,7 +161,7 @@ def _cached_export(key: str, load: dict[str, Any]) -> CachedExport:
     EngineSettings(**load)  # refuses a bad flag before the long wait
     provider = load.get("provider", "auto")
     if provider == "auto":
-        provider = "cpu" if PROVIDERS["cuda"].obstacle() else "cuda"
+        provider = "cpu" if PROVIDERS["cuda"].why_unavailable() else "cuda"
     providers = tuple(dict.fromkeys([provider, load.get("draft_provider", provider)]))
     cache = LoadSettings(cache_dir=load.get("cache_dir")).cache_folder.absolute()
     return CachedExport(cache / "exports" / key, providers)

@@ -32,15 +32,15 @@ def check_machine(asked: set[str]) -> Iterator[Finding]:
             yield Finding(f"gpu {index}", "ok", summary, {**vars(gpu), "cuda": cuda})
 
     for name, provider in PROVIDERS.items():
-        obstacle = provider.obstacle()
+        reason = provider.why_unavailable()
         status: Status = "note"
-        if obstacle is None:
+        if reason is None:
             status = "ok"
         elif name in asked:
             status = "failure"
         elif name == "cuda" and nvidia.gpus():
             status = "warning"
-        yield Finding(f"provider {name}", status, obstacle or "can load", {"usable": obstacle is None})
+        yield Finding(f"provider {name}", status, reason or "can load", {"usable": reason is None})
 
 
 def _check_kernel() -> Finding:

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from specdec.sampling.distribution import Chance, Distribution
+from specdec.sampling.distribution import Distribution, RandomGenerator
 
 
-def accepts(guess: int, p: Distribution, q: Distribution, chance: Chance) -> bool:
+def accepts(guess: int, p: Distribution, q: Distribution, rng: RandomGenerator) -> bool:
     """Keep a guess drawn from q with probability min(1, p / q).
 
     A token x then comes out this way with probability min(p(x), q(x)).
     """
-    return chance.succeeds(min(1.0, p.probability(guess) / q.probability(guess)))
+    return rng.succeeds(min(1.0, p.probability(guess) / q.probability(guess)))
 
 
 def residual(p: Distribution, q: Distribution) -> Distribution:
@@ -25,6 +25,6 @@ def residual(p: Distribution, q: Distribution) -> Distribution:
     return Distribution(p.ids, weights / total) if total > 0 else p
 
 
-def resolve(guess: int, p: Distribution, q: Distribution, chance: Chance) -> int:
+def resolve(guess: int, p: Distribution, q: Distribution, rng: RandomGenerator) -> int:
     """A sample of p that equals `guess` as often as can be. After a rejection it never does."""
-    return guess if accepts(guess, p, q, chance) else residual(p, q).draw(chance)
+    return guess if accepts(guess, p, q, rng) else residual(p, q).draw(rng)

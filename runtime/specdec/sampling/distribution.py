@@ -7,7 +7,7 @@ import numpy as np
 from specdec.model import Floats, Ids
 
 
-class Chance(Protocol):
+class RandomGenerator(Protocol):
     """A request's own randomness. The exactness tests put in one that walks every branch."""
 
     def succeeds(self, probability: float) -> bool: ...
@@ -16,7 +16,7 @@ class Chance(Protocol):
         """An index, in proportion to `weights`."""
 
 
-class RandomChance:
+class NumpyGenerator:
     def __init__(self, generator: np.random.Generator | None = None) -> None:
         self._generator = generator or np.random.default_rng()
 
@@ -43,15 +43,15 @@ class Distribution(NamedTuple):
         index = self.ids.searchsorted(token)
         return float(self.probabilities[index]) if index < len(self.ids) and self.ids[index] == token else 0.0
 
-    def draw(self, chance: Chance) -> int:
-        return int(self.ids[chance.pick(self.probabilities)])
+    def draw(self, rng: RandomGenerator) -> int:
+        return int(self.ids[rng.pick(self.probabilities)])
 
 
 _MASK = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
 
 
-def race(distribution: Distribution, seed: int, choice: int, position: int) -> Floats:
+def gumbel_max(distribution: Distribution, seed: int, choice: int, position: int) -> Floats:
     """Gumbel-max as a race: the token with the largest result is a sample of `distribution`.
 
     Each probability is divided by exponential noise that depends on the arguments and the token id alone.

@@ -10,7 +10,7 @@ from specdec.model import Floats, Ids, Scores
 from specdec.options import Options
 from specdec.results import TokenLogprobs
 from specdec.sampling import acceptance
-from specdec.sampling.distribution import Chance, Distribution, RandomChance, race
+from specdec.sampling.distribution import Distribution, NumpyGenerator, RandomGenerator, gumbel_max
 from specdec.sampling.draft_token import DraftToken
 from specdec.sampling.filters import Candidates, best, filtered, filtered_row
 from specdec.sampling.processors import Grammar, processors_for
@@ -28,7 +28,7 @@ class Sampler:
         prompt: Sequence[int],
         vocab_size: int,
         grammar: Grammar | None = None,
-        chance: Chance | None = None,
+        rng: RandomGenerator | None = None,
         end_tokens: Collection[int] = (),
     ) -> None:
         self.options, self.vocab_size, self.grammar = options, vocab_size, grammar
@@ -39,7 +39,7 @@ class Sampler:
         self._only_lowered = all(processor.only_lowers for processor in self._processors)
         truncates = options.top_k or options.top_p < 1 or options.min_p
         self._keeps_every_token = not (truncates or self._processors)
-        self.chance = chance or RandomChance()
+        self.rng = rng or NumpyGenerator()
 
     def advance(self, token: int) -> None:
         self.position += 1
@@ -63,22 +63,20 @@ class Sampler:
             return self._choose_untruncated(split, guess)
         p = self.target_distribution(scores, index)
         if self.options.seed is not None:
-            token = int(p.ids[self._race(p).argmax()])
+            token = int(p.ids[self._gumbel_max(p).argmax()])
         elif guess is None:
-            token = p.draw(self.chance)
+            token = p.draw(self.rng)
         else:
-            token = acceptance.resolve(
-                guess.token, p, guess.q or Distribution.point(guess.token), self.chance
-            )
+            token = acceptance.resolve(guess.token, p, guess.q or Distribution.point(guess.token), self.rng)
         return token, p.probability(token)
 
     def _choose_untruncated(self, p: SplitDistribution, guess: DraftToken | None) -> tuple[int, float]:
         if self.options.seed is not None:
-            token = p.race(self._race)
+            token = p.gumbel_max(self._gumbel_max)
         elif guess is None:
-            token = p.draw(self.chance)
+            token = p.draw(self.rng)
         else:
-            token = p.resolve(guess.token, guess.q or Distribution.point(guess.token), self.chance)
+            token = p.resolve(guess.token, guess.q or Distribution.point(guess.token), self.rng)
         return token, p.probability(token)
 
     def target_distribution(self, scores: Scores, index: int) -> Distribution:
@@ -107,7 +105,7 @@ class Sampler:
         q = filtered(Candidates(ids, logits), self.options)
         assert q is not None  # nothing is left out of these candidates
         if self.options.seed is not None:
-            return q.ids, self._race(q), None
+            return q.ids, self._gumbel_max(q), None
         return q.ids, q.probabilities, q
 
     @property
@@ -139,9 +137,9 @@ class Sampler:
             logits = processor.apply(ids, logits)
         return logits
 
-    def _race(self, distribution: Distribution) -> Floats:
+    def _gumbel_max(self, distribution: Distribution) -> Floats:
         assert self.options.seed is not None
-        return race(distribution, int(self.options.seed), int(self.options.choice), self.position)
+        return gumbel_max(distribution, int(self.options.seed), int(self.options.choice), self.position)
 
 
 def logprobs(scores: Scores, index: int, token: int, count: int) -> TokenLogprobs:

@@ -12,7 +12,7 @@ import numpy as np
 
 from specdec.model import Floats, Ids, Scores
 from specdec.sampling import acceptance
-from specdec.sampling.distribution import Chance, Distribution
+from specdec.sampling.distribution import Distribution, RandomGenerator
 
 _ALL = slice(None)
 _TAIL = -1
@@ -39,33 +39,33 @@ class SplitDistribution:
     def probability(self, token: int) -> float:
         return self._coarse.probability(token) or (self._last and float(self._in_tail(np.array([token]))[0]))
 
-    def draw(self, chance: Chance) -> int:
-        token = self._coarse.draw(chance)
-        return self._tail.draw(chance) if token == _TAIL else token
+    def draw(self, rng: RandomGenerator) -> int:
+        token = self._coarse.draw(rng)
+        return self._tail.draw(rng) if token == _TAIL else token
 
-    def race(self, run: Callable[[Distribution], Floats]) -> int:
+    def gumbel_max(self, run: Callable[[Distribution], Floats]) -> int:
         """The winner of a seeded race. The tail runs as one token, and if it wins, its tokens run again."""
         token = int(self._coarse.ids[run(self._coarse).argmax()])
         return int(self._tail.ids[run(self._tail).argmax()]) if token == _TAIL else token
 
-    def resolve(self, guess: int, q: Distribution, chance: Chance) -> int:
+    def resolve(self, guess: int, q: Distribution, rng: RandomGenerator) -> int:
         """As `acceptance.resolve`."""
         # A guess in the tail is no likelier than the last candidate, which mostly settles it without the row.
         ceiling = self._coarse.probability(guess) or self._last
-        if chance.succeeds(first := min(1.0, ceiling / q.probability(guess))) and chance.succeeds(
+        if rng.succeeds(first := min(1.0, ceiling / q.probability(guess))) and rng.succeeds(
             min(1.0, self.probability(guess) / q.probability(guess) / first)
         ):
             return guess
         # Draw from the residual as if q took nothing from the tail. Where it does take something, the draw
         # is void with that share and is made again, which leaves each token in the right proportion.
-        token = acceptance.residual(self._coarse, q).draw(chance)
+        token = acceptance.residual(self._coarse, q).draw(rng)
         if token != _TAIL:
             return token
         taken = np.minimum(self._in_tail(q.ids), q.probabilities).sum()
         p = self._in_tail(_ALL)
-        if chance.succeeds(min(1.0, taken / self._coarse.probabilities[0])):
+        if rng.succeeds(min(1.0, taken / self._coarse.probabilities[0])):
             p[self._coarse.ids[1:]] = self._coarse.probabilities[1:]
-        return acceptance.residual(Distribution(np.arange(len(p)), p), q).draw(chance)
+        return acceptance.residual(Distribution(np.arange(len(p)), p), q).draw(rng)
 
     def _in_tail(self, ids: Ids | slice) -> Floats:
         """p for those that lie in the tail, and 0 for the others."""

@@ -105,10 +105,20 @@ class AcceptanceRates:
         stats.contenders[model.origin] = model, rate.value
         if free is None or free.token is None:
             return model, rate.value
-        if model.belief is not None:
-            belief = model.belief(free.token)
-            level = (belief > 0.02) + (belief > 0.15) + (belief > 0.5) + (belief > 0.85)
-            odds = (free_rate + 0.02) / (1.02 - free_rate) * (belief + 0.05) / (1.05 - belief)
+        if model.draft_probability is not None:
+            draft_probability = model.draft_probability(free.token)
+            level = (
+                (draft_probability > 0.02)
+                + (draft_probability > 0.15)
+                + (draft_probability > 0.5)
+                + (draft_probability > 0.85)
+            )
+            odds = (
+                (free_rate + 0.02)
+                / (1.02 - free_rate)
+                * (draft_probability + 0.05)
+                / (1.05 - draft_probability)
+            )
             seconded = self.get(stats, (free.origin, free.evidence, level), odds / (1 + odds))
             predictions.append((free, seconded))
             free_rate = seconded.value

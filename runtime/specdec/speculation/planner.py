@@ -42,15 +42,17 @@ class Question(NamedTuple):
 
 
 class Planner:
-    def __init__(self, padded: Callable[[int], int], max_width: int, max_guesses: int = ANY_LENGTH) -> None:
+    def __init__(
+        self, padded: Callable[[int], int], max_batch_tokens: int, max_guesses: int = ANY_LENGTH
+    ) -> None:
         """`max_guesses` is how many tokens of one row the target can take back."""
         self.rates = AcceptanceRates()
         self.target_cost = TargetCost()
         self.draft_cost = DraftCost()
         self.width = 0
         """The coming pass so far, all rows together."""
-        self._max_width = max_width
-        self._padded = [0] + [padded(width) for width in range(1, min(max_width, max_guesses + 1) + 1)]
+        self._max_batch_tokens = max_batch_tokens
+        self._padded = [0] + [padded(width) for width in range(1, min(max_batch_tokens, max_guesses + 1) + 1)]
         self._curve = [0.0]
         self._price = 0.0  # tokens for a second
         self._row_price = 0.0
@@ -67,7 +69,9 @@ class Planner:
         self._rounds += 1
         rows = len(all_stats)
         self.width = other_tokens + sum([self._padded[stats.width] for stats in all_stats])
-        self._curve = self.target_cost.curve(rows, context, min(self._max_width, WIDEST, self.width + 80))
+        self._curve = self.target_cost.curve(
+            rows, context, min(self._max_batch_tokens, WIDEST, self.width + 80)
+        )
         self._plain_token = self._curve[rows * self._padded[1]] / rows
         speed_up = max(1.0, self._earned / self._spent) if self._spent else 1.0
         self._price = speed_up / self._plain_token

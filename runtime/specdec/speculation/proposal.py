@@ -28,7 +28,7 @@ class Offer(NamedTuple):
     prior: float
     """The acceptance rate to assume for that class at first."""
     q: Distribution | None = None
-    belief: Callable[[int], float] | None = None
+    draft_probability: Callable[[int], float] | None = None
     """A model's probability for any token: a second opinion on the other drafters' offers."""
     leaders: Callable[[], Iterable[tuple[int, float]]] = tuple
     """A model's few likeliest tokens, with their probabilities. Only a search for alternatives asks."""

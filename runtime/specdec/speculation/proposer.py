@@ -317,7 +317,7 @@ class PlannedProposer:
             self._drop(drafter, [state])
 
     def _take(self, state: _State, taken: Offer) -> None:
-        token = taken.token if taken.q is None else taken.q.draw(state.sequence.sampler.chance)
+        token = taken.token if taken.q is None else taken.q.draw(state.sequence.sampler.rng)
         assert token is not None
         self._append(state, DraftToken(token, taken.origin, taken.q))
         offered, state.offered = state.offered, {}

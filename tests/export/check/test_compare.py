@@ -19,7 +19,9 @@ from specdec_export.check import compare
 from specdec_export.check.reference import Reference
 from specdec_export.trace import attention
 
-without_gpu = pytest.mark.skipif(not PROVIDERS["cuda"].obstacle(), reason="about a machine with no GPU")
+without_gpu = pytest.mark.skipif(
+    not PROVIDERS["cuda"].why_unavailable(), reason="about a machine with no GPU"
+)
 
 
 @pytest.fixture(scope="module")

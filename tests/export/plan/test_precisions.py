@@ -6,7 +6,9 @@ from specdec.backend import PROVIDERS
 from specdec.errors import BundleError
 from specdec_export.plan.precisions import plan_builds
 
-without_gpu = pytest.mark.skipif(not PROVIDERS["cuda"].obstacle(), reason="about a machine with no GPU")
+without_gpu = pytest.mark.skipif(
+    not PROVIDERS["cuda"].why_unavailable(), reason="about a machine with no GPU"
+)
 
 
 @without_gpu

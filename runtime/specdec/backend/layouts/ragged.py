@@ -37,7 +37,7 @@ class RaggedLayout(Layout):
 
     def set_padding(self, padding: Padding) -> None:
         self.padding = padding
-        self._padded_tokens = padding.table(self.provider.max_width, self.captured_widths)
+        self._padded_tokens = padding.table(self.provider.max_batch_tokens, self.captured_widths)
         self._padded_logits = padding.table(MAX_LOGITS, () if self.provider.on_host else _DEVICE_LOGITS)
         self.max_batch_tokens = len(self._padded_tokens) - 1
         self.max_logits = min(len(self._padded_logits) - 1, self.max_batch_tokens)

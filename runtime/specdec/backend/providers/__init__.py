@@ -32,8 +32,8 @@ def choose_provider(name: str, available: Iterable[str] = tuple(PROVIDERS), engi
         return _best(set(available), engine)
     if not isinstance(name, str) or name not in PROVIDERS:
         raise ProviderError(f"There is no provider {name!r}. Choose auto, {', '.join(PROVIDERS)}.")
-    if obstacle := PROVIDERS[name].obstacle():
-        raise ProviderError(f"The {name} provider cannot load: {obstacle}")
+    if reason := PROVIDERS[name].why_unavailable():
+        raise ProviderError(f"The {name} provider cannot load: {reason}")
     return PROVIDERS[name]
 
 
@@ -54,13 +54,13 @@ def _best(available: set[str], engine: bool) -> Provider:
     candidates = [CUDA, TENSORRT] if "cpu" in available else [CUDA, TENSORRT, WEBGPU]
     reasons = []
     for provider in (candidate for candidate in candidates if candidate.name in available):
-        obstacle = provider.obstacle()
+        reason = provider.why_unavailable()
         if provider is TENSORRT and not engine:
-            obstacle = obstacle or nvidia.cuda_obstacle()
-        if obstacle is None:
+            reason = reason or nvidia.why_cuda_is_unavailable()
+        if reason is None:
             logger.info("Provider auto: took %s.", provider.name)
             return provider
-        reasons.append(f"{provider.name} cannot load: {' '.join(obstacle.splitlines())}")
+        reasons.append(f"{provider.name} cannot load: {' '.join(reason.splitlines())}")
     if not reasons and (gpus := nvidia.gpus()):
         reasons.append(f"the bundle has no graph for the {gpus[0].name}. Export it with --provider cuda.")
     if reasons:

@@ -21,7 +21,7 @@ class Provider:
     """Whose graphs it runs, the best first."""
     on_host: bool = False
     """NumPy can reach its buffers, so nothing is copied in or out."""
-    max_width: int = MAX_STEP
+    max_batch_tokens: int = MAX_STEP
     ragged: bool = False
     """It honours `query_seqlens`, so several sequences can share a pass."""
     fixed_width: int = 16
@@ -42,7 +42,7 @@ class Provider:
     """Session settings that pick kernels by timing them, so that two loads may round differently."""
     device_option: str | None = None
     memory_option: str | None = None
-    obstacle: Callable[[], str | None] = lambda: None
+    why_unavailable: Callable[[], str | None] = lambda: None
     """Why it cannot load here: a line with the cause, and a line with the cure."""
 
     def options_for(self, settings: LoadSettings, capture: bool, stream: int | None = None) -> dict[str, str]:

@@ -22,5 +22,5 @@ CUDA = Provider(
     tuning={"ep.cuda.fpa_intb_gemm": "1", "ep.cuda.fpa_intb_profile_m": "1,2,4,8,16,32,64,128,256"},
     device_option="device_id",
     memory_option="gpu_mem_limit",
-    obstacle=nvidia.cuda_obstacle,
+    why_unavailable=nvidia.why_cuda_is_unavailable,
 )

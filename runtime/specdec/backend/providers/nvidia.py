@@ -114,12 +114,12 @@ def tensorrt_version() -> int | None:
     return int(library.getInferLibVersion()) if library else None
 
 
-def cuda_obstacle() -> str | None:
+def why_cuda_is_unavailable() -> str | None:
     faults = _wheel_faults("gpu") or _driver_faults() + _cuda_faults(CUDA_LIBRARIES, "gpu")
     return _explain(faults) or _no_card_fits(ort_kernels=True)
 
 
-def tensorrt_obstacle() -> str | None:
+def why_tensorrt_is_unavailable() -> str | None:
     faults = _wheel_faults("tensorrt") or (
         _driver_faults() + _cuda_faults((*CUDA_LIBRARIES, CUDNN), "tensorrt") + _tensorrt_faults()
     )

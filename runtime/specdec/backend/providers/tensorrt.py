@@ -23,7 +23,7 @@ TENSORRT = Provider(
     captured_kind="in-place",
     device_option="device_id",
     memory_option="trt_max_workspace_size",
-    obstacle=nvidia.tensorrt_obstacle,
+    why_unavailable=nvidia.why_tensorrt_is_unavailable,
 )
 
 TUNED_WIDTH: dict[Role, int] = {"target": 8, "draft": 1}

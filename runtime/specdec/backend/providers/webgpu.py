@@ -14,7 +14,7 @@ def adapters() -> list[Any]:
 
 
 @functools.cache
-def webgpu_obstacle() -> str | None:
+def why_webgpu_is_unavailable() -> str | None:
     try:
         import onnxruntime_ep_webgpu
     except ImportError:
@@ -40,8 +40,8 @@ WEBGPU = Provider(
     (RUNTIME_NAME,),
     device="webgpu",
     graphs=("webgpu", "tensorrt"),
-    max_width=28,
+    max_batch_tokens=28,
     captured_widths=CAPTURED_WIDTHS,
     capture_option="enableGraphCapture",
-    obstacle=webgpu_obstacle,
+    why_unavailable=why_webgpu_is_unavailable,
 )

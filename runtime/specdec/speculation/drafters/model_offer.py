@@ -34,19 +34,19 @@ def _offer(origin: str, sampler: Sampler, scores: Scores, index: int) -> Offer |
     q, token = None, None
     if sampler.is_plain_greedy:
         token, confidence = scores.top_ids.item(index, 0), 1 / scores.denominator.item(index)
-        belief = partial(_belief_from_scores, scores, index)
+        draft_probability = partial(_probability_from_scores, scores, index)
         leaders = partial(_leaders_from_scores, scores, index)
     elif (view := sampler.draft_view(scores, index)) is not None:
         ids, weights, q = view
         weights = weights / weights.sum()
         leader = weights.argmax()
-        confidence, belief = float(weights[leader]), partial(_belief, ids, weights)
+        confidence, draft_probability = float(weights[leader]), partial(_probability, ids, weights)
         token = int(ids[leader]) if q is None else None
         leaders = partial(_leaders, ids, weights)
     else:
         return None
     level = bisect_right(_CONFIDENCE_CLASSES, confidence)
-    return Offer(origin, token, level, _PRIORS[level], q, belief, leaders)
+    return Offer(origin, token, level, _PRIORS[level], q, draft_probability, leaders)
 
 
 def _leaders(ids: Ids, weights: Floats) -> Iterable[tuple[int, float]]:
@@ -56,15 +56,15 @@ def _leaders(ids: Ids, weights: Floats) -> Iterable[tuple[int, float]]:
 
 def _leaders_from_scores(scores: Scores, index: int) -> Iterable[tuple[int, float]]:
     tokens = scores.top_ids[index, :_LEADERS].tolist()
-    return [(token, _belief_from_scores(scores, index, token)) for token in tokens]
+    return [(token, _probability_from_scores(scores, index, token)) for token in tokens]
 
 
-def _belief(ids: Ids, weights: Floats, token: int) -> float:
+def _probability(ids: Ids, weights: Floats, token: int) -> float:
     known = ids.tolist()
     return float(weights[known.index(token)]) if token in known else 0.0
 
 
-def _belief_from_scores(scores: Scores, index: int, token: int) -> float:
+def _probability_from_scores(scores: Scores, index: int, token: int) -> float:
     leaders = scores.top_ids[index, :8].tolist()
     if token not in leaders:
         return 0.0

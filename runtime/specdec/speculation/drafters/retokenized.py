@@ -193,7 +193,7 @@ class RetokenizedDrafter(ModelBasedDrafter):
         data = draft.token_bytes(leader)
         state.forecast = (length, data, level)
         offer = self._translate(data, level, continued=False)
-        return offer and offer._replace(belief=partial(self._belief, scores, index))
+        return offer and offer._replace(draft_probability=partial(self._probability, scores, index))
 
     def _healed(self, last: int, scores: Scores, index: int) -> tuple[bytes, int] | None:
         """The text may end inside what the draft writes as one token: " 20" of " 2019".
@@ -215,7 +215,7 @@ class RetokenizedDrafter(ModelBasedDrafter):
         token, _ = self._target.first(data)
         return None if token is None else Offer("draft", token, (level, continued), _PRIORS[level])
 
-    def _belief(self, scores: Scores, index: int, token: int) -> float:
+    def _probability(self, scores: Scores, index: int, token: int) -> float:
         """The draft's probability that the text goes on with the target's `token`."""
         ids, logits = (
             array[index, :_SECOND_OPINIONS].tolist() for array in (scores.top_ids, scores.top_logits)
