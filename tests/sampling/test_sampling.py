@@ -41,7 +41,7 @@ def test_p_is_right_whether_it_comes_from_the_candidates_or_the_row(options, siz
     sampler = Sampler(Options(**options), prompt, size, NoRepeats(size) if rule else None)
     for token in (*generated, 3, 1):
         sampler.advance(token)
-    sampler.rewind(len(prompt) + len(generated))  # the last two were rejected guesses
+    sampler.rewind(len(prompt) + len(generated))  # the last two were rejected draft tokens
     expected = reference_distribution(logits, prompt, generated, options, rule)
     _, scores = scored(logits, options, top=8)
     if sampler.greedy:
@@ -66,7 +66,7 @@ def test_p_is_right_whether_it_comes_from_the_candidates_or_the_row(options, siz
         ({"logit_bias": {900: 1.0}}, 1),
     ],
 )
-def test_a_whole_row_is_fetched_only_when_exactness_needs_it(options, fetched):
+def test_the_full_logits_are_fetched_only_when_exactness_needs_it(options, fetched):
     model, scores = scored(-0.2 * np.arange(1000), options, top=64)
     Sampler(Options(**options), [0], 1000).choose(scores, 0, None)
     assert model.rows_fetched == fetched

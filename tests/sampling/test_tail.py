@@ -19,16 +19,16 @@ def split(logits, top, temperature=1.0):
 
 
 @pytest.mark.parametrize("logits", [[0, 2, -1, 1, 0.5, -3], [1, 1, 1, 1, 0, 0], [3, 0, 0, 0, 0, -np.inf]])
-def test_guesses_from_head_and_tail_leave_p_exact_and_are_kept_as_often_as_can_be(logits):
+def test_draft_tokens_from_head_and_tail_leave_p_exact_and_are_kept_as_often_as_can_be(logits):
     q = Distribution(np.array([1, 2, 4, 5]), np.array([0.1, 0.02, 0.48, 0.4]))
     found, kept = np.zeros(6), 0.0
-    for guess, weight in zip(*q, strict=True):
+    for draft_token, weight in zip(*q, strict=True):
         todo = [[]]
         while todo:
             rng, (distribution, p) = EveryBranch(todo.pop(), todo), split(logits, top=3)
-            token = distribution.resolve(int(guess), q, rng)
+            token = distribution.resolve(int(draft_token), q, rng)
             found[token] += weight * rng.weight
-            kept += weight * rng.weight * (token == guess)
+            kept += weight * rng.weight * (token == draft_token)
     np.testing.assert_allclose(found, p, atol=1e-12)
     assert kept == pytest.approx(np.minimum(p[q.ids], q.probabilities).sum())
 

@@ -8,15 +8,17 @@ from specdec.model import Floats, Ids
 
 
 class RandomGenerator(Protocol):
-    """A request's own randomness. The exactness tests put in one that walks every branch."""
+    """A request's own source of randomness. The exactness tests substitute one that walks every branch."""
 
     def succeeds(self, probability: float) -> bool: ...
 
     def pick(self, weights: Floats) -> int:
-        """An index, in proportion to `weights`."""
+        """Return a random index, with probability in proportion to `weights`."""
 
 
 class NumpyGenerator:
+    """The `RandomGenerator` that requests use, backed by NumPy."""
+
     def __init__(self, generator: np.random.Generator | None = None) -> None:
         self._generator = generator or np.random.default_rng()
 
@@ -25,14 +27,14 @@ class NumpyGenerator:
 
     def pick(self, weights: Floats) -> int:
         cumulative = weights.cumsum()
-        # A point in (0, total], so that a weight of zero is never picked, not even at the ends.
+        # The point lies in (0, total], so that a weight of zero is never picked, not even at the ends.
         return int(cumulative.searchsorted((1.0 - self._generator.random()) * cumulative[-1]))
 
 
 class Distribution(NamedTuple):
-    """The tokens that survive sampling's filters."""
+    """The tokens that sampling's filters keep, and their probabilities."""
 
-    ids: Ids  # rising
+    ids: Ids  # in rising order
     probabilities: Floats  # float64; they sum to 1
 
     @classmethod
@@ -52,11 +54,12 @@ _GOLDEN = 0x9E3779B97F4A7C15
 
 
 def gumbel_max(distribution: Distribution, seed: int, choice: int, position: int) -> Floats:
-    """Gumbel-max as a race: the token with the largest result is a sample of `distribution`.
+    """Return the Gumbel-max scores: the token with the largest is a sample of `distribution`.
 
-    Each probability is divided by exponential noise that depends on the arguments and the token id alone.
-    So a position's winner is the same whichever round reaches it, and a draft with a distribution near the
-    target's mostly has the same winner.
+    Each probability is divided by exponential noise, which ranks tokens as adding Gumbel noise to their
+    logits does. The noise depends only on the seed, the choice, the position and the token id. So a position
+    gives the same token whichever round reaches it, and a draft model whose distribution is near the target's
+    mostly picks that token too.
     """
     key = 0
     for counter in (seed, choice, position):

@@ -1,4 +1,4 @@
-"""A drafted token, with what rejection sampling needs to know of it."""
+"""A draft token, with what rejection sampling needs to know of it."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,10 @@ from specdec.sampling.distribution import Distribution
 
 
 class DraftToken(NamedTuple):
+    """A token that a drafter proposed and the target has yet to verify."""
+
     token: int
     origin: str
     """The name of its drafter."""
     q: Distribution | None = None
-    """The very distribution that the token was drawn from. None for a point mass."""
+    """The exact distribution that the token was drawn from, or None if it was chosen without a draw."""

@@ -28,22 +28,26 @@ def best(candidates: Candidates) -> int | None:
 
 
 def filtered(candidates: Candidates, options: Options) -> Distribution | None:
-    """What the filters keep, or None unless that provably lies within the candidates."""
+    """Return what the filters keep, or None if that might include a token outside the candidates."""
     ids, logits, floor, denominator = candidates
-    order = np.lexsort((ids, -logits))  # falling; a tie goes to the lowest id
-    order = order[: np.count_nonzero(logits > floor)]  # the rest might tie with a token left out
+    # The order is by falling logit, and a tie goes to the lowest id.
+    order = np.lexsort((ids, -logits))
+    # Candidates at or below the floor are dropped, since a token that was left out might equal them.
+    order = order[: np.count_nonzero(logits > floor)]
     if not len(order):
         return None
     complete = floor == -math.inf
     if 0 < options.top_k <= len(order):
-        order, complete = order[: options.top_k], True
+        order = order[: options.top_k]
+        complete = True
     top = float(logits[order[0]])
     weights = np.exp((logits[order].astype(np.float64) - top) / options.temperature)
 
     count = len(order)
     if options.top_p < 1:
         if not complete and (denominator is None or options.top_k):
-            return None  # top-p takes a share of a total that is not known
+            # Top-p takes a share of the total weight, which is not known here.
+            return None
         cumulative = weights.cumsum()
         total = cumulative[-1] if complete or denominator is None else denominator
         count = int(cumulative.searchsorted(options.top_p * total)) + 1
@@ -58,8 +62,8 @@ def filtered(candidates: Candidates, options: Options) -> Distribution | None:
     return Distribution(ids[by_id], weights[by_id] / weights.sum())
 
 
-def filtered_row(logits: Floats, options: Options) -> Distribution:
-    """What the filters keep of a whole row. Only a head of it, as short as will do, is sorted."""
+def filtered_logits(logits: Floats, options: Options) -> Distribution:
+    """Return what the filters keep of a full logits vector, sorting only as many top logits as needed."""
     size = len(logits)
     truncates = 0 < options.top_k < size or options.top_p < 1 or options.min_p > 0
     weights = np.exp((logits - logits.max()) / options.temperature)
@@ -70,7 +74,8 @@ def filtered_row(logits: Floats, options: Options) -> Distribution:
     while True:
         floor = float(np.partition(logits, size - count)[size - count]) if count < size else -math.inf
         ids = np.flatnonzero(logits > floor)
-        if (kept := filtered(Candidates(ids, logits[ids], floor, denominator), options)) is not None:
+        kept = filtered(Candidates(ids, logits[ids], floor, denominator), options)
+        if kept is not None:
             return kept
         if count >= size:
             raise FloatingPointError("no token has a finite logit")

@@ -1,4 +1,4 @@
-"""What changes the logits before the filters: penalties, bias and the grammar's mask. All can roll back."""
+"""Logits processors: penalties, bias and the grammar's mask. They run before the filters, and can rewind."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
@@ -11,8 +11,10 @@ from specdec.options import Options
 
 
 class Processor(Protocol):
+    """A logits processor. It follows the text token by token, and can rewind past rejected draft tokens."""
+
     only_lowers: bool
-    """No logit ever rises, so a token below the top candidates stays below them."""
+    """True if it never raises a logit, so that a token below the top candidates stays below them."""
 
     def apply(self, ids: Ids | slice, logits: Floats) -> Floats:
         """The new logits of the tokens `ids` at the next position."""
@@ -24,6 +26,8 @@ class Processor(Protocol):
 
 
 class Grammar(Protocol):
+    """What sampling needs from a constraint on the output: which tokens it allows at the next position."""
+
     def mask(self) -> NDArray[np.bool_]: ...
 
     def allows(self, token: int) -> bool: ...
@@ -38,7 +42,10 @@ class Grammar(Protocol):
 
 
 class Penalties:
-    """Repetition counts the prompt, as in transformers. Presence and frequency do not, as in OpenAI's API."""
+    """The repetition, presence and frequency penalties.
+
+    Repetition counts the prompt, as in transformers. Presence and frequency do not, as in OpenAI's API.
+    """
 
     def __init__(self, options: Options, prompt: Sequence[int], vocab_size: int) -> None:
         self._options = options
@@ -51,9 +58,11 @@ class Penalties:
         )
 
     def apply(self, ids: Ids | slice, logits: Floats) -> Floats:
-        options, counts = self._options, self._counts[ids]
+        options = self._options
+        counts = self._counts[ids]
         seen = np.flatnonzero(self._in_prompt[ids] | (counts > 0))
-        values, counts = logits[seen], counts[seen].astype(logits.dtype)
+        values = logits[seen]
+        counts = counts[seen].astype(logits.dtype)
         values = np.where(
             values > 0, values / options.repetition_penalty, values * options.repetition_penalty
         )
@@ -73,6 +82,8 @@ class Penalties:
 
 
 class Bias:
+    """Adds a request's `logit_bias` to the logits."""
+
     def __init__(self, biases: Mapping[int, float], vocab_size: int) -> None:
         self._biases = np.zeros(vocab_size)
         self._biases[list(biases)] = list(biases.values())
@@ -89,6 +100,8 @@ class Bias:
 
 
 class Mask:
+    """Sets the logits of the tokens that the grammar forbids to minus infinity."""
+
     only_lowers = True
 
     def __init__(self, grammar: Grammar) -> None:
@@ -112,7 +125,9 @@ class MinTokens:
     def __init__(
         self, count: int, end_tokens: Collection[int], vocab_size: int, grammar: Grammar | None
     ) -> None:
-        self._count, self._grammar, self._length = count, grammar, 0
+        self._count = count
+        self._grammar = grammar
+        self._length = 0
         self._goes_on = np.ones(vocab_size, np.bool_)
         self._goes_on[[token for token in end_tokens if token < vocab_size]] = False
 

@@ -1,7 +1,8 @@
-"""Sampling from the whole vocabulary, mostly without its logits.
+"""Sampling from the whole vocabulary, mostly without copying the full logits from the GPU.
 
 A graph reports its top candidates and the softmax denominator. That gives p for each candidate, and the total
-of all other tokens: the tail. So the row is needed only when a draw falls in the tail, or a guess lies there.
+of all other tokens: the tail. So the full logits are needed only when a draw or a draft token falls in the
+tail.
 """
 
 import math
@@ -20,18 +21,23 @@ _TAIL = -1
 
 
 class SplitDistribution:
-    """softmax(logits / temperature) at one position."""
+    """softmax(logits / temperature) at one position, split into the top candidates and the tail."""
 
     def __init__(self, scores: Scores, index: int, temperature: float, vocab_size: int) -> None:
-        self._scores, self._index, self._temperature = scores, index, temperature
+        self._scores = scores
+        self._index = index
+        self._temperature = temperature
         ids, logits = scores.top_ids[index], scores.top_logits[index]
-        top, self._floor = float(logits[0]), float(logits[-1])
-        above = logits > self._floor  # the last candidates might tie with tokens that were left out
+        top = float(logits[0])
+        self._floor = float(logits[-1])
+        # The lowest candidates go into the tail, since they might tie with tokens that were left out.
+        above = logits > self._floor
         ids = ids[above]
         order = ids.argsort()
         denominator = float(scores.denominator[index])
         head = np.exp((logits[above][order].astype(np.float64) - top) / temperature) / denominator
-        # The last candidate bounds the tail both ways, whatever the denominator's rounding.
+        # The tail holds the last candidate and no likelier token. That bounds its total from both sides,
+        # however the denominator was rounded.
         self._last = math.exp((self._floor - top) / temperature) / denominator
         tail = max(self._last, min(vocab_size * self._last, 1.0 - float(head.sum())))
         self._coarse = Distribution(np.append(_TAIL, ids[order]), np.append(tail, head))
@@ -43,19 +49,21 @@ class SplitDistribution:
         token = self._coarse.draw(rng)
         return self._tail.draw(rng) if token == _TAIL else token
 
-    def gumbel_max(self, run: Callable[[Distribution], Floats]) -> int:
-        """The winner of a seeded race. The tail runs as one token, and if it wins, its tokens run again."""
-        token = int(self._coarse.ids[run(self._coarse).argmax()])
-        return int(self._tail.ids[run(self._tail).argmax()]) if token == _TAIL else token
+    def gumbel_max(self, score: Callable[[Distribution], Floats]) -> int:
+        """Sample by Gumbel-max, with the tail as one token. If the tail wins, sample again within it."""
+        token = int(self._coarse.ids[score(self._coarse).argmax()])
+        return int(self._tail.ids[score(self._tail).argmax()]) if token == _TAIL else token
 
-    def resolve(self, guess: int, q: Distribution, rng: RandomGenerator) -> int:
-        """As `acceptance.resolve`."""
-        # A guess in the tail is no likelier than the last candidate, which mostly settles it without the row.
-        ceiling = self._coarse.probability(guess) or self._last
-        if rng.succeeds(first := min(1.0, ceiling / q.probability(guess))) and rng.succeeds(
-            min(1.0, self.probability(guess) / q.probability(guess) / first)
-        ):
-            return guess
+    def resolve(self, draft_token: int, q: Distribution, rng: RandomGenerator) -> int:
+        """Accept the draft token or resample, with the same distribution as `acceptance.resolve`."""
+        # A draft token in the tail is no likelier than the last candidate. Testing against that bound first
+        # rejects most such tokens without the full logits.
+        ceiling = self._coarse.probability(draft_token) or self._last
+        first = min(1.0, ceiling / q.probability(draft_token))
+        if rng.succeeds(first):
+            second = min(1.0, self.probability(draft_token) / q.probability(draft_token) / first)
+            if rng.succeeds(second):
+                return draft_token
         # Draw from the residual as if q took nothing from the tail. Where it does take something, the draw
         # is void with that share and is made again, which leaves each token in the right proportion.
         token = acceptance.residual(self._coarse, q).draw(rng)
@@ -68,17 +76,17 @@ class SplitDistribution:
         return acceptance.residual(Distribution(np.arange(len(p)), p), q).draw(rng)
 
     def _in_tail(self, ids: Ids | slice) -> Floats:
-        """p for those that lie in the tail, and 0 for the others."""
+        """Return p for the ids that lie in the tail, and 0 for the others."""
         probabilities: Floats = self._coarse.probabilities[0] * self._tail.probabilities[ids]
         return probabilities
 
     @cached_property
     def _tail(self) -> Distribution:
-        """Over all tokens, given that the draw falls in the tail. This is what fetches the row."""
-        row = self._scores.logits(self._index)
-        shifted = row - self._floor
+        """The distribution over all tokens, given a draw in the tail. Only this reads the full logits."""
+        logits = self._scores.logits(self._index)
+        shifted = logits - self._floor
         shifted[self._coarse.ids[1:]] = -math.inf
         weights = np.exp(shifted / self._temperature)
         return Distribution(
-            np.arange(len(row)), np.divide(weights, weights.sum(dtype=np.float64), dtype=np.float64)
+            np.arange(len(logits)), np.divide(weights, weights.sum(dtype=np.float64), dtype=np.float64)
         )
