@@ -141,7 +141,7 @@ def listen(monkeypatch):
 
     monkeypatch.setattr(HeadDrafter, "run", record)
     monkeypatch.setattr(Planner, "worth_asking", lambda self, questions: [True] * len(questions))
-    monkeypatch.setattr(Planner, "worth_verifying", lambda self, stats, *_: stats.width < 4)
+    monkeypatch.setattr(Planner, "worth_verifying", lambda self, stats, *_: stats.num_tokens < 4)
     monkeypatch.setattr(Planner, "add_alternatives", lambda self, chances: len(chances))
     monkeypatch.setattr(proposer, "LEAST_CHANCE", 0)
     return heard

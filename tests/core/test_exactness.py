@@ -151,7 +151,7 @@ def test_the_planner_stops_at_many_lengths_and_mixes_sources_without_bias():
 
 def test_drafting_beside_the_target_is_exact(monkeypatch):
     monkeypatch.setattr(Planner, "overlap_steps", lambda self, stats: 2)
-    monkeypatch.setattr(Planner, "worth_verifying", lambda self, stats, *_: stats.width < 2)
+    monkeypatch.setattr(Planner, "worth_verifying", lambda self, stats, *_: stats.num_tokens < 2)
     error, stats = largest_error(
         {"temperature": 1.0, "top_k": 2, "speculate": "draft"}, length=6, beside=AtOnce()
     )
@@ -169,7 +169,7 @@ def test_a_missing_residual_is_caught(monkeypatch):
     assert largest_error(SPECULATION["draft"] | SAMPLING["plain"])[0] > 0.01
 
 
-def test_dropping_a_drawn_guess_for_its_value_is_caught(monkeypatch):
+def test_dropping_a_drawn_draft_token_for_its_value_is_caught(monkeypatch):
     take = PlannedProposer._take
 
     def peek(self, state, offer):

@@ -136,7 +136,7 @@ def test_a_draft_with_threads_of_its_own_runs_beside_the_target(tiny_bundle, eng
         "specdec.speculation.planner.Planner.worth_asking", lambda _, asked: [True] * len(asked)
     )
     monkeypatch.setattr(
-        "specdec.speculation.planner.Planner.worth_verifying", lambda _, stats, *__: stats.width < 3
+        "specdec.speculation.planner.Planner.worth_verifying", lambda _, stats, *__: stats.num_tokens < 3
     )
     monkeypatch.setattr("specdec.speculation.planner.Planner.overlap_steps", lambda *_: 3)
     with Engine.load(tiny_bundle, threads=1, draft_threads=1) as split:

@@ -32,7 +32,7 @@ PROGRAMS = {
         from specdec.speculation.planner import Planner
         Planner.overlap_steps = lambda *_: 2
         Planner.worth_asking = lambda _, asked: [True] * len(asked)
-        Planner.worth_verifying = lambda _, stats, *__: stats.width < 2
+        Planner.worth_verifying = lambda _, stats, *__: stats.num_tokens < 2
         def work():
             threading.main_thread().join()
             result = engine.generate("Hi", max_tokens=5, speculate="draft")

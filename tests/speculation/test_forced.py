@@ -21,7 +21,7 @@ def grammars():
 
 
 @pytest.mark.parametrize("layout", [{}, {"indent": 2}, {"separators": (",", ":")}], ids=str)
-def test_an_answers_own_layout_is_guessed(grammars, layout):
+def test_an_answers_own_layout_is_drafted(grammars, layout):
     answer = TOKENIZER.encode(json.dumps(dict.fromkeys(FIELDS, True), **layout), add_special_tokens=False)
     model = ScriptedModel(reciting([0, *answer], SIZE), SIZE, cost=lambda n, _: 1 + 0.02 * (n - 1))
     rule = grammars.compile(json_schema=SCHEMA)

@@ -50,7 +50,7 @@ def test_a_running_request_finds_an_answer_that_ends_meanwhile():
     assert late.outcome.token_ids == TEXT[2:122] and stats.accepted == stats.drafted > 55
 
 
-def test_no_guess_runs_from_one_answer_into_the_next():
+def test_no_draft_runs_from_one_answer_into_the_next():
     loop = new_loop()
     for start in (2, 60):
         loop.generate(TEXT[:start], max_tokens=20)

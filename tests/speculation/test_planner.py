@@ -171,7 +171,9 @@ def test_the_cost_curve_follows_load_and_context_and_shrugs_off_a_hiccup():
 
 @pytest.mark.parametrize(("slowdown", "used"), [(1.0, True), (1.5, False)])
 def test_overlap_stays_on_only_where_it_gains(slowdown, used):
-    planner, stats, overlapped = Planner(lambda width: width, 64), AcceptanceStats(sampled=False, width=4), 0
+    planner = Planner(lambda num_tokens: num_tokens, 64)
+    stats = AcceptanceStats(sampled=False, num_tokens=4)
+    overlapped = 0
     planner.target_cost.observe(4, 1, 0, 1.0)
     planner.draft_cost.observe(1, 0.1)
     for _ in range(200):

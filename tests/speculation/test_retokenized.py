@@ -1,4 +1,4 @@
-"""A draft with another tokenizer: the output is the target's, and guesses do get accepted."""
+"""A draft with another tokenizer: the output is the target's, and draft tokens do get accepted."""
 
 import random
 from collections import Counter
@@ -95,7 +95,7 @@ def test_the_draft_reads_a_text_about_once_and_reuses_a_prefix():
     assert tokens_read(ids[:62]) < 20
 
 
-def test_a_long_prompt_is_skimmed_and_its_end_still_gives_guesses():
+def test_a_long_prompt_is_skimmed_and_its_end_still_gives_draft_tokens():
     ours, theirs = vocabularies.tokenizer(), vocabularies.tokenizer(size=259)
 
     def alternating(tokenizer, **limits):
@@ -135,7 +135,7 @@ def test_random_models_in_a_batch_give_the_plain_tokens(pair, options):
     assert sum(request.outcome.stats.drafted for request in requests) > 100
 
 
-def test_a_guess_is_a_point_mass_and_sampling_keeps_the_targets_odds():
+def test_a_draft_token_is_a_point_mass_and_sampling_keeps_the_targets_odds():
     ours, theirs = vocabularies.tokenizer(), vocabularies.tokenizer(size=259)
     a, b = (ours.backend.token_to_id(letter) for letter in "ab")
     logits = np.full(SIZE, -50.0)
@@ -175,8 +175,8 @@ def test_distilgpt2_drafts_for_smollm2(tmp_path):
         ):
             for options in ({}, {"temperature": 0.7, "seed": 1}):
                 plain = engine.generate(prompt, max_tokens=48, speculate="off", **options)
-                guessed = engine.generate(prompt, max_tokens=48, speculate="draft", draft_tokens=1, **options)
-                assert guessed.token_ids == plain.token_ids
-                drafted, accepted = drafted + guessed.stats.drafted, accepted + guessed.stats.accepted
-    print(f"{accepted} of {drafted} guesses accepted")
+                result = engine.generate(prompt, max_tokens=48, speculate="draft", draft_tokens=1, **options)
+                assert result.token_ids == plain.token_ids
+                drafted, accepted = drafted + result.stats.drafted, accepted + result.stats.accepted
+    print(f"{accepted} of {drafted} draft tokens accepted")
     assert accepted > 0.2 * drafted

@@ -19,16 +19,16 @@ def sequels(text, ending):
 
 @settings(max_examples=400, derandomize=True, deadline=None)
 @given(TOKENS, TOKENS)
-def test_the_index_agrees_with_a_search_before_and_after_guesses(text, guesses):
+def test_the_index_agrees_with_a_search_before_and_after_draft_tokens(text, drafted):
     index = SuffixIndex()
     for token in text:
         index.append(token)
     match = index.longest_repeat()
-    for count in range(len(guesses) + 1):
-        length, followers = sequels(text, text + guesses[:count])
+    for count in range(len(drafted) + 1):
+        length, followers = sequels(text, text + drafted[:count])
         assert match.length == length
         if length:
             token, unrivalled = index.sequel(match)
             assert token in followers and unrivalled == (len(followers) == 1)
-        if count < len(guesses):
-            match = index.extended(match, guesses[count])
+        if count < len(drafted):
+            match = index.extended(match, drafted[count])

@@ -1,1 +1,1 @@
-"""Where guesses come from, and how many are worth their time."""
+"""Where draft tokens come from, and how many of them are worth verifying."""

@@ -1,24 +1,25 @@
-"""Acceptance statistics: how often each class of offer turns out right, learned as the text goes."""
+"""Acceptance rates for each class of offer, learned while the text is generated."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from specdec.speculation.proposal import Offer
 
 WINDOW = 200
-"""An average follows about this many of the latest outcomes."""
+"""A running mean follows about this many of the latest outcomes."""
 PRIOR_WEIGHT = 4
 """A drafter's prior counts as this many outcomes."""
 INHERITED_WEIGHT = 20
-"""What other requests have shown counts as this many outcomes, at most, in a new one."""
+"""A new request counts the mean over earlier requests as at most this many outcomes."""
 _LEAST_PROBABILITY = 0.02
 _RUNNER_UP_CLASSES = (0.04, 0.08, 0.15, 0.25)
+_DRAFT_PROBABILITY_CLASSES = (0.02, 0.15, 0.5, 0.85)
 
 
 @dataclass(slots=True)
 class Rate:
-    """A running mean for one request. Its outcomes also feed the mean over all requests."""
+    """A running mean of acceptance for one request. Its outcomes also feed the mean over all requests."""
 
     value: float
     weight: float
@@ -43,18 +44,17 @@ class AcceptanceStats:
     """The planner's view of one sequence: numbers, and no text."""
 
     sampled: bool
-    width: int = 1
-    """Its row in the coming pass, so far."""
+    num_tokens: int = 1
+    """The tokens in this sequence's input to the coming pass, with the draft tokens taken so far."""
     survival: float = 1.0
-    """The chance that all its guesses so far will be accepted."""
+    """The probability that the target accepts all the draft tokens taken so far."""
     skimmed: bool = False
-    """The draft model has left a part of the text out."""
+    """True if the draft model skipped a part of the text, which makes its draft tokens less reliable."""
     rates: dict[Hashable, Rate] = field(default_factory=dict)
     predictions: dict[int, list[tuple[Offer, Rate]]] = field(default_factory=dict)
-    """By position: the offers made there, taken or not, with the rates that they will inform."""
-
+    """For each position, the offers made there, taken or not, and the rate that each outcome updates."""
     contenders: dict[str, tuple[Offer, float]] = field(default_factory=dict)
-    """By origin: the offers for the position that is being drafted, with their expected rates."""
+    """For each drafter, its offer for the position being drafted and that offer's expected rate."""
 
     def settle(self, position: int, token: int, p: float) -> None:
         """Score the offers for a position against the target's token, which had probability `p`."""
@@ -63,7 +63,7 @@ class AcceptanceStats:
 
 
 class AcceptanceRates:
-    """The means over all requests. A request starts from them and then follows its own text."""
+    """The acceptance rates over all requests. A request starts from them and then learns its own."""
 
     def __init__(self) -> None:
         self._overall: dict[Hashable, Rate] = {}
@@ -72,7 +72,7 @@ class AcceptanceRates:
         rate = stats.rates.get(key)
         if rate is None:
             overall = self._overall.setdefault((stats.sampled, key), Rate(prior, PRIOR_WEIGHT))
-            # Skimming may have cost the draft model nothing or everything, so other texts say less.
+            # The harm of skimming varies widely from text to text, so other requests get less weight.
             weight = min(overall.weight, PRIOR_WEIGHT if stats.skimmed else INHERITED_WEIGHT)
             rate = stats.rates[key] = Rate(overall.value, weight, overall)
         return rate
@@ -82,9 +82,10 @@ class AcceptanceRates:
         return self.get(stats, "model", 0.6)
 
     def best(self, stats: AcceptanceStats, position: int, offers: list[Offer]) -> tuple[Offer | None, float]:
-        """The likeliest of some offers that cost nothing, and its acceptance rate."""
+        """Return the likeliest of the free offers, which need no model pass, and its acceptance rate."""
         best, best_rate = None, 0.0
-        predictions, stats.contenders = stats.predictions.setdefault(position, []), {}
+        stats.contenders = {}
+        predictions = stats.predictions.setdefault(position, [])
         predictions.clear()
         for offer in offers:
             rate = self.get(stats, (offer.origin, offer.evidence), offer.prior)
@@ -97,7 +98,10 @@ class AcceptanceRates:
     def better(
         self, stats: AcceptanceStats, position: int, free: Offer | None, free_rate: float, model: Offer
     ) -> tuple[Offer, float]:
-        """The likelier of a free offer and the draft model's, each judged in the light of the other."""
+        """Return the likelier of a free offer and the draft model's offer, and its acceptance rate.
+
+        Each is evidence about the other: two drafters that agree are right more often than either alone.
+        """
         predictions = stats.predictions[position]
         agreement = None if free is None or model.token is None else free.token == model.token
         rate = self.get(stats, (model.origin, model.evidence, agreement), model.prior)
@@ -107,26 +111,21 @@ class AcceptanceRates:
             return model, rate.value
         if model.draft_probability is not None:
             draft_probability = model.draft_probability(free.token)
-            level = (
-                (draft_probability > 0.02)
-                + (draft_probability > 0.15)
-                + (draft_probability > 0.5)
-                + (draft_probability > 0.85)
-            )
-            odds = (
-                (free_rate + 0.02)
-                / (1.02 - free_rate)
-                * (draft_probability + 0.05)
-                / (1.05 - draft_probability)
-            )
-            seconded = self.get(stats, (free.origin, free.evidence, level), odds / (1 + odds))
-            predictions.append((free, seconded))
-            free_rate = seconded.value
+            level = bisect_left(_DRAFT_PROBABILITY_CLASSES, draft_probability)
+            # The prior multiplies the odds of the two estimates. The offsets keep both finite and above 0.
+            free_odds = (free_rate + 0.02) / (1.02 - free_rate)
+            odds = free_odds * (draft_probability + 0.05) / (1.05 - draft_probability)
+            combined = self.get(stats, (free.origin, free.evidence, level), odds / (1 + odds))
+            predictions.append((free, combined))
+            free_rate = combined.value
             stats.contenders[free.origin] = free, free_rate
         return (free, free_rate) if free_rate > rate.value else (model, rate.value)
 
     def runners_up(self, stats: AcceptanceStats, position: int, taken: int) -> list[tuple[Offer, float]]:
-        """The other tokens in view at a position, with their rates: offers that lost, and runners-up."""
+        """Return the candidates for alternatives at a position, with their acceptance rates.
+
+        They are the offers that were not taken, and the draft model's next likeliest tokens.
+        """
         predictions = stats.predictions[position]
         offers = stats.contenders
         by_token = {offer.token: (offer, rate) for offer, rate in offers.values()}

@@ -1,4 +1,4 @@
-"""A few passes at load, so that the first request meets warm models and a planner that knows their costs."""
+"""Times a few passes at load, so that the first request finds warm models and known costs."""
 
 from collections.abc import Callable, Iterator
 
@@ -18,7 +18,10 @@ def calibrate(
     clock: Callable[[], float],
     expert_share: float | None = None,
 ) -> None:
-    """`expert_share` is the share of the target's experts that one token chooses, if it has any."""
+    """Give the planner its first cost estimates for the target and the draft model or head.
+
+    `expert_share` is the share of the target's experts that one token activates, if it has experts.
+    """
     planner.target_cost = TargetCost(expert_share)
     scorer = Scorer(target)
     for num_tokens, seconds in _timed_passes(scorer, (1, 3, 8, 24) if expert_share else (1, 8), clock):
@@ -43,7 +46,8 @@ def _timed_passes(
         size = min(size, model.max_logits, model.context_length)
         tokens = [i * _STRIDE % model.vocab_size for i in range(size)]
         times = []
-        for _ in range(2):  # the first pass of a shape also allocates, and pages the weights in
+        # Each size runs twice, because the first pass also allocates memory and pages the weights in.
+        for _ in range(2):
             start = clock()
             scorer.forward([SequenceInput(0, 0, tokens, min(num_logits or size, size))])
             times.append(clock() - start)

@@ -1,4 +1,4 @@
-"""The one interface behind which every drafter sits."""
+"""The interface that every drafter implements."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -11,30 +11,31 @@ from specdec.sampling.distribution import Distribution
 from specdec.sampling.draft_token import DraftToken
 
 SKIMMED = 128
-"""The tokens that a draft model reads of a backlog that it skims."""
+"""A draft model that skims reads only this many of its unread tokens."""
 
 
 class Offer(NamedTuple):
-    """What a drafter would put at one position, before anything is drawn.
+    """What a drafter proposes for one position, before any token is drawn.
 
-    The planner decides on this alone, which is why it cannot peek at a random guess.
+    The planner decides on the offer alone. It never sees a randomly drawn draft token, because a decision
+    that depended on the draw would bias the output.
     """
 
     origin: str
     token: int | None
-    """A point mass, or None: then the guess will be drawn from `q`."""
+    """The draft token, or None if it is to be drawn from `q`."""
     evidence: Hashable
-    """One of a few classes of offers, such as the length of a match. Each learns its own acceptance rate."""
+    """The offer's class, such as the length of an n-gram match. Each class learns its own acceptance rate."""
     prior: float
-    """The acceptance rate to assume for that class at first."""
+    """The acceptance rate to assume for that class until outcomes are known."""
     q: Distribution | None = None
     draft_probability: Callable[[int], float] | None = None
-    """A model's probability for any token: a second opinion on the other drafters' offers."""
+    """The draft model's probability for any token, which helps to judge the other drafters' offers."""
     leaders: Callable[[], Iterable[tuple[int, float]]] = tuple
-    """A model's few likeliest tokens, with their probabilities. Only a search for alternatives asks."""
+    """The draft model's likeliest tokens and their probabilities. It is called only to find alternatives."""
 
     def acceptance(self, token: int, p: float) -> float:
-        """Given the target's `token`, which had probability `p`: an unbiased estimate of the rate."""
+        """Estimate the acceptance rate, without bias, from the target's `token` and its probability `p`."""
         if self.q is None:
             return float(token == self.token)
         return min(1.0, self.q.probability(token) / p)
@@ -44,17 +45,17 @@ class Budget(NamedTuple):
     """Where a sequence's draft starts, and how long it may be."""
 
     guesses: list[DraftToken]
-    """What this round has already guessed after the sequence's tokens. The draft follows these."""
+    """The draft tokens that this round has already taken for the sequence. The new draft follows them."""
     length: int
     steps: int = 1
-    """For a drafter that runs a model: how many passes the planner buys at once."""
+    """How many passes a drafter that runs a model should chain in one run."""
 
 
 class Drafter:
-    """A source of guesses. It keeps its own state for each sequence, and never changes a sequence."""
+    """A source of draft tokens. It keeps its own state for each sequence, and never changes a sequence."""
 
     def propose(self, sequences: list[Sequence], budgets: list[Budget]) -> list[Iterable[Offer]]:
-        """A whole draft for each sequence, an offer for each position. It may be short, empty or lazy.
+        """Return a draft for each sequence, with one offer a position. It may be short, empty or lazy.
 
         The planner takes offers while they pay. If it wants more, or takes another drafter's token at some
         position, it asks again from there.
@@ -62,10 +63,10 @@ class Drafter:
         raise NotImplementedError
 
     def on_verified(self, outcome: Outcome) -> None:
-        """A pass of the target has been committed, whoever drafted for it. Chunks of a prefill come too."""
+        """Called after each committed pass of the target, whoever drafted. Chunked prefill calls it too."""
 
     def release(self, sequence: Sequence) -> None:
-        """The sequence has ended, or has been preempted and will start again."""
+        """Called when the sequence has ended, or has been preempted and will start again."""
 
 
 class ModelBasedDrafter(Drafter):
@@ -77,14 +78,14 @@ class ModelBasedDrafter(Drafter):
         """How many passes the last `run` made."""
 
     def max_steps(self, sequences: list[Sequence]) -> int:
-        """How many passes it can make with no trip to the host. The device picks only the top candidate."""
+        """Return how many passes can be chained on the device, which can only pick the top token."""
         most = self.cache.model.max_chained_passes
         return most if most > 1 and all(sequence.sampler.is_plain_greedy for sequence in sequences) else 1
 
     def run(
         self, inputs: list[SequenceInput], budgets: list[Budget], extras: Mapping[str, Any] | None = None
     ) -> list[Scores]:
-        """One pass over the inputs, and if all of them have caught up, the further steps that were bought."""
+        """Run one pass. If every input reaches the end of its text, chain the budget's further steps."""
         cache = self.cache
         steps = budgets[0].steps if all(item.num_logits for item in inputs) else 1
         for item in inputs if steps > 1 else ():
@@ -98,14 +99,14 @@ class ModelBasedDrafter(Drafter):
         return cache.forward_greedily(inputs, steps, extras)
 
     def unread(self, sequence: Sequence, drafted: list[DraftToken]) -> range | None:
-        """The positions of its cache that it must fill before it can propose; None if it cannot serve.
+        """Return the positions that the model must read before it can draft, or None if it cannot.
 
         One call of `propose` is one `run`, and gives an empty draft for a sequence that is still behind.
         """
         raise NotImplementedError
 
     def skim(self, sequence: Sequence, drafted: list[DraftToken]) -> None:
-        """Leave all but about `SKIMMED` of the unread tokens out. `release` undoes that.
+        """Skip all but about `SKIMMED` of the unread tokens. `release` undoes that.
 
-        A head reads all the same, at a small part of the target's own cost.
+        A head ignores this and reads everything, which costs a small part of the target's own prefill.
         """

@@ -1,4 +1,4 @@
-"""Propose: merge the drafters' drafts into one for each sequence, as long as the planner says that pays."""
+"""Merges the drafters' offers into one draft for each sequence, for as long as the planner says it pays."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,14 +17,14 @@ from specdec.speculation.proposal import SKIMMED, Budget, Drafter, ModelBasedDra
 log = logging.getLogger("specdec.speculation")
 
 HORIZON = 96
-"""A text is expected to go on for this many tokens, or for as many as it has, unless it must end sooner."""
+"""An answer is expected to go on for this many tokens, or for its length so far if that is more."""
 CARRIED_RATE = 0.7
-"""The acceptance rate assumed for a guess that was drafted during the round before."""
+"""The acceptance rate assumed for a draft token that was drafted during the previous round."""
 LEAST_CHANCE = 0.02
-"""Even an alternative whose row the planner takes for free costs the host some time."""
+"""Less likely alternatives are ignored: each costs the host some time, even if verifying it is free."""
 
 _Candidate = tuple[float, Draft, Alternative, str]
-"""An alternative: the chance that the target reaches and chooses it, its draft, itself and its origin."""
+"""The chance that the target reaches and picks an alternative, its draft, the alternative and its origin."""
 
 
 @dataclass(slots=True, eq=False)
@@ -34,40 +34,51 @@ class _State:
     sequence: Sequence
     stats: AcceptanceStats
     drafters: list[Drafter]
-    """Those that the request allows, less any that has failed on it."""
+    """The drafters that the request allows, less any that has failed on it."""
     draft: Draft = field(default_factory=Draft)
     carried: list[DraftToken] = field(default_factory=list)
-    """Guesses drafted during the last pass, which open the next draft."""
+    """Draft tokens that were drafted during the last pass. The next draft starts with them."""
     offered: dict[Drafter, tuple[Offer, Iterator[Offer]]] = field(default_factory=dict)
-    """Each drafter's offer for the open position, and the rest of its draft."""
+    """Each drafter's offer for the position being drafted, and the rest of its draft."""
     best: Offer | None = None
     rate: float = 0.0
     """The best offer's expected acceptance rate."""
 
     def give_up(self) -> None:
-        """A guess has led the grammar nowhere, or past a limit. That takes long, so there are no more."""
-        self.drafters, self.offered, self.best = [], {}, None
+        """Stop drafting for this request, after a draft token led its grammar to a dead end or a limit.
+
+        Such a failure is slow, so it is not risked again.
+        """
+        self.drafters = []
+        self.offered = {}
+        self.best = None
 
     def can_grow(self) -> bool:
-        """A guess is of use only if the token that it leads to may still be committed."""
-        sequence, guesses = self.sequence, self.draft.tokens
-        ended = not self.drafters or (guesses and guesses[-1].token in sequence.end_tokens)
-        return len(sequence.tokens) + len(guesses) + 1 < sequence.max_length and not ended
+        """True if the token that would follow one more draft token could still be committed."""
+        sequence = self.sequence
+        drafted = self.draft.tokens
+        ended = not self.drafters or (drafted and drafted[-1].token in sequence.end_tokens)
+        return len(sequence.tokens) + len(drafted) + 1 < sequence.max_length and not ended
 
     def budget(self, steps: int = 1) -> Budget:
-        fixed, guesses = self.sequence.options.draft_tokens, self.draft.tokens
-        return Budget(guesses, (MAX_DRAFT_TOKENS if fixed is None else fixed) - len(guesses), steps)
+        fixed = self.sequence.options.draft_tokens
+        drafted = self.draft.tokens
+        return Budget(drafted, (MAX_DRAFT_TOKENS if fixed is None else fixed) - len(drafted), steps)
 
 
-def _count_first_guess(outcome: Outcome) -> None:
+def _count_first_draft_token(outcome: Outcome) -> None:
     if outcome.choices and outcome.draft.tokens:
-        stats, origin = outcome.sequence.stats, outcome.draft.tokens[0].origin
+        stats = outcome.sequence.stats
+        origin = outcome.draft.tokens[0].origin
         stats.first_drafted_by[origin] = stats.first_drafted_by.get(origin, 0) + 1
         stats.first_accepted_by[origin] = stats.first_accepted_by.get(origin, 0) + (outcome.accepted > 0)
 
 
 class PlannedProposer:
-    """Implements `specdec.core.draft.Proposer`. A drafter that fails is dropped for that request."""
+    """Builds each round's drafts from the drafters' offers, under the planner's control.
+
+    It implements `specdec.core.draft.Proposer`. A drafter that fails is dropped for that request.
+    """
 
     def __init__(
         self,
@@ -77,35 +88,48 @@ class PlannedProposer:
         clock: Callable[[], float],
         side_by_side: bool = False,
     ) -> None:
-        """`side_by_side`: the draft model can run while the target does."""
+        """`side_by_side` is True if the draft model can run while the target does."""
         self._side_by_side = side_by_side
         self._steps_ahead = 0
-        self.planner, self._target, self._drafters, self._clock = planner, target, drafters, clock
+        self.planner = planner
+        self._target = target
+        self._drafters = drafters
+        self._clock = clock
         self._model = next((d for d in drafters.values() if isinstance(d, ModelBasedDrafter)), None)
         self.drafter_names = tuple(drafters)
         self._states: dict[Sequence, _State] = {}
-        self._began, self._context, self._has_prefills = 0.0, 0, False
+        self._began = 0.0
+        self._context = 0
+        self._has_prefills = False
         self._overlap_seconds: float | None = None
 
     def propose(self, batch: Batch) -> dict[Sequence, Draft]:
-        planner, states = self.planner, [self._start_draft(sequence) for sequence in batch.decoding]
-        self._began, self._has_prefills = self._clock(), bool(batch.prefills)
+        planner = self.planner
+        states = [self._start_draft(sequence) for sequence in batch.decoding]
+        self._began = self._clock()
+        self._has_prefills = bool(batch.prefills)
         if not states:
             return {}
         self._context = sum([len(sequence.tokens) for sequence in batch.decoding])
-        prefill_width = sum([self._target.padded(len(chunk.tokens)) for chunk in batch.prefills.values()])
-        planner.begin([state.stats for state in states], self._context, prefill_width)
+        prefill_tokens = sum([self._target.padded(len(chunk.tokens)) for chunk in batch.prefills.values()])
+        planner.begin([state.stats for state in states], self._context, prefill_tokens)
         room = self._carry_over(states, batch.room)
 
         candidates: list[_Candidate] = []
         growing = [state for state in states if state.drafters]
-        while room > 0 and (growing := [state for state in growing if self._has_room(state)]):
+        while room > 0:
+            growing = [state for state in growing if self._has_room(state)]
+            if not growing:
+                break
             self._gather_offers(growing, batch.alone)
-            if not batch.alone:  # the likeliest first, in case the pass fills up
+            if not batch.alone:
+                # The likeliest offers go first, in case the pass fills up.
                 growing.sort(key=lambda state: -state.stats.survival * state.rate)
-            offered, growing = growing, []
+            offered = growing
+            growing = []
             for state in offered:
-                # Decided before the draw and never undone: dropping a guess for its value would bias.
+                # The decision comes before the draw and is never undone, because dropping a draft token for
+                # its value would bias the output.
                 if room and state.best is not None and self._pays(state, state.best):
                     candidates += self._alternatives(state, state.best)
                     self._take(state, state.best)
@@ -125,7 +149,7 @@ class PlannedProposer:
         if batch.decoding[0].options.draft_tokens is not None:
             return False
         state = self._states[batch.decoding[0]]
-        is_drafting = any(self._is_model(guess.origin) for guess in state.draft.tokens)
+        is_drafting = any(self._is_model(draft_token.origin) for draft_token in state.draft.tokens)
         self._steps_ahead = self.planner.overlap_steps(state.stats) if is_drafting else 0
         return self._steps_ahead > 0
 
@@ -146,16 +170,20 @@ class PlannedProposer:
             batch.decoding[0].stats.overlapped_rounds += 1
             self._overlap_seconds = seconds
         elif not batch.prefills:
-            self.planner.target_cost.observe(self.planner.width, len(batch.decoding), self._context, seconds)
+            self.planner.target_cost.observe(
+                self.planner.num_tokens, len(batch.decoding), self._context, seconds
+            )
 
     def on_verified(self, outcomes: list[Outcome]) -> None:
         for outcome in outcomes:
-            state, choices, accepted = self._state(outcome.sequence), outcome.choices, outcome.accepted
+            state = self._state(outcome.sequence)
+            choices = outcome.choices
+            accepted = outcome.accepted
             first = len(outcome.sequence.tokens) - len(choices)
             for position, choice in enumerate(choices[: accepted + 1], first):
                 state.stats.settle(position, choice.token, choice.probability)
-            _count_first_guess(outcome)
-            # If even the guess at the bonus position held, those drafted beyond it are still good.
+            _count_first_draft_token(outcome)
+            # If the bonus token equals the token drafted ahead for it, the later ones are still valid.
             state.carried = outcome.draft.tokens[accepted:] if accepted == len(choices) else []
             if not state.carried:
                 state.stats.predictions.clear()
@@ -191,16 +219,18 @@ class PlannedProposer:
 
     def _start_draft(self, sequence: Sequence) -> _State:
         state = self._state(sequence)
-        state.draft, state.offered = Draft(), {}
-        state.stats.width, state.stats.survival = len(sequence.tokens) - sequence.num_computed_tokens, 1.0
+        state.draft = Draft()
+        state.offered = {}
+        state.stats.num_tokens = len(sequence.tokens) - sequence.num_computed_tokens
+        state.stats.survival = 1.0
         return state
 
     def _carry_over(self, states: list[_State], room: int) -> int:
-        """Open each draft with the guesses carried from the last round. Returns the room that is left."""
+        """Start each draft with the tokens carried from the last round, and return the room left."""
         for state in states:
-            for guess in state.carried:
+            for draft_token in state.carried:
                 if room and self.planner.fits(state.stats):
-                    self._append(state, guess)
+                    self._append(state, draft_token)
                     self.planner.add(state.stats, CARRIED_RATE)
                     room -= 1
         return room
@@ -218,8 +248,10 @@ class PlannedProposer:
         return self._model is not None and self._drafters.get(origin) is self._model
 
     def _gather_offers(self, states: list[_State], alone: bool, force: bool = False) -> None:
-        """Find each sequence's best offer for its open position. With `force`, the draft model must run."""
-        began, rates, model = self._clock(), self.planner.rates, self._model
+        """Find each sequence's best offer for its next position. With `force`, the draft model must run."""
+        began = self._clock()
+        rates = self.planner.rates
+        model = self._model
         for state in states:
             free = [d for d in state.drafters if d is not model]
             for drafter in free:
@@ -236,58 +268,67 @@ class PlannedProposer:
             self._drop(model, askers)
         for state in states:
             if model in state.offered:
-                position, offer = state.sequence.sampler.position, state.offered[model][0]
+                position = state.sequence.sampler.position
+                offer = state.offered[model][0]
                 state.best, state.rate = rates.better(state.stats, position, state.best, state.rate, offer)
 
     def _worth_asking(self, model: ModelBasedDrafter, states: list[_State]) -> list[_State]:
-        fixed, planned, questions = [], [], []
+        fixed = []
+        planned = []
+        questions = []
         for state in states:
-            sequence, length = state.sequence, len(state.sequence.tokens)
+            sequence = state.sequence
+            length = len(sequence.tokens)
             horizon = min(sequence.max_length - length, max(HORIZON, length - sequence.prompt_length))
             if sequence.options.draft_tokens:
                 fixed.append(state)
-            elif (
-                not self.planner.draft_rests and (unread := self._backlog(model, state, horizon)) is not None
-            ):
-                planned.append(state)
-                questions.append(Question(state.stats, state.rate, unread, horizon))
+            elif not self.planner.draft_disabled:
+                unread = self._backlog(model, state, horizon)
+                if unread is not None:
+                    planned.append(state)
+                    questions.append(Question(state.stats, state.rate, unread, horizon))
         answers = self.planner.worth_asking(questions) if questions else []
         return fixed + [state for state, asks in zip(planned, answers, strict=True) if asks]
 
     def _backlog(self, model: ModelBasedDrafter, state: _State, horizon: int) -> range | None:
-        """What the draft model would read for this sequence: everything, or as little as it can."""
-        sequence, guesses, worth_reading = state.sequence, state.draft.tokens, self.planner.worth_reading
-        if state.stats.skimmed and not guesses and worth_reading(range(len(sequence.tokens)), horizon // 2):
-            state.stats.skimmed = False  # the answer turns out long
+        """Return the positions that the draft model would read: all unread ones, or a few if it skims."""
+        sequence = state.sequence
+        drafted = state.draft.tokens
+        worth_reading = self.planner.worth_reading
+        if state.stats.skimmed and not drafted and worth_reading(range(len(sequence.tokens)), horizon // 2):
+            # The answer has turned out long, so reading the whole text pays after all.
+            state.stats.skimmed = False
             model.release(sequence)
-        unread = model.unread(sequence, guesses)
+        unread = model.unread(sequence, drafted)
         if unread is None or len(unread) <= 2 * SKIMMED or worth_reading(unread, horizon):
             return unread
         state.stats.skimmed = True
-        model.skim(sequence, guesses)
-        return model.unread(sequence, guesses)
+        model.skim(sequence, drafted)
+        return model.unread(sequence, drafted)
 
     def _run_model(self, model: ModelBasedDrafter, states: list[_State], alone: bool, began: float) -> None:
-        """One pass for all. A lone sequence gets as many as the model needs to catch up with it."""
+        """Run one draft pass for all. A lone sequence gets as many as the model needs to catch up."""
 
         def unread(state: _State) -> range:
             return model.unread(state.sequence, state.draft.tokens) or range(0)
 
         while states:
-            backlogs, start = [unread(state) for state in states], self._clock()
+            backlogs = [unread(state) for state in states]
+            start = self._clock()
             model.steps_taken = 1
-            self._ask(model, states, self._steps_to_buy(model, states))
+            self._ask(model, states, self._steps_to_chain(model, states))
             end = self._clock()
             left = [0 if model in state.offered else len(unread(state)) for state in states]
             read = sum(map(len, backlogs)) - sum(left)
-            if len(states) > 1:  # all the work on this position is the price of going on
+            if len(states) > 1:
+                # Timed from `began`, since the host's work on each sequence is part of a step's cost.
                 self.planner.draft_cost.observe_shared(len(states), read, (end - began) / model.steps_taken)
             elif read > 0:
                 self.planner.draft_cost.observe(read, end - start, backlogs[0].start, model.steps_taken)
             states = states if alone and 1 < left[0] < len(backlogs[0]) else []
 
-    def _steps_to_buy(self, model: ModelBasedDrafter, states: list[_State]) -> int:
-        """Where a wait for the device is dear, the number of draft tokens is fixed before any is seen."""
+    def _steps_to_chain(self, model: ModelBasedDrafter, states: list[_State]) -> int:
+        """Return how many draft steps to chain. On a GPU that saves waiting for each token."""
         most = model.max_steps([state.sequence for state in states])
         if most == 1:
             return 1
@@ -305,7 +346,7 @@ class PlannedProposer:
             self._drop(drafter, states)
 
     def _open(self, state: _State, drafter: Drafter, draft: Iterable[Offer]) -> None:
-        """Put the draft's first offer up for the open position, if the target could take its token."""
+        """Enter the draft's first offer for the position being drafted, if the sampler allows its token."""
         rest = iter(draft)
         try:
             offer = next(rest, None)
@@ -320,37 +361,47 @@ class PlannedProposer:
         token = taken.token if taken.q is None else taken.q.draw(state.sequence.sampler.rng)
         assert token is not None
         self._append(state, DraftToken(token, taken.origin, taken.q))
-        offered, state.offered = state.offered, {}
+        offered = state.offered
+        state.offered = {}
         for drafter, (offer, rest) in offered.items():
-            if (offer is taken or offer.token == token) and state.can_grow():  # its draft still applies
+            # A drafter that offered the token taken can go on with the rest of its draft.
+            if (offer is taken or offer.token == token) and state.can_grow():
                 self._open(state, drafter, rest)
 
     @staticmethod
-    def _append(state: _State, guess: DraftToken) -> None:
-        state.draft.tokens.append(guess)
+    def _append(state: _State, draft_token: DraftToken) -> None:
+        state.draft.tokens.append(draft_token)
         try:
-            state.sequence.sampler.advance(guess.token)
-        except InvalidRequest:  # it is still verified, like any guess that has been drawn
+            state.sequence.sampler.advance(draft_token.token)
+        except InvalidRequest:
+            # The token stays in the draft: once drawn, it must be verified to keep the output exact.
             state.give_up()
 
     def _alternatives(self, state: _State, taken: Offer) -> list[_Candidate]:
-        """Choosing among them looks at the guess, which rejection sampling forbids."""
-        sequence, sampler, options = state.sequence, state.sequence.sampler, state.sequence.options
+        """Return the candidates for alternatives to the offer taken.
+
+        Only greedy and seeded requests get any. Choosing them looks at the draft token, which rejection
+        sampling forbids.
+        """
+        sequence = state.sequence
+        sampler = sequence.sampler
+        options = sequence.options
         may_peek = sampler.greedy or options.seed is not None
         if taken.token is None or options.draft_tokens or not (may_peek and self._target.takes_alternatives):
             return []
-        return [
-            (chance, state.draft, Alternative(sampler.position, token), offer.origin)
-            for offer, rate in self.planner.rates.runners_up(state.stats, sampler.position, taken.token)
-            if (chance := state.stats.survival * rate) >= LEAST_CHANCE
-            and (token := offer.token) is not None
-            and token < sampler.vocab_size
-            and token not in sequence.end_tokens
-        ]
+        candidates: list[_Candidate] = []
+        for offer, rate in self.planner.rates.runners_up(state.stats, sampler.position, taken.token):
+            chance = state.stats.survival * rate
+            token = offer.token
+            if chance < LEAST_CHANCE or token is None:
+                continue
+            if token < sampler.vocab_size and token not in sequence.end_tokens:
+                candidates.append((chance, state.draft, Alternative(sampler.position, token), offer.origin))
+        return candidates
 
     @staticmethod
     def _drop(drafter: Drafter, states: list[_State]) -> None:
-        """Called while an exception is being handled."""
+        """Log the exception that is being handled, and stop using the drafter for these sequences."""
         log.warning("%s failed, and its requests go on without it.", type(drafter).__name__, exc_info=True)
         for state in states:
             state.drafters = [other for other in state.drafters if other is not drafter]

@@ -22,7 +22,7 @@ class Resources(NamedTuple):
     cache: KVCacheManager
     draft_model: Model | None = None
     tokenizers: tuple[Tokenizer, Tokenizer] | None = None
-    """The draft model's and the target's, if they differ."""
+    """The draft model's tokenizer and the target's, if they differ."""
     head: Head | None = None
 
 
@@ -46,11 +46,15 @@ DRAFTERS: dict[str, Callable[[Resources], Drafter | None]] = {
     "draft": _draft_model,
     "head": _head,
 }
-"""By the name that `speculate=` takes, which is also their offers' origin. None: the bundle has none."""
+"""A factory for each name that `speculate=` takes, which is also the origin of that drafter's offers.
+
+A factory returns None if the bundle lacks the model that its drafter needs.
+"""
 
 FROM_REQUEST = ("grammar", "prediction")
-"""The drafters that have nothing to say unless the request brings it."""
+"""The drafters that offer nothing unless the request brings a grammar or a prediction."""
 
 
 def make_drafters(resources: Resources) -> dict[str, Drafter]:
-    return {name: drafter for name, make in DRAFTERS.items() if (drafter := make(resources))}
+    drafters = {name: make(resources) for name, make in DRAFTERS.items()}
+    return {name: drafter for name, drafter in drafters.items() if drafter}

@@ -20,11 +20,11 @@ class _State:
     text: list[int]
     """The committed tokens as the draft model reads them, which is without those that it skimmed over."""
     agreed: int
-    """Its cache is known to hold this many of them."""
+    """The draft model's cache is known to hold this many tokens of `text`."""
 
 
 class DraftModelDrafter(ModelBasedDrafter):
-    """Each position takes a pass. On the CPU the planner buys these one at a time, and on a GPU several."""
+    """Drafts with a small model, one pass a token. On a GPU several passes are chained in one run."""
 
     def __init__(self, model: Model, manager: KVCacheManager) -> None:
         super().__init__(manager.add_model(model))
@@ -36,9 +36,9 @@ class DraftModelDrafter(ModelBasedDrafter):
         room = model.max_batch_tokens
         inputs: dict[Sequence, SequenceInput] = {}
         for sequence, budget in zip(sequences, budgets, strict=True):
-            if len(inputs) < model.max_batch_sequences and (
-                item := self._input(sequence, budget.guesses, room)
-            ):
+            if len(inputs) >= model.max_batch_sequences:
+                continue
+            if item := self._input(sequence, budget.guesses, room):
                 inputs[sequence] = item
                 room -= model.padded(len(item.tokens))
         if not inputs:
@@ -63,7 +63,7 @@ class DraftModelDrafter(ModelBasedDrafter):
 
     def unread(self, sequence: Sequence, drafted: list[DraftToken]) -> range | None:
         state = self._state(sequence)
-        if not self._can_read(state, drafted):  # the target goes on alone
+        if not self._can_read(state, drafted):
             return None
         return range(self._cached(state, drafted), len(state.text) + len(drafted))
 
@@ -78,7 +78,7 @@ class DraftModelDrafter(ModelBasedDrafter):
         return self._states[sequence]
 
     def _can_read(self, state: _State, drafted: list[DraftToken]) -> bool:
-        """Whether the draft tokens fit its context, and could all be taken back."""
+        """True if the text and the draft fit the model's context, and the draft could be rolled back."""
         model = self._model
         return len(state.text) + len(drafted) <= model.context_length and len(drafted) < model.max_rollback
 
@@ -88,7 +88,10 @@ class DraftModelDrafter(ModelBasedDrafter):
         return state.agreed
 
     def _cached(self, state: _State, drafted: list[DraftToken]) -> int:
-        """How much of the text and the draft the cache holds. Never all: the last token is to be scored."""
+        """Return how many tokens of the text and the draft are cached, short of the last.
+
+        The last token is always read again, because its logits are needed.
+        """
         held = state.table.tokens
         count = self._agreed(state)
         if count == len(state.text):
@@ -102,10 +105,10 @@ class DraftModelDrafter(ModelBasedDrafter):
         """The tokens to read next: all that are unread, if they fit in `room`."""
         state = self._state(sequence)
         table = state.table
-        if len(table.tokens) + self.cache.block_size < len(state.text) and self._agreed(state) == len(
-            table.tokens
-        ):
-            self.cache.reuse(table, state.text)  # another sequence may have read the same prompt meanwhile
+        is_far_behind = len(table.tokens) + self.cache.block_size < len(state.text)
+        if is_far_behind and self._agreed(state) == len(table.tokens):
+            # Another sequence may have put the same prompt into the prefix cache meanwhile.
+            self.cache.reuse(table, state.text)
         start = self._cached(state, drafted)
         unread = state.text[start : start + room + 1]
         unread += [draft_token.token for draft_token in drafted[max(0, start - len(state.text)) :]]
@@ -118,5 +121,5 @@ class DraftModelDrafter(ModelBasedDrafter):
             unread[:size],
             num_logits=int(size == len(unread)),
             temperature=sequence.sampler.temperature,
-            settled=len(state.text) - 1,  # the last may be scored again
+            settled=len(state.text) - 1,  # The last token may be scored again.
         )

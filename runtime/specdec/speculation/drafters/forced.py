@@ -1,4 +1,4 @@
-"""Guesses that a grammar dictates, such as the rest of a key in a JSON object, or all but dictates."""
+"""Draft tokens that a grammar forces or nearly forces, such as the rest of a key in a JSON object."""
 
 from collections.abc import Iterable, Iterator
 
@@ -9,15 +9,18 @@ from specdec.sampling.processors import Grammar
 from specdec.speculation.proposal import Budget, Drafter, Offer
 
 NARROW = 1 / 64
-"""Of the vocabulary. A grammar that allows no more than this is between values, or in a short one."""
-_RECENT = 128  # tokens of the answer to take a habit from
+"""A share of the vocabulary. A grammar that allows no more than this is between values, or in a short one."""
+_RECENT = 128
+"""How many of the answer's latest tokens are searched for an earlier choice."""
 
 
 class GrammarDrafter(Drafter):
-    """Its tokens are still verified: the grammar forces the text, but the model may split it differently.
+    """Drafts the tokens that a request's grammar forces.
 
-    JSON's white space is the model's choice, so little of its punctuation is forced. But an answer keeps
-    to its layout, so where the choice is narrow, the guess is what the answer has chosen before.
+    They are still verified: the grammar forces the text, but the model may split it differently.
+
+    JSON's white space is the model's choice, so little of its punctuation is forced. But an answer keeps to
+    its layout, so where few tokens are allowed, the draft token is the one that the answer chose before.
     """
 
     def propose(self, sequences: list[Sequence], budgets: list[Budget]) -> list[Iterable[Offer]]:
@@ -28,26 +31,29 @@ class GrammarDrafter(Drafter):
 
 
 def _draft(grammar: Grammar, sequence: Sequence, budget: Budget) -> Iterator[Offer]:
-    """Lazy: by the time that the next offer is read, the grammar has been moved past the last."""
+    """Yield offers lazily, so that the grammar has advanced past one before the next is computed."""
     recent = sequence.tokens[max(sequence.prompt_length, len(sequence.tokens) - _RECENT) :]
-    recent += [guess.token for guess in budget.guesses]
+    recent += [draft_token.token for draft_token in budget.guesses]
     while True:
         forced = grammar.forced()
-        offer = _habit(grammar, recent) if forced is None else Offer("grammar", forced, "forced", 0.95)
+        offer = (
+            _earlier_choice(grammar, recent) if forced is None else Offer("grammar", forced, "forced", 0.95)
+        )
         if offer is None or offer.token is None:
             return
         yield offer
         recent.append(offer.token)
 
 
-def _habit(grammar: Grammar, recent: list[int]) -> Offer | None:
-    """The latest of the answer's tokens that is allowed, and if possible one that followed the same token."""
+def _earlier_choice(grammar: Grammar, recent: list[int]) -> Offer | None:
+    """Offer the answer's latest allowed token, preferring one that followed the same token as now."""
     mask = grammar.mask()
     if np.count_nonzero(mask) > NARROW * len(mask):
         return None
     places = np.flatnonzero(mask[recent]).tolist()
     after_same = [place for place in places if place and recent[place - 1] == recent[-1]]
-    if not (choices := [recent[place] for place in after_same or places]):
+    choices = [recent[place] for place in after_same or places]
+    if not choices:
         return None
     unrivalled = len(set(choices)) == 1
     prior = (0.8 if after_same else 0.6) * (1.0 if unrivalled else 0.6)

@@ -25,10 +25,11 @@ class _State:
 
 
 class HeadDrafter(ModelBasedDrafter):
-    """What both kinds share. The target has a hidden state for each token of a text but the last.
+    """The base of both kinds of head drafter.
 
-    Those positions are the head's *context*. Whatever it computes after them rests on draft tokens, and is
-    dropped after the round, even where those were accepted: the target's own hidden states are better.
+    The target has a hidden state for each token of a text but the last. Those positions are the head's
+    *context*. Whatever the head computes after them rests on draft tokens, and is dropped after the round
+    even where those were accepted, because the target's own hidden states are better.
     """
 
     def __init__(self, head: Head, manager: KVCacheManager) -> None:
@@ -55,7 +56,8 @@ class HeadDrafter(ModelBasedDrafter):
         }
         steps = self.run(list(inputs.values()), budgets, extras)
         if len(steps) > 1 or self._head.block or model.max_batch_sequences == 1:
-            steps = [_copied(scores) for scores in steps]  # other passes may run before all are read
+            # The scores are copied, because another pass may overwrite them before all are read.
+            steps = [_copied(scores) for scores in steps]
         drafts: dict[Sequence, Iterable[Offer]] = {}
         first = 0
         for sequence, item in inputs.items():
@@ -93,7 +95,8 @@ class HeadDrafter(ModelBasedDrafter):
         sequence = outcome.sequence
         if state := self._states.get(sequence):
             del state.table.tokens[state.context_read :]
-        if len(outcome.choices) > outcome.accepted + 1:  # an alternative was chosen, and gave a bonus token
+        if len(outcome.choices) > outcome.accepted + 1:
+            # The target chose an alternative, so the head needs that token's hidden state.
             position = len(sequence.tokens) - len(outcome.choices) + outcome.accepted
             table = self._manager.table(sequence)
             self._head.keep(table.slot, table.ids, Alternative(position, sequence.tokens[position]))
@@ -119,8 +122,11 @@ class HeadDrafter(ModelBasedDrafter):
 
 
 class StepHeadDrafter(HeadDrafter):
-    """From the hidden state at one position and the token at the next, it predicts the state and the token
-    after those. So each draft token takes a pass, and the draft goes on only from the last prediction."""
+    """Drafts one token a pass, as EAGLE-3 and multi-token prediction do.
+
+    From the hidden state at one position and the token at the next, the head predicts the state and the token
+    after those. So a draft can only go on from the head's own last prediction.
+    """
 
     def unread(self, sequence: Sequence, drafted: list[DraftToken]) -> range | None:
         cached = self._table(sequence).tokens
@@ -129,7 +135,8 @@ class StepHeadDrafter(HeadDrafter):
         if not 0 < end <= self._head.model.context_length:
             return None
         if drafted and (len(cached) != end - 1 or cached[context:] != _ids(drafted[:-1])):
-            return None  # another drafter went on without it
+            # Another drafter extended the draft, so the head has no hidden state to go on from.
+            return None
         return range(min(len(cached), end - 1), end)
 
     def _context(self, sequence: Sequence, start: int, end: int) -> list[int]:
@@ -145,7 +152,11 @@ class StepHeadDrafter(HeadDrafter):
 
 
 class BlockHeadDrafter(HeadDrafter):
-    """After the context it reads the text's last token and some masks, and drafts for all masks at once."""
+    """Drafts a whole block in one pass, as DFlash does.
+
+    After the context, the head reads the text's last token and some mask tokens, and predicts all of them at
+    once.
+    """
 
     def max_steps(self, sequences: list[Sequence]) -> int:
         return 1
@@ -155,7 +166,7 @@ class BlockHeadDrafter(HeadDrafter):
         if drafted or context + self._head.block > self._head.model.context_length:
             return None
         cached = len(self._table(sequence).tokens)
-        return range(min(cached, context), context + 1)  # the block counts as one step
+        return range(min(cached, context), context + 1)  # The whole block counts as one position.
 
     def _context(self, sequence: Sequence, start: int, end: int) -> list[int]:
         offset = self._head.context_offset

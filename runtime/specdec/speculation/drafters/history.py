@@ -1,4 +1,4 @@
-"""Earlier answers, indexed for the lookup drafter. Each `cache_key` has its own."""
+"""Earlier answers, indexed for prompt lookup. Each `cache_key` has its own."""
 
 import hashlib
 from collections import OrderedDict
@@ -6,11 +6,11 @@ from collections import OrderedDict
 from specdec.speculation.drafters.suffixes import SuffixIndex
 
 START = -1
-"""Stands before each answer. It is no token, so no guess runs from one answer into the next."""
+"""A separator before each answer. It is not a token, so no draft runs from one answer into the next."""
 INDEX_TOKENS = 16_384
-"""An index cannot forget. So a key has two, and when the newer is full, the older is dropped."""
+"""An index cannot delete tokens. So a key has two, and drops the older when the newer reaches this size."""
 MAX_TOKENS = 131_072
-"""Of all keys together."""
+"""The most tokens that are kept for all keys together."""
 MAX_KEYS = 1024
 MAX_ANSWER_TOKENS = 4096
 """Only so much of an answer is kept, since other requests wait while it is indexed."""
@@ -22,18 +22,24 @@ def tenant_of(cache_key: str | None) -> bytes:
 
 
 class History:
+    """The finished answers of each tenant, in suffix indexes of bounded size."""
+
     def __init__(self) -> None:
         self.size = 0
         """Tokens held, of all tenants."""
         self._indexes: OrderedDict[bytes, tuple[SuffixIndex, ...]] = OrderedDict()
 
     def indexes(self, tenant: bytes) -> tuple[SuffixIndex, ...]:
-        """The newest first. Whenever they change, this gives another tuple, and matches in them are stale."""
+        """Return the tenant's indexes, the newest first.
+
+        Any change gives a new tuple, which tells the caller that its matches are stale.
+        """
         return self._indexes.get(tenant, ())
 
     def add(self, tenant: bytes, answer: list[int]) -> None:
-        """Makes room by forgetting the tenants whose last answer is the oldest."""
-        tokens, indexes = [START, *answer[:MAX_ANSWER_TOKENS]], self._remove(tenant)
+        """Index an answer. To make room, forget the tenants whose last answer is the oldest."""
+        tokens = [START, *answer[:MAX_ANSWER_TOKENS]]
+        indexes = self._remove(tenant)
         if not indexes or indexes[0].size + len(tokens) > INDEX_TOKENS:
             indexes = [SuffixIndex(), *indexes[:1]]
         for token in tokens:

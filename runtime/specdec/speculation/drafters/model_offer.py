@@ -1,4 +1,4 @@
-"""From one scored position of a draft model, or of a head, to an offer."""
+"""Turns the scores of a draft model or a head into offers."""
 
 import math
 from bisect import bisect_right
@@ -14,13 +14,17 @@ from specdec.speculation.proposal import Offer
 _CONFIDENCE_CLASSES = (0.15, 0.25, 0.35, 0.5, 0.65, 0.8, 0.92, 0.98)
 _PRIORS = (0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.88, 0.94)
 _LEADERS = 5
-"""The guess and its runners-up."""
+"""How many of the model's top tokens an offer reports: the draft token and its runners-up."""
 
 
 def model_offers(
     origin: str, model: Model, sampler: Sampler, positions: Iterable[tuple[Scores, int]]
 ) -> Iterator[Offer]:
-    """Lazy, so that each offer meets the sampler at its own position, and a fault concerns one sequence."""
+    """Yield an offer for each scored position.
+
+    This is lazy, so that the sampler has advanced to each offer's position, and so that an error affects only
+    one sequence.
+    """
     for scores, index in positions:
         if not 0 < scores.denominator.item(index) < math.inf:
             raise not_a_number(model)
@@ -30,17 +34,20 @@ def model_offers(
 
 
 def _offer(origin: str, sampler: Sampler, scores: Scores, index: int) -> Offer | None:
-    """For the sampler's position. None if the target could take none of the top candidates."""
-    q, token = None, None
+    """Return the offer for the sampler's position, or None if it allows none of the top candidates."""
+    q = None
+    token = None
     if sampler.is_plain_greedy:
-        token, confidence = scores.top_ids.item(index, 0), 1 / scores.denominator.item(index)
+        token = scores.top_ids.item(index, 0)
+        confidence = 1 / scores.denominator.item(index)
         draft_probability = partial(_probability_from_scores, scores, index)
         leaders = partial(_leaders_from_scores, scores, index)
     elif (view := sampler.draft_view(scores, index)) is not None:
         ids, weights, q = view
         weights = weights / weights.sum()
         leader = weights.argmax()
-        confidence, draft_probability = float(weights[leader]), partial(_probability, ids, weights)
+        confidence = float(weights[leader])
+        draft_probability = partial(_probability, ids, weights)
         token = int(ids[leader]) if q is None else None
         leaders = partial(_leaders, ids, weights)
     else:

@@ -1,4 +1,4 @@
-"""Guesses from a request's `prediction`: the text that its caller expects the answer to resemble."""
+"""Draft tokens from a request's `prediction`: the text that its caller expects the answer to resemble."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
@@ -14,9 +14,11 @@ _PRIORS = (0.2, 0.5, 0.65, 0.8, 0.9, 0.95, 0.98)
 
 
 class PredictionDrafter(Drafter):
+    """Follows a request's predicted output, and finds its place again where the answer departs from it."""
+
     def __init__(self) -> None:
         self._places: dict[Sequence, tuple[Place, int]] = {}
-        """Each sequence's place, and how many of its tokens have led there."""
+        """Each sequence's place in its prediction, and how many of its tokens were read to find it."""
 
     def propose(self, sequences: list[Sequence], budgets: list[Budget]) -> list[Iterable[Offer]]:
         return [
@@ -39,8 +41,8 @@ class PredictionDrafter(Drafter):
         if lost and place.matched < SURE // 2:
             return
         reach = 1 + place.matched // 2 if lost or not place.anchor else None
-        for guess in budget.guesses:
-            place = prediction.after(place, guess.token)
+        for draft_token in budget.guesses:
+            place = prediction.after(place, draft_token.token)
         for position, token in enumerate(prediction.tokens_from(place), len(budget.guesses)):
             if reach is not None and position >= reach:
                 return

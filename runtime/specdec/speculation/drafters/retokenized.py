@@ -1,8 +1,8 @@
-"""Guesses from a small model with another tokenizer.
+"""Draft tokens from a small model whose tokenizer differs from the target's.
 
-The text goes to the draft as bytes, and the bytes of its likeliest token come back as a token of the target.
-Its probabilities are over another vocabulary and cannot serve as q. So a guess is a point mass, as a lookup's
-is, and the output stays exact however roughly the two tokenizers meet.
+The text goes to the draft model as bytes, and the bytes of its likeliest token come back as a token of the
+target. Its probabilities are over another vocabulary and cannot serve as q. So a draft token is a point mass,
+as in prompt lookup, and the output stays exact however badly the two tokenizers match.
 """
 
 import math
@@ -23,39 +23,45 @@ from specdec.tokenizer.spelling import Speller
 
 _CONFIDENCE_CLASSES = (0.15, 0.3, 0.5, 0.7, 0.9)
 _PRIORS = (0.15, 0.25, 0.35, 0.5, 0.65, 0.85)
-_LONGEST_TAIL = 32  # target tokens with no space among them, after which the tail is settled anyway
+_LONGEST_TAIL = 32
+"""After this many target tokens with no space among them, the tail is settled anyway."""
 _SECOND_OPINIONS = 8
 _MOST_SCORED = 2
 
 
 @dataclass(slots=True)
 class _State:
-    """One request in the draft's tokens. Only its last word is split again as the text grows."""
+    """One request in the draft model's tokens. Only its last word is split again as the text grows."""
 
     ids: list[int]
     settled_ids: int
     """`ids[:settled_ids]` stand for the sequence's first `settled_tokens`, and are not split again."""
     settled_tokens: int = 0
     tail: tuple[int, ...] = ()
-    """The target's tokens and guesses that the rest of `ids` spells."""
+    """The target's tokens, committed or drafted, that the rest of `ids` spells."""
     table: BlockTable | None = None
     agreed: int = 0
-    """The draft's cache is known to hold this many of the settled ids."""
+    """The draft model's cache is known to hold this many of the settled ids."""
     forecast: tuple[int, bytes, int] = (0, b"", 0)
-    """The draft's latest token: the text's length before it, its bytes, and its confidence class."""
+    """The draft model's latest token: the text's length before it, its bytes, and its confidence class."""
 
 
 class RetokenizedDrafter(ModelBasedDrafter):
+    """Drafts with a model of another vocabulary, translating between the two through bytes."""
+
     def __init__(
         self, model: Model, manager: KVCacheManager, draft_tokenizer: Tokenizer, target_tokenizer: Tokenizer
     ) -> None:
         super().__init__(manager.add_model(model))
         self._model = model
         self._states: dict[Sequence, _State] = {}
-        self._draft, self._target = Speller(draft_tokenizer), Speller(target_tokenizer)
-        self._target.first(b" ")  # builds its table now, not in the first round
+        self._draft = Speller(draft_tokenizer)
+        self._target = Speller(target_tokenizer)
+        # This call builds the speller's table now, so that the first round does not wait for it.
+        self._target.first(b" ")
         marked, plain = (draft_tokenizer.encode("a", add_special_tokens=flag) for flag in (True, False))
-        self._opening = marked[: marked.index(plain[0])] if plain else []  # its BOS, if it takes one
+        # The opening is the draft model's BOS token, if it takes one.
+        self._opening = marked[: marked.index(plain[0])] if plain else []
 
     def propose(self, sequences: list[Sequence], budgets: list[Budget]) -> list[Iterable[Offer]]:
         model = self._model
@@ -69,9 +75,11 @@ class RetokenizedDrafter(ModelBasedDrafter):
             if leftover := self._leftover(sequence, budget.guesses, state):
                 offer = self._translate(leftover, state.forecast[2], continued=True)
                 drafts[sequence] = [offer] if offer else []
-            elif unread and len(inputs) < most_inputs and (item := self._input(state, unread, room)):
-                inputs[sequence] = item
-                room -= model.padded(len(item.tokens))
+            elif unread and len(inputs) < most_inputs:
+                item = self._input(state, unread, room)
+                if item:
+                    inputs[sequence] = item
+                    room -= model.padded(len(item.tokens))
         if inputs:
             (scores,) = self.run(list(inputs.values()), budgets)
             end = 0
@@ -89,23 +97,27 @@ class RetokenizedDrafter(ModelBasedDrafter):
             self.cache.close(state.table, len(state.table.tokens))
 
     def max_steps(self, sequences: list[Sequence]) -> int:
-        return 1  # each of its tokens has to be spelled on the host
+        # Passes cannot be chained, because the host has to translate each token.
+        return 1
 
-    def unread(self, sequence: Sequence, guesses: list[DraftToken]) -> range | None:
-        state = self._state(sequence, guesses)
-        if self._leftover(sequence, guesses, state):
+    def unread(self, sequence: Sequence, drafted: list[DraftToken]) -> range | None:
+        state = self._state(sequence, drafted)
+        if self._leftover(sequence, drafted, state):
             return range(0)
-        if not 0 < len(state.ids) <= self._model.context_length:  # the target goes on alone
+        if not 0 < len(state.ids) <= self._model.context_length:
             return None
-        if 2 * len(guesses) >= self._model.max_rollback:  # a guess may be two of its tokens to take back
+        # One draft token of the target may be two tokens that the draft model has to roll back.
+        if 2 * len(drafted) >= self._model.max_rollback:
             return None
         return range(self._read(sequence, state), len(state.ids))
 
-    def skim(self, sequence: Sequence, guesses: list[DraftToken]) -> None:
-        state = self._state(sequence, guesses)
-        read, settled = self._read(sequence, state), state.ids[: state.settled_ids]
+    def skim(self, sequence: Sequence, drafted: list[DraftToken]) -> None:
+        state = self._state(sequence, drafted)
+        read = self._read(sequence, state)
+        settled = state.ids[: state.settled_ids]
         skim(settled, read)
-        state.ids[: state.settled_ids], state.settled_ids = settled, len(settled)
+        state.ids[: state.settled_ids] = settled
+        state.settled_ids = len(settled)
 
     def _input(self, state: _State, unread: range, room: int) -> SequenceInput | None:
         """The draft's ids to read next: all that are unread, if they fit in `room`."""
@@ -121,16 +133,19 @@ class RetokenizedDrafter(ModelBasedDrafter):
             settled=max(0, state.settled_ids - _MOST_SCORED),
         )
 
-    def _state(self, sequence: Sequence, guesses: list[DraftToken]) -> _State:
-        """The sequence in the draft's tokens, brought up to its last guess."""
+    def _state(self, sequence: Sequence, drafted: list[DraftToken]) -> _State:
+        """Return the sequence in the draft model's tokens, brought up to its last draft token."""
         state = self._states.get(sequence)
         if state is None:
             state = self._states[sequence] = _State(list(self._opening), len(self._opening))
         tokens = sequence.tokens
-        if (cut := self._last_word(tokens, state.settled_tokens)) > state.settled_tokens:
+        cut = self._last_word(tokens, state.settled_tokens)
+        if cut > state.settled_tokens:
             self._respell(state, tuple(tokens[state.settled_tokens : cut]))
-            state.settled_tokens, state.settled_ids, state.tail = cut, len(state.ids), ()
-        tail = (*tokens[state.settled_tokens :], *(guess.token for guess in guesses))
+            state.settled_tokens = cut
+            state.settled_ids = len(state.ids)
+            state.tail = ()
+        tail = (*tokens[state.settled_tokens :], *(draft_token.token for draft_token in drafted))
         if tail != state.tail:
             self._respell(state, tail)
         return state
@@ -140,18 +155,21 @@ class RetokenizedDrafter(ModelBasedDrafter):
         token_bytes = self._target.tokenizer.token_bytes
         floor = max(settled, len(tokens) - _LONGEST_TAIL)
         for index in range(len(tokens) - 1, floor, -1):
-            if (data := token_bytes(tokens[index])).startswith(b" ") and data.strip():
+            data = token_bytes(tokens[index])
+            if data.startswith(b" ") and data.strip():
                 return index
         return settled if floor == settled else len(tokens) - _LONGEST_TAIL // 2
 
     def _respell(self, state: _State, tail: tuple[int, ...]) -> None:
         data = b"".join(map(self._target.tokenizer.token_bytes, tail))
         if not state.settled_tokens and self._draft.tokenizer.drops_first_space:
-            data = b" " + data.removeprefix(b" ")  # as its own texts begin
-        state.ids[state.settled_ids :], state.tail = self._draft.spell(data), tail
+            # This tokenizer starts every text with a space, so the draft model expects one.
+            data = b" " + data.removeprefix(b" ")
+        state.ids[state.settled_ids :] = self._draft.spell(data)
+        state.tail = tail
 
     def _read(self, sequence: Sequence, state: _State) -> int:
-        """How many of the draft's ids its cache holds. Never all: the last is to be scored."""
+        """Return how many ids are cached, short of the last ones, whose logits are needed."""
         if state.table is None:
             state.table = self.cache.open(sequence.owner, state.ids)
         held = state.table.tokens
@@ -161,33 +179,37 @@ class RetokenizedDrafter(ModelBasedDrafter):
         return self.cache.resume_point(state.table, read)
 
     def _num_logits(self, state: _State) -> int:
-        """Positions to score: one more for `_healed`, unless the draft chose its last token itself."""
+        """Return the positions to score. `_healed` needs a second, unless the model chose the last token."""
         chosen = self._draft.tokenizer.token_bytes(state.ids[-1]) == state.forecast[1]
         return 1 if chosen or len(state.ids) == 1 else 2
 
-    def _leftover(self, sequence: Sequence, guesses: list[DraftToken], state: _State) -> bytes:
-        """The rest of the forecast, if the text has gone part of the way along it. It needs no pass."""
+    def _leftover(self, sequence: Sequence, drafted: list[DraftToken], state: _State) -> bytes:
+        """Return the rest of the forecast if the text has followed a part of it. That needs no pass."""
         start, data, _ = state.forecast
-        guesses = guesses[max(0, start - len(sequence.tokens)) :]
-        since = sequence.tokens[start : start + len(data)] + [guess.token for guess in guesses]
+        drafted = drafted[max(0, start - len(sequence.tokens)) :]
+        since = sequence.tokens[start : start + len(data)] + [draft_token.token for draft_token in drafted]
         spent = b"".join(map(self._target.tokenizer.token_bytes, since))
         return data[len(spent) :] if spent and data.startswith(spent) else b""
 
     def _lazy_draft(self, sequence: Sequence, scores: Scores, index: int, heal: bool) -> Iterator[Offer]:
-        """Lazy, so that what goes wrong here concerns this sequence alone."""
+        """Yield the offer lazily, so that an error here affects only this sequence."""
         if not 0 < scores.denominator.item(index) < math.inf:
             raise not_a_number(self._model)
         if offer := self._offer(self._states[sequence], scores, index, heal):
             yield offer
 
     def _offer(self, state: _State, scores: Scores, index: int, heal: bool) -> Offer | None:
-        denominator, length = scores.denominator.item(index), state.settled_tokens + len(state.tail)
-        if heal and (healed := self._healed(state.ids[-1], scores, index - 1)):
+        denominator = scores.denominator.item(index)
+        length = state.settled_tokens + len(state.tail)
+        healed = self._healed(state.ids[-1], scores, index - 1) if heal else None
+        if healed:
             state.forecast = (length, *healed)
             return self._translate(*healed, continued=True)
-        draft, level = self._draft.tokenizer, bisect_right(_CONFIDENCE_CLASSES, 1 / denominator)
+        draft = self._draft.tokenizer
+        level = bisect_right(_CONFIDENCE_CLASSES, 1 / denominator)
         leader = scores.top_ids.item(index, 0)
-        if leader in draft.special_ids:  # these have no bytes to pass on, but an end is an end
+        # Special tokens have no bytes to translate. Only the end token has a counterpart in the target.
+        if leader in draft.special_ids:
             end = self._target.tokenizer.end_token
             return Offer("draft", end, "end", 0.3) if leader == draft.end_token and end is not None else None
         data = draft.token_bytes(leader)
@@ -196,9 +218,9 @@ class RetokenizedDrafter(ModelBasedDrafter):
         return offer and offer._replace(draft_probability=partial(self._probability, scores, index))
 
     def _healed(self, last: int, scores: Scores, index: int) -> tuple[bytes, int] | None:
-        """The text may end inside what the draft writes as one token: " 20" of " 2019".
+        """Token healing: the text may end inside one of the draft model's tokens, as " 20" in " 2019".
 
-        If it prefers such a token to `last`, this gives the rest of that token and the confidence class.
+        If the model prefers such a token to `last`, return the rest of that token and the confidence class.
         """
         token_bytes = self._draft.tokenizer.token_bytes
         begun = token_bytes(last)
@@ -216,7 +238,7 @@ class RetokenizedDrafter(ModelBasedDrafter):
         return None if token is None else Offer("draft", token, (level, continued), _PRIORS[level])
 
     def _probability(self, scores: Scores, index: int, token: int) -> float:
-        """The draft's probability that the text goes on with the target's `token`."""
+        """Return the draft model's probability that the text goes on with the target's `token`."""
         ids, logits = (
             array[index, :_SECOND_OPINIONS].tolist() for array in (scores.top_ids, scores.top_logits)
         )
