@@ -61,7 +61,7 @@ WRONG = '''class Shelf:
     def titles(self):
         return [book.title for book in self.books]
 '''
-"""Other code in the same language, whose indents and keywords invite wrong guesses."""
+"""Other code in the same language, whose indents and keywords invite wrong draft tokens."""
 PROMPT = f"```python\n{FILE}```\nSet RETRIES to 5 and the timeout to 30. Reply with the whole file only."
 MODES: dict[str, RequestOptions] = {
     "none": {"speculate": "off"},
@@ -106,7 +106,7 @@ def main(bundle: str, modes: tuple[str, ...], turns: int, max_tokens: int, threa
         times = f"{statistics.mean(seconds[mode]):.2f}", paired_ratio(seconds[mode], seconds[modes[0]])
         rows.append([mode, *(f"{sum(count) / turns:g}" for count in counts), *times])
     click.echo(
-        table(("prediction", "tokens", "rounds", "guesses", "seconds", "of the first"), rows, labels=1)
+        table(("prediction", "tokens", "rounds", "drafted", "seconds", "of the first"), rows, labels=1)
     )
 
 

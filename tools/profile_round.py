@@ -87,7 +87,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Engine.load(path or random_bundle(Path(folder))) as engine:
         four: RequestOptions = {"max_tokens": 96 if path else 1000, "draft_tokens": 4}
         for name, sampling in SAMPLING.items():
-            stopwatch.report(engine, PROMPT, f"4 guesses, {name}", four | sampling)
+            stopwatch.report(engine, PROMPT, f"4 draft tokens, {name}", four | sampling)
         if path:
             stopwatch.report(engine, PROMPT, "planner, greedy", GREEDY | {"max_tokens": 96})
 

@@ -35,7 +35,7 @@ def main(bundles: tuple[str, ...], prompts: Path | None, max_tokens: int) -> Non
                     same[name] += auto.token_ids == off.token_ids
                     accepted += auto.stats.accepted
         counts = ", ".join(f"{name} {count} of {len(questions)}" for name, count in same.items())
-        click.echo(f"{bundle}: the same tokens: {counts}. {accepted} guesses were accepted.")
+        click.echo(f"{bundle}: the same tokens: {counts}. {accepted} draft tokens were accepted.")
         differences += sum(len(questions) - count for count in same.values())
     raise SystemExit(differences > 0)
 

@@ -36,8 +36,8 @@ def figures(results: list[Result]) -> list[str]:
     tokens, rounds = sum(len(r.token_ids) for r in results), sum(r.stats.rounds for r in results)
     timed = [(len(r.token_ids) - 1, r.stats.tokens_per_second) for r in results if r.stats.tokens_per_second]
     speed = sum(count for count, _ in timed) / sum(count / rate for count, rate in timed)
-    guesses = sum(r.stats.drafted for r in results)
-    return [str(tokens), str(rounds), str(guesses), f"{tokens / rounds:.2f}", f"{speed:.1f}"]
+    drafted = sum(r.stats.drafted for r in results)
+    return [str(tokens), str(rounds), str(drafted), f"{tokens / rounds:.2f}", f"{speed:.1f}"]
 
 
 @click.command(help=__doc__)
@@ -65,7 +65,7 @@ def main(bundle: str, requests: int, max_tokens: int, speculate: str, threads: i
                 if engine.reproducible and results["no"][-1].token_ids != results["yes"][-1].token_ids:
                     raise click.ClickException(f"The two answers to {text!r} differ.")
             rows += [[f"{name} ({len(prompts)})", shared, *figures(each)] for shared, each in results.items()]
-    header = ("requests", "earlier answers", "tokens", "rounds", "guesses", "tokens/round", "tokens/s")
+    header = ("requests", "earlier answers", "tokens", "rounds", "drafted", "tokens/round", "tokens/s")
     click.echo(table(header, rows))
 
 

@@ -34,7 +34,7 @@ class Job:
 
     @property
     def why_not_fused(self) -> str | None:
-        """Why this model takes Optimum's stock graph, or None if it gets our fused graphs."""
+        """Why this model takes an Optimum graph, or None if it gets our fused graphs."""
         return why_not_fused(self.checkpoint.config, [build.provider for build in self.builds])
 
     @property

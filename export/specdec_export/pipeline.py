@@ -173,7 +173,7 @@ def _check_graphs(
 def _export_with_fallback(job: Job, folder: Path, scratch: Path, tokenizer_name: str) -> _Exported:
     """Export a model, and once more in the provider's default precision if a tentative one fails its check.
 
-    A stock graph skips the first try, since a tentative precision is faster only on specdec's own kernel.
+    An Optimum graph skips the first try, since a tentative precision is faster only on our own kernel.
     """
     tentative = {build.provider for build in job.builds if build.tentative}
     if tentative and not job.why_not_fused:

@@ -68,7 +68,7 @@ def _check_head(job: Job, head: HeadCheckpoint) -> None:
 
 
 def _check_stock(job: Job) -> None:
-    """Refuse a model that cannot have a stock graph either; else tell the user what that graph costs."""
+    """Refuse a model that cannot have an Optimum graph either; else tell the user what that graph costs."""
     checkpoint, reason = job.checkpoint, job.why_not_fused
     name = checkpoint.source.name
     if checkpoint.config.model_type not in OPTIMUM_DECODERS:
@@ -81,11 +81,11 @@ def _check_stock(job: Job) -> None:
         raise BundleError(f"{name!r} has no TensorRT graph: {reason}. Take --provider cuda instead.")
     if has_transformers_5():
         raise BundleError(
-            f"{name!r} needs Optimum's stock graph, since {reason}. "
+            f"{name!r} needs an Optimum graph, since {reason}. "
             f"Install the exporter that has Optimum: {INSTALL_OPTIMUM}"
         )
     log.warning(
-        "%r takes Optimum's stock graph, since %s. That graph copies its cache on every step, has fp32 in "
+        "%r takes an Optimum graph, since %s. That graph copies its cache on every step, has fp32 in "
         "place of fp16 and bf16, and takes about %.1f GB of memory to export.",
         name,
         reason,

@@ -3,7 +3,7 @@
 
 #include "node.h"
 
-// Only the stock operators that stand in for these read RUN_OFFSETS and RESULT_INDEX.
+// Only the built-in operators that stand in for these read RUN_OFFSETS and RESULT_INDEX.
 enum { X, HISTORY, WEIGHT, BIAS, HISTORY_INDEX, RUN_INDEX, RUN_OFFSETS, COMMON_INPUTS };
 enum { TOKEN_INDEX = COMMON_INPUTS, CONVOLVE_INPUTS };
 enum { MATRIX = COMMON_INPUTS, A_LOG, DT_BIAS, SETTLED, OPEN = SETTLED + 2, RESULT_INDEX = OPEN + 2, INPUTS };

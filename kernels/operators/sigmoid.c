@@ -1,4 +1,4 @@
-// specdec.Sigmoid: for gates. The stock operator does not promise the same bits in tensors of every size.
+// specdec.Sigmoid: for gates. The built-in operator does not promise the same bits in tensors of every size.
 #include "node.h"
 
 typedef struct {

@@ -39,23 +39,23 @@ class Stats:
     rounds: int = 0
     """Passes of the target that gave tokens. The last pass of the prefill is the first."""
     drafted: int = 0
-    """Guesses verified, alternatives included."""
+    """Draft tokens verified, alternatives included."""
     accepted: int = 0
     time_to_first_token: float = 0.0
     """Seconds, the wait in the queue included."""
     tokens_per_second: float = 0.0
     """From the first token to the last, so a draft model's prefill counts and the target's does not."""
     drafted_by: dict[str, int] = field(default_factory=dict)
-    """Guesses by drafter: "draft", "head", "lookup", "prediction", "grammar"."""
+    """Draft tokens by drafter: "draft", "head", "lookup", "prediction", "grammar"."""
     accepted_by: dict[str, int] = field(default_factory=dict)
     draft_lengths: dict[int, int] = field(default_factory=dict)
-    """How many rounds verified each number of guesses."""
+    """How many rounds verified each number of draft tokens."""
     overlapped_rounds: int = 0
     """Rounds in which the draft model ran beside the target."""
     preemptions: int = 0
     """How often the request gave way to others, for memory or for a fair share of the slots."""
     first_drafted_by: dict[str, int] = field(default_factory=dict)
-    """By drafter: the rounds whose first guess was its own."""
+    """By drafter: the rounds whose first draft token was its own."""
     first_accepted_by: dict[str, int] = field(default_factory=dict)
     accepted_prediction_tokens: int = 0
     """Tokens of the request's `prediction` that appear in the answer. Set when the request ends."""
@@ -70,12 +70,15 @@ class Chunk:
     text: str
     token_ids: list[int]
     origins: list[str] = field(default_factory=list)
-    """For each token: the drafter whose guess was accepted (such as "draft" or "lookup"), or
-    "corrected" (in place of a rejected guess), "bonus" (after a full acceptance), "target" (no guesses)."""
+    """For each token, the drafter that proposed it (such as "draft" or "lookup"), or why the target made it.
+
+    That is "corrected" (in place of a rejected draft token), "bonus" (after the whole draft was accepted) or
+    "target" (there was no draft).
+    """
     pieces: list[str] = field(default_factory=list)
     """For each token, the text that it released. They join to `text`."""
     rejected: list[int] = field(default_factory=list)
-    """The guesses that the round threw away, if they stood where its last token stands."""
+    """The draft tokens that the round threw away, if they stood where its last token stands."""
     logprobs: list[TokenLogprobs] | None = None
     content: str = ""
     """What the chunk adds to `Result.content`. Within a chunk, reasoning comes first and calls last."""

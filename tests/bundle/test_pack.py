@@ -89,8 +89,8 @@ def test_the_command_packs_a_pair_that_speculates(source, tmp_path, family, fold
     with Engine.load(bundle, cache_dir=tmp_path) as engine:
         assert engine.manifest.draft.tokenizer == folder
         plain = engine.generate("The ferry", speculate="off")
-        guessed = engine.generate("The ferry", speculate="draft", draft_tokens=3)
-    assert guessed.token_ids == plain.token_ids and guessed.stats.drafted > 0
+        drafted = engine.generate("The ferry", speculate="draft", draft_tokens=3)
+    assert drafted.token_ids == plain.token_ids and drafted.stats.drafted > 0
     assert plain.finish_reason == "length"  # at the very end of the rotary tables
 
 

@@ -7,7 +7,7 @@ from specdec import InvalidRequest
 from specdec.bench import turns
 from specdec.bench.prompts import Question, load_questions
 from specdec.bench.summary import choose_draft, complete, differing, summarise, summarise_drafters
-from specdec.bench.turns import Guesses, Run, Timing, take_turns
+from specdec.bench.turns import DraftCounts, Run, Timing, take_turns
 from specdec.speculation.drafters import DRAFTERS
 
 
@@ -61,8 +61,14 @@ def test_rates_are_totals_over_totals():
 def test_each_drafter_has_its_own_rates():
     runs = [
         run("off", 1, range(10), 1),
-        run("auto", 1, range(10), 1, guesses={"lookup": Guesses(6, 1, 2, 1), "new": Guesses(4, 3, 0, 0)}),
-        run("auto", 2, range(10), 1, guesses={"lookup": Guesses(4, 3, 3, 3)}),
+        run(
+            "auto",
+            1,
+            range(10),
+            1,
+            guesses={"lookup": DraftCounts(6, 1, 2, 1), "new": DraftCounts(4, 3, 0, 0)},
+        ),
+        run("auto", 2, range(10), 1, guesses={"lookup": DraftCounts(4, 3, 3, 3)}),
     ]
     assert [
         (row.mode, row.drafter, row.acceptance, row.first_acceptance, row.share_of_tokens)

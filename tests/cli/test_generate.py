@@ -105,7 +105,7 @@ def test_trace_names_each_origin(cli, tiny_bundle):
     assert {"draft", "bonus", "corrected", "rejected"} <= set(re.findall(r"\[(\w+)\|", output))
 
 
-def test_trace_puts_rejected_guesses_before_their_replacement(library):
+def test_trace_puts_rejected_draft_tokens_before_their_replacement(library):
     rejected = library.tokenizer.encode("x\x1b")
     chunk = Chunk("ab", [1, 2], origins=["lookup", "corrected"], pieces=["a", "b"], rejected=rejected)
     assert traced(chunk, library.tokenizer, colour=False) == r"[lookup|a][rejected|x\x1b][corrected|b]"

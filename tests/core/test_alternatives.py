@@ -1,4 +1,4 @@
-"""Second guesses for a position: they may save a pass, and never change a text."""
+"""Second draft tokens for a position: they may save a pass, and never change a text."""
 
 import numpy as np
 import pytest

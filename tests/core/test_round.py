@@ -59,7 +59,7 @@ def test_no_id_outside_a_models_embedding_reaches_it(target_size, draft_size, op
     assert result.stats.drafted
 
 
-def test_each_token_has_its_origin_and_rejected_guesses_are_shown():
+def test_each_token_has_its_origin_and_rejected_draft_tokens_are_shown():
     loop = reciters(draft_text=[0, 1, 2, 3, 4, 5, 0, 7, 8, 9])
     request = loop.submit([0], max_tokens=8, speculate="draft", draft_tokens=2)
     loop.drain()
@@ -80,7 +80,7 @@ def test_a_bundle_without_a_draft_speculates_by_lookup():
     assert result.stats.accepted_by["lookup"] > 30
 
 
-def test_tokens_that_a_grammar_forces_are_guessed_for_free():
+def test_tokens_that_a_grammar_forces_are_drafted_for_free():
     target = ScriptedModel(lambda _: np.array([3.0, 1.0, 2.0]), 3)
     result = Loop(target).generate([2], max_tokens=3, rule=NoRepeats(3))
     assert (result.token_ids, result.stats.accepted_by) == ([0, 1, 0], {"grammar": 1})
@@ -117,7 +117,7 @@ def test_a_draft_model_that_fails_costs_a_warning_and_no_request(fault, words, c
 
 
 @pytest.mark.parametrize("broken", ["advance", "mask", "allows", "forced"])
-def test_a_wrong_guess_that_leads_the_grammar_nowhere_costs_that_guess(broken, caplog):
+def test_a_wrong_draft_token_that_leads_the_grammar_nowhere_costs_that_token(broken, caplog):
     class DeadEnd(NoRepeats):
         """Raises once 9 has been taken, which the target never chooses here."""
 

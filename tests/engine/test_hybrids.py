@@ -55,7 +55,7 @@ def test_greedy_tokens_after_rejections(family, load):
             result = engine.generate(prompt, max_tokens=40, temperature=0, draft_tokens=length)
             assert result.token_ids == tokens
             assert not length or 0 < result.stats.accepted_by["draft"] < result.stats.drafted_by["draft"]
-        with pytest.raises(InvalidRequest, match="only 15 guesses"):
+        with pytest.raises(InvalidRequest, match="only 15 draft tokens"):
             engine.generate(prompt, draft_tokens=16)
 
 

@@ -106,7 +106,7 @@ def follow(planned, text):
         mask = rule.mask()
         if not (fitting := [t for t in np.flatnonzero(mask).tolist() if left.startswith(texts[t])]):
             return None
-        rule.advance(chance.choice(np.flatnonzero(mask).tolist()))  # a guess that is then rejected
+        rule.advance(chance.choice(np.flatnonzero(mask).tolist()))  # a draft token that is then rejected
         rule.rewind(len(ids))
         assert (rule.mask() == mask).all()
         ids.append(max(fitting, key=lambda token: len(texts[token])))
@@ -305,7 +305,7 @@ def reasoner(tiny_bundle, tmp_path_factory):
         yield engine
 
 
-def test_an_engine_reasons_and_then_calls_whoever_guesses(reasoner):
+def test_an_engine_reasons_and_then_calls_whoever_drafts(reasoner):
     options = {"tools": [{"name": "now"}], "tool_choice": "now", "reasoning_budget": 6, "max_tokens": 200}
     with reasoner.stream(CHAT, draft_tokens=4, **options) as stream:
         chunks, result = list(stream), stream.result

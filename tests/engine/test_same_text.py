@@ -83,7 +83,7 @@ def test_sampled_texts_follow_transformers_distribution(engine, tiny_bundle, mon
         1500,
     )
     expected = {(): 1.0}
-    for _ in range(4):  # 16 texts; the second and third tokens are guessed
+    for _ in range(4):  # 16 texts; the second and third tokens are drafted
         longer = {}
         for text, probability in expected.items():
             top = model(torch.tensor([[*ids, *text]])).logits[0, -1].detach().topk(2)

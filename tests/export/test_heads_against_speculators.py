@@ -73,7 +73,7 @@ def check_in_engine(monkeypatch, bundle, expected):
     return heard
 
 
-def guessed(head, logits):
+def drafted(head, logits):
     best = logits.argmax(-1)
     return logits, best + head.d2t[best] if head.use_draft_vocab else best
 
@@ -106,7 +106,7 @@ def test_eagle3(tmp_path, monkeypatch, model_type, options):
             torch.zeros_like(next_ids),
             ttt_steps=1 + len(row.drafted),
         )
-        return guessed(head, steps[-1][0, len(row.text) - 2][None])
+        return drafted(head, steps[-1][0, len(row.text) - 2][None])
 
     heard = check_in_engine(monkeypatch, tmp_path / "bundle", expected)
     assert {len(row.drafted) for row in heard} >= {0, 1, 2}
@@ -141,7 +141,7 @@ def test_dflash(tmp_path, monkeypatch, fields, options):
         states, anchor = taps(model, ids[0].tolist(), layers), torch.arange(ids.shape[1]) == len(row.text) - 1
         arguments = (states, ids, anchor[None], states[..., : heads.SIZE], torch.zeros_like(ids))
         logits = head._backbone_forward(*arguments, max_anchors=1)[1][0]
-        return guessed(head, logits[0 if options.get("sample_from_anchor") else 1 :])
+        return drafted(head, logits[0 if options.get("sample_from_anchor") else 1 :])
 
     check_in_engine(monkeypatch, tmp_path / "bundle", expected)
 
@@ -180,6 +180,6 @@ def test_multi_token_prediction_inside_a_hybrid(tmp_path, monkeypatch, family):
             angles = head.rotary_emb(states, positions.expand(3, 1, -1) if "3_5" in family else positions)
             output = layer(states, model.model.embed_tokens(ids[:, 1:end]), mask, positions, angles)
             states = torch.cat([states, output[:, -1:]], dim=1)
-        return guessed(head, model.lm_head(states[0, -1:]))
+        return drafted(head, model.lm_head(states[0, -1:]))
 
     check_in_engine(monkeypatch, tmp_path / "bundle", expected)

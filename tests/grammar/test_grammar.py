@@ -87,16 +87,16 @@ def follow(grammar, text):
 
 
 @pytest.mark.parametrize(
-    ("rule", "guess", "text"),
+    ("rule", "draft", "text"),
     [
         ('start: "1" X "e" | "2" X "a"\nX: /[A-Zh]+/', "1Q", "2Q"),  # only the first allows the token "he"
         ('start: "1" x "e" | "2" x "a"\nx[stop=";"]: /[A-Z]+/', "1Q", "2Q;"),
     ],
     ids=["same-lexeme", "stop"],
 )
-def test_the_mask_after_a_rewind_is_that_of_the_new_text(rule, guess, text):
+def test_the_mask_after_a_rewind_is_that_of_the_new_text(rule, draft, text):
     grammar, fresh = grammars().compile(grammar=rule), follow(grammars().compile(grammar=rule), text)
-    assert not np.array_equal(follow(grammar, guess).mask(), fresh.mask())
+    assert not np.array_equal(follow(grammar, draft).mask(), fresh.mask())
     grammar.rewind(0)
     assert np.array_equal(follow(grammar, text).mask(), fresh.mask())
 

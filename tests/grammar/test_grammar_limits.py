@@ -1,4 +1,4 @@
-"""A costly grammar fails its own request, and a wrong guess fails none."""
+"""A costly grammar fails its own request, and a wrong draft token fails none."""
 
 import os
 import signal
@@ -142,7 +142,7 @@ def test_slow_compiles_hold_few_threads_and_let_quick_ones_pass(monkeypatch):
 
 @pytest.mark.parametrize("checkpoint_seconds", [0, 0.1])
 @pytest.mark.parametrize("trap", TRAPS)
-def test_a_rewind_undoes_a_guess_that_failed(compiler, monkeypatch, trap, checkpoint_seconds):
+def test_a_rewind_undoes_a_draft_token_that_failed(compiler, monkeypatch, trap, checkpoint_seconds):
     monkeypatch.setattr(grammar_module, "_CHECKPOINT_SECONDS", checkpoint_seconds)
     grammar = follow(compiler.compile(grammar=TRAPS[trap]), "135b")
     for step in (grammar.mask, grammar.forced, lambda: grammar.allows(token("b"))):

@@ -127,7 +127,7 @@ def user_turn(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def lengthen(question: Question, others: Sequence[Question], tokenizer: Tokenizer, length: int) -> Question:
-    """Put other tasks' prompts before a question. Repeating one text would hand lookup its guesses."""
+    """Put other tasks' prompts before a question. Repeating one text would favour prompt lookup."""
     missing = length - len(user_turn(tokenizer, question.text))
     filler = tokenizer.encode("\n\n".join(other.text for other in others if other.task != question.task))
     if missing > len(filler):

@@ -35,7 +35,7 @@ class HeadConfig:
     """DFlash's tokens in a pass: the text's last, and then masks."""
     mask_token: int = 0
     scores_anchor: bool = False
-    """Each position of a block guesses the token after it, and not its own."""
+    """Each position of a block predicts the token after it, and not its own."""
     causal_windows: bool = True
     """Within a block, DFlash's layers with a sliding window look only backwards."""
 
@@ -135,7 +135,7 @@ def _check_fit(name: str, config: HeadConfig, fields: dict[str, Any], target: Ch
     names = {target.source.name, target.base.name}
     if made_for and not reasons and not any(_same_model(made_for, own) for own in names):
         if target.base.revision is None:  # a folder can have any name
-            log.warning("The head %r was made for %r. It guesses badly for any other model.", name, made_for)
+            log.warning("The head %r was made for %r. It drafts badly for any other model.", name, made_for)
             return
         reasons.append("if that is a fine-tune which it should serve, set the verifier in its config.json")
     if reasons:

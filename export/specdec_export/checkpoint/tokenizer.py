@@ -29,7 +29,7 @@ def write_tokenizers(checkpoints: Sequence[Checkpoint], folder: Path, scratch: P
         return [names[0]] * 2
     if draft:
         log.warning(
-            "The draft has another tokenizer. The text stays exact, but fewer guesses will be accepted."
+            "The draft has another tokenizer. The text stays exact, but fewer draft tokens will be accepted."
         )
     return names
 

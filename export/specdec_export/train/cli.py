@@ -15,7 +15,7 @@ from specdec.cli.terminal import note
 @click.option("--data", metavar="FILE", help="Prompts, as .txt or JSONL. Default: made up by the target.")
 @click.option("--minutes", type=float, metavar="N", help="The time for all of it. Default: 60.")
 @click.option("--revision", metavar="REV", help="The target's branch, tag or commit on the hub.")
-@click.option("--draft-vocab", type=int, metavar="N", help="Tokens that the head can guess. Default: 16384.")
+@click.option("--draft-vocab", type=int, metavar="N", help="Tokens that the head can draft. Default: 16384.")
 @click.option("--cache-gb", type=float, metavar="N", help="Disk for hidden states. Default: 8.")
 @click.option("--keep-state", is_flag=True, help="Keep the state at the end, to go on with more --minutes.")
 @click.pass_context
@@ -28,4 +28,5 @@ def main(ctx: click.Context, /, **flags: Any) -> None:
     logger.addHandler(handler)
     ctx.call_on_close(lambda: logger.removeHandler(handler))
     curve = train_head(**{name: value for name, value in flags.items() if value is not None}, progress=True)
-    note(f"Wrote {flags['output']}. Its first guess holds {curve[-1]['acceptance'][0]:.1%} of the time.")
+    acceptance = curve[-1]["acceptance"][0]
+    note(f"Wrote {flags['output']}. Its first draft token is accepted {acceptance:.1%} of the time.")

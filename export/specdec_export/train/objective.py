@@ -1,4 +1,4 @@
-"""What a head is trained towards, and how often its guesses hold."""
+"""What a head is trained towards, and how often its draft tokens are accepted."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,10 +10,10 @@ from specdec_export.train.head import Head
 from specdec_export.train.store import Record
 
 STEPS = 3
-"""How many guesses in a row are trained and measured."""
+"""How many consecutive draft tokens are trained and measured."""
 _STEP_WEIGHTS = (1.0, 0.25, 0.12)
 _LABEL_TEMPERATURE = 0.7
-"""Sharper labels favour the target's likeliest token, which is the one that a guess has to hit."""
+"""Sharper labels favour the target's likeliest token, which is the one that a draft token has to match."""
 _PROMPT_WEIGHT = 0.5
 _FEATURE_WEIGHT = 3.0
 _POSITION_JUMP = 2048
@@ -56,7 +56,10 @@ def loss(head: Head, records: Sequence[Record], embedding: Any, vocabulary: Any,
 def acceptance(
     head: Head, records: Sequence[Record], embedding: Any, vocabulary: Any, rows: Any
 ) -> list[float]:
-    """For each step, the share of greedy guesses that hold where all before them held, in greedy answers."""
+    """For each step, the share of greedy draft tokens accepted, given that all before them were.
+
+    It is measured on greedy answers.
+    """
     held, tried = [0] * STEPS, [0] * STEPS
     for first in range(0, len(records), 8):
         batch = _Batch(records[first : first + 8], embedding.device)
@@ -64,9 +67,9 @@ def acceptance(
         starts = batch.answering.nonzero()[:, 0]
         for step, output in enumerate(batch.outputs(head, embedding, positions, len(positions))):
             starts = starts[batch.left[starts] > step + 1]
-            guesses = vocabulary[(output[starts] @ rows.T).argmax(1)]
+            drafted = vocabulary[(output[starts] @ rows.T).argmax(1)]
             tried[step] += len(starts)
-            starts = starts[guesses == batch.label_ids[starts + step + 1, 0]]
+            starts = starts[drafted == batch.label_ids[starts + step + 1, 0]]
             held[step] += len(starts)
     return [good / max(count, 1) for good, count in zip(held, tried, strict=True)]
 

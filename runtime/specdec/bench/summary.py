@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from specdec.bench.turns import Guesses, Run, Timing
+from specdec.bench.turns import DraftCounts, Run, Timing
 
 OVERALL = "overall"
 WORTH_KEEPING = 1.03
@@ -35,7 +35,7 @@ class DrafterRow:
     first_drafted: int
     first_acceptance: float | None
     share_of_tokens: float | None
-    """The share of the answers' tokens that were its guesses."""
+    """The share of the answers' tokens that were its draft tokens."""
 
 
 @dataclass(frozen=True)
@@ -83,14 +83,14 @@ def summarise(runs: Sequence[Run], modes: Sequence[str], baseline: str) -> list[
 
 
 def summarise_drafters(runs: Sequence[Run], modes: Sequence[str]) -> list[DrafterRow]:
-    """A row for each mode and each drafter that guessed in it."""
+    """A row for each mode and each drafter that drafted in it."""
     rows = []
     for mode in modes:
         timings = [run.timing for run in runs if run.mode == mode]
         tokens = sum(len(timing.token_ids) for timing in timings)
         for name in sorted({name for timing in timings for name in timing.guesses}):
             counts = [timing.guesses[name] for timing in timings if name in timing.guesses]
-            total = Guesses(*map(sum, zip(*counts, strict=True)))
+            total = DraftCounts(*map(sum, zip(*counts, strict=True)))
             rows.append(
                 DrafterRow(
                     mode,

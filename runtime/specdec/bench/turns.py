@@ -14,8 +14,8 @@ SETTLE_SECONDS = 0.1
 """A thread pool spins for a moment after its last job. That should not be on the next contender's time."""
 
 
-class Guesses(NamedTuple):
-    """One drafter's counts. The last two are of the guesses that opened a round's draft."""
+class DraftCounts(NamedTuple):
+    """One drafter's counts. The last two are of the draft tokens that opened a round's draft."""
 
     drafted: int
     accepted: int
@@ -33,7 +33,7 @@ class Timing:
     drafted: int = 0
     accepted: int = 0
     peak_memory: int | None = None
-    guesses: dict[str, Guesses] = field(default_factory=dict)
+    guesses: dict[str, DraftCounts] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Mode:
         stats, tokens = result.stats, result.token_ids
         seconds = (len(tokens) - 1) / stats.tokens_per_second if stats.tokens_per_second else 0.0
         counts = stats.drafted_by, stats.accepted_by, stats.first_drafted_by, stats.first_accepted_by
-        guesses = {name: Guesses(*(count.get(name, 0) for count in counts)) for name in stats.drafted_by}
+        guesses = {name: DraftCounts(*(count.get(name, 0) for count in counts)) for name in stats.drafted_by}
         return Timing(
             tokens,
             stats.time_to_first_token,

@@ -29,7 +29,7 @@ class Loaded:
     reproducible: bool
     kernel: str | None
     drafters: tuple[str, ...]
-    """Those that guess for any prompt."""
+    """The drafters that can draft for any prompt."""
 
 
 class Worker:

@@ -60,11 +60,11 @@ def _show(chunk: Chunk, in_reasoning: bool) -> bool:
 
 
 def traced(chunk: Chunk, tokenizer: "Tokenizer", colour: bool) -> str:
-    """A round's tokens by origin, with the rejected guesses before the token that replaced them."""
+    """A round's tokens by origin, with the rejected draft tokens before the token that replaced them."""
     parts = list(zip(chunk.origins, chunk.pieces, strict=True)) or [("target", chunk.text)]
     if chunk.rejected:
-        guesses = b"".join(map(tokenizer.token_bytes, chunk.rejected)).decode(errors="replace")
-        parts.insert(-1, ("rejected", guesses.replace("\n", "\\n")))
+        rejected = b"".join(map(tokenizer.token_bytes, chunk.rejected)).decode(errors="replace")
+        parts.insert(-1, ("rejected", rejected.replace("\n", "\\n")))
     return "".join(
         click.style(inert(text), **STYLES.get(origin, {})) if colour else f"[{origin}|{inert(text)}]"
         for origin, text in parts
@@ -77,7 +77,7 @@ def note_stats(result: Result) -> None:
     parts = [f"{len(result.token_ids)} tokens", f"{stats.tokens_per_second:.1f} tokens/s"]
     if stats.drafted:
         parts.append(f"{len(result.token_ids) / stats.rounds:.2f} tokens a round")
-        parts.append(f"{stats.accepted} of {stats.drafted} guesses accepted")
+        parts.append(f"{stats.accepted} of {stats.drafted} draft tokens accepted")
     parts.append(f"first token in {stats.time_to_first_token:.2f} s")
     if stats.cached_tokens:
         parts.append(f"{stats.cached_tokens} of {stats.prompt_tokens} prompt tokens cached")

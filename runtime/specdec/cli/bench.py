@@ -138,7 +138,7 @@ def _load_modes(
 
 
 def _drafting_models(mode: Mode) -> str:
-    """The models that guess in a mode: a draft model or a head by its source, any other by its drafter."""
+    """The models that draft in a mode: a draft model or a head by its source, any other by its drafter."""
     loaded = mode.worker.loaded
     sources = {role: model.source for role, model in loaded.manifest.by_role.items()}
     return " and ".join(

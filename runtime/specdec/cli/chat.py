@@ -16,7 +16,7 @@ from specdec.errors import ContextOverflow, InvalidRequest
 @click.command()
 @click.argument("bundle")
 @click.option("--system", help="A system message to begin with.")
-@click.option("--trace", is_flag=True, help="Colour each token by its origin, and show rejected guesses.")
+@click.option("--trace", is_flag=True, help="Colour tokens by origin, and show rejected draft tokens.")
 @request_options
 @engine_options
 def chat(bundle: str, system: str | None, trace: bool, request: dict[str, Any], load: dict[str, Any]) -> None:

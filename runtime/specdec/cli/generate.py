@@ -41,7 +41,7 @@ _EXCLUSIVE = (
 @click.argument("prompt", required=False)
 @click.option("--raw", is_flag=True, help="Complete the prompt as it is, with no chat template.")
 @click.option("--system", help="A system message to put before the prompt.")
-@click.option("--trace", is_flag=True, help="Colour each token by its origin, and show rejected guesses.")
+@click.option("--trace", is_flag=True, help="Colour tokens by origin, and show rejected draft tokens.")
 @click.option("--compare", is_flag=True, help="Then answer again without speculation, and show both speeds.")
 @click.option(
     "--json", "as_json", is_flag=True, help="Print the whole result, logprobs too, as a JSON object."

@@ -9,7 +9,7 @@ from specdec.cli.terminal import note
 
 @click.command()
 @click.argument("target", metavar="TARGET_DIR")
-@click.option("--draft", metavar="DIR", help="A smaller decoder, to guess for the target.")
+@click.option("--draft", metavar="DIR", help="A smaller decoder, to draft for the target.")
 @click.option("-o", "--output", metavar="BUNDLE", required=True, help="The folder to write.")
 @click.option(
     "--provider",

@@ -63,7 +63,7 @@ class RequestValidator:
         if state and (options.draft_tokens or 0) > state.window:
             raise InvalidRequest(
                 f"draft_tokens is {options.draft_tokens}, but this model's recurrent layers can take back "
-                f"only {state.window} guesses. Lower it, or leave it out."
+                f"only {state.window} draft tokens. Lower it, or leave it out."
             )
         self._check_ids(list(options.logit_bias or ()), "logit_bias")
         return options

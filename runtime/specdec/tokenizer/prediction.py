@@ -105,7 +105,7 @@ class Prediction:
 
 
 class Overlap:
-    """Counts the tokens of a prediction that appear in an answer, whoever guessed them."""
+    """Counts the tokens of a prediction that appear in an answer, whichever drafter proposed them."""
 
     def __init__(self, prediction: Prediction) -> None:
         self._prediction, self._place = prediction, Place()

@@ -137,7 +137,7 @@ def test_ragged_passes_with_idle_slots_and_a_rollback_equal_transformers(family:
     passes = [
         ({2: (0, first[:30])}, 30, [a[:30]]),
         ({0: (0, second[:20])}, 32, [b[:20]]),  # slot 2 lies idle
-        ({2: (30, first[30:32] + first[:6]), 0: (20, second[20:21])}, 64, [a[30:32]]),  # six wrong guesses
+        ({2: (30, first[30:32] + first[:6]), 0: (20, second[20:21])}, 64, [a[30:32]]),  # six rejected
         ({0: (21, second[21:]), 2: (32, first[32:35])}, 35, [b[21:], a[32:35]]),
         ({2: (35, first[35:]), 1: (0, first[:1])}, CAPACITY, [a[35:], a[:1]]),
     ]

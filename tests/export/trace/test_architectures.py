@@ -1,4 +1,4 @@
-"""LongRoPE, the stock graph and the nodes of a layer. test_families.py has each family's logits."""
+"""LongRoPE, the Optimum graph and the nodes of a layer. test_families.py has each family's logits."""
 
 import copy
 import logging

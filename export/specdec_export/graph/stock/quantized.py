@@ -1,4 +1,4 @@
-"""Rewrites a stock graph with quantised weights. Only its MatMul nodes change."""
+"""Rewrites an Optimum graph with quantised weights. Only its MatMul nodes change."""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Weights of 8 or 4 bits for ONNX Runtime's MatMulNBits: on GPUs, and in Optimum's stock graphs."""
+"""Weights of 8 or 4 bits for ONNX Runtime's MatMulNBits: on GPUs, and in Optimum graphs."""
 
 import logging
 from typing import NamedTuple

@@ -24,7 +24,7 @@ _CARD = """\
 # {title}
 
 This is {target} as ONNX graphs for specdec, which runs exact speculative decoding on ONNX Runtime.
-{drafter} guesses tokens and the target checks them, so the text is the target's own.
+{drafter} drafts tokens and the target checks them, so the text is the target's own.
 The context is {context:,} tokens.
 
 ## How to run it

@@ -45,7 +45,8 @@ def pack(
             tokenizer = "tokenizer"
             if not tokenizers[0].agrees_with(tokenizers[1]):
                 logger.warning(
-                    "The draft has another tokenizer. The text stays exact; fewer guesses will hit."
+                    "The draft has another tokenizer. The text stays exact, "
+                    "but fewer draft tokens will be accepted."
                 )
                 tokenizer = "draft-tokenizer"
                 hf_config.copy_tokenizer(sources[1].folder, folder / tokenizer)

@@ -100,7 +100,7 @@ def _cache_shape(graph: Path, outline: Outline, decoder: dict[str, Any]) -> Cach
     if strange := sorted(outline.inputs.keys() - pasts - _PLAIN_INPUTS):
         if any(word in name for name in strange for word in ("conv", "ssm", "recurrent")):
             raise BundleError(
-                f"{str(graph)!r} has a recurrent state, which cannot be cut back after a rejected guess. "
+                f"{str(graph)!r} has a recurrent state, which cannot be cut back after a rejected token. "
                 "Use a model with attention layers only."
             )
         raise refusal(f"has the input {strange[0]!r:.60}, which specdec does not feed")
@@ -111,10 +111,10 @@ def _cache_shape(graph: Path, outline: Outline, decoder: dict[str, Any]) -> Cach
         raise refusal(f"lacks {min(missing)!r}")
 
     if outline.overwrites_window:
-        raise refusal("overwrites its cache past the sliding window, so a rejected guess cannot be undone")
+        raise refusal("overwrites its cache past the sliding window, so a rejected token cannot be undone")
     logits = outline.outputs["logits"].shape
     if len(logits) != 3 or logits[1] == 1:
-        raise refusal("gives logits for the last position only, so it cannot verify guesses")
+        raise refusal("gives logits for the last position only, so it cannot verify draft tokens")
     port, *others = {outline.inputs[name] for name in pasts}
     if others or len(port.shape) != 4 or port.shape[2] is not None:
         raise refusal("has a cache that is not [batch, heads, any length, head size] alike in every layer")
