@@ -126,3 +126,17 @@ def test_a_prefix_that_gives_nan_is_not_pinned():
     request.sequence.pins_prompt = True
     loop.drain()
     assert isinstance(request.outcome, ProviderError) and not loop.target.storage.blocks
+
+
+def test_a_callers_pin_does_not_keep_a_released_prefix_public():
+    loop, system = Loop(ScriptedModel(LOGITS, 6)), text(70, 0)
+    public = loop.pin(system, public=True)
+    loop.drain()
+    own = loop.pin(system + text(30, 1), cache_key="a")
+    loop.drain()
+    loop.cache.unpin(public)
+    prompt = system + text(30, 1) + [0]
+    assert [cached(loop, prompt, cache_key=key) for key in "ab"] == [100, 0]
+    loop.cache.unpin(own)
+    assert cached(loop, prompt, cache_key="c") == 0
+    assert loop.cache.available_blocks == loop.target.storage.num_blocks

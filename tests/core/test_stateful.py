@@ -155,7 +155,7 @@ class Traffic(RuleBasedStateMachine):
             count = sequence.num_computed_tokens
             assert loop.target.storage.text(table.ids, count) == sequence.tokens[:count]
         users = Counter(block for table in tables for block in table.blocks)
-        assert all(block.users == count + block.pins for block, count in users.items())
+        assert all(block.users == count + len(block.pins) for block, count in users.items())
         assert len({block.id for block in users}) == len(users)
 
     def teardown(self):

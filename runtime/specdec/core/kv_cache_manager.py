@@ -124,7 +124,8 @@ class KVCacheManager:
 
     def drop_ended_pins(self) -> None:
         while self._ended_pins:
-            self.target.unpin(self._pins.pop(self._ended_pins.popleft(), []))
+            pin = self._ended_pins.popleft()
+            self.target.unpin(self._pins.pop(pin, []), pin.owner)
 
     def _room(self) -> tuple[int, int]:
         """The blocks that are left in the pool, and the entries that are left for block tables."""

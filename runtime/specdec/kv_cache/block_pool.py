@@ -37,7 +37,8 @@ class Block:
     id: int
     users: int = 0
     """The block tables and pins that hold it."""
-    pins: int = 0
+    pins: list[Owner] = field(default_factory=list)
+    """The owner of each pin that holds it."""
     tokens: list[int] = field(default_factory=list)
     """The tokens by which it can be found. Empty until it is published."""
     owner: Owner = None
@@ -46,6 +47,10 @@ class Block:
     """Only a full block has one."""
     snapshots: dict[int, range] = field(default_factory=dict)
     """For a hybrid: the place of each state that hangs on it, and the lengths that this can resume at."""
+
+    def serves(self, owner: Owner) -> bool:
+        """A public block that only callers' own pins still hold serves those callers alone."""
+        return not self.pins or owner is PUBLIC or PUBLIC in self.pins or owner in self.pins
 
 
 class BlockPool:
@@ -115,7 +120,8 @@ class BlockPool:
             self._discard(block)
 
     def find(self, owner: Owner, hash: bytes) -> Block | None:
-        return self._by_hash.get((PUBLIC, hash)) or self._by_hash.get((owner, hash))
+        public = self._by_hash.get((PUBLIC, hash))
+        return public if public and public.serves(owner) else self._by_hash.get((owner, hash))
 
     def neighbours(self, owner: Owner, parent: bytes, tokens: list[int]) -> list[Block]:
         """Of the owner's blocks that follow `parent`, those that could share the most with `tokens`."""

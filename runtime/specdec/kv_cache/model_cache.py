@@ -120,7 +120,7 @@ class ModelCache:
             pinned = table.blocks[: blocks_for(length, self.block_size)] if pin else []
         for block in pinned:
             self.pool.acquire(block)
-            block.pins += 1
+            block.pins.append(table.owner)
         self.model.storage.pin(table.slot, [block.id for block in pinned])
         if table.has_nan:
             self._prefixes.withdraw(table)
@@ -131,10 +131,10 @@ class ModelCache:
         del self.tables[table.slot]
         return pinned
 
-    def unpin(self, blocks: list[Block]) -> None:
+    def unpin(self, blocks: list[Block], owner: Owner) -> None:
         self.model.storage.unpin([block.id for block in blocks])
         for block in blocks:
-            block.pins -= 1
+            block.pins.remove(owner)
         self._withdraw_unpinned(blocks)
         for block in reversed(blocks):
             self.pool.release(block)

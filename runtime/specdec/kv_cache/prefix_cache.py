@@ -58,7 +58,7 @@ class PrefixCache:
                     parent = hash
                     continue
             candidates = self._pool.neighbours(owner, parent, wanted)
-            candidates += self._pool.neighbours(PUBLIC, parent, wanted)
+            candidates += [b for b in self._pool.neighbours(PUBLIC, parent, wanted) if b.serves(owner)]
             shared = {block: common_prefix(block.tokens, wanted) for block in candidates}
             best = max(shared, key=lambda block: (shared[block], bool(block.snapshots)), default=None)
             if best and shared[best]:
