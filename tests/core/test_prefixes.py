@@ -140,3 +140,15 @@ def test_a_callers_pin_does_not_keep_a_released_prefix_public():
     loop.cache.unpin(own)
     assert cached(loop, prompt, cache_key="c") == 0
     assert loop.cache.available_blocks == loop.target.storage.num_blocks
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_a_pin_holds_although_the_one_that_it_began_from_is_released_meanwhile(public):
+    loop, system = Loop(ScriptedModel(LOGITS, 6)), text(400, 0)
+    old = loop.pin(system[:70], public=True)
+    loop.drain()
+    loop.pin(system, public, cache_key="a")
+    loop.step()
+    loop.cache.unpin(old)
+    loop.drain()
+    assert [cached(loop, [*system, 0], cache_key=key) for key in "ab"] == [400, 400 * public]

@@ -118,14 +118,24 @@ class KVCacheManager:
         return max(0, min(spare, model.storage.max_pinned_blocks) - len(pinned)) * size
 
     def unpin(self, sequence: Sequence) -> None:
-        """Any thread may call this. It takes effect before the next sequence is admitted."""
+        """Any thread may call this. It takes effect before the next sequence is admitted.
+
+        If a new pin is being read on top of its blocks, it takes effect once that has been read.
+        """
         sequence.pins_prompt = False
         self._ended_pins.append(sequence)
 
     def drop_ended_pins(self) -> None:
-        while self._ended_pins:
+        for _ in range(len(self._ended_pins)):
             pin = self._ended_pins.popleft()
-            self.target.unpin(self._pins.pop(pin, []), pin.owner)
+            first_block = self._pins.get(pin, [])[:1]
+            # Its public blocks would be forgotten, and a new pin that began from them would serve nobody.
+            if first_block and any(
+                s.pins_prompt and t.blocks[:1] == first_block for s, t in self._tables.items()
+            ):
+                self._ended_pins.append(pin)
+            else:
+                self.target.unpin(self._pins.pop(pin, []), pin.owner)
 
     def _room(self) -> tuple[int, int]:
         """The blocks that are left in the pool, and the entries that are left for block tables."""
