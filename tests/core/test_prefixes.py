@@ -152,3 +152,10 @@ def test_a_pin_holds_although_the_one_that_it_began_from_is_released_meanwhile(p
     loop.cache.unpin(old)
     loop.drain()
     assert [cached(loop, [*system, 0], cache_key=key) for key in "ab"] == [400, 400 * public]
+
+
+def test_a_request_that_waits_for_a_public_pin_leaves_no_state_on_it():
+    loop, system = Loop(StatefulModel(LOGITS, 6, snapshots=9)), text(300, 0)
+    prompt = system[:200] + [(system[200] + 1) % 6] * 30
+    loop.pin(system, public=True)
+    assert [cached(loop, prompt, cache_key=key) for key in "ab"] == [0, 0]

@@ -174,7 +174,8 @@ class KVCacheManager:
         leader = max(shared, key=shared.__getitem__, default=None)
         if leader and shared[leader] >= max(cached, leader.num_computed_tokens) + MIN_REUSED:
             self._leaders[sequence] = leader, shared[leader]
-            self.target.expect_resume(self._tables[leader], shared[leader])
+            if leader.owner == sequence.owner:  # a public prefix must not show where a caller left it
+                self.target.expect_resume(self._tables[leader], shared[leader])
 
     def _count_reused(self, sequence: Sequence) -> None:
         length = len(self._tables[sequence].tokens)
