@@ -4,13 +4,14 @@ import contextlib
 import os
 import shutil
 import stat
+from unittest import mock
 
 import pytest
 
 from core.test_prefixes import cached, text
 from core.test_scheduler import LOGITS
 from scripted import Loop, ScriptedModel, StatefulModel
-from specdec import InvalidRequest
+from specdec import InvalidRequest, ProviderError
 from specdec.kv_cache import DiskCache
 from specdec.kv_cache.disk import SUBFOLDER
 
@@ -161,3 +162,15 @@ def test_the_folder_can_be_deleted_while_it_is_in_use(tmp_path):
         shutil.rmtree(tmp_path / SUBFOLDER)
         cached(loop, PROMPT)
     assert after_a_restart(tmp_path) == 96
+
+
+@pytest.mark.parametrize("call", ["write", "release", "discard"])
+def test_a_device_that_fails_outside_a_pass_ends_the_request_and_not_the_loop(tmp_path, call):
+    after_a_restart(tmp_path)
+    with started(tmp_path) as loop:
+        with mock.patch.object(loop.target.storage, call, side_effect=RuntimeError("the device is lost")):
+            requests = [loop.submit(PROMPT, max_tokens=1) for _ in range(loop.target.slots + 1)]
+            loop.drain()
+        assert all(request.outcome for request in requests)
+        assert any(isinstance(request.outcome, ProviderError) for request in requests)
+        assert not loop.cache.target.tables and cached(loop, PROMPT) >= 96

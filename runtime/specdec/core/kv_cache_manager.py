@@ -95,16 +95,17 @@ class KVCacheManager:
     def free(self, sequence: Sequence) -> None:
         """The sequence's blocks stay findable until their memory is needed, or for good if it pins them."""
         pins = sequence.pins_prompt and sequence.finish_reason == "length"
-        blocks = self.target.close(self._tables.pop(sequence), sequence.num_computed_tokens, pins)
-        if blocks:
-            self._pins[sequence] = blocks
-        elif pins:
-            sequence.fail(not_a_number(self.target.model))
+        length = sequence.num_computed_tokens
         self._leaders = {
             follower: link for follower, link in self._leaders.items() if sequence not in (follower, link[0])
         }
         sequence.num_computed_tokens = 0
         sequence.state = State.WAITING
+        blocks = self.target.close(self._tables.pop(sequence), length, pins)
+        if blocks:
+            self._pins[sequence] = blocks
+        elif pins:
+            sequence.fail(not_a_number(self.target.model))
 
     def pinnable_tokens(self) -> int:
         """How long a prefix could be pinned, so that a request of the longest context still fits."""

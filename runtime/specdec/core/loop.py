@@ -3,7 +3,8 @@
 import logging
 
 from specdec.core.round import Round
-from specdec.errors import ProviderError, SpecdecError
+from specdec.core.sequence import for_caller
+from specdec.errors import SpecdecError
 
 log = logging.getLogger("specdec.scheduler")
 
@@ -25,15 +26,5 @@ def step(round_: Round) -> None:
             log.exception("A round failed")
         for sequence in scheduler.running or scheduler.waiting[:1]:  # one must end, or this would repeat
             if sequence.finish_reason is None:
-                sequence.fail(_for_caller(error))
+                sequence.fail(for_caller(error))
     scheduler.retire(round_.clock())
-
-
-def _for_caller(error: Exception) -> SpecdecError:
-    """An error of its own for each caller, since raising one changes its traceback."""
-    if isinstance(error, SpecdecError):
-        copy = type(error)(*error.args)
-    else:
-        copy = ProviderError(f"Decoding failed with {type(error).__name__}: {error}. Please report this.")
-    copy.__cause__ = error
-    return copy

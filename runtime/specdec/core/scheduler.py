@@ -1,15 +1,18 @@
 """Continuous batching: which sequences run, and which of those share the next pass."""
 
+import logging
 import threading
 from collections import Counter
 from collections.abc import Callable
 
 from specdec.core.draft import Batch
 from specdec.core.kv_cache_manager import KVCacheManager
-from specdec.core.sequence import Sequence, State
+from specdec.core.sequence import Sequence, State, for_caller
 from specdec.errors import InvalidRequest, Overloaded
 from specdec.kv_cache import SequenceInput
 from specdec.model import fitting
+
+log = logging.getLogger("specdec.scheduler")
 
 SHARED_PREFILL = 64
 """Chunked prefill: the prompt tokens in a pass that decoding sequences are waiting on."""
@@ -77,10 +80,14 @@ class Scheduler:
         with self._changed:
             ended = [sequence for sequence in (*self.running, *self.waiting) if sequence.has_ended(now)]
             for sequence in ended:
-                if sequence in self.running:
-                    self._release(sequence)
-                else:
+                if sequence not in self.running:
                     self.waiting.remove(sequence)
+                    continue
+                try:
+                    self._release(sequence)
+                except Exception as error:  # freeing blocks can call the device, which may be lost
+                    log.exception("A request's cache could not be freed")
+                    sequence.fail(for_caller(error))
         for sequence in ended:  # after its slot is free, so that a caller's next request finds that
             sequence.conclude()
 
@@ -104,9 +111,9 @@ class Scheduler:
             self._preempt(_youngest([running for running in self.running if running.group == largest]))
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._release(sequence)
         sequence.stats.preemptions += 1
-        self.waiting.insert(0, sequence)
+        self.waiting.insert(0, sequence)  # first, so that an error below cannot lose it
+        self._release(sequence)
 
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

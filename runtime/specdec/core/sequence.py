@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import replace
 from typing import Protocol
 
-from specdec.errors import SpecdecError
+from specdec.errors import ProviderError, SpecdecError
 from specdec.kv_cache import Owner
 from specdec.results import Chunk, Result, Stats, TokenLogprobs
 from specdec.sampling.sampler import Sampler
@@ -145,3 +145,13 @@ class Sequence:
         token_ids = self.tokens[self.prompt_length :]
         result = Result("".join(self._pieces), token_ids, self.finish_reason, self.stats, logprobs)
         return self._listener(replace(result, prompt_logprobs=self.prompt_logprobs))
+
+
+def for_caller(error: Exception) -> SpecdecError:
+    """An error of its own for each caller, since raising one changes its traceback."""
+    if isinstance(error, SpecdecError):
+        copy = type(error)(*error.args)
+    else:
+        copy = ProviderError(f"Decoding failed with {type(error).__name__}: {error}. Please report this.")
+    copy.__cause__ = error
+    return copy

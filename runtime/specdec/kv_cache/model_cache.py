@@ -46,7 +46,12 @@ class ModelCache:
         free = [slot for slot in range(self.model.slots) if slot not in self.tables]
         slot = self.model.storage.choose_slot(free, [block.id for block in self.cached_blocks(owner, tokens)])
         table = self.tables[slot] = BlockTable(self.pool, slot, owner)
-        self.reuse(table, tokens)
+        try:
+            self.reuse(table, tokens)
+        except BaseException:
+            _abandon([table])
+            self.close(table, 0)
+            raise
         # The same prompt may come again, or a chat's next turn with the answer rewritten.
         self.expect_resume(table, len(tokens))
         return table
@@ -111,7 +116,17 @@ class ModelCache:
 
     def close(self, table: BlockTable, length: int, pin: bool = False) -> list[Block]:
         """End a text, whose first `length` tokens stay findable. Returns their blocks if they are pinned."""
-        length = min(length, len(table.tokens))
+        try:
+            return self._keep(table, min(length, len(table.tokens)), pin)
+        finally:  # a device's error must not cost the slot
+            del self.tables[table.slot]
+            try:
+                self.model.storage.release(table.slot, table.has_nan)
+            finally:
+                table.cut(0)
+
+    def _keep(self, table: BlockTable, length: int, pin: bool) -> list[Block]:
+        """Publish and pin what is to outlast a table, and withdraw what is not."""
         pinned = []
         if self.keeps_prefixes and not table.has_nan:
             if self._snapshots:
@@ -126,9 +141,6 @@ class ModelCache:
             self._prefixes.withdraw(table)
         self._prefixes.leave(table)
         self._withdraw_unpinned(table.blocks if table.owner is PUBLIC else [])
-        self.model.storage.release(table.slot, table.has_nan)
-        table.cut(0)
-        del self.tables[table.slot]
         return pinned
 
     def unpin(self, blocks: list[Block], owner: Owner) -> None:
