@@ -174,3 +174,13 @@ def test_a_device_that_fails_outside_a_pass_ends_the_request_and_not_the_loop(tm
         assert all(request.outcome for request in requests)
         assert any(isinstance(request.outcome, ProviderError) for request in requests)
         assert not loop.cache.target.tables and cached(loop, PROMPT) >= 96
+
+
+def test_a_file_that_cannot_be_deleted_still_counts_towards_the_size(tmp_path):
+    with contextlib.closing(DiskCache(tmp_path, 400)) as disk:
+        for number in range(6):
+            failure = mock.patch("pathlib.Path.unlink", side_effect=PermissionError("it is open"))
+            with failure if number == 3 else contextlib.nullcontext():
+                disk.write(f"{number:064}.block", memoryview(bytes(196)), used=number)
+                disk.flush()
+    assert [int(file.stem) for file in files(tmp_path)] == [5, 4]

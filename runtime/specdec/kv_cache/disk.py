@@ -4,6 +4,7 @@ A file is a checksum and then one block's bytes. Its name is a hash of all that 
 checksum covers that name too. A thread of its own writes the files, each under another name first.
 """
 
+import bisect
 import contextlib
 import hashlib
 import json
@@ -45,6 +46,8 @@ class DiskCache:
         self._folder = Path(folder).absolute() / SUBFOLDER
         self._max_bytes = max_bytes
         self._files: dict[str, tuple[int, int]] = {}  # by name: the time of last use, and the size
+        self._newest_first: list[tuple[int, str]] = []  # sorted: each file's time, negated, and its name
+        self._total_bytes = 0
         self._identity = uuid.uuid4().hex
         self._warned = False
         try:
@@ -126,7 +129,7 @@ class DiskCache:
         _make_private_folder(self._folder)  # someone may have cleared the cache by deleting it
         with self._lock:
             self._catch_up()
-            self._files[name] = used, size
+            self._list(name, used, size)
             self._evict()
             if name not in self._files:  # it is less use than all that the folder holds
                 return
@@ -138,7 +141,7 @@ class DiskCache:
                 os.utime(unfinished, ns=(used, used))
                 os.replace(unfinished, self._folder / name)
             except OSError:
-                del self._files[name]
+                self._unlist(name)
                 os.unlink(unfinished)
                 raise
 
@@ -147,11 +150,23 @@ class DiskCache:
             with contextlib.suppress(FileNotFoundError):
                 os.utime(self._folder / name, ns=(used, used))
             if name in self._files:
-                self._files[name] = used, self._files[name][1]
+                self._list(name, used, self._files[name][1])
 
     def _remove(self, name: str) -> None:
-        self._files.pop(name, None)
         (self._folder / name).unlink(missing_ok=True)
+        self._unlist(name)
+
+    def _list(self, name: str, used: int, size: int) -> None:
+        self._unlist(name)
+        self._files[name] = used, size
+        bisect.insort(self._newest_first, (-used, name))
+        self._total_bytes += size
+
+    def _unlist(self, name: str) -> None:
+        if name in self._files:
+            used, size = self._files.pop(name)
+            del self._newest_first[bisect.bisect_left(self._newest_first, (-used, name))]
+            self._total_bytes -= size
 
     def _catch_up(self) -> None:
         """List the folder again if another process has written to it since this one. The lock is held."""
@@ -159,23 +174,26 @@ class DiskCache:
         with open(descriptor, "r+b") as file:
             if file.read() == self._identity.encode():
                 return
+            file.truncate(0)  # so that all list it again, should this attempt fail
+            self._scan()
             file.seek(0)
             file.write(self._identity.encode())
-            file.truncate()
-        self._files.clear()
+
+    def _scan(self) -> None:
+        files = {}
         for entry in os.scandir(self._folder):
             if _UNFINISHED_FILE.fullmatch(entry.name):  # its writer held the lock, and so has died
                 os.unlink(entry)
             elif _BLOCK_FILE.fullmatch(entry.name):
                 with contextlib.suppress(FileNotFoundError):
-                    self._files[entry.name] = entry.stat().st_mtime_ns, entry.stat().st_size
+                    files[entry.name] = entry.stat().st_mtime_ns, entry.stat().st_size
+        self._files = files
+        self._newest_first = sorted((-used, name) for name, (used, _) in self._files.items())
+        self._total_bytes = sum(size for _, size in self._files.values())
 
     def _evict(self) -> None:
-        excess = sum(size for _, size in self._files.values()) - self._max_bytes
-        while excess > 0:
-            oldest = min(self._files, key=self._files.__getitem__)
-            excess -= self._files[oldest][1]
-            self._remove(oldest)
+        while self._total_bytes > self._max_bytes:
+            self._remove(self._newest_first[-1][1])
 
 
 def _checksum(name: str, data: memoryview) -> bytes:
