@@ -7,6 +7,7 @@ import stat
 from unittest import mock
 
 import pytest
+from filelock import FileLock
 
 from core.test_prefixes import cached, text
 from core.test_scheduler import LOGITS
@@ -184,3 +185,23 @@ def test_a_file_that_cannot_be_deleted_still_counts_towards_the_size(tmp_path):
                 disk.write(f"{number:064}.block", memoryview(bytes(196)), used=number)
                 disk.flush()
     assert [int(file.stem) for file in files(tmp_path)] == [5, 4]
+
+
+def test_a_disk_that_stands_still_holds_up_no_request_and_no_closing(tmp_path, monkeypatch):
+    monkeypatch.setattr("specdec.kv_cache.disk._MAX_QUEUED_BYTES", 100)
+    disk = DiskCache(tmp_path, 1 << 20)
+    monkeypatch.setattr("specdec.kv_cache.disk._LONGEST_WAIT", 0.01)
+    with FileLock(tmp_path / SUBFOLDER / "lock"):  # as a process does that is stopped during a write
+        assert cached(Loop(ScriptedModel(LOGITS, 6), disk=disk), PROMPT) == 0
+        disk.close()
+        assert not files(tmp_path)
+    monkeypatch.undo()
+    disk.close()
+    assert 0 < len(files(tmp_path)) < 6
+
+
+def test_the_writer_outlives_any_error(tmp_path):
+    with contextlib.closing(DiskCache(tmp_path, 1000)) as disk:
+        disk.write(f"{0:064}.block", memoryview(b"data"), used=None)
+        disk.write(f"{1:064}.block", memoryview(b"data"), used=1)
+    assert [int(file.stem) for file in files(tmp_path)] == [1]

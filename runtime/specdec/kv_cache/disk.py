@@ -33,6 +33,8 @@ _BLOCK_FILE = re.compile(r"[0-9a-f]{64}\.block")
 _UNFINISHED_FILE = re.compile(r"block-\w+\.unfinished")
 _CHECKSUM_BYTES = 4
 _MAX_QUEUED_BYTES = 512 << 20
+_BYTES_PER_TOUCH = 200  # about what a name and its time take in the queue
+_LONGEST_WAIT = 30  # seconds, for another process's lock, and for the last files at closing
 
 
 class DiskCache:
@@ -52,7 +54,7 @@ class DiskCache:
         self._warned = False
         try:
             _make_private_folder(self._folder)
-            self._lock = FileLock(self._folder / "lock", mode=0o600)
+            self._lock = FileLock(self._folder / "lock", timeout=_LONGEST_WAIT, mode=0o600)
             with self._lock:
                 self._catch_up()
                 self._evict()
@@ -63,7 +65,8 @@ class DiskCache:
             ) from error
         self._jobs: queue.SimpleQueue[tuple[Callable[[], None], int] | None] = queue.SimpleQueue()
         self._queued_bytes = 0
-        self._progress = threading.Condition()
+        self._queued_names: set[str] = set()
+        self._counting = threading.Lock()
         self._thread = threading.Thread(target=self._work, name="specdec-disk", daemon=True)
         self._thread.start()
 
@@ -74,6 +77,12 @@ class DiskCache:
 
     def has(self, name: str) -> bool:
         return os.path.isfile(self._folder / name)
+
+    def wants(self, name: str) -> bool:
+        """Whether to write this file now. A disk that has fallen far behind gets none, so nobody waits."""
+        if self._queued_bytes >= _MAX_QUEUED_BYTES:
+            return False
+        return name not in self._queued_names and not self.has(name)
 
     def read(self, name: str) -> memoryview | None:
         """The bytes that were written under this name. None if the file is gone or damaged."""
@@ -90,39 +99,43 @@ class DiskCache:
         return None
 
     def write(self, name: str, data: memoryview, used: int) -> None:
-        """Returns at once, unless the disk has fallen far behind. `used` is in nanoseconds."""
-        with self._progress:
-            self._progress.wait_for(lambda: self._queued_bytes < _MAX_QUEUED_BYTES)
-            self._queued_bytes += len(data)
-        self._jobs.put((partial(self._write, name, data, used), len(data)))
+        """Returns at once. `used` is in nanoseconds."""
+        self._queued_names.add(name)
+        self._enqueue(partial(self._write, name, data, used), len(data))
+        self._enqueue(partial(self._queued_names.discard, name))
 
     def touch(self, times: dict[str, int]) -> None:
-        self._jobs.put((partial(self._touch, times), 0))
+        if self._queued_bytes < 2 * _MAX_QUEUED_BYTES:  # writes alone never fill this much
+            self._enqueue(partial(self._touch, times), _BYTES_PER_TOUCH * (1 + len(times)))
 
     def remove(self, name: str) -> None:
-        self._jobs.put((partial(self._remove, name), 0))
+        self._enqueue(partial(self._remove, name))
 
     def flush(self) -> None:
         """Wait until all that was asked so far has been done."""
         done = threading.Event()
-        self._jobs.put((done.set, 0))
+        self._enqueue(done.set)
         done.wait()
 
     def close(self) -> None:
         self._jobs.put(None)
-        self._thread.join()
+        self._thread.join(_LONGEST_WAIT)
+
+    def _enqueue(self, job: Callable[[], None], size: int = 0) -> None:
+        with self._counting:
+            self._queued_bytes += size
+        self._jobs.put((job, size))
 
     def _work(self) -> None:
         for job, size in iter(self._jobs.get, None):
             try:
                 job()
-            except OSError as error:  # a full or missing disk costs only time
+            except Exception as error:  # a full or missing disk costs only time
                 if not self._warned:
                     log.warning("Prefixes cannot be saved in %r: %s.", str(self._folder), error)
                 self._warned = True
-            with self._progress:
+            with self._counting:
                 self._queued_bytes -= size
-                self._progress.notify_all()
 
     def _write(self, name: str, data: memoryview, used: int) -> None:
         size = _CHECKSUM_BYTES + len(data)

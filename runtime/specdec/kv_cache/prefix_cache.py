@@ -228,11 +228,11 @@ class PrefixCache:
             self._saving_since[table.slot] = self._touch(table)
         used = self._saving_since[table.slot] - index * _EARLIER_PER_BLOCK
         name = self._name(table.owner, hash, "block")
-        if not disk.has(name) and (data := self._storage.read(table.slot, index, block.id)) is not None:
+        if disk.wants(name) and (data := self._storage.read(table.slot, index, block.id)) is not None:
             disk.write(name, data, used)
         name = self._name(table.owner, hash, "state")
         for place, served in block.snapshots.items():
-            if self._snapshots and (index + 1) * self._block_size in served and not disk.has(name):
+            if self._snapshots and (index + 1) * self._block_size in served and disk.wants(name):
                 state = served.start.to_bytes(_STATE_HEADER) + self._snapshots.states.read(place)
                 disk.write(name, memoryview(state), used)
                 break
