@@ -205,3 +205,22 @@ def test_the_writer_outlives_any_error(tmp_path):
         disk.write(f"{0:064}.block", memoryview(b"data"), used=None)
         disk.write(f"{1:064}.block", memoryview(b"data"), used=1)
     assert [int(file.stem) for file in files(tmp_path)] == [1]
+
+
+def test_a_prefix_that_is_only_in_memory_is_saved_again_with_what_follows_it(tmp_path):
+    with contextlib.closing(DiskCache(tmp_path, 1 << 20)) as disk:
+        loop = Loop(ScriptedModel(LOGITS, 6), disk=disk)
+        cached(loop, PROMPT[:50])
+        disk.flush()
+        shutil.rmtree(tmp_path / SUBFOLDER)
+        cached(loop, PROMPT)
+    assert after_a_restart(tmp_path) == 96
+
+
+def test_the_files_of_a_public_prefix_stay_while_callers_use_it(tmp_path):
+    for expected in (0, 96):
+        with started(tmp_path, size=2000) as loop:
+            pin = loop.pin(PROMPT, public=True)
+            for seed in range(1, 40):
+                cached(loop, PROMPT + text(40, seed), cache_key="a")
+        assert pin.stats.cached_tokens == expected

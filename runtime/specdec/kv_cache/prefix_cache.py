@@ -1,6 +1,7 @@
 """Prefix caching: a text's blocks are found by their hashes, in memory or on disk, and so computed once."""
 
 import time
+from itertools import islice
 from typing import NamedTuple
 
 from specdec.kv_cache.block_pool import PUBLIC, ROOT, Block, BlockPool, Owner, block_hash, common_prefix
@@ -12,6 +13,7 @@ from specdec.model import BlockStorage, blocks_for
 MIN_REUSED = 16
 """Copying a block, or keeping a hybrid's state, must save at least this many tokens."""
 
+_MOST_SAVED_LATE = 16  # blocks for each request, since copying them holds up the others
 _STATE_HEADER = 4  # bytes before a saved state: how many tokens it has taken in
 _EARLIER_PER_BLOCK = 1000  # nanoseconds, so that the disk evicts a text from its end
 
@@ -116,10 +118,18 @@ class PrefixCache:
             self._pool.forget(block)
 
     def leave(self, table: BlockTable) -> None:
-        """Note on disk that the table's blocks have just been used."""
-        self._saving_since.pop(table.slot, None)
-        if self._disk:
-            self._touch(table)
+        """Note on disk that the table's blocks have just been used, and save those that it lacks.
+
+        A block that stays in memory is not published again, and without its file all later ones are useless.
+        """
+        if not self._disk:
+            return
+        self._saving_since[table.slot] = self._touch(table)
+        disk = self._disk.cache
+        missing = (i for i in range(len(table.hashes) - 1) if disk.wants(self._name_at(table, i, "block")))
+        for index in islice(missing, 0 if table.has_nan else _MOST_SAVED_LATE):
+            self._save(table, index)
+        del self._saving_since[table.slot]
 
     def copy_on_write(self, table: BlockTable, length: int) -> bool:
         """Make the block in which position `length` lies the table's own. False if no block is free."""
@@ -223,14 +233,15 @@ class PrefixCache:
 
     def _save(self, table: BlockTable, index: int) -> None:
         assert self._disk
-        disk, block, hash = self._disk.cache, table.blocks[index], table.hashes[index + 1]
+        disk = self._disk.cache
+        block = table.blocks[index]
         if table.slot not in self._saving_since:  # its earlier blocks must not look older than this one
             self._saving_since[table.slot] = self._touch(table)
         used = self._saving_since[table.slot] - index * _EARLIER_PER_BLOCK
-        name = self._name(table.owner, hash, "block")
+        name = self._name_at(table, index, "block")
         if disk.wants(name) and (data := self._storage.read(table.slot, index, block.id)) is not None:
             disk.write(name, data, used)
-        name = self._name(table.owner, hash, "state")
+        name = self._name_at(table, index, "state")
         for place, served in block.snapshots.items():
             if self._snapshots and (index + 1) * self._block_size in served and disk.wants(name):
                 state = served.start.to_bytes(_STATE_HEADER) + self._snapshots.states.read(place)
@@ -242,8 +253,8 @@ class PrefixCache:
         assert self._disk
         now = time.time_ns()
         times = {
-            self._name(table.owner, hash, kind): now - index * _EARLIER_PER_BLOCK
-            for index, hash in enumerate(table.hashes[1:])
+            self._name_at(table, index, kind): now - index * _EARLIER_PER_BLOCK
+            for index in range(len(table.hashes) - 1)
             for kind in (("block", "state") if self._snapshots else ("block",))
         }
         self._disk.cache.touch(times)
@@ -273,6 +284,10 @@ class PrefixCache:
 
     def _on_disk(self, owner: Owner, hash: bytes, kind: str) -> bool:
         return self._disk is not None and self._disk.cache.has(self._name(owner, hash, kind))
+
+    def _name_at(self, table: BlockTable, index: int, kind: str) -> str:
+        """A public block has one file, which every caller's use keeps fresh."""
+        return self._name(table.blocks[index].owner, table.hashes[index + 1], kind)
 
     def _name(self, owner: Owner, hash: bytes, kind: str) -> str:
         assert self._disk
