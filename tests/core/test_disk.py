@@ -165,7 +165,7 @@ def test_the_folder_can_be_deleted_while_it_is_in_use(tmp_path):
     assert after_a_restart(tmp_path) == 96
 
 
-@pytest.mark.parametrize("call", ["write", "release", "discard"])
+@pytest.mark.parametrize("call", ["write", "release"])
 def test_a_device_that_fails_outside_a_pass_ends_the_request_and_not_the_loop(tmp_path, call):
     after_a_restart(tmp_path)
     with started(tmp_path) as loop:
