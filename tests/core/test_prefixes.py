@@ -159,3 +159,12 @@ def test_a_request_that_waits_for_a_public_pin_leaves_no_state_on_it():
     prompt = system[:200] + [(system[200] + 1) % 6] * 30
     loop.pin(system, public=True)
     assert [cached(loop, prompt, cache_key=key) for key in "ab"] == [0, 0]
+
+
+def test_states_that_requests_leave_inside_a_pin_do_not_crowd_out_all_others():
+    loop, system = Loop(StatefulModel(LOGITS, 6, snapshots=6)), text(400, 0)
+    loop.pin(system)
+    loop.drain()
+    for length in range(33, 300, 32):
+        cached(loop, system[:length] + [(system[length] + 1) % 6] * 30)
+    assert [cached(loop, prompt) for prompt in (text(100, 1), text(100, 1), [*system, 0])] == [0, 99, 400]

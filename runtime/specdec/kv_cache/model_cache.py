@@ -136,6 +136,8 @@ class ModelCache:
         for block in pinned:
             self.pool.acquire(block)
             block.pins.append(table.owner)
+        if self._snapshots:
+            self._snapshots.pin(pinned)
         self.model.storage.pin(table.slot, [block.id for block in pinned])
         if table.has_nan:
             self._prefixes.withdraw(table)
@@ -144,6 +146,8 @@ class ModelCache:
         return pinned
 
     def unpin(self, blocks: list[Block], owner: Owner) -> None:
+        if self._snapshots:
+            self._snapshots.unpin(blocks)
         self.model.storage.unpin([block.id for block in blocks])
         for block in blocks:
             block.pins.remove(owner)

@@ -17,6 +17,7 @@ class Snapshots:
         self._block_size = block_size
         self._unused = list(reversed(range(slots, slots + states.num_snapshots)))
         self._holders: dict[int, list[Block]] = {}  # by place, the least recently used first
+        self._pinned: list[Block] = []  # the last blocks of each pin
 
     def resume_point(self, blocks: Sequence[Block | None], length: int) -> int:
         """The greatest length, up to `length`, that a snapshot on these first blocks of a text serves."""
@@ -76,6 +77,14 @@ class Snapshots:
                 if served.start <= length and length % self._block_size
             }
 
+    def pin(self, blocks: list[Block]) -> None:
+        """Only the snapshots at the end of a pin stay. Requests may leave any number of others inside it."""
+        self._pinned += blocks[-2:]
+
+    def unpin(self, blocks: list[Block]) -> None:
+        for block in blocks[-2:]:
+            self._pinned.remove(block)
+
     def _hang(self, block: Block, place: int, served: range) -> None:
         block.snapshots[place] = served
         self._holders[place] = [*(held for held in self._holders[place] if place in held.snapshots), block]
@@ -87,7 +96,9 @@ class Snapshots:
         if place is None and self._unused:
             return self._unused.pop()
         if place is None:
-            place = next((p for p in holders if not any(block.pins for block in holders[p])), None)
+            place = next(
+                (p for p in holders if not any(p in block.snapshots for block in self._pinned)), None
+            )
         if place is not None:
             for block in holders.pop(place):
                 block.snapshots.pop(place, None)
