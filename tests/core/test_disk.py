@@ -224,3 +224,16 @@ def test_the_files_of_a_public_prefix_stay_while_callers_use_it(tmp_path):
             for seed in range(1, 40):
                 cached(loop, PROMPT + text(40, seed), cache_key="a")
         assert pin.stats.cached_tokens == expected
+
+
+def test_a_long_prefix_is_loaded_over_several_rounds_so_that_others_go_on(tmp_path):
+    prompt = text(2000, 1)
+    after_a_restart(tmp_path, prompt)
+    assert after_a_restart(tmp_path, prompt) == 1984
+    with started(tmp_path) as loop:
+        other = loop.submit([1], max_tokens=99, speculate="off")
+        loading = loop.submit(prompt, max_tokens=1)
+        loop.step()
+        assert other.chunks and 0 < loading.sequence.stats.cached_tokens <= 512
+        loop.drain()
+    assert loading.outcome.stats.cached_tokens == 1984

@@ -64,7 +64,7 @@ class KVCacheManager:
         """Start a sequence from the longest cached prefix of its tokens. False if there is no room for it."""
         if len(self._tables) == self.target.model.slots or (self._tables and not self._fits(sequence)):
             return False
-        table = self.target.open(sequence.owner, sequence.reusable_tokens)
+        table = self.target.open(sequence.owner, sequence.reusable_tokens, in_steps=True)
         self._tables[sequence] = table
         if len(self._tables) > 1 and self.available_blocks < 0:  # it could use less of a shared prefix
             self.target.close(self._tables.pop(sequence), len(table.tokens))
@@ -78,6 +78,10 @@ class KVCacheManager:
         """Whether it waits for an earlier sequence, which is reading the same tokens."""
         return sequence in self._leaders
 
+    def is_loading(self, sequence: Sequence) -> bool:
+        """Whether more of its tokens may come from the disk in the next round."""
+        return self._tables[sequence].is_loading
+
     def catch_up(self, sequence: Sequence) -> None:
         """A prefilling sequence takes over the blocks that others have computed of its tokens by now."""
         if sequence in self._leaders:
@@ -85,7 +89,7 @@ class KVCacheManager:
             if leader.state is State.PREFILLING and leader.num_computed_tokens < shared:
                 return
             del self._leaders[sequence]
-        self.target.reuse(self._tables[sequence], sequence.reusable_tokens)
+        self.target.reuse(self._tables[sequence], sequence.reusable_tokens, in_steps=True)
         self._count_reused(sequence)
 
     def commit(self, sequence: Sequence, prefilled: bool) -> None:

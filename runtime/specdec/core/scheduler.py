@@ -64,7 +64,7 @@ class Scheduler:
             return bool(self.running or self.waiting)
 
     def schedule(self) -> Batch | None:
-        """The next pass, or None if nothing runs."""
+        """The next pass, or None if no sequence is ready for one."""
         with self._changed:
             self._cache.drop_ended_pins()
             for sequence in self.running:
@@ -73,7 +73,8 @@ class Scheduler:
             while len(self.running) > 1 and self._cache.available_blocks < 0:
                 self._preempt(_youngest(self.running))
             self._admit()
-            return self._pack() if self.running else None
+            batch = self._pack()
+            return batch if batch.decoding or batch.prefills else None
 
     def retire(self, now: float) -> None:
         """Let go of the sequences that have ended, been cancelled or run out of time."""
@@ -141,7 +142,8 @@ class Scheduler:
                     logit_room -= size
                 continue
             room = fitting(model, prefill_room, token_room)
-            if room and logit_room and not self._cache.is_following(sequence):
+            waits = self._cache.is_following(sequence) or self._cache.is_loading(sequence)
+            if room and logit_room and not waits:
                 chunk = prefills[sequence] = self._next_chunk(sequence, room, logit_room)
                 token_room -= model.padded(len(chunk.tokens))
                 logit_room -= max(chunk.num_logits, 1)

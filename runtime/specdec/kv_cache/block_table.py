@@ -20,6 +20,8 @@ class BlockTable:
         """The hash that comes before each block, as far as the blocks are full and published."""
         self.num_reused = 0
         """How many of the first blocks came from the prefix cache."""
+        self.is_loading = False
+        """The disk may hold more of its text, which the next `reuse` will load."""
         self.has_nan = False
         """A pass gave NaN, so nothing that this sequence has computed may be used again."""
         self.resumable = range(1)

@@ -41,13 +41,13 @@ class ModelCache:
         hits = self._prefixes.match(owner, tokens) if self.keeps_prefixes else []
         return [hit.block for hit in hits if hit.block]
 
-    def open(self, owner: Owner, tokens: list[int]) -> BlockTable:
+    def open(self, owner: Owner, tokens: list[int], in_steps: bool = False) -> BlockTable:
         """Start a text in a free slot, with the longest prefix of it that is cached. Never its last token."""
         free = [slot for slot in range(self.model.slots) if slot not in self.tables]
         slot = self.model.storage.choose_slot(free, [block.id for block in self.cached_blocks(owner, tokens)])
         table = self.tables[slot] = BlockTable(self.pool, slot, owner)
         try:
-            self.reuse(table, tokens)
+            self.reuse(table, tokens, in_steps)
         except BaseException:
             _abandon([table])
             self.close(table, 0)
@@ -56,10 +56,13 @@ class ModelCache:
         self.expect_resume(table, len(tokens))
         return table
 
-    def reuse(self, table: BlockTable, tokens: list[int]) -> None:
-        """Take over what others have cached by now of `tokens`, of which the table holds a start."""
+    def reuse(self, table: BlockTable, tokens: list[int], in_steps: bool = False) -> None:
+        """Take over what others have cached by now of `tokens`, of which the table holds a start.
+
+        With `in_steps`, only a part is loaded from the disk. Call it again while the table `is_loading`.
+        """
         if self.keeps_prefixes and not table.has_nan:
-            self._prefixes.reuse(table, tokens)
+            self._prefixes.reuse(table, tokens, in_steps)
 
     def expect_resume(self, table: BlockTable, length: int) -> None:
         if self.keeps_prefixes and length > self.model.max_rollback:

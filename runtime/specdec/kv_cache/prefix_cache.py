@@ -13,6 +13,9 @@ from specdec.model import BlockStorage, blocks_for
 MIN_REUSED = 16
 """Copying a block, or keeping a hybrid's state, must save at least this many tokens."""
 
+LOADED_AT_ONCE = 512
+"""The tokens of one text that are loaded from the disk in one round, while other sequences wait."""
+
 _MOST_SAVED_LATE = 16  # blocks for each request, since copying them holds up the others
 _STATE_HEADER = 4  # bytes before a saved state: how many tokens it has taken in
 _EARLIER_PER_BLOCK = 1000  # nanoseconds, so that the disk evicts a text from its end
@@ -46,9 +49,20 @@ class PrefixCache:
         self._disk = disk
         self._saving_since: dict[int, int] = {}  # by slot: the time of last use that its files get
 
-    def match(self, owner: Owner, tokens: list[int], first: int = 0, parent: bytes = ROOT) -> list[Hit]:
-        """The cached blocks of a text, from index `first` on. Its last token is left out, to be scored."""
+    def match(
+        self,
+        owner: Owner,
+        tokens: list[int],
+        first: int = 0,
+        parent: bytes = ROOT,
+        most_loaded: int | None = None,
+    ) -> list[Hit]:
+        """The cached blocks of a text, from index `first` on. Its last token is left out, to be scored.
+
+        The match ends early once `most_loaded` of its blocks are only on disk.
+        """
         size = self._block_size
+        on_disk = 0
         hits: list[Hit] = []
         for start in range(first * size, len(tokens) - 1, size):
             wanted = tokens[start : min(start + size, len(tokens) - 1)]
@@ -58,6 +72,9 @@ class PrefixCache:
                 if block or self._on_disk(owner, hash, "block"):
                     hits.append(Hit(block, start + size, hash))
                     parent = hash
+                    on_disk += block is None
+                    if on_disk == most_loaded:
+                        break
                     continue
             candidates = self._pool.neighbours(owner, parent, wanted)
             candidates += [b for b in self._pool.neighbours(PUBLIC, parent, wanted) if b.serves(owner)]
@@ -68,15 +85,22 @@ class PrefixCache:
             break
         return hits
 
-    def reuse(self, table: BlockTable, tokens: list[int]) -> None:
+    def reuse(self, table: BlockTable, tokens: list[int], in_steps: bool) -> None:
         """Lengthen a table, which holds the start of `tokens`, by as much of them as is cached."""
         first = len(table.hashes) - 1
-        hits = self._reachable(table, first, self.match(table.owner, tokens, first, table.hashes[-1]))
+        before = len(table.tokens)
+        # A hybrid cannot stop on the way, since it has no state there.
+        most_loaded = (
+            blocks_for(LOADED_AT_ONCE, self._block_size) if in_steps and not self._snapshots else None
+        )
+        found = self.match(table.owner, tokens, first, table.hashes[-1], most_loaded)
+        hits = self._reachable(table, first, found)
         matched = hits[-1].end if hits else 0
         length = self._resume_point(table, first, hits) if self._snapshots else matched
         is_worth_it = length >= len(table.tokens) + MIN_REUSED or (length > 0 and not table.tokens)
         if is_worth_it:
             self._install(table, tokens, first, hits[: blocks_for(length, self._block_size) - first], length)
+        table.is_loading = len(table.tokens) > before and sum(not hit.block for hit in found) == most_loaded
         # Later texts are likely to part from this one where it parts from an earlier one.
         if matched >= len(table.tokens) + MIN_REUSED:
             self.expect_resume(table, matched)
