@@ -122,3 +122,17 @@ def test_a_device_that_cannot_give_its_cache_refuses_a_folder(tmp_path):
     bundle = tiny.bundle(tmp_path, providers="webgpu", draft=False, max_context=32)
     with pytest.raises(InvalidRequest, match=r"cannot be copied from webgpu.*Leave prefix_cache_dir out"):
         on_disk(bundle, tmp_path / "prefixes", provider="webgpu", reproducible=False)
+
+
+def test_a_heads_files_serve_only_the_target_whose_hidden_states_it_read(tmp_path, monkeypatch):
+    """The two targets differ in their fingerprints alone, and the heads in nothing."""
+    head = heads.eagle3(tmp_path / "head")
+    bundle = tmp_path / "bundle"
+    export_bundle(heads.target(tmp_path / "target"), bundle, draft=head, providers="cpu", precision="fp32")
+    counts = []
+    for target in ("one", "another"):
+        monkeypatch.setattr("specdec.engine.loading.fingerprint", mock.Mock(side_effect=[target, "head"]))
+        with on_disk(bundle, tmp_path / "prefixes") as engine:
+            engine.generate(text(100, 0), max_tokens=8, speculate="head", draft_tokens=2, ignore_eos=True)
+        counts.append(len(list(tmp_path.glob("prefixes/*/*.block"))))
+    assert counts == [2, 4]

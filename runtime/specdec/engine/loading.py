@@ -119,9 +119,10 @@ def load_models(bundle: Bundle, settings: EngineSettings) -> Models:
             opened.callback(runner.close)  # so a head closes before the target, whose buffers it reads
             if disk and runner.storage.movable:
                 files = bundle.files_of(backend.pick_variant(entry, where))
-                tiers[runner] = DiskTier(
-                    disk, f"{len(runners)} {runner.padding} {fingerprint(runner, files, own)}"
-                )
+                key = f"{len(runners)} {runner.padding} {fingerprint(runner, files, own)}"
+                if head_entry:  # the target's blocks then hold hidden states, of which the head's are made
+                    key += f" {tiers[runners[0]].model_key}" if runners else " with hidden states"
+                tiers[runner] = DiskTier(disk, key)
             elif disk and not runners:
                 raise InvalidRequest(
                     f"The cache of the {runner.name} cannot be copied from {where.name}, so it cannot be "
