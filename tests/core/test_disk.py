@@ -144,7 +144,7 @@ def test_a_file_or_a_link_in_its_place_is_refused(tmp_path):
     (tmp_path / "file").touch()
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / SUBFOLDER).symlink_to(tmp_path / "elsewhere")
-    for folder in (tmp_path / "file", tmp_path):
+    for folder in (tmp_path / "file", tmp_path, tmp_path / "a\0b"):
         with pytest.raises(InvalidRequest, match=r"prefix_cache_dir.*cannot be used.*Give a folder"):
             DiskCache(folder, 1000)
 

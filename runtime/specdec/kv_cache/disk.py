@@ -58,9 +58,10 @@ class DiskCache:
             with self._lock:
                 self._catch_up()
                 self._evict()
-        except OSError as error:
+        except (OSError, ValueError) as error:  # the second is for a path that no system takes
+            reason = getattr(error, "strerror", None) or error
             raise InvalidRequest(
-                f"prefix_cache_dir {str(folder)!r} cannot be used: {error.strerror or error}. "
+                f"prefix_cache_dir {str(folder)!r} cannot be used: {reason}. "
                 "Give a folder that this user can write to."
             ) from error
         self._jobs: queue.SimpleQueue[tuple[Callable[[], None], int] | None] = queue.SimpleQueue()
