@@ -188,7 +188,8 @@ def test_a_file_that_cannot_be_deleted_still_counts_towards_the_size(tmp_path):
 
 
 def test_a_disk_that_stands_still_holds_up_no_request_and_no_closing(tmp_path, monkeypatch):
-    monkeypatch.setattr("specdec.kv_cache.disk._MAX_QUEUED_BYTES", 201)
+    monkeypatch.setattr("specdec.kv_cache.disk._MAX_QUEUED_BYTES", 100)
+    monkeypatch.setattr("specdec.kv_cache.disk._BYTES_PER_TOUCH", 0)
     disk = DiskCache(tmp_path, 1 << 20)
     monkeypatch.setattr("specdec.kv_cache.disk._LONGEST_WAIT", 0.01)
     with FileLock(tmp_path / SUBFOLDER / "lock"):  # as a process does that is stopped during a write
