@@ -58,7 +58,7 @@ class Traffic:
             disk.flush()  # or what a later text finds would depend on the disk's speed
         for request in list(self._running):
             self._finish(request)
-        self._cache.unpin(self._pinned)
+        self._cache.unpin(self._pinned, None)
         assert self._cache.pool.num_free == model.storage.num_blocks
 
     def _admit(self):
@@ -128,7 +128,7 @@ class Traffic:
         fits = blocks_for(request.computed, storage.block_size) <= min(2, storage.max_pinned_blocks)
         pins = fits and self._rng.random() < 0.4
         if pins:
-            self._cache.unpin(self._pinned)
+            self._cache.unpin(self._pinned, None)
         blocks = self._cache.close(request.table, request.computed, pins)
         if pins:
             self._pinned = blocks
