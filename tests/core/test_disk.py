@@ -238,3 +238,10 @@ def test_a_long_prefix_is_loaded_over_several_rounds_so_that_others_go_on(tmp_pa
         assert other.chunks and 0 < loading.sequence.stats.cached_tokens <= 512
         loop.drain()
     assert loading.outcome.stats.cached_tokens == 1984
+
+
+@posix
+def test_a_tilde_means_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    after_a_restart("~/prefixes")
+    assert len(files(tmp_path / "prefixes")) == 6

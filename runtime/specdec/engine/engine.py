@@ -86,7 +86,12 @@ class Engine:
         opened = open_bundle(bundle, settings)
         tokenizer_folder = opened.path(opened.manifest.target.tokenizer)
         tokenizer = Tokenizer.load(tokenizer_folder, settings.chat_template, parsers)
-        engine = cls(load_models(opened, settings), tokenizer, settings)
+        models = load_models(opened, settings)
+        try:
+            engine = cls(models, tokenizer, settings)
+        except BaseException:
+            models.close()
+            raise
         for prefix in prefixes:
             try:
                 engine._pin(prefix.prompt, True, cast(RequestOptions, prefix.options))

@@ -45,7 +45,7 @@ class DiskCache:
     """
 
     def __init__(self, folder: str | os.PathLike[str], max_bytes: int) -> None:
-        self._folder = Path(folder).absolute() / SUBFOLDER
+        self._folder = Path(os.path.expanduser(folder)).absolute() / SUBFOLDER
         self._max_bytes = max_bytes
         self._files: dict[str, tuple[int, int]] = {}  # by name: the time of last use, and the size
         self._newest_first: list[tuple[int, str]] = []  # sorted: each file's time, negated, and its name
