@@ -12,7 +12,7 @@ from specdec.backend.library import ort
 from specdec.backend.session import nodes_left_over
 from specdec.bundle import Bundle
 from specdec.errors import SpecdecError
-from specdec.model import Row
+from specdec.kv_cache import Scorer, SequenceInput
 
 
 def run(bundle, provider="cuda", passes=(), options=None, tuning=None, head=False, **settings):
@@ -23,18 +23,20 @@ def run(bundle, provider="cuda", passes=(), options=None, tuning=None, head=Fals
     chosen = dataclasses.replace(chosen, options={**chosen.options, **(options or {})})
     chosen = chosen if tuning is None else dataclasses.replace(chosen, tuning=tuning)
 
-    def forward(rows):
+    def forward(inputs):
         KERNELS.value = b""
-        return counted(lambda: model.forward([Row(*row) for row in rows]))[1]
+        return counted(lambda: scorer.forward([SequenceInput(*each) for each in inputs]))[1]
 
     # Otherwise it would ask the null TensorRT for plugins before it has read its options.
     ort().capi._pybind_state.register_tensorrt_plugins_as_custom_ops = lambda *_: None
     load = LoadSettings(reproducible=False, **settings)
     try:
         model, loading = counted(lambda: load_decoder(opened, opened.manifest.target, chosen, load, "target"))
+        scorer = Scorer(model)
         if head:  # the rest is then about the head
-            target, (model, _) = model, load_head(opened, model, load)
-            target.forward([Row(0, 0, [1] * 20, 1)])
+            model, _ = load_head(opened, model, load)
+            scorer.prefill(0, [1] * 20)
+            scorer = Scorer(model, target=scorer)
         with ThreadPoolExecutor(1) as elsewhere:
             counts = list(elsewhere.map(forward, passes))
     except SpecdecError as error:
@@ -45,8 +47,9 @@ def run(bundle, provider="cuda", passes=(), options=None, tuning=None, head=Fals
         "loading": loading,
         "passes": counts,
         "kernels": KERNELS.value.decode(),
-        "decoder": type(model).__name__,
-        "max_rows": model.max_rows,
+        "layout": type(model.layout).__name__,
+        "recurrent": model.recurrent_states is not None,
+        "max_batch_sequences": model.max_batch_sequences,
     }
     return report | {"closing": counted(model.close)[1]}
 

@@ -14,6 +14,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 /* The driver API and the runtime API number these errors alike. */
 enum {
@@ -30,9 +31,11 @@ enum { GLOBAL_MODE = 0, RELAXED_MODE = 2 };
 enum { HEADER = 256 };
 
 /* Read by the tests. `null_timings` counts the kernels that were timed, and `null_device` is the GPU of the
- * last allocation. `null_kernels` has a line for each launch, until it is full: the grid and the name.
+ * last allocation. `null_waits` counts the times that the host waited for a stream, an event or the device.
+ * `null_capturing_thread` is the id of the thread that began the last capture.
+ * `null_kernels` has a line for each launch, until it is full: the grid and the name.
  * Writing a 0 to its first byte empties it. */
-_Atomic long null_captures, null_replays, null_launches, null_timings;
+_Atomic long null_captures, null_replays, null_launches, null_timings, null_waits, null_capturing_thread;
 _Atomic long null_allocated, null_held, null_device, null_uploaded, null_downloaded;
 char null_kernels[1 << 20];
 
@@ -76,6 +79,7 @@ int cudaStreamBeginCapture(void *stream, int mode) {
     capture.mode = mode;
     global_captures += mode == GLOBAL_MODE;
     null_captures++;
+    null_capturing_thread = gettid();
     return 0;
 }
 int cudaStreamEndCapture(void *stream, void **graph) {
@@ -86,12 +90,12 @@ int cudaStreamEndCapture(void *stream, void **graph) {
 int cudaStreamIsCapturing(void *stream, int *out) { return number(out, capture.active); }
 int cudaGraphInstantiate(void **out) { return handle(out); }
 int cudaGraphLaunch(void) { null_replays++; return 0; }
-int cudaStreamSynchronize(void) { return refuse_in_any_capture(); }
-int cudaDeviceSynchronize(void) { return refuse_in_any_capture(); }
+int cudaStreamSynchronize(void) { null_waits++; return refuse_in_any_capture(); }
+int cudaDeviceSynchronize(void) { null_waits++; return refuse_in_any_capture(); }
 int cudaStreamQuery(void) { return refuse_in_capture(NOT_WHILE_CAPTURING); }
 int cudaStreamWaitEvent(void) { return refuse_in_capture(NOT_WHILE_CAPTURING); }
 int cudaLaunchHostFunc(void) { return refuse_in_capture(NOT_WHILE_CAPTURING); }
-int cudaEventSynchronize(void) { return refuse_in_capture(CAPTURED_EVENT); }
+int cudaEventSynchronize(void) { null_waits++; return refuse_in_capture(CAPTURED_EVENT); }
 int cudaEventQuery(void) { return refuse_in_capture(CAPTURED_EVENT); }
 int cudaEventElapsedTime(float *milliseconds) {
     *milliseconds = 1;
@@ -199,6 +203,7 @@ int cudaMemcpyAsync(void *to, const void *from, size_t size, int direction) {
 }
 int cudaMemsetAsync(void *to, int value, size_t size) { memset(to, value, size); return 0; }
 int cudaMemcpy(void *to, const void *from, size_t size, int direction) {
+    null_waits++;
     return refuse_in_any_capture() ? NOT_WHILE_CAPTURING : cudaMemcpyAsync(to, from, size, direction);
 }
 

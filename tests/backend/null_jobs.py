@@ -1,7 +1,7 @@
 """Jobs for the environment that has onnxruntime-gpu, on the null driver. They drive a stream or one graph.
 
 The argument is a JSON list of jobs, each with the name of a function here under "job". The reports are
-printed as JSON. in_gpu_wheel.py does the same for whole models.
+printed as JSON. in_gpu_wheel.py does the same for whole models, and null_engines.py for engines.
 """
 
 import ctypes
@@ -13,7 +13,9 @@ from pathlib import PurePosixPath
 
 import numpy as np
 import onnx
-from specdec.backend.cuda.runtime import (
+
+from specdec.backend import LoadSettings, choose_provider, pick_variant
+from specdec.backend.devices.cuda_stream import (
     MAX_PITCH,
     ON_DEVICE,
     TO_DEVICE,
@@ -22,15 +24,23 @@ from specdec.backend.cuda.runtime import (
     Stream,
     free_memory,
 )
-
-from specdec.backend import LoadSettings, choose_provider, pick_variant
 from specdec.backend.library import ort
 from specdec.backend.session import check_device, nodes_left_over, open_session
 from specdec.bundle import BLOCK_SIZE, Bundle
 from specdec.bundle.outline import read_outline
 from specdec.errors import ProviderError
 
-COUNTERS = ("captures", "replays", "launches", "timings", "allocated", "held", "uploaded", "downloaded")
+COUNTERS = (
+    "captures",
+    "replays",
+    "launches",
+    "timings",
+    "waits",
+    "allocated",
+    "held",
+    "uploaded",
+    "downloaded",
+)
 CUDA = ctypes.CDLL("libcudart.so.13")
 KERNELS = (ctypes.c_char * (1 << 20)).in_dll(CUDA, "null_kernels")
 

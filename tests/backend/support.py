@@ -110,9 +110,11 @@ def python_with_gpu_wheel(*arguments, **environment):
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120)
 
 
-def null_jobs(null_driver: Path, *jobs: dict, sm: int = 80, **environment) -> list[dict]:
-    """The reports of null_jobs.py, on a null GPU whose compute capability is `sm` / 10."""
-    script, argument = Path(__file__).parent / "null_jobs.py", json.dumps(jobs, default=str)
-    done = python_with_gpu_wheel(script, argument, LD_LIBRARY_PATH=null_driver, NULL_GPU_SM=sm, **environment)
+def null_jobs(
+    null_driver: Path, *jobs: dict, sm: int = 80, script: str = "null_jobs.py", **environment
+) -> list[dict]:
+    """The script's reports, on a null GPU whose compute capability is `sm` / 10."""
+    arguments = (Path(__file__).parent / script, json.dumps(jobs, default=str))
+    done = python_with_gpu_wheel(*arguments, LD_LIBRARY_PATH=null_driver, NULL_GPU_SM=sm, **environment)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout)

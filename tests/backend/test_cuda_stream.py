@@ -3,9 +3,9 @@
 import sys
 
 import pytest
-from specdec.backend.cuda import runtime
 
 from backend.support import needs_gpu_wheel, null_jobs
+from specdec.backend.devices import cuda_stream
 from specdec.errors import ProviderError
 
 
@@ -48,4 +48,4 @@ def test_a_capture_fails_on_what_a_pass_must_not_do_and_the_stream_lives_on(repo
 def test_a_missing_cuda_bindings_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     with pytest.raises(ProviderError, match=r"cuda-bindings cannot be imported.*\n.*`gpu` extra"):
-        runtime.driver_api.__wrapped__()
+        cuda_stream.driver_api.__wrapped__()

@@ -82,7 +82,7 @@ def test_every_kind_of_graph_is_placed_and_captured(null_driver, bundle, sm):
 
 
 @needs_gpu_wheel
-def test_an_older_llama_4_runs_but_is_known_not_to_be_captured(null_driver, bundle, tmp_path):
+def test_an_older_llama_4_runs_but_is_not_captured(null_driver, bundle, tmp_path):
     def squeeze_the_length(copy, _):
         path = next(copy.rglob("model.onnx"))
         model = onnx.load(path, load_external_data=False)
@@ -98,6 +98,10 @@ def test_an_older_llama_4_runs_but_is_known_not_to_be_captured(null_driver, bund
     assert read_outline(graph_of(older)).waits_for_device
     ((counts,),) = (report["passes"] for report in null_jobs(null_driver, {"bundle": older}))
     assert counts["launches"] and counts["downloaded"] > 16 and "capture" in counts["capture_error"]
+    job = {"bundle": older, "passes": [[(0, 0, [1] * 40, 1)], [(0, 40, [1], 1)]]}
+    (loaded,) = null_jobs(null_driver, job, script="in_gpu_wheel.py")
+    assert loaded.get("error") is None and loaded["loading"]["captures"] == 0
+    assert [(counts["replays"], counts["launches"] > 0) for counts in loaded["passes"]] == [(0, True)] * 2
 
 
 @needs_gpu_wheel

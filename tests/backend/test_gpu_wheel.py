@@ -185,7 +185,7 @@ def test_a_card_is_refused_by_name(null_driver, gpu_bundles, sm, bundle, words):
     if words:
         assert words in report["error"]
     else:
-        assert report["decoder"] == ("PagedDecoder" if sm >= 80 else "Decoder")
+        assert report["layout"] == ("PagedAttentionLayout" if sm >= 80 else "ContiguousLayout")
 
 
 def test_the_tensorrt_provider_accepts_every_option(null_driver, full_bundle, tmp_path):

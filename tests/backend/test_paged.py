@@ -1,4 +1,4 @@
-"""CUDA's default path, with real logits: the paged graphs on a NumPy PagedAttention and a stream that is late."""
+"""CUDA's default path with real logits: the paged graphs, a NumPy PagedAttention and a stream that lags."""
 
 import random
 

@@ -121,7 +121,7 @@ def test_cuda_takes_every_node_and_no_state_crosses_the_bus(tmp_path_factory, nu
     jobs = [{"bundle": hybrids.bundle(tmp_path_factory, *c), "slots": 3, "passes": passes} for c in cases]
     for report in on_null_driver(null_driver, *jobs):
         assert report.get("error") is None and report["left_over"] == {}
-        assert report["decoder"] == "RecurrentDecoder"
+        assert report["recurrent"] and report["layout"] == "PagedAttentionLayout"
         verifying = report["passes"][1]
         assert [verifying[name] for name in ("replays", "launches", "captures", "allocated")] == [1, 0, 0, 0]
         assert all(counts["uploaded"] < 2500 and counts["downloaded"] < 2500 for counts in report["passes"])

@@ -17,7 +17,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from specdec.backend.providers.nvidia import CUDA_LIBRARIES
 from specdec.errors import ProviderError
 
 TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3
@@ -204,24 +203,3 @@ class Stream:
         (handle,) = call(create, *arguments)
         self._owned.append(functools.partial(call, free, handle))
         return handle
-
-
-@functools.cache
-def cudart() -> Any:
-    """The few calls of the runtime API with which a check imitates a host program. They raise `CudaError`."""
-    library = ctypes.CDLL(CUDA_LIBRARIES[0])
-    library.cudaGetErrorString.restype = ctypes.c_char_p
-
-    def check(status: Any, function: Any, _: object) -> Any:
-        if status:
-            library.cudaGetLastError()  # or the next kernel launch would report it again
-            raise CudaError(f"{function.__name__}: {library.cudaGetErrorString(status).decode()}")
-        return status
-
-    pointer, size = ctypes.c_void_p, ctypes.c_size_t
-    library.cudaMalloc.argtypes = (pointer, size)
-    library.cudaMemcpyAsync.argtypes = (pointer, pointer, size, ctypes.c_int, pointer)
-    library.cudaStreamSynchronize.argtypes = (pointer,)
-    for function in (library.cudaMalloc, library.cudaMemcpyAsync, library.cudaStreamSynchronize):
-        function.errcheck = check
-    return library
