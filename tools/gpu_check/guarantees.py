@@ -48,7 +48,7 @@ def memory_limit(bench: Bench, models: list[Model]) -> Figures:
     bytes_per_token = sum(entry.variants[0].cache.bytes_per_token for entry in opened.manifest.models)
     limit = bench.scaled(24_000) * bytes_per_token
     if bench.on_gpu:
-        limit += bytes_beside_the_cache(opened, bench.provider)
+        limit += bytes_beside_the_cache(opened, bench.provider, bench.scaled(4096))
     before = card.free_memory() if bench.on_gpu else 0
     loaded = bench.engine(models, memory_limit=limit, max_context=bench.scaled(4096))
     prompts = [random_text(loaded.vocab_size, bench.scaled(2000), seed) for seed in range(16)]
