@@ -85,7 +85,7 @@ class CudaDevice:
         self.logits = stream.allocate(max_logits * vocab_size * _ITEM_BYTES)
         # Each pass in flight has pinned memory of its own, for its inputs and for its top candidates.
         self.downloads = stream.allocate_pinned(self.max_chained_passes * size).reshape(-1, size)
-        self._uploads: dict[int, NDArray[np.uint8]] = {}
+        self._uploads: dict[int, tuple[NDArray[np.uint8], int]] = {}  # each with its address
         self._input_buffers: dict[int, int] = {}
         self._fetched: dict[int, Floats] = {}
         self._launched = 0.0
@@ -118,14 +118,20 @@ class CudaDevice:
         if not is_chained:
             self.wait()  # for a pass whose scores nobody has read
             self._launched = time.perf_counter()
-        pinned = self._uploads.get(self.in_flight)
-        if pinned is None or len(pinned) < len(inputs):
-            pinned = self._uploads[self.in_flight] = self.stream.allocate_pinned(_size_class(len(inputs)))
+        pinned, source = self._upload_buffer(len(inputs))
         pinned[: len(inputs)] = inputs
-        self.stream.copy(address, pinned.ctypes.data, len(inputs), TO_DEVICE)
+        self.stream.copy(address, source, len(inputs), TO_DEVICE)
         self.meter.uploaded += len(inputs)
         self.in_flight += 1
         self._fetched.clear()
+
+    def _upload_buffer(self, size: int) -> tuple[NDArray[np.uint8], int]:
+        """The next pass's pinned memory, with its address, which NumPy is slow to tell."""
+        buffer = self._uploads.get(self.in_flight)
+        if buffer is None or len(buffer[0]) < size:
+            pinned = self.stream.allocate_pinned(_size_class(size))
+            buffer = self._uploads[self.in_flight] = pinned, pinned.ctypes.data
+        return buffer
 
     def wait(self) -> None:
         if self.in_flight:

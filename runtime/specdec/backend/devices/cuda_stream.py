@@ -48,9 +48,13 @@ def call(function: Callable[..., Any], *arguments: object) -> list[Any]:
     """Call a function of `driver_api()`, and return its results without the status. Raises `CudaError`."""
     status, *results = function(*arguments)
     if status:
-        _, description = driver_api().cuGetErrorString(status)
-        raise CudaError(f"{function.__name__}: {description.decode() if description else status.name}")
+        raise _error(function, status)
     return list(results)
+
+
+def _error(function: Callable[..., Any], status: Any) -> CudaError:
+    _, description = driver_api().cuGetErrorString(status)
+    return CudaError(f"{function.__name__}: {description.decode() if description else status.name}")
 
 
 @functools.cache
@@ -108,7 +112,7 @@ class Stream:
         return address
 
     def allocate_pinned(self, size: int) -> NDArray[np.uint8]:
-        """Host memory that a captured graph can copy from and to. It is gone after `close`."""
+        """Host memory that the stream can copy from and to while the host goes on. It is gone after `close`."""
         address = int(self._own(self._cuda.cuMemFreeHost, self._cuda.cuMemAllocHost, max(size, 1)))
         array = np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
         array.fill(0)
@@ -194,9 +198,13 @@ class Stream:
             self._owned.pop()()
 
     def _enqueue(self, function: Callable[..., Any], *arguments: object) -> None:
-        """Call a function whose last argument is the stream."""
-        self.select()
-        call(function, *arguments, self._stream)
+        """Call a function whose last argument is the stream. A round makes dozens, so this avoids `call`."""
+        (status,) = self._cuda.cuCtxSetCurrent(self._context)
+        if status:
+            raise _error(self._cuda.cuCtxSetCurrent, status)
+        (status,) = function(*arguments, self._stream)
+        if status:
+            raise _error(function, status)
 
     def _own(self, free: Callable[..., Any], create: Callable[..., Any], *arguments: object) -> Any:
         self.select()
