@@ -46,7 +46,9 @@ def bundle(tmp_path_factory):
             options = {"draft": getattr(heads, name)(folder / "head")}
             source = heads.target(folder / "source")
         with pytest.MonkeyPatch.context() as patch:  # the self-check is slow, and is tested elsewhere
-            patch.setattr("specdec_export.check.compare.why_not_checked", lambda *_: "it is left out")
+            # `head` comes first: imported under the other patch, it would keep the stand-in for good.
+            for module in ("head", "compare"):
+                patch.setattr(f"specdec_export.check.{module}.why_not_checked", lambda *_: "it is left out")
             export_bundle(source, folder / "bundle", providers="cuda", **options)
         return folder / "bundle"
 

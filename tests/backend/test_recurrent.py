@@ -118,10 +118,13 @@ def test_a_state_that_does_not_fit_the_graph_is_refused(tmp_path_factory):
 def test_cuda_takes_every_node_and_no_state_crosses_the_bus(tmp_path_factory, null_driver):
     cases = [(family, "cuda", precision) for family in hybrids.FIELDS for precision in ("fp16", "bf16")]
     passes = [[(0, 0, [1] * 40, 1)], [(0, 40, [1, 2, 3], 3)], [(0, 41, [1], 1), (2, 0, [1] * 5, 2)]]
-    jobs = [{"bundle": hybrids.bundle(tmp_path_factory, *c), "slots": 3, "passes": passes} for c in cases]
+    job = {"slots": 3, "passes": passes, "drafts_by_token": True}
+    jobs = [job | {"bundle": hybrids.bundle(tmp_path_factory, *case)} for case in cases]
     for report in on_null_driver(null_driver, *jobs):
         assert report.get("error") is None and report["left_over"] == {}
         assert report["recurrent"] and report["layout"] == "PagedAttentionLayout"
         verifying = report["passes"][1]
         assert [verifying[name] for name in ("replays", "launches", "captures", "allocated")] == [1, 0, 0, 0]
-        assert all(counts["uploaded"] < 2500 and counts["downloaded"] < 2500 for counts in report["passes"])
+        assert all(counts["uploaded"] < 2500 for counts in report["passes"])
+        # Only the top candidates come down: 516 bytes for each position, padding included.
+        assert [counts["downloaded"] / 516 for counts in report["passes"]] == [1, 4, 8]
