@@ -112,7 +112,7 @@ class Stream:
         return address
 
     def allocate_pinned(self, size: int) -> NDArray[np.uint8]:
-        """Host memory that the stream can copy from and to while the host goes on. It is gone after `close`."""
+        """Host memory for copies that the host does not wait for. It is gone after `close`."""
         address = int(self._own(self._cuda.cuMemFreeHost, self._cuda.cuMemAllocHost, max(size, 1)))
         array = np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
         array.fill(0)
