@@ -100,6 +100,7 @@ def test_on_the_null_driver_all_runs_and_the_logits_are_found_wrong(null_driver,
         "real checkpoint": "failed",
         "logits: qwen2": "failed",
         "replays": "failed",
+        "experiment: 8 experts a token": "failed",
         "head: EAGLE-3": "ok",
         "head: DFlash": "ok",
         "memory limit": "ok",
@@ -110,12 +111,22 @@ def test_on_the_null_driver_all_runs_and_the_logits_are_found_wrong(null_driver,
     arguments = ["--small", "--bundle", half_bundle, *(f"--only={name}" for name in statuses)]
     report = tmp_path / "report.json"
     done = python_with_gpu_wheel(
-        "-m", "tools.gpu_check", "-o", report, *arguments, LD_LIBRARY_PATH=null_driver, PYTHONPATH=ROOT
+        "-m",
+        "tools.gpu_check",
+        "-o",
+        report,
+        *arguments,
+        LD_LIBRARY_PATH=null_driver,
+        PYTHONPATH=ROOT,
+        NULL_GPU_SM=90,
     )
     checks = checks_in(report)
     variations = ["a fixed cuBLAS workspace", "no cuDNN attention", "no host program"]
     statuses |= {f"replays: {variation}": "failed" for variation in variations}
     assert done.returncode == 1 and {name: row["status"] for name, row in checks.items()} == statuses, checks
+    experts = checks.pop("experiment: 8 experts a token")
+    assert experts["reason"].startswith("99 of 99 repeats differ (fast")  # as invalid logits always do
+    assert "cannot run with reproducible=True" in experts["figures"]["reproducible"]
     # Each fails for want of logits, and not because a call of CUDA was refused.
     assert all("logits" in row["reason"] for row in checks.values() if row["status"] == "failed"), checks
     calls = {

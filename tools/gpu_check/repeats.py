@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from specdec.errors import ProviderError
+
 from .bench import Bench, Failure, Figures
 from .bundles import Model
 from .card import HostProgram
@@ -40,8 +42,15 @@ def replays(bench: Bench, models: list[Model], host_program: bool = True) -> Fig
 def one_pass_many_times(bench: Bench, models: list[Model]) -> Figures:
     """How many of 100 runs of one pass differ from the first. A kernel that adds in any order shows here."""
     figures: Figures = {}
+    refusals: Figures = {}
     for mode, reproducible in _MODES.items():
-        model = bench.bare_model(models[0], context_length=LENGTH, reproducible=reproducible)
+        try:
+            model = bench.bare_model(models[0], context_length=LENGTH, reproducible=reproducible)
+        except ProviderError as error:
+            if "cannot run with reproducible=True" not in str(error):
+                raise
+            refusals[mode] = str(error)  # The runtime knows that this card's experts add in any order.
+            continue
         for num_tokens in (1, 8, 32):
             inputs = [Input(0, 0, random_text(model.vocab_size, num_tokens), num_tokens)]
             first, *others = (checked_logits(model, inputs) for _ in range(100))
@@ -49,8 +58,8 @@ def one_pass_many_times(bench: Bench, models: list[Model]) -> Figures:
         model.close()
     for label, count in figures.items():
         if count:
-            raise Failure(f"{count} of 99 repeats differ ({label})", figures)
-    return figures
+            raise Failure(f"{count} of 99 repeats differ ({label})", figures | refusals)
+    return figures | refusals
 
 
 def after_the_loading_thread(bench: Bench, models: list[Model]) -> Figures:
