@@ -62,6 +62,10 @@ class Drafter:
         """
         raise NotImplementedError
 
+    def serves(self, sequence: Sequence) -> bool:
+        """Whether it could ever draft for this request. If not, it is never asked."""
+        return True
+
     def on_verified(self, outcome: Outcome) -> None:
         """Called after each committed pass of the target, whoever drafted. Chunked prefill calls it too."""
 

@@ -212,7 +212,9 @@ class PlannedProposer:
     def _state(self, sequence: Sequence) -> _State:
         if sequence not in self._states:
             allowed = [
-                d for name, d in self._drafters.items() if sequence.options.speculate in ("auto", name)
+                drafter
+                for name, drafter in self._drafters.items()
+                if sequence.options.speculate in ("auto", name) and drafter.serves(sequence)
             ]
             self._states[sequence] = _State(sequence, AcceptanceStats(not sequence.sampler.greedy), allowed)
         return self._states[sequence]
@@ -263,7 +265,8 @@ class PlannedProposer:
             return
         askers = [state for state in states if model in state.drafters and model not in state.offered]
         try:
-            self._run_model(model, askers if force else self._worth_asking(model, askers), alone, began)
+            if askers:
+                self._run_model(model, askers if force else self._worth_asking(model, askers), alone, began)
         except Exception:
             self._drop(model, askers)
         for state in states:

@@ -23,6 +23,9 @@ class GrammarDrafter(Drafter):
     its layout, so where few tokens are allowed, the draft token is the one that the answer chose before.
     """
 
+    def serves(self, sequence: Sequence) -> bool:
+        return sequence.sampler.grammar is not None
+
     def propose(self, sequences: list[Sequence], budgets: list[Budget]) -> list[Iterable[Offer]]:
         return [
             _draft(grammar, sequence, budget) if (grammar := sequence.sampler.grammar) else ()

@@ -26,6 +26,9 @@ class _State:
     earlier: tuple[SuffixIndex, ...] = ()
     matches: list[Match] = field(default_factory=list)
     """The longest match for the end of the answer, in each index of `earlier`."""
+    drafted: list[int] = field(default_factory=list)
+    draft_matches: list[Match] = field(default_factory=list)
+    """The matches in all indexes after `drafted`. A round asks again at each position where lookup lost."""
 
 
 class LookupDrafter(Drafter):
@@ -55,6 +58,8 @@ class LookupDrafter(Drafter):
         for token in tokens:
             state.own.append(token)
         earlier = self._history.indexes(state.tenant) if self._history else state.earlier
+        if tokens or earlier is not state.earlier:
+            state.draft_matches = []
         if earlier is not state.earlier:
             state.earlier = earlier
             state.matches = [Match(0, 0)] * len(earlier)
@@ -67,9 +72,14 @@ class LookupDrafter(Drafter):
     def _draft(self, sequence: Sequence, budget: Budget) -> Iterator[Offer]:
         state = self._catch_up(sequence)
         indexes = (state.own, *state.earlier)
-        matches = [state.own.longest_repeat(), *state.matches]
-        for draft_token in budget.guesses:
-            matches = _extended(indexes, matches, draft_token.token)
+        drafted = [draft_token.token for draft_token in budget.guesses]
+        if not state.draft_matches or drafted[: len(state.drafted)] != state.drafted:
+            state.drafted = []
+            state.draft_matches = [state.own.longest_repeat(), *state.matches]
+        for token in drafted[len(state.drafted) :]:
+            state.draft_matches = _extended(indexes, state.draft_matches, token)
+        state.drafted = drafted
+        matches = state.draft_matches
         while True:
             offer = _best_offer(indexes, matches)
             if offer is None or offer.token is None:

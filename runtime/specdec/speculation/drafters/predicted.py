@@ -20,6 +20,9 @@ class PredictionDrafter(Drafter):
         self._places: dict[Sequence, tuple[Place, int]] = {}
         """Each sequence's place in its prediction, and how many of its tokens were read to find it."""
 
+    def serves(self, sequence: Sequence) -> bool:
+        return bool(sequence.options.predicted)
+
     def propose(self, sequences: list[Sequence], budgets: list[Budget]) -> list[Iterable[Offer]]:
         return [
             self._draft(sequence, prediction, budget) if (prediction := sequence.options.predicted) else ()
