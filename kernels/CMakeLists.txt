@@ -21,6 +21,8 @@ set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 # A multiplication and an addition that the compiler fused on its own would round differently in each variant.
 add_compile_options(-O3 -ffp-contract=off -fno-math-errno -fno-builtin-memset -Wall -Wextra -Wno-unused-parameter -Werror)
+# A token's pass spends its time in one short loop, whose speed varies by 3% with its alignment.
+add_compile_options(-falign-loops=32)
 
 set(variants reference)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -92,6 +92,7 @@ INLINE void float_tile(const FloatProduct *p, Prefetcher *prefetcher, Size row, 
 INLINE void float_tiles(const FloatProduct *p, const Format format) {
     Size tiles = divide_up(p->rows, TILE_ROWS) * divide_up(p->columns, TILE_COLUMNS);
     Prefetcher ahead = prefetcher_for(p->b, p->depth, p->columns * format / 8, tiles);
+    if (p->later) ahead.address = (uintptr_t)p->b + p->later;
     for (Size row = 0, rows; row < p->rows; row += rows) {
         rows = tile_height(p->rows - row);
         Size column = 0;

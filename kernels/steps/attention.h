@@ -28,17 +28,6 @@ INLINE void *cache_at(const Attention *a, void *cache, const Sequence *sequence,
     return (void *)skip(cache, a->format, (head * a->capacity + position) * a->head_size);
 }
 
-// The products prefetch along a run of memory, so only the first span of each run has to be asked for.
-INLINE void prefetch_span(const Attention *a, const Sequence *sequence, Size kv_head, Size start, Size end) {
-    Size bytes = smaller(CHUNK, end - start) * a->head_size * a->format / 8;
-    prefetch_bytes(cache_at(a, a->keys, sequence, kv_head, start), bytes);
-    prefetch_bytes(cache_at(a, a->values, sequence, kv_head, start), bytes);
-}
-
-INLINE bool starts_a_run(const Sequence *sequence, Size start) {
-    return sequence->blocks && sequence->blocks[start / CHUNK] - 1 != sequence->blocks[start / CHUNK - 1];
-}
-
 INLINE void apply_rotary(const Attention *a, const float *x, Size position, float *restrict y) {
     Size pairs = a->rotary_pairs;
     for (Size i = 0; i < pairs; i++) {
@@ -149,19 +138,23 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
     }
     clear(mixed, count * size);
 
-    prefetch_span(a, sequence, kv_head, first, end);
+    Size opening = smaller(CHUNK, end - first) * size * a->format / 8;  // the products prefetch the rest
+    prefetch_bytes(cache_at(a, a->keys, sequence, kv_head, first), opening);
+    prefetch_bytes(cache_at(a, a->values, sequence, kv_head, first), opening);
     for (Size start = first; start < end; start += CHUNK) {
         const void *keys = cache_at(a, a->keys, sequence, kv_head, start);
         const void *values = cache_at(a, a->values, sequence, kv_head, start);
-        if (start + CHUNK < end && starts_a_run(sequence, start + CHUNK))
-            prefetch_span(a, sequence, kv_head, start + CHUNK, end);
+        // The next span's block may lie anywhere, and its keys and values are equally far from this one's.
+        const char *next_keys =
+            start + CHUNK < end ? cache_at(a, a->keys, sequence, kv_head, start + CHUNK) : keys;
+        Size later = next_keys - (const char *)keys;
         for (Size q = 0; q < count; q++) clear(scores[q], CHUNK);
         for (Size panel = start; panel < smaller(start + CHUNK, end); panel += PANEL)
             for (Size from = 0; from < size; from += CHUNK)
                 multiply_floats(&(FloatProduct){count, smaller(CHUNK, size - from), PANEL,
                                                 (const float *)queries[from / CHUNK], a->format,
                                                 skip(keys, a->format, (panel - start) * size + from * PANEL),
-                                                (float *)scores + (panel - start), CHUNK});
+                                                (float *)scores + (panel - start), CHUNK, later});
 
         for (Size q = 0; q < count; q++) {
             if (meets_itself(&softmax[q], start))
@@ -181,7 +174,7 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
             if (from < to)
                 multiply_floats(&(FloatProduct){
                     next - q, to - from, size, (float *)scores + q * CHUNK + (from - start), a->format,
-                    skip(values, a->format, (from - start) * size), mixed + q * size, size});
+                    skip(values, a->format, (from - start) * size), mixed + q * size, size, later});
         }
         for (Size q = 0; q < count; q++)
             if (meets_itself(&softmax[q], start))

@@ -14,6 +14,7 @@ typedef struct {
     const void *b;  // [depth, columns]
     float *sums;
     Size stride;  // from one row of `sums` to the next
+    Size later;   // bytes from `b` to the matrix to prefetch meanwhile; 0 if the stream goes straight on
 } FloatProduct;
 
 static TARGET void multiply_floats(const FloatProduct *product);
