@@ -81,8 +81,8 @@ def test_rounded_graphs_stay_near_transformers(case, exported):
     for variant in (cpu, cuda) if cuda.precision in limits else (cpu,):
         with decoder(bundle, variant.provider) as ours:
             found = errors(drive(ours, text_ids(48)))
-            # Gemma 4 caps its logits with a stock Tanh, so its widths are probed at load.
-            assert ours.width_invariant == (variant is cpu and "gemma4" not in case)
+            # Gemma 4 caps its logits with a built-in Tanh, so its widths are probed at load.
+            assert ours.model.width_invariant == (variant is cpu and "gemma4" not in case)
         assert np.median(found) < limits[variant.precision]
         assert np.mean(found > 5 * limits[variant.precision]) < 0.15
 
