@@ -12,6 +12,7 @@ import tokenizers
 
 import bundles
 from scripted import ScriptedModel
+from specdec.core.kv_cache_manager import CachePolicy
 from specdec.engine import Engine
 from specdec.engine.loading import Models
 
@@ -79,8 +80,8 @@ def engine(folder):
         return 30.0 * (np.arange(_VOCAB) == (backend.encode(rest[0]).ids[0] if rest else _END))
 
     def load_models(bundle, settings):
-        model = ScriptedModel(logits, _VOCAB, reproducible=True, kernel=None, close=lambda: None)
-        return Models(bundle, "cpu", model, None, 10**6, False)
+        model = ScriptedModel(logits, _VOCAB, reproducible=True, kernel=None)
+        return Models(bundle, "cpu", model, None, None, CachePolicy(), side_by_side=False, close=lambda: None)
 
     with mock.patch("specdec.engine.engine.load_models", load_models):
         return Engine.load(
