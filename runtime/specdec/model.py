@@ -133,8 +133,8 @@ class BlockStorage(Protocol):
 
     def unpin(self, blocks: Sequence[int]) -> None: ...
 
-    def read(self, slot: int, index: int, block: int) -> memoryview | None:
-        """A copy of the block's bytes, or None if this device cannot give them."""
+    def read(self, slot: int, index: int, block: int) -> memoryview:
+        """A copy of the block's bytes. A model whose device cannot give them gets no disk."""
 
     def write(self, slot: int, index: int, block: int, data: memoryview) -> None:
         """The slot's table lists a new block at this index, with bytes that `read` gave."""

@@ -36,10 +36,6 @@ from specdec.model import Head
 
 logger = logging.getLogger(__name__)
 
-# Without flash attention, which needs these, a paged cache is copied in every pass.
-_FLASH_CAPABILITY = 8
-_FLASH_HEAD_SIZE = 256
-
 AnyDevice = HostDevice | CudaDevice | OpaqueDevice
 
 
@@ -98,7 +94,7 @@ def paged_graph(bundle: Bundle, variant: Variant, provider: Provider, settings: 
         return None
     capability = nvidia.gpus()[settings.device_id].version
     head_size = max(layer.head_size for layer in variant.cache.each_layer)
-    return name if capability[0] >= _FLASH_CAPABILITY and head_size <= _FLASH_HEAD_SIZE else None
+    return name if cuda_operators.has_flash_attention(capability, head_size) else None
 
 
 @dataclasses.dataclass

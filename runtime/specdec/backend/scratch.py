@@ -6,6 +6,7 @@ has allocated and never joins two allocations, so passes of rising width would e
 
 import math
 
+from specdec.backend.providers.cuda_operators import has_flash_attention
 from specdec.bundle import MAX_STEP, ModelEntry, Variant
 from specdec.bundle.outline import AttentionShape, ExpertsShape, Outline
 
@@ -13,8 +14,6 @@ FIXED_BYTES = 192 << 20
 """cuBLAS's workspace, the kernels' code, the captured graphs, and one dense layer's activations."""
 
 _LOGIT_COPIES = 5  # the logits, and the steps from them to the softmax denominator
-_FLASH_CAPABILITY = (8, 0)
-_FLASH_HEAD_SIZE = 256
 _HALF, _FLOAT = 2, 4  # bytes
 
 
@@ -68,7 +67,7 @@ def _attention_bytes(
         # and so is a copy of the values. The bias and the mask that it comes from take one head's share.
         total += 2 * _FLOAT * tokens * (layer.heads + 1) * capacity
         total += _FLOAT * rows * capacity * layer.kv_heads * layer.head_size
-    elif capability < _FLASH_CAPABILITY or layer.head_size > _FLASH_HEAD_SIZE:
+    elif not has_flash_attention(capability, layer.head_size):
         # Without flash attention, the keys and the values are copied, with a head for each query head.
         total += 2 * _HALF * rows * capacity * layer.heads * layer.head_size
     return total

@@ -263,8 +263,8 @@ class PrefixCache:
             self._saving_since[table.slot] = self._touch(table)
         used = self._saving_since[table.slot] - index * _EARLIER_PER_BLOCK
         name = self._name_at(table, index, "block")
-        if disk.wants(name) and (data := self._storage.read(table.slot, index, block.id)) is not None:
-            disk.write(name, data, used)
+        if disk.wants(name):
+            disk.write(name, self._storage.read(table.slot, index, block.id), used)
         name = self._name_at(table, index, "state")
         for place, served in block.snapshots.items():
             if self._snapshots and (index + 1) * self._block_size in served and disk.wants(name):

@@ -49,9 +49,8 @@ class Step:
         """The pass has started without an error."""
 
     def view(self, name: str) -> "memoryview[Any]":
-        """An input, flat. A pass sweeps the processor's caches, and this touches less code than NumPy."""
-        values = self.buffers.arrays[name]
-        return values.reshape(-1).data.cast("B").cast("f" if values.dtype.kind == "f" else "i")
+        """An int32 input, flat. A pass sweeps the CPU's caches, and this touches less code than NumPy."""
+        return self.buffers.arrays[name].reshape(-1).data.cast("B").cast("i")
 
 
 Rehearse = Callable[[PassShape, ForwardBatch], None]

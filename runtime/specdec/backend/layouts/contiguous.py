@@ -1,7 +1,7 @@
 """Our own graphs whose cache has a whole context for each slot: docs/bundle.md describes their inputs."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,8 @@ from specdec.backend.devices.base import Device, Pass
 from specdec.backend.graph import RAGGED_INPUTS, Shape, Types
 from specdec.backend.layouts.adapter import SlotAdapter
 from specdec.backend.layouts.base import Rehearse, Step
-from specdec.backend.layouts.ragged import RULES, RaggedLayout, RaggedStep
+from specdec.backend.layouts.ragged import RaggedLayout, RaggedStep
 from specdec.backend.layouts.slots import BLOCK_SIZE, Slots
-from specdec.backend.padding import Padding
 from specdec.backend.providers import Provider
 from specdec.backend.settings import LoadSettings
 from specdec.bundle import ModelEntry, Variant
@@ -125,9 +124,6 @@ class ContiguousLayout(RaggedLayout):
         """How much of the cache an in-place graph reads in a pass that reaches this length."""
         steps = (keys for keys in CAPTURED_KEYS if keys >= length)
         return min(next(steps, length + -length % CAPTURED_KEYS[0]), self._capacity)
-
-    def _rules(self) -> Sequence[Padding]:
-        return [rule for rule in RULES if rule(1) > 1 or not self._lone_token_differs]
 
 
 class _ContiguousStep(RaggedStep):

@@ -1,7 +1,6 @@
 """The paged cache of specdec's CPU kernel.
 
-Each tensor is [1, heads, blocks * BLOCK_SIZE, head size]: one slot, whose blocks all sequences share. Blocks
-with consecutive numbers then form one run of memory for each head, which the kernel reads fastest.
+Each tensor is [1, heads, blocks * BLOCK_SIZE, head size]: one slot, whose blocks all sequences share.
 """
 
 from array import array

@@ -5,7 +5,7 @@ two passes have the same shape, and what our own graphs reduce on the device is 
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from specdec.backend.graph import Types, cache_names
 from specdec.backend.layouts.adapter import SlotAdapter
 from specdec.backend.layouts.base import Rehearse, Step
 from specdec.backend.layouts.contiguous import adapter_for
-from specdec.backend.layouts.ragged import RULES, RaggedLayout
+from specdec.backend.layouts.ragged import RaggedLayout
 from specdec.backend.layouts.slots import BLOCK_SIZE, AddressedSlots, Slots
 from specdec.backend.padding import Padding
 from specdec.backend.providers import Provider
@@ -99,9 +99,6 @@ class OptimumLayout(RaggedLayout):
     def close(self) -> None:
         del self.cache
         self._slots.close()
-
-    def _rules(self) -> Sequence[Padding]:
-        return [rule for rule in RULES if rule(1) > 1 or not self._lone_token_differs]
 
 
 class _OptimumPass:

@@ -26,6 +26,9 @@ _DEVICE_LOGITS = (*CAPTURED_WIDTHS, 32, MAX_LOGITS)  # each has its own buffer o
 class RaggedLayout(Layout):
     """Each sequence is padded on its own."""
 
+    _lone_token_differs = False
+    """A pass of one token is known to round differently, so no padding that allows one is tried."""
+
     def __init__(
         self, provider: Provider, context_length: int, max_sequences: int, width_invariant: bool = False
     ) -> None:
@@ -46,7 +49,7 @@ class RaggedLayout(Layout):
         self.takes_alternatives = self._width_invariant and self.provider.on_host and padding == Padding()
 
     def paddings_to_try(self, force: bool) -> Iterator[Padding]:
-        rules = self._rules()
+        rules = [rule for rule in RULES if rule(1) > 1 or not self._lone_token_differs]
         yield from rules
         if force:
             yield from (dataclasses.replace(rule, alone=True) for rule in rules)
@@ -55,9 +58,6 @@ class RaggedLayout(Layout):
     def padded(self, num_tokens: int) -> int:
         fits = num_tokens <= self.max_batch_tokens
         return self._padded_tokens[num_tokens] if fits else self.padding(num_tokens)
-
-    def _rules(self) -> Sequence[Padding]:
-        return RULES
 
 
 class RaggedStep(Step):

@@ -10,6 +10,11 @@ UNTIMED_EXPERTS = "ORT_FORCE_DETERMINISTIC_MOE"
 """With this variable set to 1, the experts take a fixed kernel. No session option does the same."""
 
 
+def has_flash_attention(capability: tuple[int, int], head_size: int) -> bool:
+    """Without it, attention copies the keys and values of a whole context in every pass."""
+    return capability >= (8, 0) and head_size <= 256
+
+
 def check_operators(outline: Outline, gpu: Gpu | None, name: str) -> None:
     """Refuse the model `name` if an operator has no kernel here. `gpu` is None off NVIDIA's providers."""
     has_fp8 = any(operator == FP8_MATMUL for _, operator in outline.operators)
