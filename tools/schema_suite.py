@@ -14,7 +14,8 @@ import tokenizers
 
 from specdec.chat.templates import ChatTemplates
 from specdec.errors import InvalidRequest
-from specdec.grammar.grammar import Grammar, Grammars
+from specdec.grammar.compiler import Grammars
+from specdec.grammar.grammar import Grammar
 from specdec.tokenizer.tokenizer import Tokenizer
 
 END = 256

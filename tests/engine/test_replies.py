@@ -16,8 +16,8 @@ import vocabularies
 from specdec import Engine, InvalidRequest
 from specdec.chat.templates import ChatTemplates
 from specdec.engine.replies import ReplyPlanner
+from specdec.grammar.compiler import Grammars
 from specdec.grammar.constraints import Vocabulary
-from specdec.grammar.grammar import Grammars
 from specdec.options import Options
 from specdec.tokenizer import TextStream, Tokenizer
 from specdec.tokenizer.spelling import Speller

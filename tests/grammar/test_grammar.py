@@ -10,7 +10,7 @@ import pytest
 
 import vocabularies
 from specdec.errors import InvalidRequest
-from specdec.grammar.grammar import Grammars
+from specdec.grammar.compiler import Grammars
 
 PADDED = 450
 ENDS = [vocabularies.EOS, 0]

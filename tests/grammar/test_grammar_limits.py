@@ -13,9 +13,10 @@ import pytest
 
 import vocabularies
 from specdec.errors import InvalidRequest, Overloaded
+from specdec.grammar import compiler as compiler_module
 from specdec.grammar import grammar as grammar_module
 from specdec.grammar import process as grammar_process
-from specdec.grammar.grammar import Grammars
+from specdec.grammar.compiler import Grammars
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the tests read /proc")
 
@@ -90,7 +91,7 @@ def wait_until(condition):
     ids=["references", "rules", "optional", "repeated"],
 )
 def test_a_costly_rule_is_refused_and_not_tried_again(compiler, calls, monkeypatch, rule):
-    monkeypatch.setattr(grammar_module, "COMPILE_SECONDS", 0.3)
+    monkeypatch.setattr(compiler_module, "COMPILE_SECONDS", 0.3)
     with pytest.raises(InvalidRequest, match="too costly to compile"):
         compiler.compile(**rule)
     calls.clear()
@@ -122,7 +123,7 @@ def test_slow_compiles_hold_few_threads_and_let_quick_ones_pass(monkeypatch):
 
     def try_compile(name, text, seconds):
         if text.startswith("slow"):
-            if seconds == grammar_module.QUICK_COMPILE_SECONDS:
+            if seconds == compiler_module.QUICK_COMPILE_SECONDS:
                 return None
             entered.release()
             assert done.wait(20)
@@ -216,7 +217,7 @@ def test_no_process_outlives_its_use():
         compiler.compile(regex=f"a{n}")
     assert follow(grammar, "a").allows(token("b"))  # though its grammar has left the cache
     grammar.close()
-    wait_until(lambda: len(children(pid)) == grammar_module._KEPT_GRAMMARS)
+    wait_until(lambda: len(children(pid)) == compiler_module._KEPT_GRAMMARS)
     compiler.close()
     assert pid not in children()
 

@@ -18,10 +18,10 @@ import pytest
 import vocabularies
 from schema_suite import END, allows, byte_tokenizer
 from specdec.errors import InvalidRequest
-from specdec.grammar import grammar as grammar_module
+from specdec.grammar import compiler as compiler_module
 from specdec.grammar import process as grammar_process
 from specdec.grammar import worker as grammar_worker
-from specdec.grammar.grammar import Grammars
+from specdec.grammar.compiler import Grammars
 from specdec.grammar.json_schema import MAX_INDENT, prepare_schema
 
 TOKENIZER = byte_tokenizer()
@@ -32,7 +32,7 @@ def compiler():
     """In this process, which is many times quicker for thousands of masks."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            grammar_module, "start_worker", lambda: grammar_process._InProcess(grammar_worker.Matcher())
+            compiler_module, "start_worker", lambda: grammar_process._InProcess(grammar_worker.Matcher())
         )
         yield Grammars(TOKENIZER, END + 1, [END])
 

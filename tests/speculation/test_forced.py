@@ -6,7 +6,7 @@ import pytest
 
 import vocabularies
 from scripted import Loop, ScriptedModel, reciting
-from specdec.grammar.grammar import Grammars
+from specdec.grammar.compiler import Grammars
 
 TOKENIZER = vocabularies.tokenizer()
 SIZE = 8000

@@ -13,8 +13,8 @@ from specdec.chat.parsers.tools import Tool, read_tools
 from specdec.chat.templates import ChatPrompt
 from specdec.core.sequence import Event
 from specdec.errors import InvalidRequest
+from specdec.grammar.compiler import Grammars
 from specdec.grammar.constraints import Either, Free, Rule, Switch, Vocabulary
-from specdec.grammar.grammar import Grammars
 from specdec.grammar.json_schema import name_keyword, prepare_schema
 from specdec.options import Options
 from specdec.results import Chunk, Result

@@ -13,8 +13,8 @@ from specdec.chat.templates import ChatPrompt
 from specdec.core.sequence import Event, Sequence
 from specdec.engine.replies import ReplyPlanner, with_parts
 from specdec.errors import ContextOverflow, InvalidRequest
+from specdec.grammar.compiler import Grammars
 from specdec.grammar.constraints import Vocabulary
-from specdec.grammar.grammar import Grammars
 from specdec.options import Options, Prompt, RequestOptions
 from specdec.results import Chunk, Result
 from specdec.sampling.sampler import Sampler
