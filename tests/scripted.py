@@ -13,7 +13,7 @@ from specdec.core.kv_cache_manager import CachePolicy, KVCacheManager
 from specdec.core.sequence import Sequence
 from specdec.engine.assembly import assemble
 from specdec.kv_cache import PUBLIC, SequenceInput
-from specdec.kv_cache.prefix_cache import DiskTier
+from specdec.kv_cache.matching import DiskTier
 from specdec.model import (
     ANY_LENGTH,
     STATE_AFTER,
@@ -312,11 +312,12 @@ class Loop:
     def step(self):
         loop.step(self.round)
 
-    def submit(self, prompt, *, rng=None, rule=None, **options):
+    def submit(self, prompt, *, rng=None, rule=None, boundaries=(), **options):
         request = Request()
         sampler = Sampler(Options(**options), prompt, self.target.vocab_size, rule, rng, self.end_tokens)
+        context = self.target.context_length
         request.sequence = Sequence(
-            prompt, sampler, Letters(), self.end_tokens, self.target.context_length, request, self.clock()
+            prompt, sampler, Letters(), self.end_tokens, context, request, self.clock(), boundaries
         )
         self.scheduler.submit(request.sequence)
         return request

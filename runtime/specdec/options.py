@@ -143,6 +143,9 @@ class Options:
         "Share cached prefixes and earlier answers only within this key.",
         server_field="prompt_cache_key",
     )
+    anonymous: bool = option(
+        False, "Strangers may share this cache key: reuse only whole messages, and no earlier answer."
+    )
     group: str | None = option(None, "Requests with the same name share one group's part of the engine.")
     predicted: "Prediction | None" = None
     """`prediction` in the target's tokens. Request validation fills it in."""
@@ -237,4 +240,5 @@ class RequestOptions(TypedDict, total=False):
     continue_final_message: bool | None
     template_args: Mapping[str, Any] | None
     cache_key: str | None
+    anonymous: bool | None
     group: str | None

@@ -18,7 +18,7 @@ from backend.support import all_logits, expected_logits, load
 from specdec.bundle.pack import pack
 from specdec.kv_cache import BlockTable, DiskCache, ModelCache, SequenceInput
 from specdec.kv_cache.block_pool import BlockPool
-from specdec.kv_cache.prefix_cache import DiskTier
+from specdec.kv_cache.matching import DiskTier
 from specdec.model import blocks_for
 
 CONTEXT = 256

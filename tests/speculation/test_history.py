@@ -17,16 +17,24 @@ def new_loop(**settings):
     return Loop(ScriptedModel(reciting(TEXT, 128), 128, top=2), **settings)
 
 
-def drafted(loop, **options):
-    result = loop.generate(TEXT[:2], max_tokens=100, **options)
+def drafted(loop, cache_key="a", **options):
+    result = loop.generate(TEXT[:2], max_tokens=100, cache_key=cache_key, **options)
     assert result.token_ids == TEXT[2:102]
     return result.stats.drafted
 
 
 def test_an_answer_serves_only_its_own_key():
-    loop, keys = new_loop(), ["a", "b", None, "", "\ud800"]
-    assert [drafted(loop, cache_key=key) for key in keys] == [0] * 5
+    loop, keys = new_loop(), ["a", "b", "\ud800"]
+    assert [drafted(loop, cache_key=key) for key in keys] == [0] * 3
     assert all(drafted(loop, cache_key=key) > 80 for key in keys)
+
+
+@pytest.mark.parametrize("caller", [{"cache_key": None}, {"cache_key": ""}, {"anonymous": True}])
+def test_a_request_that_names_no_caller_neither_leaves_an_answer_nor_finds_one(caller):
+    loop = new_loop()
+    assert [drafted(loop, **caller), drafted(loop, **caller), drafted(loop), drafted(loop, **caller)] == [
+        0
+    ] * 4
 
 
 def test_nothing_is_kept_without_the_prefix_cache():
@@ -41,10 +49,10 @@ def test_an_answer_without_lookup_is_not_kept():
 
 def test_a_running_request_finds_an_answer_that_ends_meanwhile():
     loop = new_loop()
-    loop.submit(TEXT[:2], max_tokens=100)
+    loop.submit(TEXT[:2], max_tokens=100, cache_key="a")
     for _ in range(70):
         loop.step()
-    late = loop.submit(TEXT[:2], max_tokens=120)  # it also runs past the other's end
+    late = loop.submit(TEXT[:2], max_tokens=120, cache_key="a")  # it also runs past the other's end
     loop.drain()
     stats = late.outcome.stats
     assert late.outcome.token_ids == TEXT[2:122] and stats.accepted == stats.drafted > 55
@@ -53,8 +61,8 @@ def test_a_running_request_finds_an_answer_that_ends_meanwhile():
 def test_no_draft_runs_from_one_answer_into_the_next():
     loop = new_loop()
     for start in (2, 60):
-        loop.generate(TEXT[:start], max_tokens=20)
-    stats = loop.generate(TEXT[:2], max_tokens=40).stats
+        loop.generate(TEXT[:start], max_tokens=20, cache_key="a")
+    stats = loop.generate(TEXT[:2], max_tokens=40, cache_key="a").stats
     assert stats.accepted == stats.drafted > 10
 
 

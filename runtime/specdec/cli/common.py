@@ -13,9 +13,11 @@ if TYPE_CHECKING:
 PREFIX_CACHE_OPTIONS = tuple(name for name in ENGINE_FLAGS if name.startswith("prefix_cache"))
 """Commands that measure the engine have no flags for these, since a cached prefix would skew the result."""
 
-# Only a server has a queue. `choice` and `group` relate several requests. Logprobs need JSON output.
+# Only a server has a queue and strangers. `choice` and `group` relate several requests. Logprobs need JSON.
 engine_options = gather("load", ENGINE_FLAGS, without=("max_queue",))
-request_options = gather("request", REQUEST_FLAGS, without=("choice", "group", "logprobs", "prompt_logprobs"))
+request_options = gather(
+    "request", REQUEST_FLAGS, without=("anonymous", "choice", "group", "logprobs", "prompt_logprobs")
+)
 
 
 def find_bundle(name: str, load: dict[str, Any]) -> str:

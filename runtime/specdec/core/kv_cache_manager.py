@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from specdec.core.sequence import Sequence, State
-from specdec.kv_cache import BlockTable, ModelCache, common_prefix
+from specdec.kv_cache import Anonymous, BlockTable, ModelCache, common_prefix
 from specdec.kv_cache.block_pool import PUBLIC, Block
-from specdec.kv_cache.prefix_cache import MIN_REUSED, DiskTier
+from specdec.kv_cache.matching import DiskTier
+from specdec.kv_cache.prefix_cache import MIN_REUSED
 from specdec.model import Model, blocks_for, not_a_number
 from specdec.options import MAX_DRAFT_TOKENS
 
@@ -64,7 +65,9 @@ class KVCacheManager:
         """Start a sequence from the longest cached prefix of its tokens. False if there is no room for it."""
         if len(self._tables) == self.target.model.slots or (self._tables and not self._fits(sequence)):
             return False
-        table = self.target.open(sequence.owner, sequence.reusable_tokens, in_steps=True)
+        table = self.target.open(
+            sequence.owner, sequence.reusable_tokens, in_steps=True, boundaries=sequence.boundaries
+        )
         self._tables[sequence] = table
         if len(self._tables) > 1 and self.available_blocks < 0:  # it could use less of a shared prefix
             self.target.close(self._tables.pop(sequence), len(table.tokens))
@@ -170,9 +173,9 @@ class KVCacheManager:
         """Find the running prefill that will compute the most of this sequence's tokens."""
         if not self.target.keeps_prefixes:
             return
-        wanted = sequence.reusable_tokens[:-1]
+        wanted = sequence.reusable_tokens
         shared = {
-            other: common_prefix(other.tokens, wanted)
+            other: min(_reusable_length(other, wanted), len(wanted) - 1)
             for other in self._tables
             if other.state is State.PREFILLING and other.owner in (sequence.owner, PUBLIC)
         }
@@ -188,3 +191,11 @@ class KVCacheManager:
             gained = length - sequence.num_computed_tokens
             sequence.stats.cached_tokens = max(0, sequence.stats.cached_tokens + gained)
         sequence.num_computed_tokens = length
+
+
+def _reusable_length(leader: Sequence, tokens: list[int]) -> int:
+    """How many of these tokens could be reused of the leader's. A wait for more would show what it reads."""
+    length = common_prefix(leader.tokens, tokens)
+    if not isinstance(leader.owner, Anonymous):
+        return length
+    return max((boundary for boundary in leader.boundaries if boundary <= length), default=0)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from specdec.errors import ProviderError, SpecdecError
-from specdec.kv_cache import Owner
+from specdec.kv_cache import Anonymous, Owner
 from specdec.results import Chunk, Result, Stats, TokenLogprobs
 from specdec.sampling.sampler import Sampler
 
@@ -46,6 +46,7 @@ class Sequence:
         context_length: int,
         listener: Callable[[Event], None],
         arrival: float,
+        message_boundaries: Iterable[int] = (),
     ) -> None:
         self.tokens = list(prompt)
         """The prompt and what has been committed."""
@@ -54,8 +55,11 @@ class Sequence:
         self.state = State.WAITING
         self.sampler = sampler
         self.options = sampler.options
-        self.owner: Owner = self.options.cache_key
+        key = self.options.cache_key
+        self.owner: Owner = Anonymous(key) if self.options.anonymous else key
         """Whose cached blocks it may use, beside the public ones, and whose its own become."""
+        self.boundaries = [*message_boundaries, len(self.tokens)] if self.options.anonymous else []
+        """If it is anonymous: the only lengths up to which others may reuse its prompt."""
         self.pins_prompt = False
         """Its prompt stays in the cache after it has ended."""
         self.end_tokens = () if self.options.ignore_eos else end_tokens

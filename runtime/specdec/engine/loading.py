@@ -14,7 +14,7 @@ from specdec.core.kv_cache_manager import CachePolicy
 from specdec.engine.sizing import footprint, size_caches
 from specdec.errors import BundleError, InvalidRequest
 from specdec.kv_cache import DiskCache
-from specdec.kv_cache.prefix_cache import DiskTier
+from specdec.kv_cache.matching import DiskTier
 from specdec.model import Head, Model
 from specdec.settings import EngineSettings
 

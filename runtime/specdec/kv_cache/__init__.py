@@ -2,7 +2,9 @@
 
 block_pool      blocks: their users, their hashes, and which free one is reused next
 block_table     one sequence's blocks
-prefix_cache    finds a text's cached blocks, and publishes those that a sequence has computed
+matching        finds a text's cached blocks
+boundaries      the only lengths at which anonymous callers may reuse a text
+prefix_cache    gives those blocks to a sequence, and publishes those that it has computed
 model_cache     runs the model's passes over the tables
 batch           from the sequences' inputs to the arrays of a pass
 snapshots       a hybrid's recurrent states, which hang on blocks
@@ -13,7 +15,7 @@ The backend holds the memory. core/kv_cache_manager.py decides which sequences g
 """
 
 from specdec.kv_cache.batch import SequenceInput
-from specdec.kv_cache.block_pool import PUBLIC, Owner, common_prefix
+from specdec.kv_cache.block_pool import PUBLIC, Anonymous, Owner, common_prefix
 from specdec.kv_cache.block_table import BlockTable
 from specdec.kv_cache.disk import DiskCache
 from specdec.kv_cache.model_cache import ModelCache
@@ -21,6 +23,7 @@ from specdec.kv_cache.scorer import Scorer
 
 __all__ = [
     "PUBLIC",
+    "Anonymous",
     "BlockTable",
     "DiskCache",
     "ModelCache",

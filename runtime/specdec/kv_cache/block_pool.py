@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Final
+from typing import Final, NamedTuple
 
 from specdec.model import SCRATCH_BLOCK
 
@@ -17,9 +17,15 @@ class _Everyone(enum.Enum):
     PUBLIC = enum.auto()
 
 
+class Anonymous(NamedTuple):
+    """The callers of one `cache_key` who cannot be told apart. boundaries.py says what they share."""
+
+    cache_key: str | None
+
+
 PUBLIC: Final = _Everyone.PUBLIC
 """The owner of a prefix that the operator has given to all callers. No `cache_key` can equal it."""
-Owner = str | None | _Everyone
+Owner = str | None | Anonymous | _Everyone
 """Whose text a block holds: a request's `cache_key`. A block is found only by its owner."""
 ROOT = b""
 """The hash that comes before a text's first block."""
@@ -47,6 +53,8 @@ class Block:
     """Only a full block has one."""
     snapshots: dict[int, range] = field(default_factory=dict)
     """For a hybrid: the place of each state that hangs on it, and the lengths that this can resume at."""
+    boundaries: set[int] = field(default_factory=set)
+    """For an anonymous owner: the numbers of its tokens after which a message, prompt or answer ended."""
 
     def serves(self, owner: Owner) -> bool:
         """A public block that only callers' own pins still hold serves those callers alone."""
@@ -115,6 +123,7 @@ class BlockPool:
     def forget(self, block: Block) -> None:
         """Nobody can find the block from now on. Its users keep it."""
         self._unlist(block)
+        block.boundaries.clear()
         if block in self._idle:
             del self._idle[block]
             self._discard(block)
@@ -123,9 +132,13 @@ class BlockPool:
         public = self._by_hash.get((PUBLIC, hash))
         return public if public and public.serves(owner) else self._by_hash.get((owner, hash))
 
+    def children(self, owner: Owner, parent: bytes) -> list[Block]:
+        """The owner's blocks that follow `parent`, in the order of their tokens."""
+        return self._by_parent.get((owner, parent), [])
+
     def neighbours(self, owner: Owner, parent: bytes, tokens: list[int]) -> list[Block]:
         """Of the owner's blocks that follow `parent`, those that could share the most with `tokens`."""
-        siblings = self._by_parent.get((owner, parent), [])
+        siblings = self.children(owner, parent)
         index = bisect.bisect_left(siblings, tokens, key=_TOKENS)
         return siblings[max(0, index - 1) : index + 2]
 

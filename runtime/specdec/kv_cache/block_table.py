@@ -1,6 +1,7 @@
 """One sequence's part of one model's cache."""
 
 from array import array
+from collections.abc import Iterable
 
 from specdec.kv_cache.block_pool import ROOT, Block, BlockPool, Owner
 
@@ -8,9 +9,11 @@ from specdec.kv_cache.block_pool import ROOT, Block, BlockPool, Owner
 class BlockTable:
     """Position p of the sequence lies in `blocks[p // block_size]`."""
 
-    def __init__(self, pool: BlockPool, slot: int, owner: Owner) -> None:
+    def __init__(self, pool: BlockPool, slot: int, owner: Owner, boundaries: Iterable[int] = ()) -> None:
         self.slot = slot
         self.owner = owner
+        self.boundaries = sorted({length for length in boundaries if length > 0})
+        """For an anonymous owner: the lengths at which a message ends, and lastly the prompt."""
         self.tokens: list[int] = []
         """What the blocks hold, draft tokens included. This is the only record of the cached length."""
         self.blocks: list[Block] = []

@@ -1,13 +1,14 @@
 """One model's cache. Every pass of the model goes through here, so the tables always say what it holds."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from specdec.kv_cache.batch import SequenceInput, make_batch
 from specdec.kv_cache.block_pool import PUBLIC, Block, BlockPool, Owner
 from specdec.kv_cache.block_table import BlockTable
-from specdec.kv_cache.prefix_cache import DiskTier, PrefixCache
+from specdec.kv_cache.matching import DiskTier, PrefixMatcher
+from specdec.kv_cache.prefix_cache import PrefixCache
 from specdec.kv_cache.snapshots import Snapshots
 from specdec.model import STATE_AFTER, STATE_BEFORE, Model, PendingScores, Scores, blocks_for
 
@@ -34,18 +35,21 @@ class ModelCache:
         self.pool = BlockPool(model.storage.num_blocks, model.storage.discard, retained)
         states = model.recurrent_states
         self._snapshots = Snapshots(states, model.slots, self.block_size) if states else None
-        self._prefixes = PrefixCache(self.pool, model.storage, self._snapshots, disk)
+        self._matcher = PrefixMatcher(self.pool, self.block_size, disk)
+        self._prefixes = PrefixCache(self.pool, model.storage, self._matcher, self._snapshots, disk)
 
     def cached_blocks(self, owner: Owner, tokens: list[int]) -> list[Block]:
         """The blocks in memory that hold a start of these tokens. The last may hold other tokens too."""
-        hits = self._prefixes.match(owner, tokens) if self.keeps_prefixes else []
+        hits = self._matcher.match(owner, tokens) if self.keeps_prefixes else []
         return [hit.block for hit in hits if hit.block]
 
-    def open(self, owner: Owner, tokens: list[int], in_steps: bool = False) -> BlockTable:
+    def open(
+        self, owner: Owner, tokens: list[int], in_steps: bool = False, boundaries: Iterable[int] = ()
+    ) -> BlockTable:
         """Start a text in a free slot, with the longest prefix of it that is cached. Never its last token."""
         free = [slot for slot in range(self.model.slots) if slot not in self.tables]
         slot = self.model.storage.choose_slot(free, [block.id for block in self.cached_blocks(owner, tokens)])
-        table = self.tables[slot] = BlockTable(self.pool, slot, owner)
+        table = self.tables[slot] = BlockTable(self.pool, slot, owner, boundaries)
         try:
             self.reuse(table, tokens, in_steps)
         except BaseException:
@@ -134,6 +138,8 @@ class ModelCache:
         if self.keeps_prefixes and not table.has_nan:
             if self._snapshots:
                 self._snapshots.take(table, length)
+            if table.boundaries and length > table.boundaries[-1]:  # the end of the answer
+                table.boundaries.append(length)
             self._prefixes.publish(table, length, partial=True)
             pinned = table.blocks[: blocks_for(length, self.block_size)] if pin else []
         for block in pinned:

@@ -1,12 +1,12 @@
-"""Prefix caching: a text's blocks are found by their hashes, in memory or on disk, and so computed once."""
+"""Prefix caching: a sequence takes over the blocks that are cached of its text, and publishes its own."""
 
 import time
 from itertools import islice
-from typing import NamedTuple
 
-from specdec.kv_cache.block_pool import PUBLIC, ROOT, Block, BlockPool, Owner, block_hash, common_prefix
+from specdec.kv_cache.block_pool import Block, BlockPool, block_hash
 from specdec.kv_cache.block_table import BlockTable
-from specdec.kv_cache.disk import DiskCache
+from specdec.kv_cache.boundaries import record_boundaries
+from specdec.kv_cache.matching import DiskTier, Hit, PrefixMatcher
 from specdec.kv_cache.snapshots import Snapshots
 from specdec.model import BlockStorage, blocks_for
 
@@ -21,69 +21,22 @@ _STATE_HEADER = 4  # bytes before a saved state: how many tokens it has taken in
 _EARLIER_PER_BLOCK = 1000  # nanoseconds, so that the disk evicts a text from its end
 
 
-class Hit(NamedTuple):
-    """A cached block that holds the next tokens of a text."""
-
-    block: Block | None
-    """None if it is only on disk."""
-    end: int
-    """The length of the text that is known with it."""
-    hash: bytes | None
-    """None if only the first tokens of the block match."""
-
-
-class DiskTier(NamedTuple):
-    cache: DiskCache
-    model_key: str
-    """Stands for all that a block's bytes depend on beside the text: weights, type, layout and rounding."""
-
-
 class PrefixCache:
     def __init__(
-        self, pool: BlockPool, storage: BlockStorage, snapshots: Snapshots | None, disk: DiskTier | None
+        self,
+        pool: BlockPool,
+        storage: BlockStorage,
+        matcher: PrefixMatcher,
+        snapshots: Snapshots | None,
+        disk: DiskTier | None,
     ) -> None:
         self._pool = pool
         self._storage = storage
         self._block_size = storage.block_size
+        self._matcher = matcher
         self._snapshots = snapshots
         self._disk = disk
         self._saving_since: dict[int, int] = {}  # by slot: the time of last use that its files get
-
-    def match(
-        self,
-        owner: Owner,
-        tokens: list[int],
-        first: int = 0,
-        parent: bytes = ROOT,
-        most_loaded: int | None = None,
-    ) -> list[Hit]:
-        """The cached blocks of a text, from index `first` on. Its last token is left out, to be scored.
-
-        The match ends early once `most_loaded` of its blocks are only on disk.
-        """
-        size = self._block_size
-        on_disk = 0
-        hits: list[Hit] = []
-        for start in range(first * size, len(tokens) - 1, size):
-            wanted = tokens[start : min(start + size, len(tokens) - 1)]
-            if len(wanted) == size:
-                hash = block_hash(parent, wanted)
-                block = self._pool.find(owner, hash)
-                if block or self._on_disk(owner, hash, "block"):
-                    hits.append(Hit(block, start + size, hash))
-                    parent = hash
-                    on_disk += block is None
-                    if on_disk == most_loaded:
-                        break
-                    continue
-            candidates = self._pool.neighbours(owner, parent, wanted)
-            candidates += [b for b in self._pool.neighbours(PUBLIC, parent, wanted) if b.serves(owner)]
-            shared = {block: common_prefix(block.tokens, wanted) for block in candidates}
-            best = max(shared, key=lambda block: (shared[block], bool(block.snapshots)), default=None)
-            if best and shared[best]:
-                hits.append(Hit(best, start + shared[best], None))
-            break
-        return hits
 
     def reuse(self, table: BlockTable, tokens: list[int], in_steps: bool) -> None:
         """Lengthen a table, which holds the start of `tokens`, by as much of them as is cached."""
@@ -93,7 +46,9 @@ class PrefixCache:
         most_loaded = (
             blocks_for(LOADED_AT_ONCE, self._block_size) if in_steps and not self._snapshots else None
         )
-        found = self.match(table.owner, tokens, first, table.hashes[-1], most_loaded)
+        found = self._matcher.match(
+            table.owner, tokens, first, table.hashes[-1], most_loaded, table.boundaries
+        )
         hits = self._reachable(table, first, found)
         matched = hits[-1].end if hits else 0
         length = self._resume_point(table, first, hits) if self._snapshots else matched
@@ -130,6 +85,7 @@ class PrefixCache:
         index = length // size
         if partial and length % size > len(table.blocks[index].tokens if length % size else ()):
             self._publish_partial(table, index, table.tokens[index * size : length])
+        record_boundaries(table, length, size)
 
     def withdraw(self, table: BlockTable) -> None:
         """Nobody is to find the blocks that this table has computed."""
@@ -138,7 +94,7 @@ class PrefixCache:
                 continue
             if self._disk and block.hash:
                 for kind in ("block", "state"):
-                    self._disk.cache.remove(self._name(table.owner, block.hash, kind))
+                    self._disk.cache.remove(self._disk.name(table.owner, block.hash, kind))
             self._pool.forget(block)
 
     def leave(self, table: BlockTable) -> None:
@@ -153,6 +109,8 @@ class PrefixCache:
         missing = (i for i in range(len(table.hashes) - 1) if disk.wants(self._name_at(table, i, "block")))
         for index in islice(missing, 0 if table.has_nan else _MOST_SAVED_LATE):
             self._save(table, index)
+        if not table.has_nan:
+            self._save_boundaries(table)
         del self._saving_since[table.slot]
 
     def copy_on_write(self, table: BlockTable, length: int) -> bool:
@@ -178,7 +136,7 @@ class PrefixCache:
         spare = self._pool.num_free + len(table.blocks) - first
         for index, hit in enumerate(hits, first):
             if hit.block and not self._storage.reachable(table.slot, index, hit.block.id):
-                if not (hit.hash and self._on_disk(table.owner, hit.hash, "block")):
+                if not (hit.hash and self._matcher.on_disk(table.owner, hit.hash, "block")):
                     break
                 hit = hit._replace(block=None)
             spare -= hit.block is None or not hit.block.users
@@ -193,7 +151,7 @@ class PrefixCache:
         blocks: list[Block | None] = [*[None] * first, *(hit.block for hit in hits)]
         in_memory = self._snapshots.resume_point(blocks, hits[-1].end if hits else 0)
         for _, end, hash in reversed(hits):
-            if end > in_memory and hash and self._on_disk(table.owner, hash, "state"):
+            if end > in_memory and hash and self._matcher.on_disk(table.owner, hash, "state"):
                 return end
         return in_memory
 
@@ -228,7 +186,7 @@ class PrefixCache:
 
     def _load(self, table: BlockTable, index: int, hit: Hit, tokens: list[int]) -> bool:
         assert self._disk and hit.hash
-        data = self._disk.cache.read(self._name(table.owner, hit.hash, "block"))
+        data = self._disk.cache.read(self._disk.name(table.owner, hit.hash, "block"))
         if data is None:
             return False
         block = self._pool.allocate()
@@ -246,7 +204,7 @@ class PrefixCache:
         table.resumable = range(0)
         point = self._snapshots.resume_point(table.blocks, length)
         if self._disk and point < length and not length % self._block_size:
-            name = self._name(table.owner, table.hashes[length // self._block_size], "state")
+            name = self._disk.name(table.owner, table.hashes[length // self._block_size], "state")
             if (data := self._disk.cache.read(name)) is not None:
                 self._snapshots.states.write(table.slot, data[_STATE_HEADER:])
                 table.resumable = range(int.from_bytes(data[:_STATE_HEADER]), length + 1)
@@ -272,6 +230,21 @@ class PrefixCache:
                 disk.write(name, memoryview(state), used)
                 break
 
+    def _save_boundaries(self, table: BlockTable) -> None:
+        """Each is a file that holds nothing. It looks older than the blocks before it, and so goes first."""
+        assert self._disk
+        disk, size = self._disk.cache, self._block_size
+        times = {}
+        for boundary in table.boundaries:
+            index = (boundary - 1) // size
+            if size <= boundary <= len(table.tokens) and index < len(table.hashes):
+                tokens = table.tokens[index * size : boundary]
+                name = self._disk.name(table.owner, block_hash(table.hashes[index], tokens), "boundary")
+                times[name] = self._saving_since[table.slot] - (index + 1) * _EARLIER_PER_BLOCK
+                if disk.wants(name):
+                    disk.write(name, memoryview(b""), times[name])
+        disk.touch(times)
+
     def _touch(self, table: BlockTable) -> int:
         """Returns the time that it gave the first block."""
         assert self._disk
@@ -289,8 +262,10 @@ class PrefixCache:
         duplicate = table.blocks[index]
         if duplicate is original:
             return
-        if self._snapshots and original.owner == table.owner:
-            self._snapshots.inherit(duplicate, original, (index + 1) * self._block_size)
+        if original.owner == table.owner:
+            original.boundaries |= duplicate.boundaries
+            if self._snapshots:
+                self._snapshots.inherit(duplicate, original, (index + 1) * self._block_size)
         self._pool.acquire(original)
         self._storage.merge(table.slot, index, original.id)
         self._pool.forget(duplicate)
@@ -303,16 +278,11 @@ class PrefixCache:
             if not other.users and other.tokens == tokens[: len(other.tokens)]:
                 if self._snapshots:
                     self._snapshots.inherit(other, block, index * self._block_size + len(other.tokens))
+                block.boundaries |= other.boundaries
                 self._pool.forget(other)
         self._pool.publish(block, table.owner, parent, tokens, None)
 
-    def _on_disk(self, owner: Owner, hash: bytes, kind: str) -> bool:
-        return self._disk is not None and self._disk.cache.has(self._name(owner, hash, kind))
-
     def _name_at(self, table: BlockTable, index: int, kind: str) -> str:
         """A public block has one file, which every caller's use keeps fresh."""
-        return self._name(table.blocks[index].owner, table.hashes[index + 1], kind)
-
-    def _name(self, owner: Owner, hash: bytes, kind: str) -> str:
         assert self._disk
-        return DiskCache.name(self._disk.model_key, owner, hash, kind)
+        return self._disk.name(table.blocks[index].owner, table.hashes[index + 1], kind)

@@ -70,10 +70,11 @@ class DraftModelDrafter(ModelBasedDrafter):
     def skim(self, sequence: Sequence, drafted: list[DraftToken]) -> None:
         state = self._state(sequence)
         skim(state.text, state.agreed)
+        state.table.boundaries = []  # they would now lie inside messages
 
     def _state(self, sequence: Sequence) -> _State:
         if sequence not in self._states:
-            table = self.cache.open(sequence.owner, sequence.tokens)
+            table = self.cache.open(sequence.owner, sequence.tokens, boundaries=sequence.boundaries)
             self._states[sequence] = _State(table, list(sequence.tokens), len(table.tokens))
         return self._states[sequence]
 

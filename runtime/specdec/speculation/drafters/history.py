@@ -1,8 +1,9 @@
-"""Earlier answers, indexed for prompt lookup. Each `cache_key` has its own."""
+"""Earlier answers, indexed for prompt lookup. Each `cache_key` has its own; a request with none has none."""
 
 import hashlib
 from collections import OrderedDict
 
+from specdec.options import Options
 from specdec.speculation.drafters.suffixes import SuffixIndex
 
 START = -1
@@ -16,9 +17,14 @@ MAX_ANSWER_TOKENS = 4096
 """Only so much of an answer is kept, since other requests wait while it is indexed."""
 
 
-def tenant_of(cache_key: str | None) -> bytes:
-    """A short name for a key, which may be megabytes long. Requests with no key are one tenant."""
-    return b"" if cache_key is None else hashlib.sha256(cache_key.encode(errors="surrogatepass")).digest()
+def tenant_of(options: Options) -> bytes | None:
+    """A short name for a request's key, which may be megabytes long. None if the request names no caller.
+
+    A draft shows in the trace, the counts and the timing, so it must never come from a stranger's answer.
+    """
+    if not options.cache_key or options.anonymous:
+        return None
+    return hashlib.sha256(options.cache_key.encode(errors="surrogatepass")).digest()
 
 
 class History:

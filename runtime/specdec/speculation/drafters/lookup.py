@@ -21,7 +21,7 @@ _EARLIER_PRIORS = (0.05, 0.2, 0.35, 0.5, 0.65, 0.8, 0.88, 0.94)
 
 @dataclass(slots=True)
 class _State:
-    tenant: bytes
+    tenant: bytes | None
     own: SuffixIndex = field(default_factory=SuffixIndex)
     earlier: tuple[SuffixIndex, ...] = ()
     matches: list[Match] = field(default_factory=list)
@@ -34,7 +34,7 @@ class _State:
 class LookupDrafter(Drafter):
     """Drafts by prompt lookup (n-gram matching), with no model.
 
-    With a `history`, requests that have the same `cache_key` also draw on each other's finished answers.
+    With a `history`, requests that give the same `cache_key` also draw on each other's finished answers.
     """
 
     def __init__(self, history: History | None = None) -> None:
@@ -46,18 +46,18 @@ class LookupDrafter(Drafter):
 
     def release(self, sequence: Sequence) -> None:
         state = self._states.pop(sequence, None)
-        if state and self._history and sequence.finish_reason not in (None, "error"):
+        if state and state.tenant and self._history and sequence.finish_reason not in (None, "error"):
             self._history.add(state.tenant, sequence.tokens[sequence.prompt_length :])
 
     def _catch_up(self, sequence: Sequence) -> _State:
         state = self._states.get(sequence)
         if state is None:
             # The index is built only now, so that it does not delay the first token.
-            state = self._states[sequence] = _State(tenant_of(sequence.options.cache_key))
+            state = self._states[sequence] = _State(tenant_of(sequence.options))
         tokens = sequence.tokens[state.own.size :]
         for token in tokens:
             state.own.append(token)
-        earlier = self._history.indexes(state.tenant) if self._history else state.earlier
+        earlier = self._history.indexes(state.tenant) if self._history and state.tenant else state.earlier
         if tokens or earlier is not state.earlier:
             state.draft_matches = []
         if earlier is not state.earlier:

@@ -171,7 +171,9 @@ class RetokenizedDrafter(ModelBasedDrafter):
     def _read(self, sequence: Sequence, state: _State) -> int:
         """Return how many ids are cached, short of the last ones, whose logits are needed."""
         if state.table is None:
-            state.table = self.cache.open(sequence.owner, state.ids)
+            # In the draft model's ids, only the end of the text is known to be the end of a message.
+            boundaries = [state.settled_ids] if sequence.boundaries else []
+            state.table = self.cache.open(sequence.owner, state.ids, boundaries=boundaries)
         held = state.table.tokens
         read = common_prefix(held, state.ids, min(state.agreed, state.settled_ids, len(held)))
         state.agreed = min(read, state.settled_ids)
