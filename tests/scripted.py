@@ -3,6 +3,7 @@
 import functools
 import pickle
 import time
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -359,6 +360,9 @@ class NoRepeats:
     def mask(self):
         return np.array([self.allows(token) for token in range(self.vocab_size)])
 
+    def is_ready(self, patience):
+        return True
+
     def forced(self):
         return 1 if self.tokens[-1:] == [0] else None
 
@@ -372,6 +376,26 @@ class NoRepeats:
 
     def close(self):
         self.tokens = None
+
+
+class LateMasks(NoRepeats):
+    """The mask after one of `slow_tokens` is ready only when it has been asked for `delay` times before."""
+
+    def __init__(self, vocab_size, slow_tokens=(1, 2), delay=2):
+        super().__init__(vocab_size)
+        self.slow_tokens, self.delay, self.asked, self.forced_waits = slow_tokens, delay, Counter(), 0
+
+    def is_ready(self, patience):
+        self.asked[tuple(self.tokens)] += 1
+        return self._has_come()
+
+    def mask(self):
+        self.forced_waits += not self._has_come()
+        return super().mask()
+
+    def _has_come(self):
+        is_slow = self.tokens and self.tokens[-1] in self.slow_tokens
+        return not is_slow or self.asked[tuple(self.tokens)] > self.delay
 
 
 def reference_distribution(logits, prompt, generated, options, rule=False):

@@ -7,7 +7,16 @@ from functools import partial
 import numpy as np
 import pytest
 
-from scripted import Loop, NoRepeats, ScriptedHead, ScriptedModel, near, random_logits, reference_distribution
+from scripted import (
+    LateMasks,
+    Loop,
+    NoRepeats,
+    ScriptedHead,
+    ScriptedModel,
+    near,
+    random_logits,
+    reference_distribution,
+)
 from specdec.sampling import acceptance
 from specdec.speculation.planner import Planner
 from specdec.speculation.proposer import PlannedProposer
@@ -60,7 +69,8 @@ def enumerate_loop(
         loop = Loop(target, draft, end_tokens=end_tokens, beside=beside, warm=False)
         loop.planner.target_cost.observe(1, 1, 0, 1.25)
         loop.planner.target_cost.observe(8, 1, 0, 3.0)
-        grammar = NoRepeats(VOCAB) if rule else None
+        grammar = (LateMasks if rule == "late" else NoRepeats)(VOCAB) if rule else None
+        loop.scheduler.masks._is_alone = lambda: rule != "late"
         result = loop.generate(PROMPT, rng=rng, rule=grammar, max_tokens=length, **options)
         outputs[tuple(result.token_ids)] += rng.weight
         stats.append(result.stats)
@@ -116,6 +126,11 @@ def test_whole_outputs_have_the_targets_distribution(speculation, sampling):
 @pytest.mark.parametrize("speculation", ["both", "planner"])
 def test_with_an_end_token_a_grammar_or_reduced_outputs(speculation, setup):
     assert largest_error(SPECULATION[speculation] | {"temperature": 1.0, "top_p": 0.9}, **setup)[0] < 1e-9
+
+
+@pytest.mark.parametrize("speculation", ["both", "planner"])
+def test_with_masks_whose_lateness_depends_on_the_drawn_tokens(speculation):
+    assert largest_error(SPECULATION[speculation] | {"temperature": 1.0}, length=5, rule="late")[0] < 1e-9
 
 
 @pytest.mark.parametrize("block", [0, 3], ids=["steps", "blocks"])

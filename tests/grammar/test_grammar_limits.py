@@ -14,7 +14,7 @@ import pytest
 import vocabularies
 from specdec.errors import InvalidRequest, Overloaded
 from specdec.grammar import compiler as compiler_module
-from specdec.grammar import grammar as grammar_module
+from specdec.grammar import cursor as cursor_module
 from specdec.grammar import process as grammar_process
 from specdec.grammar.compiler import Grammars
 
@@ -144,7 +144,7 @@ def test_slow_compiles_hold_few_threads_and_let_quick_ones_pass(monkeypatch):
 @pytest.mark.parametrize("checkpoint_seconds", [0, 0.1])
 @pytest.mark.parametrize("trap", TRAPS)
 def test_a_rewind_undoes_a_draft_token_that_failed(compiler, monkeypatch, trap, checkpoint_seconds):
-    monkeypatch.setattr(grammar_module, "_CHECKPOINT_SECONDS", checkpoint_seconds)
+    monkeypatch.setattr(cursor_module, "_CHECKPOINT_SECONDS", checkpoint_seconds)
     grammar = follow(compiler.compile(grammar=TRAPS[trap]), "135b")
     for step in (grammar.mask, grammar.forced, lambda: grammar.allows(token("b"))):
         with pytest.raises(InvalidRequest, match="The grammar"):
@@ -169,7 +169,7 @@ def test_a_rewind_undoes_a_token_that_was_not_allowed(compiler):
 
 
 def test_a_failed_worker_is_replaced_from_its_checkpoint(compiler, calls, monkeypatch):
-    monkeypatch.setattr(grammar_module, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(cursor_module, "_CHECKPOINT_SECONDS", 0)
     grammar = follow(compiler.compile(grammar=TRAPS["dead-end"]), "13579b")
     with pytest.raises(InvalidRequest):
         grammar.mask()

@@ -2,9 +2,8 @@
 
 import math
 
-from specdec.core.draft import Choice, Draft, Outcome
-from specdec.core.sequence import Sequence
-from specdec.errors import SpecdecError
+from specdec.core.draft import Batch, Choice, Draft, Outcome
+from specdec.core.sequence import Sequence, for_caller
 from specdec.kv_cache import SequenceInput
 from specdec.model import Alternative, Model, Scores, not_a_number
 from specdec.sampling.draft_token import DraftToken
@@ -12,7 +11,11 @@ from specdec.sampling.sampler import logprobs
 
 
 def accept(
-    target: Model, inputs: dict[Sequence, SequenceInput], drafts: dict[Sequence, Draft], scores: Scores
+    target: Model,
+    batch: Batch,
+    inputs: dict[Sequence, SequenceInput],
+    drafts: dict[Sequence, Draft],
+    scores: Scores,
 ) -> list[Outcome]:
     outcomes = []
     first = 0  # where the next input's scores begin
@@ -22,11 +25,11 @@ def accept(
             if sequence.scoring:
                 _score_prompt(target, scores, outcome, first)
             if len(sequence.tokens) < sequence.max_length:
-                _walk(target, scores, outcome, first + len(outcome.prompt_logprobs))
+                _walk(target, batch, scores, outcome, first + len(outcome.prompt_logprobs))
             elif item.num_logits:  # it asks for no token, but its prompt may be pinned
                 _check_finite(target, scores, first + item.num_logits - 1)
-        except SpecdecError as error:
-            outcome.error = error
+        except BaseException as error:  # of this request's grammar or sampler, so the others go on
+            outcome.error = for_caller(error)
         outcomes.append(outcome)
         first += item.num_logits + len(item.alternatives)
     return outcomes
@@ -42,7 +45,7 @@ def _score_prompt(target: Model, scores: Scores, outcome: Outcome, first: int) -
         outcome.prompt_logprobs.append(logprobs(scores, index, token, count))
 
 
-def _walk(target: Model, scores: Scores, outcome: Outcome, first: int) -> None:
+def _walk(target: Model, batch: Batch, scores: Scores, outcome: Outcome, first: int) -> None:
     """`first` is where the scores after the sequence's last token begin."""
     sequence = outcome.sequence
     draft = outcome.draft
@@ -57,14 +60,16 @@ def _walk(target: Model, scores: Scores, outcome: Outcome, first: int) -> None:
         token, probability = choose(first + offset, drafted)
         if drafted is not None and token == drafted.token:
             outcome.accepted += 1
-            if _append(scores, outcome, first + offset, token, probability, drafted.origin):
+            goes_on = _append(scores, outcome, first + offset, token, probability, drafted.origin)
+            if goes_on and batch.has_mask(sequence):
                 continue
             return
         alternative = Alternative(len(sequence.tokens) + offset, token)
         own_origin = "corrected" if drafted else "bonus" if draft.tokens else "target"
         origin = draft.alternatives.get(alternative, own_origin)
         goes_on = _append(scores, outcome, first + offset, token, probability, origin)
-        if goes_on and alternative in draft.alternatives:  # the pass has scored the position after it too
+        # The pass has scored the position after an alternative too.
+        if goes_on and alternative in draft.alternatives and batch.has_mask(sequence):
             index = first + outcome.input.num_logits + list(draft.alternatives).index(alternative)
             _append(scores, outcome, index, *choose(index, None), "bonus")
         return

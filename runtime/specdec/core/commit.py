@@ -25,7 +25,7 @@ def commit(outcomes: list[Outcome], cache: KVCacheManager, now: float) -> None:
 
         if outcome.error and not sequence.finish_reason:
             sequence.fail(outcome.error)
-        elif outcome.choices:
+        elif outcome.choices and sequence.finish_reason != "error":
             sequence.publish(now, _count(outcome, length))
         elif kept == sequence.max_length:  # the prompt is read, and max_tokens is 0
             sequence.finish_reason = "length"

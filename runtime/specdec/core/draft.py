@@ -1,5 +1,6 @@
 """What passes between the steps of a round."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -21,6 +22,8 @@ class Batch(NamedTuple):
     """How many draft tokens the pass could score, for all sequences together."""
     alone: bool
     """Only one sequence is running, so nobody waits on what is done for it."""
+    has_mask: Callable[[Sequence], bool]
+    """Ask before each position but a sequence's first. False if its grammar is late there: see masks.py."""
 
 
 @dataclass(slots=True)

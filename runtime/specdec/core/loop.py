@@ -21,7 +21,7 @@ def step(round_: Round) -> None:
     scheduler.retire(round_.clock())
     try:
         round_.run()
-    except Exception as error:  # a whole pass failed, and nothing says for whose sake
+    except BaseException as error:  # a whole pass failed, and nothing says for whose sake
         if not isinstance(error, SpecdecError):
             log.exception("A round failed")
         for sequence in scheduler.running or scheduler.waiting[:1]:  # one must end, or this would repeat

@@ -38,12 +38,14 @@ class Round:
             if drafts_ahead:
                 drafts = self.proposer.draft_ahead(batch)
             elif verification.pending.in_flight:
-                prepare_masks(drafts)
+                prepare_masks(batch, drafts)
         finally:
             scores = verification.pending.wait()
-        self.proposer.on_pass(batch, self.clock() - launched, overlapped=drafts_ahead)
+        seconds = self.clock() - launched
+        self.scheduler.masks.on_pass(seconds)
+        self.proposer.on_pass(batch, seconds, overlapped=drafts_ahead)
         # Keep the draft tokens that the target agrees with, and then one token of its own.
-        outcomes = accept(self.cache.target.model, verification.inputs, drafts, scores)
+        outcomes = accept(self.cache.target.model, batch, verification.inputs, drafts, scores)
         # Append those tokens, roll the cache back past the rest, and tell the caller and the drafters.
         commit(outcomes, self.cache, self.clock())
         self.proposer.on_verified(outcomes)

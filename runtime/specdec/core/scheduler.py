@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from specdec.core.draft import Batch
 from specdec.core.kv_cache_manager import KVCacheManager
+from specdec.core.masks import LEAST_PATIENCE, MaskWaits
 from specdec.core.sequence import Sequence, State, for_caller
 from specdec.errors import InvalidRequest, Overloaded
 from specdec.kv_cache import SequenceInput
@@ -34,6 +35,7 @@ class Scheduler:
         self._on_release = on_release
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
+        self.masks = MaskWaits(is_alone=lambda: len(self.running) + len(self.waiting) == 1)
         self._changed = threading.Condition(threading.RLock())
         self._closed = False
 
@@ -65,6 +67,7 @@ class Scheduler:
 
     def schedule(self) -> Batch | None:
         """The next pass, or None if no sequence is ready for one."""
+        late = self.masks.begin_round(self.running)  # it may wait, so the lock is not held
         with self._changed:
             self._cache.drop_ended_pins()
             for sequence in self.running:
@@ -73,8 +76,12 @@ class Scheduler:
             while len(self.running) > 1 and self._cache.available_blocks < 0:
                 self._preempt(_youngest(self.running))
             self._admit()
-            batch = self._pack()
-            return batch if batch.decoding or batch.prefills else None
+            batch = self._pack([sequence for sequence in self.running if sequence not in late])
+            if batch.decoding or batch.prefills:
+                return batch
+            if late:
+                self._changed.wait(LEAST_PATIENCE)  # or the engine's thread would spin
+            return None
 
     def retire(self, now: float) -> None:
         """Let go of the sequences that have ended, been cancelled or run out of time."""
@@ -121,16 +128,16 @@ class Scheduler:
         self._on_release(sequence)
         self._cache.free(sequence)
 
-    def _pack(self) -> Batch:
+    def _pack(self, ready: list[Sequence]) -> Batch:
         """Share out one pass, the first sequences first. Those that it leaves out go first next time."""
         model = self._cache.target.model
         decoding: list[Sequence] = []
         prefills: dict[Sequence, SequenceInput] = {}
         token_room = model.max_batch_tokens
         logit_room = model.max_logits
-        nobody_decodes = all(sequence.state is State.PREFILLING for sequence in self.running)
+        nobody_decodes = all(sequence.state is State.PREFILLING for sequence in ready)
         prefill_room = token_room if nobody_decodes else SHARED_PREFILL
-        for sequence in self.running:
+        for sequence in ready:
             if len(decoding) + len(prefills) == model.max_batch_sequences:
                 break
             if sequence.state is State.DECODING:
@@ -150,7 +157,7 @@ class Scheduler:
                 prefill_room -= len(chunk.tokens)
         if len(decoding) + len(prefills) < len(self.running):
             self.running.sort(key=lambda sequence: sequence in prefills or sequence in decoding)
-        return Batch(decoding, prefills, logit_room, alone=len(self.running) == 1)
+        return Batch(decoding, prefills, logit_room, len(self.running) == 1, self.masks.has_mask)
 
     def _next_chunk(self, sequence: Sequence, token_room: int, logit_room: int) -> SequenceInput:
         """The next tokens of a prefill. Only the prompt's last is scored, unless the caller wants all."""

@@ -1,6 +1,7 @@
 """One request in flight."""
 
 import enum
+import logging
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import replace
 from typing import Protocol
@@ -9,6 +10,8 @@ from specdec.errors import ProviderError, SpecdecError
 from specdec.kv_cache import Anonymous, Owner
 from specdec.results import Chunk, Result, Stats, TokenLogprobs
 from specdec.sampling.sampler import Sampler
+
+log = logging.getLogger("specdec.scheduler")
 
 Event = Chunk | Result | SpecdecError
 """A listener gets chunks, and then one result or one error."""
@@ -35,7 +38,10 @@ class TextSink(Protocol):
 
 
 class Sequence:
-    """A prompt, the tokens generated so far, and the listener that gets them."""
+    """A prompt, the tokens generated so far, and the listener that gets them.
+
+    Whatever its text sink or its listener raises ends this request, and no other.
+    """
 
     def __init__(
         self,
@@ -102,11 +108,14 @@ class Sequence:
         if logprobs is not None:
             self._logprobs.append(logprobs)
         ended = token in self.end_tokens
-        piece = "" if ended else self._text.push(token)
-        if ended or self._text.stopped or len(self.tokens) >= self.max_length:
-            piece += self._text.flush()
-            self.finish_reason = "stop" if ended or self._text.stopped else "length"
-        self._pieces.append(piece)
+        try:
+            piece = "" if ended else self._text.push(token)
+            if ended or self._text.stopped or len(self.tokens) >= self.max_length:
+                piece += self._text.flush()
+                self.finish_reason = "stop" if ended or self._text.stopped else "length"
+            self._pieces.append(piece)
+        except BaseException as error:
+            self.fail(for_caller(error))
 
     def publish(self, now: float, rejected: list[int]) -> None:
         """Hand the listener the tokens of this round."""
@@ -120,7 +129,10 @@ class Sequence:
         token_ids = self.tokens[self.prompt_length + start :]
         logprobs = None if self.options.logprobs is None else self._logprobs[start:]
         chunk = Chunk("".join(pieces), token_ids, self._origins[start:], pieces, rejected, logprobs)
-        self._listener(chunk if start else replace(chunk, prompt_logprobs=self.prompt_logprobs))
+        try:
+            self._listener(chunk if start else replace(chunk, prompt_logprobs=self.prompt_logprobs))
+        except BaseException as error:
+            self.fail(for_caller(error))
 
     def has_ended(self, now: float) -> bool:
         """This is where a cancellation or a timeout takes effect."""
@@ -136,23 +148,36 @@ class Sequence:
         self._error = self._error or error
 
     def conclude(self) -> None:
-        """Hand the listener its last event."""
+        """Hand the listener its last event: the result, or else an error."""
+        try:
+            if self.sampler.grammar is not None:
+                self.sampler.grammar.close()
+            if self._error is None:
+                return self._publish_result()
+        except BaseException as error:
+            self.fail(for_caller(error))
+        assert self._error is not None
+        try:
+            self._listener(self._error)
+        except BaseException:
+            log.exception("A request could not be told of its error")
+
+    def _publish_result(self) -> None:
         assert self.finish_reason is not None
-        if self.sampler.grammar is not None:
-            self.sampler.grammar.close()
-        if self._error is not None:
-            return self._listener(self._error)
         if self.finish_reason in ("cancelled", "timeout") and (held := self._text.flush()):
             self._pieces.append(held)
             self._listener(Chunk(held, []))
         logprobs = None if self.options.logprobs is None else self._logprobs
         token_ids = self.tokens[self.prompt_length :]
         result = Result("".join(self._pieces), token_ids, self.finish_reason, self.stats, logprobs)
-        return self._listener(replace(result, prompt_logprobs=self.prompt_logprobs))
+        self._listener(replace(result, prompt_logprobs=self.prompt_logprobs))
 
 
-def for_caller(error: Exception) -> SpecdecError:
-    """An error of its own for each caller, since raising one changes its traceback."""
+def for_caller(error: BaseException) -> SpecdecError:
+    """An error of its own for each caller, since raising one changes its traceback.
+
+    It takes more than an `Exception` because a panic in a Rust library, such as the tokenizer, is none.
+    """
     if isinstance(error, SpecdecError):
         copy = type(error)(*error.args)
     else:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from specdec.core.draft import Batch, Draft
 from specdec.core.kv_cache_manager import KVCacheManager
 from specdec.core.sequence import Sequence
-from specdec.errors import SpecdecError
 from specdec.kv_cache import SequenceInput
 from specdec.model import PendingScores
 
@@ -38,18 +37,18 @@ def _input(cache: KVCacheManager, sequence: Sequence, draft: Draft) -> SequenceI
     )
 
 
-def prepare_masks(drafts: dict[Sequence, Draft]) -> None:
+def prepare_masks(batch: Batch, drafts: dict[Sequence, Draft]) -> None:
     """Have each grammar compute its masks along the draft. It keeps them for when acceptance gets there."""
     for sequence, draft in drafts.items():
         sampler = sequence.sampler
         if sampler.grammar is None:
             continue
         # An error here is met again by acceptance, if the text really gets that far.
-        with contextlib.suppress(SpecdecError):
+        with contextlib.suppress(BaseException):
             sampler.rewind(len(sequence.tokens))
             for drafted in draft.tokens:
-                if not sampler.allows(drafted.token):
+                if not (batch.has_mask(sequence) and sampler.allows(drafted.token)):
                     break
                 sampler.advance(drafted.token)
             else:
-                sampler.grammar.mask()
+                sampler.grammar.is_ready(0)

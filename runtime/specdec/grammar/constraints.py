@@ -23,6 +23,8 @@ _MAX_GAP = 2
 class Rule(Protocol):
     def mask(self) -> Mask: ...
 
+    def is_ready(self, patience: float) -> bool: ...
+
     def allows(self, token: int) -> bool: ...
 
     def forced(self) -> int | None: ...
@@ -111,6 +113,9 @@ class Free(_Masked):
     def mask(self) -> Mask:
         return self._mask
 
+    def is_ready(self, patience: float) -> bool:
+        return True
+
     def advance(self, token: int) -> None:
         """Free text has no history."""
 
@@ -130,6 +135,10 @@ class Either(_Masked):
     def mask(self) -> Mask:
         first, *others = (rule.mask() for rule in self._alive[-1])
         return np.logical_or.reduce([first, *others]) if others else first
+
+    def is_ready(self, patience: float) -> bool:
+        alive = self._alive[-1]
+        return all([rule.is_ready(patience / len(alive)) for rule in alive])  # a list, so that all begin
 
     def advance(self, token: int) -> None:
         alive = self._alive[-1]
@@ -196,6 +205,12 @@ class Switch(_Masked):
         if self._mask is None:
             self._mask = self._compute_mask(self._states[-1])
         return self._mask
+
+    def is_ready(self, patience: float) -> bool:
+        state = self._states[-1]
+        if state.after is not None:
+            return self._after.is_ready(patience)
+        return self._before.is_ready(patience)
 
     def advance(self, token: int) -> None:
         self._states.append(self._next_state(self._states[-1], token))

@@ -11,18 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specdec.errors import InvalidRequest
+from specdec.grammar.cursor import STEP_SECONDS, Cursor
 from specdec.grammar.json_schema.unique import Pieces, UniqueItems
 from specdec.grammar.process import Worker, WorkerLost
 from specdec.grammar.worker import MEMORY
 
 # All times are processor time, so that a busy machine fails no request.
-STEP_SECONDS = 0.2
-"""The most that one mask may take."""
 SECONDS_PER_TOKEN = 0.02
 """The most that masks may take on average. What one leaves unused is saved, up to STEP_SECONDS."""
 _SMALL_VOCABULARY = 50_000  # a mask may visit every token, so a larger vocabulary gets more in proportion
 
-_CHECKPOINT_SECONDS = 0.1  # the most work that is done again after a worker is lost
 _KEPT_MASKS = 64  # more than one round's positions, so that draft and target compute each mask once
 
 
@@ -34,37 +32,6 @@ class Compiled(NamedTuple):
     """A prepared schema that has "uniqueItems", and what it takes to check them."""
 
 
-class _Cursor:
-    """A worker that follows one request's tokens, and a checkpoint to go on from when the worker fails."""
-
-    def __init__(self, start: Worker) -> None:
-        self._checkpoint = start
-        self._worker: Worker | None = None
-        self._checkpoint_length = self._worker_length = 0  # how many of the request's tokens each has
-        self._since_checkpoint = 0.0
-
-    def mask(self, tokens: list[int], seconds: float) -> tuple[tuple[bytes, bool], float]:
-        """The mask after `tokens`, and the time that it took."""
-        worker, keep = self._worker, self._worker_length
-        self._worker = None  # until it has answered: llguidance does not recover from an error
-        if worker is None:
-            worker, keep = self._checkpoint.fork(), self._checkpoint_length
-            if keep < len(tokens) - 1:  # catching up is not charged to this mask
-                worker.call("move", keep, tokens[keep:-1], seconds=_CHECKPOINT_SECONDS + STEP_SECONDS)
-                keep = len(tokens) - 1
-        mask, used = worker.call("mask", keep, tokens[keep:], seconds=seconds)
-        self._worker, self._worker_length = worker, len(tokens)
-        self._since_checkpoint += used
-        if self._since_checkpoint > _CHECKPOINT_SECONDS:
-            self._checkpoint, self._checkpoint_length = worker.fork(), len(tokens)
-            self._since_checkpoint = 0.0
-        return mask, used
-
-    def rewind(self, length: int) -> None:
-        self._worker_length = min(self._worker_length, length)
-        self._checkpoint_length = min(self._checkpoint_length, length)
-
-
 class Grammar:
     """One request's place in its grammar. It holds up to two processes until it is closed or dropped.
 
@@ -73,7 +40,7 @@ class Grammar:
     """
 
     def __init__(self, compiled: Compiled, vocab_size: int, end_tokens: Sequence[int]) -> None:
-        self._cursor: _Cursor | None = _Cursor(compiled.worker)
+        self._cursor: Cursor | None = Cursor(compiled.worker)
         self._vocab_size = vocab_size
         self._end_tokens = [token for token in end_tokens if 0 <= token < vocab_size]
         self._length = 0  # tokens advanced
@@ -99,6 +66,13 @@ class Grammar:
                 self._failure = self._length, str(error)
                 raise
         return mask
+
+    def is_ready(self, patience: float) -> bool:
+        """Begin to compute the mask, and wait so many seconds. True if `mask` would now not wait."""
+        is_known = self._failure is not None or self._length in self._masks
+        if is_known or self._cursor is None or len(self._tokens) < self._length:
+            return True
+        return self._cursor.is_ready(self._tokens, self._allowed[-1], patience)
 
     def allows(self, token: int) -> bool:
         # Not the matcher's own test, which is laxer than its mask where the grammar forces text.
@@ -156,7 +130,7 @@ class Grammar:
         if len(self._tokens) < self._length:
             return self._unpack(b"", may_end=True)
         try:
-            mask, self._used[-1] = self._cursor.mask(self._tokens, self._allowed[-1])
+            bits, may_end, self._used[-1] = self._cursor.mask(self._tokens, self._allowed[-1])
         except ValueError as error:
             raise refusal("The grammar", str(error)) from None
         except WorkerLost:
@@ -165,7 +139,7 @@ class Grammar:
                 f"{STEP_SECONDS * 1000:g} ms for a token, {self._per_token * 1000:.0f} ms on average and "
                 f"{MEMORY >> 20} MB. Simplify it."
             ) from None
-        return self._unpack(*mask)
+        return self._unpack(bits, may_end)
 
     def _unpack(self, bits: bytes, may_end: bool) -> NDArray[np.bool_]:
         packed = np.frombuffer(bits.ljust(self._vocab_size // 8 + 1, b"\0"), np.uint8)

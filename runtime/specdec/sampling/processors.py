@@ -30,6 +30,9 @@ class Grammar(Protocol):
 
     def mask(self) -> NDArray[np.bool_]: ...
 
+    def is_ready(self, patience: float) -> bool:
+        """Begin to compute the mask, and wait so many seconds. True if `mask` would now not wait."""
+
     def allows(self, token: int) -> bool: ...
 
     def forced(self) -> int | None: ...

@@ -35,6 +35,7 @@ class _State:
     stats: AcceptanceStats
     drafters: list[Drafter]
     """The drafters that the request allows, less any that has failed on it."""
+    has_mask: Callable[[Sequence], bool] = lambda _: True
     draft: Draft = field(default_factory=Draft)
     carried: list[DraftToken] = field(default_factory=list)
     """Draft tokens that were drafted during the last pass. The next draft starts with them."""
@@ -54,11 +55,15 @@ class _State:
         self.best = None
 
     def can_grow(self) -> bool:
-        """True if the token that would follow one more draft token could still be committed."""
+        """True if the token that would follow one more draft token could still be committed.
+
+        A draft also ends where its grammar's mask is late.
+        """
         sequence = self.sequence
         drafted = self.draft.tokens
         ended = not self.drafters or (drafted and drafted[-1].token in sequence.end_tokens)
-        return len(sequence.tokens) + len(drafted) + 1 < sequence.max_length and not ended
+        is_full = len(sequence.tokens) + len(drafted) + 1 >= sequence.max_length
+        return not (ended or is_full) and self.has_mask(sequence)
 
     def budget(self, steps: int = 1) -> Budget:
         fixed = self.sequence.options.draft_tokens
@@ -105,7 +110,7 @@ class PlannedProposer:
 
     def propose(self, batch: Batch) -> dict[Sequence, Draft]:
         planner = self.planner
-        states = [self._start_draft(sequence) for sequence in batch.decoding]
+        states = [self._start_draft(sequence, batch) for sequence in batch.decoding]
         self._began = self._clock()
         self._has_prefills = bool(batch.prefills)
         if not states:
@@ -219,8 +224,9 @@ class PlannedProposer:
             self._states[sequence] = _State(sequence, AcceptanceStats(not sequence.sampler.greedy), allowed)
         return self._states[sequence]
 
-    def _start_draft(self, sequence: Sequence) -> _State:
+    def _start_draft(self, sequence: Sequence, batch: Batch) -> _State:
         state = self._state(sequence)
+        state.has_mask = batch.has_mask
         state.draft = Draft()
         state.offered = {}
         state.stats.num_tokens = len(sequence.tokens) - sequence.num_computed_tokens
@@ -238,7 +244,7 @@ class PlannedProposer:
         return room
 
     def _has_room(self, state: _State) -> bool:
-        return state.budget().length > 0 and state.can_grow() and self.planner.fits(state.stats)
+        return state.budget().length > 0 and self.planner.fits(state.stats) and state.can_grow()
 
     def _pays(self, state: _State, offer: Offer) -> bool:
         if not self.planner.fits(state.stats):
@@ -357,7 +363,7 @@ class PlannedProposer:
                 state.offered[drafter] = offer, rest
         except (InvalidRequest, Overloaded):
             state.give_up()
-        except Exception:
+        except BaseException:  # the sampler runs here too, and a panic in a Rust library is no Exception
             self._drop(drafter, [state])
 
     def _take(self, state: _State, taken: Offer) -> None:
@@ -376,7 +382,7 @@ class PlannedProposer:
         state.draft.tokens.append(draft_token)
         try:
             state.sequence.sampler.advance(draft_token.token)
-        except InvalidRequest:
+        except BaseException:
             # The token stays in the draft: once drawn, it must be verified to keep the output exact.
             state.give_up()
 

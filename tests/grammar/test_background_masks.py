@@ -1,0 +1,69 @@
+"""A mask is computed while its caller does other things."""
+
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from grammar.test_grammar_limits import TRAPS, follow, new_compiler, token
+from specdec.errors import InvalidRequest
+from specdec.grammar import process
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the workers are processes")
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    return new_compiler()
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """No worker gives a mask while this is closed."""
+    gate, call = threading.Event(), process._Process.call
+
+    def held(self, method, *arguments, seconds):
+        assert method != "mask" or gate.wait(60)
+        return call(self, method, *arguments, seconds=seconds)
+
+    monkeypatch.setattr(process._Process, "call", held)
+    return gate
+
+
+def test_a_late_mask_keeps_nobody_waiting_and_is_dropped_after_a_rewind(compiler, gate):
+    grammar = compiler.compile(regex="a[0-9]{3}|b[x-z]")
+    assert grammar.is_ready(0)
+    grammar.advance(token("a"))
+    assert not grammar.is_ready(0.001)
+    grammar.rewind(0)
+    assert grammar.is_ready(0)
+    grammar.advance(token("b"))
+    assert not grammar.is_ready(0.001)
+    gate.set()
+    assert grammar.is_ready(60)
+    gate.clear()
+    mask = grammar.mask()
+    gate.set()
+    assert np.array_equal(mask, follow(compiler.compile(regex="b[x-z]"), "b").mask())
+
+
+def test_a_failure_in_the_background_is_raised_only_where_that_mask_is_read(compiler):
+    grammar = follow(compiler.compile(grammar=TRAPS["dead-end"]), "13b")
+    assert grammar.is_ready(60)
+    grammar.rewind(2)
+    assert follow(grammar, "a").allows(token("a"))
+    grammar.rewind(2)
+    assert follow(grammar, "b").is_ready(60)
+    with pytest.raises(InvalidRequest, match="The grammar"):
+        grammar.mask()
+
+
+def test_closing_ends_the_thread(compiler):
+    before = set(threading.enumerate())
+    grammar = follow(compiler.compile(regex="[0-9]+"), "1")
+    assert grammar.is_ready(60)
+    (thread,) = set(threading.enumerate()) - before
+    grammar.close()
+    thread.join(60)
+    assert not thread.is_alive()
