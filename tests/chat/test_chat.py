@@ -7,29 +7,15 @@ import pytest
 import tokenizers
 
 import vocabularies
+from chats import CONTROL, TURNS, past, say, tokenizer
 from specdec import BundleError, InvalidRequest
 from specdec.chat.templates import ChatTemplates
 from specdec.tokenizer import TextStream, Tokenizer
-
-TURNS = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|done|>{% endfor %}"
-TEMPLATE = "{{ tools | tojson }}{{ documents }}{# <tool_call> #}" + TURNS
-CONTROL = ["<|turn|>", "<|done|>", "[INST]", "END_OF_TURN", "<s>", "</s>", "<tool_call>", "</tool_call>"]
-
-
-def tokenizer(template=TEMPLATE, family="byte-level"):
-    backend = tokenizers.Tokenizer.from_str(vocabularies.tokenizer(family).backend.to_str())
-    backend.add_special_tokens(CONTROL[:4])
-    backend.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in CONTROL[-2:]])
-    return Tokenizer(backend, ChatTemplates({"default": template}, {}), "</s>")
 
 
 def controls(ours, messages, **options):
     names = [ours.backend.id_to_token(id_) for id_ in ours.encode_chat(messages, **options)]
     return [name for name in names if name in CONTROL]
-
-
-def say(text, role="user"):
-    return [{"role": role, "content": text}]
 
 
 @pytest.mark.parametrize("family", vocabularies.FAMILIES)
@@ -68,17 +54,6 @@ def test_ordinary_text_has_the_ids_of_the_rendered_prompt(family):
     ours, chat = tokenizer(family=family), say("a[0] < b <|x|> \u3400")
     assert ours.render_chat(chat) == "nullNone<|turn|>user\na[0] < b <|x|> \u3400<|done|>"
     assert ours.encode_chat(chat) == ours.encode(ours.render_chat(chat), add_special_tokens=False)
-
-
-def past(*arguments, **more):
-    calls = [
-        {"id": f"call_{i:024}", "type": "function", "function": {"name": "f", "arguments": text}}
-        for i, text in enumerate(arguments)
-    ]
-    results = [
-        {"role": "tool", "tool_call_id": call["id"], "content": f"r{i}"} for i, call in enumerate(calls)
-    ]
-    return [{"role": "assistant", "content": None, "tool_calls": calls, **more}, *results]
 
 
 def printing(call, calls="m.tool_calls"):

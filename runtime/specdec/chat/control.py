@@ -102,19 +102,25 @@ class ControlTokens:
         """Whether `ids` hold no control token beyond those that the template wrote."""
         return sum(id_ in self._id_set for id_ in ids) <= len(self._tokens.findall(prompt.text))
 
-    def encode(self, prompt: Marked) -> list[int]:
-        """The ids of a prompt in which the caller's text spells a control token."""
+    def encode(self, prompt: Marked) -> tuple[list[int], list[int]]:
+        """The ids of a prompt whose caller's text spells a control token, and their ends in `aliased`."""
         backend, original = self._renamed
-        text = Marked(self._tokens.sub(lambda match: self._alias(match[0]), prompt.text), prompt.mark).plain
+        encoding = backend.encode_batch([self.aliased(prompt)], add_special_tokens=False)[0]
         ids: list[int] = []
-        for id_ in backend.encode_batch_fast([text], add_special_tokens=False)[0].ids:
+        ends: list[int] = []
+        for id_, (_, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if id_ in self._id_set and id_ not in original:  # some vocabularies reach it from plain text too
                 ids += [
                     part.id for letter in self._added[id_].content for part in backend.model.tokenize(letter)
                 ]
             else:
                 ids.append(original.get(id_, id_))
-        return ids
+            ends += [end] * (len(ids) - len(ends))
+        return ids, ends
+
+    def aliased(self, prompt: Marked) -> str:
+        """The plain text, with secret names for the control tokens that the template wrote."""
+        return Marked(self._tokens.sub(lambda match: self._alias(match[0]), prompt.text), prompt.mark).plain
 
     def _alias(self, text: str) -> str:
         return f"<{self._secret}{self._ids[text]}>"

@@ -1,12 +1,13 @@
 """Chat templates, found and rendered as transformers does it."""
 
+import contextlib
 import json
 import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,6 +23,7 @@ from specdec.chat.messages import Messages, is_list_of_dicts, normalize_messages
 from specdec.chat.parsers import ParserNames
 from specdec.chat.parsers.reasoning import BlockState
 from specdec.chat.sandbox import Sandbox
+from specdec.chat.tracing import Gap, LabelledChat, Trace
 from specdec.errors import BundleError, InvalidRequest
 from specdec.files import read_json, read_text
 
@@ -157,6 +159,8 @@ class ChatPrompt:
     text: Marked
     template: ChatTemplate
     reasoning_state: BlockState
+    gaps: tuple[Gap, ...] = ()
+    """Where `text` has the template's markup between whole messages."""
 
 
 class ChatTemplates:
@@ -210,18 +214,26 @@ class ChatTemplates:
                 extra = {
                     k: v if k in self.special_tokens else control.marked(v, mark) for k, v in extra.items()
                 }
+            labelled = LabelledChat(chat, tools)
             chat = template.with_history(chat, bool(tools))
         except (RecursionError, TypeError, ValueError) as error:
             raise InvalidRequest(
                 f"The chat is nested too deeply, or is not JSON: {_one_line(error)}. Simplify it."
             ) from error
         extra = template.effort_arguments(effort) | extra
-        if extra.pop("continue_final_message", False):
-            text, begun = _left_open(template, chat, tools, extra), chat[-1]["content"]
-        else:
-            text, begun = template.render(chat, tools, extra), ""
+        is_continued = extra.pop("continue_final_message", False)
+        render = partial(_left_open, template) if is_continued else template.render
+        text, begun = render(chat, tools, extra), chat[-1]["content"] if is_continued else ""
+        gaps: tuple[Gap, ...] = ()
+        # A caller who sets a special token writes the markup too.
+        if not extra.keys() & self.special_tokens.keys():
+            with contextlib.suppress(InvalidRequest):
+                rendering = render(
+                    template.with_history(labelled.messages, bool(tools)), labelled.tools, extra
+                )
+                gaps = tuple(Trace(text, labelled, rendering).gaps())
         state = template.reasoning.state_after(text, begun) if template.reasoning else "closed"
-        return ChatPrompt(Marked(text, mark), template, state)
+        return ChatPrompt(Marked(text, mark), template, state, gaps)
 
     def template(self, name: Any) -> ChatTemplate:
         if not self.sources:

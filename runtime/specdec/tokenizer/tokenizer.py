@@ -3,8 +3,10 @@
 import json
 import os
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -134,7 +136,32 @@ class Tokenizer:
     def encode_marked(self, text: Marked) -> list[int]:
         """The ids of a rendered chat. Its only control tokens are those that the template wrote."""
         ids = self.encode(text.plain, add_special_tokens=False)  # a template writes its own BOS
-        return ids if self._control.are_the_templates(ids, text) else self._control.encode(text)
+        return ids if self._control.are_the_templates(ids, text) else self._control.encode(text)[0]
+
+    def message_boundaries(self, chat: ChatPrompt, ids: list[int]) -> list[int]:
+        """Ascending counts n for which `ids[:n]` holds only whole messages and the template's markup.
+
+        `ids` are those of `encode_marked(chat.text)`. There is a count just before each message's text, and
+        one at the end of the prompt. A count is left out if the place is not certain, or if only white space
+        parts it from the text before: such a prefix could as well be the start of a longer message.
+        """
+        cuts = [0, *(place for gap in chat.gaps for place in gap), len(chat.text.text)]
+        marked = [Marked(chat.text.text[start:end], chat.text.mark) for start, end in pairwise(cuts)]
+        pieces = [piece.plain for piece in marked]
+        encoding = self.backend.encode_batch([chat.text.plain], add_special_tokens=False)[0]
+        found, ends = encoding.ids, [end for _, end in encoding.offsets]
+        if found != ids:
+            pieces = [self._control.aliased(piece) for piece in marked]
+            found, ends = self._control.encode(chat.text)
+            if found != ids or "".join(pieces) != self._control.aliased(chat.text):
+                return []
+        places, ends = list(accumulate(map(len, pieces))), list(accumulate(ends, max))
+        counts = []
+        for markup, start, end in zip(pieces[1::2], places[::2], places[1::2], strict=False):
+            count = bisect_right(ends, end)
+            if count and markup[: max(ends[count - 1] - start, 0)].strip():
+                counts.append(count)
+        return counts
 
     @cached_property
     def _control(self) -> ControlTokens:
