@@ -216,9 +216,9 @@ def test_masks_are_computed_while_a_device_runs_the_pass(on_device):
     forward = loop.target.forward
 
     class Watched(NoRepeats):
-        def mask(self):
+        def is_ready(self, patience):
             events.append(len(self.tokens))
-            return super().mask()
+            return True
 
     def launch(*arguments):
         pending = forward(*arguments)
@@ -228,4 +228,5 @@ def test_masks_are_computed_while_a_device_runs_the_pass(on_device):
     loop.target.forward = launch
     assert loop.generate([0], max_tokens=6, rule=Watched(10), **FIXED).token_ids == TEXT[1:7]
     second_launch = events.index("launch", 1)
-    assert events[second_launch + 1] == (5 if on_device else "wait")  # the mask after the last draft token
+    during_pass = events[second_launch + 1 : events.index("wait", second_launch)]
+    assert during_pass == [1, 2, 3, 4, 5] * on_device  # the last is the mask after the last draft token
