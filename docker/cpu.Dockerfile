@@ -1,5 +1,5 @@
 # docker build -f docker/cpu.Dockerfile -t specdec:cpu .
-# docker run -p 127.0.0.1:8000:8000 -v "$PWD/models/smollm2:/bundle:ro" specdec:cpu
+# docker run -e SPECDEC_API_KEY -p 127.0.0.1:8000:8000 -v "$PWD/models/smollm2:/bundle:ro" specdec:cpu
 ARG BASE=python:3.12-slim-bookworm
 FROM $BASE AS build
 WORKDIR /source

@@ -1,6 +1,6 @@
 # Needs NVIDIA driver 580 or newer, and the NVIDIA Container Toolkit. CUDA 13 comes from wheels.
 # docker build -f docker/cuda.Dockerfile -t specdec:cuda .
-# docker run --gpus all -p 127.0.0.1:8000:8000 -v "$PWD/models/smollm2:/bundle:ro" specdec:cuda
+# docker run --gpus all -e SPECDEC_API_KEY -p 127.0.0.1:8000:8000 -v "$PWD/models/smollm2:/bundle:ro" specdec:cuda
 ARG BASE=python:3.12-slim-bookworm
 FROM $BASE AS build
 WORKDIR /source

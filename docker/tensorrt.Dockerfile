@@ -1,7 +1,7 @@
 # Needs NVIDIA driver 580 or newer, and the NVIDIA Container Toolkit. CUDA 13 and TensorRT come from wheels.
 # Engines are kept in /cache: give it a named volume, or every new container builds them again.
 # docker build -f docker/tensorrt.Dockerfile -t specdec:tensorrt .
-# docker run --gpus all -p 127.0.0.1:8000:8000 -v "$PWD/models/smollm2:/bundle:ro" -v engines:/cache \
+# docker run --gpus all -e SPECDEC_API_KEY -p 127.0.0.1:8000:8000 -v "$PWD/models/smollm2:/bundle:ro" -v engines:/cache \
 #     specdec:tensorrt
 ARG BASE=python:3.12-slim-bookworm
 FROM $BASE AS build

@@ -3,6 +3,7 @@
 python tools/agent_race.py BUNDLE [--peers WORK]
 
 Both servers get the same streamed, greedy chat requests, and may reuse prefixes. None gets a request twice.
+The requests are one agent's, so specdec may also draft from its earlier answers.
 Tools are described in the system prompt and calls are held to a schema, so the template need not take tools.
 A speed is the tokens of all clients over the time on the clock, prefill included. Contenders take turns.
 """
@@ -99,7 +100,7 @@ def ask_server(server: LiveServer, request: Request, max_tokens: int) -> int:
 
 def ask_library(engine: Engine, request: Request, max_tokens: int) -> int:
     result = engine.generate(
-        request.messages, json_schema=request.schema, max_tokens=max_tokens, temperature=0
+        request.messages, json_schema=request.schema, max_tokens=max_tokens, temperature=0, cache_key="agent"
     )
     return len(result.token_ids)
 
@@ -190,7 +191,7 @@ def main(
                 peer = stack.enter_context(start_llama(shop, precision_of(bundle), setting, flags))
                 contenders[f"llama-server, {setting}"] = functools.partial(ask_server, peer)
         ours = specdec_server(
-            bundle, "--threads", threads, "--max-sequences", slots, "--max-context", context
+            bundle, "--threads", threads, "--max-sequences", slots, "--max-context", context, "--single-user"
         )
         contenders[AUTO] = functools.partial(ask_server, stack.enter_context(ours))
         if 1 in clients:

@@ -31,6 +31,7 @@ MODULES = {
     "core.kv_cache_manager": _LOOP,
     "core.scheduler": _LOOP,
     "kv_cache.block_pool": _LOOP,
+    "kv_cache.matching": [*_LOOP, "tests/core/test_anonymous.py", "tests/core/test_disk.py"],
     "kv_cache.prefix_cache": [*_LOOP, "tests/core/test_disk.py", "tests/core/test_recurrent.py"],
 }
 """Each with the tests that should notice a change in it."""

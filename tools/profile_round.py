@@ -50,7 +50,8 @@ class Stopwatch:
         return timed
 
     def report(self, engine: Engine, prompt: Prompt, name: str, options: RequestOptions) -> None:
-        engine.generate(prompt, **options)  # binds every shape
+        # This binds every shape. With no cache_key, the timed request cannot look this answer up.
+        engine.generate(prompt, **options)
         self.rounds.clear()
         result = engine.generate(prompt, **options)
         rounds: list[Any] = self.rounds[2:-2]  # not the two prefills, nor the short drafts at the end

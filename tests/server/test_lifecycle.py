@@ -177,7 +177,7 @@ def test_a_failure_halfway_raises_in_each_protocols_client(library):
 @pytest.mark.parametrize("origin", ["https://ours.example", "https://other.example"])
 def test_a_page_may_call_only_from_an_allowed_origin(library, allowed, origin):
     preflight = {"access-control-request-method": "POST", "access-control-request-headers": "x-api-key"}
-    app = create_app(library, ServerSettings(api_key="sesame", allowed_origins=allowed))
+    app = create_app(library, ServerSettings(api_keys=("sesame",), allowed_origins=allowed))
     with TestClient(app, headers={"origin": origin}) as http:
         asked, keyless = http.options("/v1/messages", headers=preflight), http.post("/v1/messages", json={})
     welcome = origin in allowed or "*" in allowed

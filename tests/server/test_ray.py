@@ -21,6 +21,8 @@ import openai
 import psutil
 import pytest
 
+from specdec import BundleError, InvalidRequest
+
 # With a process namespace too, whatever Ray leaves behind ends with the program.
 ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 ISOLATED += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
@@ -54,6 +56,17 @@ def test_a_replica_dies_under_load_and_no_request_is_lost(tiny_bundle, library, 
     assert (len(before), len(after), before - after) == (2, 2, {report["killed"]})
     assert report["keyless_status"] == 401
     assert set(report["flood"]) == {"answered", "rate_limit_exceeded"}
+
+
+@pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs the extra `ray`")
+def test_a_replica_needs_a_key_or_the_opt_out(monkeypatch):
+    from specdec.server.ray_serve import Arguments, Replica
+
+    monkeypatch.delenv("SPECDEC_API_KEY", raising=False)
+    with pytest.raises(InvalidRequest, match=r"SPECDEC_API_KEY.*allow_no_key=true"):
+        Replica(Arguments(bundle="no-such-bundle"))
+    with pytest.raises(BundleError, match="no-such-bundle"):
+        Replica(Arguments(bundle="no-such-bundle", allow_no_key="true"))
 
 
 def exercise(bundle, folder):

@@ -88,6 +88,12 @@ def test_it_has_the_kernel_and_neither_root_nor_torch(container):
     assert container.run("python", "-c", program).split() == ["10001", find_kernel().variant, "None"]
 
 
+def test_its_own_command_refuses_to_serve_without_a_key(container):
+    command = container.command(*container.config["Entrypoint"], *container.config["Cmd"], "--port=0")
+    ended = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)
+    assert ended.returncode and "SPECDEC_ALLOW_NO_KEY=1" in ended.stderr
+
+
 def test_its_own_command_serves_and_its_health_check_follows(container, expected, tmp_path):
     config = container.config
     # The shell tells its process id, which the server keeps. The last two flags override the image's.

@@ -1,6 +1,5 @@
 """`specdec serve`."""
 
-import os
 from typing import Any
 
 import click
@@ -20,7 +19,23 @@ LOCAL_NAMES = ("localhost", "127.0.0.1", "::1")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8000, help="Default: 8000. 0 takes a free one."
 )
-@click.option("--api-key", help="The key that clients must send. Default: $SPECDEC_API_KEY, or none.")
+@click.option(
+    "--api-key", multiple=True, help="A key that clients may send. Repeatable. Default: $SPECDEC_API_KEY."
+)
+@click.option(
+    "--allow-no-key",
+    is_flag=True,
+    envvar="SPECDEC_ALLOW_NO_KEY",
+    show_envvar=True,
+    help="With no key, serve other machines and any web site too.",
+)
+@click.option(
+    "--single-user",
+    is_flag=True,
+    envvar="SPECDEC_SINGLE_USER",
+    show_envvar=True,
+    help="Requests that name no caller are one person's, and share all that is cached.",
+)
 @click.option("--model-name", help="What clients give as `model`. Default: the target's name.")
 @click.option("--allow-host", multiple=True, help="A Host header to accept besides localhost. Repeatable.")
 @click.option("--allow-origin", multiple=True, help="A web site whose pages may call the server. Repeatable.")
@@ -31,7 +46,9 @@ def serve(
     bundle: str,
     host: str,
     port: int,
-    api_key: str | None,
+    api_key: tuple[str, ...],
+    allow_no_key: bool,
+    single_user: bool,
     model_name: str | None,
     allow_host: tuple[str, ...],
     allow_origin: tuple[str, ...],
@@ -42,26 +59,31 @@ def serve(
     """Serve BUNDLE through OpenAI's and Anthropic's APIs, with a page to try it at /."""
     try:
         from specdec.server import ServerSettings, create_app, run
+        from specdec.server.settings import keys_from_environment
     except ModuleNotFoundError as error:
         raise SpecdecError(
             f"The server needs {error.name}. Install specdec with the extra `serve`."
         ) from error
 
     check_number("--drain-seconds", drain_seconds, 0)
-    if api_key is None:  # not click's `envvar`, to which an empty key would silently mean no key
-        api_key = os.environ.get("SPECDEC_API_KEY")
+    keys = api_key or keys_from_environment()  # to click's `envvar`, an empty key would silently mean none
     with run.bind(host, port) as listener:
         local = run.is_loopback(listener)
         # Any web site can point its own name at 127.0.0.1. With no key, only the Host header shows that.
         hosts = (*LOCAL_NAMES, listener.getsockname()[0], *map(str.lower, (host, *allow_host)))
-        check_hosts = allow_host or (local and api_key is None)
+        check_hosts = allow_host or (local and not keys)
         settings = ServerSettings(
-            model_name, api_key, max_body_bytes, hosts if check_hosts else None, allow_origin
+            model_name=model_name,
+            api_keys=keys,
+            max_body_bytes=max_body_bytes,
+            allowed_hosts=hosts if check_hosts else None,
+            allowed_origins=allow_origin,
+            allow_no_key=allow_no_key,
+            single_user=single_user,
         )
-        if not local and api_key is None:
-            note("Warning: whoever can reach this port can use the model. Set SPECDEC_API_KEY.")
-        if "*" in allow_origin and api_key is None:
-            note("Warning: any web page that is opened here can use the model. Set SPECDEC_API_KEY.")
+        if not local:
+            opt_out = "--allow-no-key, or set SPECDEC_ALLOW_NO_KEY=1"
+            settings.require_key(f"Whoever can reach {run.url_of(listener)}", opt_out)
         with load_engine(bundle, load) as engine:
             app = create_app(engine, settings)
             ready = f"Serving {app.state.service.model_name} at {run.url_of(listener)}"

@@ -126,7 +126,12 @@ class RequestValidator:
         listener = partial(with_parts, parser, listener)
         sampler = Sampler(options, ids, self._vocab_size, grammar, end_tokens=self._end_tokens)
         text = TextStream(self._tokenizer, ids, options.stop, parser)
-        return Sequence(ids, sampler, text, self._end_tokens, self._context_length, listener, arrival)
+        boundaries = (
+            self._tokenizer.message_boundaries(prompt.chat, ids) if options.anonymous and prompt.chat else []
+        )
+        return Sequence(
+            ids, sampler, text, self._end_tokens, self._context_length, listener, arrival, boundaries
+        )
 
     def close(self) -> None:
         self._grammars.close()

@@ -3,7 +3,6 @@
 serve run specdec.server.ray_serve:build bundle=/models/smollm2 replicas=2 threads=4
 """
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from ray import serve
 
 from specdec.engine import Engine
 from specdec.server.app import create_app
-from specdec.server.settings import MAX_CONNECTIONS, ServerSettings
+from specdec.server.settings import MAX_CONNECTIONS, ServerSettings, keys_from_environment
 from specdec.settings import EngineSettings
 
 
@@ -34,16 +33,22 @@ class Arguments(BaseModel):
     max_body_bytes: PositiveInt = ServerSettings.max_body_bytes
     allowed_origins: str = ""
     """Separated by commas."""
+    allow_no_key: bool = False
+    single_user: bool = False
     load: dict[str, Any] = Field(default_factory=dict)
     """More arguments for `Engine.load`."""
 
 
 class Replica:
     def __init__(self, arguments: Arguments) -> None:
-        # From the node's environment: Ray shows an application's arguments to whoever asks for its status.
-        key = os.environ.get("SPECDEC_API_KEY")
-        origins = tuple(arguments.allowed_origins.replace(",", " ").split())
-        self._settings = ServerSettings(arguments.model_name, key, arguments.max_body_bytes, None, origins)
+        self._settings = ServerSettings(
+            # From the node's environment: Ray shows an application's arguments to whoever asks for them.
+            api_keys=keys_from_environment(),
+            allowed_origins=tuple(arguments.allowed_origins.replace(",", " ").split()),
+            **arguments.model_dump(include={"model_name", "max_body_bytes", "allow_no_key", "single_user"}),
+        )
+        # A replica cannot know on which addresses Ray's proxies listen.
+        self._settings.require_key("Whoever can reach Ray's proxy", "the argument allow_no_key=true")
         sizes = arguments.model_dump(include={"threads", "max_sequences", "max_queue"})
         self._engine = Engine.load(arguments.bundle, **sizes | arguments.load)
 

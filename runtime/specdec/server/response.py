@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from specdec.server.body import parse_object, read_body
+from specdec.server.callers import API_KEY, caller_options
 from specdec.server.errors import ApiError
 from specdec.server.event_stream import EventStream
 from specdec.server.protocols.fields import Json
@@ -54,12 +55,20 @@ class GenerationResponder(Responder):
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         async with self.service.until_shutdown():
             # Megabytes of JSON take long enough to stall other clients' streams.
-            translator = await asyncio.to_thread(lambda: self.protocol(self.service, parse_object(body)))
+            translator = await asyncio.to_thread(self._translate, body, scope)
         if translator.request.stream:
             return await self._stream(translator, send)
         async with self.service.run(translator.request) as generation:
             response = JSONResponse(await translator.whole(generation))
         await response(scope, receive, send)
+
+    def _translate(self, body: bytes, scope: Scope) -> Translator:
+        fields = parse_object(body)
+        translator = self.protocol(self.service, fields)
+        translator.request.options.update(
+            caller_options(fields, scope[API_KEY], self.service.settings.single_user)
+        )
+        return translator
 
     async def _stream(self, translator: Translator, send: Send) -> None:
         stream = EventStream()

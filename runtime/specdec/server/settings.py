@@ -1,10 +1,13 @@
 """What an operator decides about a server, and the limits that are fixed."""
 
+import os
 import re
 from dataclasses import dataclass, field
 
 from specdec.declaration import check_number
 from specdec.errors import InvalidRequest
+
+KEYS_VARIABLE = "SPECDEC_API_KEY"
 
 MAX_NESTING = 64
 """Levels of JSON in a body. Templates and schema compilers recurse on what they are given."""
@@ -31,12 +34,17 @@ MAX_CONNECTIONS = 4096
 class ServerSettings:
     model_name: str | None = None
     """The name that requests must give as `model`. By default, the target's own."""
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    """A request must bring one of them. Requests with different keys share nothing."""
     max_body_bytes: int = 4 << 20
     allowed_hosts: tuple[str, ...] | None = None
     """The names that a Host header may give. None allows any."""
     allowed_origins: tuple[str, ...] = ()
     """The web sites whose pages may call the server, as in "https://example.com". "*" allows any."""
+    allow_no_key: bool = False
+    """With no key, answer other machines and any web site too."""
+    single_user: bool = False
+    """All the requests of one API key that name no caller are one person's."""
 
     def __post_init__(self) -> None:
         check_number("max_body_bytes", self.max_body_bytes, 1, whole=True, required=True)
@@ -48,8 +56,25 @@ class ServerSettings:
                     f"{origin!r:.80} is no origin that a browser would send. "
                     "Give one like https://example.com:8443, in lower case and with no path, or *."
                 )
-        key = self.api_key
-        if key is not None and not (key and all("!" <= character <= "~" for character in key)):
+        if isinstance(self.api_keys, str):  # each of its letters would be a key
+            raise InvalidRequest("api_keys is a string. Give a tuple of keys.")
+        if not all(re.fullmatch("[!-~]+", key) for key in self.api_keys):
             raise InvalidRequest(
-                "The API key is empty or cannot go in a header. Use visible ASCII characters, with no spaces."
+                "An API key is empty or cannot go in a header. Use visible ASCII characters, with no spaces."
             )
+        if "*" in self.allowed_origins:
+            self.require_key("Any web page that is opened here")
+
+    def require_key(self, who: str, opt_out: str = "--allow-no-key") -> None:
+        """Refuse to be open to `who` by accident."""
+        if not (self.api_keys or self.allow_no_key):
+            raise InvalidRequest(
+                f"{who} could use the model, since the server has no API key. Set {KEYS_VARIABLE}. "
+                f"If something else keeps strangers out, give {opt_out}."
+            )
+
+
+def keys_from_environment() -> tuple[str, ...]:
+    """White space separates several. A variable that is set but blank gives a key that is then refused."""
+    text = os.environ.get(KEYS_VARIABLE)
+    return () if text is None else tuple(text.split() or [""])
