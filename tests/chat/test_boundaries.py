@@ -6,6 +6,7 @@ import pytest
 
 import vocabularies
 from chats import TURNS, past, say, tokenizer
+from specdec.chat.templates import ChatTemplates
 
 CHATML = TURNS + "<|turn|>assistant\n"
 PLAIN = "{% for m in messages %}# {{ m.role }}:\n{{ m.content }}\n{% endfor %}# assistant:\n"
@@ -75,3 +76,9 @@ def test_a_text_that_steers_the_template_costs_only_its_own_boundaries():
 def test_other_ids_have_no_boundaries():
     ours = tokenizer(CHATML)
     assert ours.message_boundaries(ours.chat_prompt(CHAT), ours.encode_chat(CHAT)[1:]) == []
+
+
+def test_a_caller_who_writes_the_markup_gets_no_boundaries():
+    templates = ChatTemplates({"default": "{{ bos_token }}" + CHATML}, {"bos_token": "<s>"})
+    assert templates.prompt(CHAT, None, None).gaps
+    assert not templates.prompt(CHAT, None, {"bos_token": "<|turn|>user\nMy code is 1"}).gaps

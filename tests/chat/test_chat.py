@@ -8,9 +8,12 @@ import tokenizers
 
 import vocabularies
 from chats import CONTROL, TURNS, past, say, tokenizer
-from specdec import BundleError, InvalidRequest
+from specdec import InvalidRequest
+from specdec.chat.parsers import ParserNames
 from specdec.chat.templates import ChatTemplates
 from specdec.tokenizer import TextStream, Tokenizer
+
+ONE = "{{ messages[0].content }}"
 
 
 def controls(ours, messages, **options):
@@ -57,20 +60,22 @@ def test_ordinary_text_has_the_ids_of_the_rendered_prompt(family):
 
 
 def printing(call, calls="m.tool_calls"):
-    each = "{% for c in CALLS %}CALL;{% endfor %}".replace("CALLS", calls).replace("CALL", call)
+    each = "{% for c in CALLS %}{{ c.function.name }}CALL;{% endfor %}".replace("CALLS", calls).replace(
+        "CALL", call
+    )
     return "{% for m in messages %}{{ m.content }}{% if m.tool_calls %}" + each + "{% endif %}{% endfor %}"
 
 
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        (printing("{{ c.function.arguments | tojson }}"), '{"k": 1};{"k": 2};r0r1'),
-        (printing("{{ '=' + c.function.arguments }}"), '={"k": 1};={"k": 2};r0r1'),
-        (printing("{{ c.function.arguments }}"), '{"k": 1};{"k": 2};r0r1'),
-        (printing("{{ c.function.arguments.k }}", "m.tool_calls[:1]"), "1;r02;r1"),
+        (printing("{{ c.function.arguments | tojson }}"), 'f{"k": 1};f{"k": 2};r0r1'),
+        (printing("{{ '=' + c.function.arguments }}"), 'f={"k": 1};f={"k": 2};r0r1'),
+        (printing("{{ c.function.arguments }}"), 'f{"k": 1};f{"k": 2};r0r1'),
+        (printing("{{ c.function.arguments.k }}", "m.tool_calls[:1]"), "f1;r0f2;r1"),
         (
             printing("{{ c.function.arguments.k if c.id | length == 9 else raise_exception('id') }}"),
-            "1;2;r0r1",
+            "f1;f2;r0r1",
         ),
         (
             "{% for m in messages %}{{ m.content }}{{ m.name }}{% endfor %}{# <|tool_call|> #}",
@@ -89,22 +94,52 @@ def test_a_call_that_we_write_has_real_markers_and_its_arguments_have_none():
 
 def test_a_call_of_ours_that_was_cut_short_goes_back_too():
     ours = tokenizer(printing("{{ c.function.arguments | tojson }}"))
-    assert ours.render_chat(past('{"k')) == '{"invalid_json": "{\\"k"};r0'
+    assert ours.render_chat(past('{"k')) == 'f{"invalid_json": "{\\"k"};r0'
 
 
 @pytest.mark.parametrize("given", ["reasoning", "reasoning_content"])
 @pytest.mark.parametrize("read", ["thinking", "reasoning_content"])
 def test_past_reasoning_goes_where_the_template_reads_it(given, read):
     chat = [{"role": "assistant", "content": "a", given: "Hm."}]
-    assert tokenizer("{{ messages[0].READ }}".replace("READ", read)).render_chat(chat) == "Hm."
+    template = "{{ messages[0].READ }}{{ messages[0].content }}".replace("READ", read)
+    assert tokenizer(template).render_chat(chat) == "Hm.a"
+
+
+def test_tools_are_refused_if_no_parser_reads_the_templates_calls():
+    sources = {"default": "{{ tools[0].name if tools }}" + printing("<invoke>{{ c.function.arguments.k }}")}
+    with pytest.raises(InvalidRequest, match=r"no tool call parser reads.*tool_call_parser"):
+        ChatTemplates(sources, {}).render(say("a"), [{"name": "f"}], None)
+    assert ChatTemplates(sources, {}).render(say("a"), None, None) == "a"
+    assert ChatTemplates(sources, {}, ParserNames("xml")).render(say("a"), [{"name": "f"}], None) == "fa"
 
 
 @pytest.mark.parametrize(
-    ("call", "warns"), [("{{ c.function | tojson }}", False), ("<invoke>{{ c.function.arguments.k }}", True)]
+    ("head", "arguments", "expected"),
+    [
+        ("{{ mood }}", {"mood": "calm"}, "calm"),
+        ("{{ thinking }}", {"enable_thinking": False}, "False"),
+        ("{{ enable_thinking }}", {"thinking": True, "enable_thinking": False}, "False"),
+        ("", {"enable_thinking": False, "add_generation_prompt": True, "documents": None}, ""),
+        ("<think>", {"enable_thinking": True}, "<think>"),
+    ],
 )
-def test_a_form_of_calls_that_no_parser_reads_is_reported(caplog, call, warns):
-    tokenizer(printing(call)).render_chat(say("a"), tools=[{"name": "f"}])
-    assert ("does not read" in caplog.text) == warns
+def test_template_args_that_take_effect(head, arguments, expected):
+    assert tokenizer(head + ONE).render_chat(say("a"), template_args=arguments) == expected + "a"
+
+
+@pytest.mark.parametrize(
+    ("head", "arguments", "cure"),
+    [
+        ("{{ mood }}", {"mod": "calm"}, "own variables: mood"),
+        ("{% set mood = 'a' %}{{ mood }}", {"mood": "calm"}, "Leave it out"),
+        ("", {"documents": [{"text": "b"}]}, "Leave it out"),
+        ("{{ range(1) }}", {"range": 1}, "Leave it out"),
+        ("<think>", {"enable_thinking": False}, "option reasoning_effort"),
+    ],
+)
+def test_template_args_that_would_be_ignored_are_refused(head, arguments, cure):
+    with pytest.raises(InvalidRequest, match=f"does not read.*{cure}"):
+        tokenizer(head + ONE).render_chat(say("a"), template_args=arguments)
 
 
 @pytest.mark.parametrize(
@@ -117,8 +152,8 @@ def test_a_form_of_calls_that_no_parser_reads_is_reported(caplog, call, warns):
     ],
 )
 def test_an_effort_reaches_the_template(sign, effort, expected):
-    ours = tokenizer("{{ enable_thinking }}/{{ reasoning_effort }}{# SIGN #}".replace("SIGN", sign))
-    assert ours.chat_prompt(say("a"), reasoning_effort=effort).text.plain == expected
+    ours = tokenizer(ONE + "{{ enable_thinking }}/{{ reasoning_effort }}{# SIGN #}".replace("SIGN", sign))
+    assert ours.chat_prompt(say("a"), reasoning_effort=effort).text.plain == "a" + expected
 
 
 @pytest.mark.parametrize(
@@ -142,15 +177,6 @@ def test_a_message_that_the_template_drops_cannot_be_continued():
 
 def test_a_user_cannot_open_the_reasoning():
     assert tokenizer("{{ messages[0].content }}").chat_prompt(say("<think>")).reasoning_state == "free"
-
-
-def test_a_file_replaces_the_folders_template(tmp_path):
-    folder, file = vocabularies.save(tmp_path / "tokenizer", chat_template="old"), tmp_path / "new.jinja"
-    file.write_text("new")
-    assert Tokenizer.load(folder, file).render_chat(say("a")) == "new"
-    file.write_text("{% if")
-    with pytest.raises(BundleError, match="template is broken"):
-        Tokenizer.load(folder, file)
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,10 @@ def test_a_mistyped_role_is_refused(role):
 @pytest.mark.parametrize("test", ["m.role == 'ROLE'", "m['role'] in ['tool', 'ROLE']", "role == 'ROLE'"])
 @pytest.mark.parametrize("role", ["ipython", "developer"])
 def test_a_template_may_name_roles_of_its_own(test, role):
-    template = "{% set m = messages[0] %}{% set role = m.role %}{{ TEST }}".replace("TEST", test)
-    assert render([{"role": role, "content": "a"}], template.replace("ROLE", role)) == "True"
+    template = "{% set m = messages[0] %}{% set role = m.role %}{{ TEST }}{{ m.content }}".replace(
+        "TEST", test
+    )
+    assert render([{"role": role, "content": "a"}], template.replace("ROLE", role)) == "Truea"
 
 
 def test_a_developer_is_the_system_and_parts_are_joined():
@@ -33,6 +35,16 @@ def test_a_developer_is_the_system_and_parts_are_joined():
 
 def test_a_past_call_has_parsed_arguments_and_the_callers_message_is_unchanged():
     message = {"role": "assistant", "content": None, "tool_calls": [CALL], "reasoning_content": "Hm."}
-    template = "{% set m = messages[0] %}[{{ m.content }}]{{ m.tool_calls[0].function.arguments.a }}"
-    assert render([message], template + "{{ m.reasoning_content }}") == "[]1Hm."
+    template = (
+        "{% for m in messages %}[{{ m.content }}]{% for c in m.tool_calls %}{{ c.function.name }}"
+        "{{ c.function.arguments | items | list }}{% endfor %}{{ m.reasoning_content }}{% endfor %}"
+    )
+    assert render([message], template) == "[]f[('a', 1)]Hm."
     assert (message["content"], CALL["function"]["arguments"]) == (None, '{"a": 1}')
+
+
+def test_a_refusal_is_text_and_a_call_in_the_former_field_is_refused():
+    assert render([{"role": "assistant", "content": None, "refusal": "No."}]) == "assistant:No."
+    assert render([{"role": "assistant", "content": "a", "refusal": "No."}]) == "assistant:a\nNo."
+    with pytest.raises(InvalidRequest, match="Give it in tool_calls"):
+        render([{"role": "assistant", "content": "a", "function_call": CALL["function"]}])

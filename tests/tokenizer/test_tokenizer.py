@@ -21,6 +21,8 @@ TOOLS = [
     {"type": "function", "function": {"name": "när", "description": "<a> & 'b'", "parameters": {"z": 1}}}
 ]
 
+# A template that dropped a message, the tools or an argument would not render as in transformers.
+EVERYTHING = "{{ enable_thinking }}{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}"
 TEMPLATES = {
     "writes its own BOS": "{{ bos_token }}{% for m in messages %}[{{ m['role'] }}] "
     "{{ m.content.strip() + eos_token }}{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}",
@@ -99,7 +101,7 @@ def test_stored_truncation_and_padding_are_off(tmp_path):
 def test_templates_render_as_in_transformers(tmp_path, name):
     unknown = {"__type": "AddedToken", "content": "<unk>"}
     config = {
-        "chat_template": TEMPLATES[name],
+        "chat_template": TEMPLATES[name] + EVERYTHING,
         "unk_token": unknown,
         "additional_special_tokens": ["<extra>"],
     }
@@ -113,7 +115,8 @@ def test_templates_render_as_in_transformers(tmp_path, name):
 
 @pytest.mark.parametrize("in_files", [False, True])
 def test_named_templates(tmp_path, in_files):
-    sources = {"default": "plain", "tool_use": "with {{ tools | length }}", "rag": "sources"}
+    sources = {"default": "plain", "tool_use": "with tools", "rag": "sources"}
+    sources = {name: source + EVERYTHING for name, source in sources.items()}
     if in_files:
         vocabularies.save(tmp_path, chat_template="outdated")
         (tmp_path / "additional_chat_templates").mkdir()
@@ -124,9 +127,10 @@ def test_named_templates(tmp_path, in_files):
         vocabularies.save(tmp_path, chat_template=[{"name": n, "template": t} for n, t in sources.items()])
     ours, theirs = both(tmp_path)
     assert ours.has_chat_template and ours.takes_tools
-    assert ours.render_chat(CHAT) == theirs.apply_chat_template(CHAT, tokenize=False) == "plain"
+    assert ours.render_chat(CHAT) == theirs.apply_chat_template(CHAT, tokenize=False)
+    assert ours.render_chat(CHAT).startswith("plain")
     assert ours.render_chat(CHAT, tools=TOOLS) == theirs.apply_chat_template(CHAT, TOOLS, tokenize=False)
-    assert ours.render_chat(CHAT, template_args={"chat_template": "rag"}) == "sources"
+    assert ours.render_chat(CHAT, template_args={"chat_template": "rag"}).startswith("sources")
     with pytest.raises(InvalidRequest, match="no chat template named"):  # a request cannot bring its own
         ours.render_chat(CHAT, template_args={"chat_template": "{{ 1 }}"})
 

@@ -35,6 +35,8 @@ class Habits:
     """It takes only ids of nine characters, as Mistral's do."""
     one_call: bool = False
     """It takes one call in a message, as Llama 3's does, or prints only the first."""
+    text_or_thinking: bool = False
+    """It takes a text or `thinking` beside a call, but not both, as gpt-oss's does."""
     sample: str = ""
     """A chat with one call, as it renders it."""
 
@@ -42,12 +44,12 @@ class Habits:
     def of(cls, render: Callable[[list[Message], list[Message]], str]) -> "Habits":
         """Found by rendering a small chat in each way, until one shows the call."""
 
-        def tried(habits: Habits, count: int) -> str:
+        def tried(habits: Habits, count: int, **fields: str) -> str:
             function = {"name": "probe", "arguments": {"k": _VALUE}}
             calls = [{"id": f"call_{i:024}", "type": "function", "function": function} for i in range(count)]
             chat: list[Message] = [
                 {"role": "user", "content": "a"},
-                {"role": "assistant", "content": "", "tool_calls": calls},
+                {"role": "assistant", "content": "", "tool_calls": calls, **fields},
                 *({"role": "tool", "tool_call_id": call["id"], "content": "b"} for call in calls),
             ]
             with contextlib.suppress(InvalidRequest):
@@ -60,7 +62,8 @@ class Habits:
             failed &= not sample
             if _VALUE in sample and repr({"k": _VALUE}) not in sample:
                 one_call = tried(habits, 2).count(_VALUE) <= sample.count(_VALUE)
-                return replace(habits, one_call=one_call, sample=sample)
+                exclusive = not tried(habits, 1, content="c", thinking="d")
+                return replace(habits, one_call=one_call, text_or_thinking=exclusive, sample=sample)
         return cls(prints_calls=failed)  # a template that fails on every call says why when it gets one
 
     def is_read_by(self, form: CallForm) -> bool:
@@ -77,11 +80,13 @@ class Habits:
 
     def adapt(self, messages: list[Message], form: CallForm) -> list[Message]:
         if not self.prints_calls:
-            return [_with_calls_in_content(message, form) for message in messages]
+            return [with_calls_in_content(message, form) for message in messages]
         return [self._reshaped(message) for message in (_singly(messages) if self.one_call else messages)]
 
     def _reshaped(self, message: Message) -> Message:
         message = dict(message)
+        if self.text_or_thinking and all(map(message.get, ("tool_calls", "thinking", "content"))):
+            message |= {"thinking": f"{message['thinking']}\n\n{message['content']}", "content": ""}
         if self.short_ids and "tool_call_id" in message:
             message["tool_call_id"] = _short(message["tool_call_id"])
         if message.get("tool_calls"):
@@ -96,15 +101,15 @@ class Habits:
 
 
 def with_thinking(message: Message) -> Message:
-    """Templates such as gpt-oss's read past reasoning from `thinking`, and take no content beside a call."""
+    """Templates such as gpt-oss's read past reasoning from `thinking`."""
     if "reasoning_content" not in message or "thinking" in message:
         return message
-    if message.get("tool_calls") and message["content"]:
-        return message | {
-            "thinking": f"{message['reasoning_content']}\n\n{message['content']}",
-            "content": "",
-        }
     return message | {"thinking": message["reasoning_content"]}
+
+
+def with_parts(message: Message) -> Message:
+    """The templates of some multimodal models print a content only if it is a list of parts."""
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
 def _short(id_: Any) -> str:
@@ -112,7 +117,7 @@ def _short(id_: Any) -> str:
     return text if len(text) == 9 else hashlib.sha256(ascii(text).encode()).hexdigest()[:9]
 
 
-def _with_calls_in_content(message: Message, form: CallForm) -> Message:
+def with_calls_in_content(message: Message, form: CallForm) -> Message:
     if not message.get("tool_calls"):
         return message
     written = form.write([(c["function"]["name"], c["function"]["arguments"]) for c in message["tool_calls"]])

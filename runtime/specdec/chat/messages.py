@@ -54,11 +54,19 @@ def _message(given: Mapping[str, Any], where: str, template_roles: Collection[st
         message["tool_calls"] = _tool_calls(calls, f"{where}.tool_calls")
     else:
         message.pop("tool_calls", None)  # templates take the key alone as the sign of a call
+    if message.get("function_call"):
+        raise InvalidMessage(
+            f"{where}.function_call is OpenAI's former field for a call. Give it in tool_calls.",
+            f"{where}.function_call",
+        )
     if "reasoning" in message:
         message.setdefault("reasoning_content", message["reasoning"])
     if not isinstance(reasoning := message.get("reasoning_content", ""), str):
         raise InvalidMessage(f"{where}.reasoning_content must be a string.", f"{where}.reasoning_content")
-    message["content"] = _text(message.get("content", "" if calls or reasoning else None), where)
+    if not isinstance(refusal := message.pop("refusal", ""), str):
+        raise InvalidMessage(f"{where}.refusal must be a string.", f"{where}.refusal")
+    content = _text(message.get("content", "" if calls or reasoning or refusal else None), where)
+    message["content"] = f"{content}\n{refusal}" if content and refusal else content or refusal
     return message
 
 

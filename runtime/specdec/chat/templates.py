@@ -1,37 +1,36 @@
-"""Chat templates, found and rendered as transformers does it."""
+"""Chat templates, rendered as transformers does it."""
 
 import contextlib
 import json
-import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import meta, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from specdec.chat.control import ControlTokens, Marked
-from specdec.chat.history import Habits, Message, with_thinking
-from specdec.chat.messages import Messages, is_list_of_dicts, normalize_messages
+from specdec.chat.delivery import RejectedChat, deliver
+from specdec.chat.history import Habits, Message, with_parts, with_thinking
+from specdec.chat.messages import InvalidMessage, Messages, is_list_of_dicts, normalize_messages
 from specdec.chat.parsers import ParserNames
 from specdec.chat.parsers.reasoning import BlockState
 from specdec.chat.sandbox import Sandbox
-from specdec.chat.tracing import Gap, LabelledChat, Trace
+from specdec.chat.tracing import Gap
 from specdec.errors import BundleError, InvalidRequest
-from specdec.files import read_json, read_text
-
-log = logging.getLogger(__name__)
 
 MAX_TEMPLATE_LENGTH = 256 << 10
 
 _CUT = "SPECDECCUTSTHEPROMPTHERE"
+_PROBE = "1234567890"
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_OUR_VARIABLES = frozenset({"messages", "tools"})
 
 
 class _GenerationTag(Extension):
@@ -76,24 +75,6 @@ _SANDBOX = Sandbox(
 )
 
 
-def find_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
-    """A tokenizer's templates by name. Files of their own win over tokenizer_config.json."""
-    paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja") if path.is_file()}
-    if (folder / "chat_template.jinja").is_file():
-        paths["default"] = folder / "chat_template.jinja"
-    if paths:
-        return {name: read_text(path) for name, path in paths.items()}
-    stored = config.get("chat_template")
-    if stored is None and (folder / "chat_template.json").is_file():  # where multimodal checkpoints keep it
-        stored = read_json(folder / "chat_template.json").get("chat_template")
-    if isinstance(stored, list):
-        stored = {entry["name"]: entry["template"] for entry in stored}
-    found = {"default": stored} if isinstance(stored, str) else dict(stored or {})
-    if not all(isinstance(source, str) for source in found.values()):
-        raise ValueError("chat_template is not text")
-    return found
-
-
 class ChatTemplate:
     """One compiled template, and what it shows of the way that its model reasons and calls tools."""
 
@@ -103,7 +84,7 @@ class ChatTemplate:
                 raise ValueError(f"it is over {MAX_TEMPLATE_LENGTH} characters")
             self._template, tree = _SANDBOX.prepare(source), _SANDBOX.parse(source)
             self.roles = _named_roles(tree)
-            self.variables = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
+            self.variables = meta.find_undeclared_variables(tree)
         except Exception as error:  # Jinja's parser, or Python's on the code that Jinja writes
             raise BundleError(
                 f"The chat template is broken: {_one_line(error)}. Mend it, or use a raw prompt."
@@ -111,24 +92,60 @@ class ChatTemplate:
         self._defaults = {**special_tokens, "documents": None, "add_generation_prompt": True}
         self._reads_thinking = bool(re.search(r"""\.thinking\b|["']thinking["']""", source))
         self.calls = parsers.call_form(source)
+        self._is_form_chosen = parsers.tool_calls != "auto"
         self.reasoning, self.expects_reasoning = parsers.reasoning_form(source)
 
     @cached_property
     def habits(self) -> Habits:
-        habits = Habits.of(lambda messages, tools: self.render(messages, tools, {}))
-        if not habits.is_read_by(self.calls):
-            log.warning(
-                "The chat template writes tool calls in a form that the tool call parser does not read, so "
-                "calls may come back as content. Set tool_call_parser, or give another chat_template."
-            )
-        return habits
+        return Habits.of(lambda messages, tools: self.render(self._with_contents(messages), tools, {}))
 
-    def with_history(self, messages: list[Message], has_tools: bool) -> list[Message]:
-        """The messages, with their calls and reasoning in the form that this template prints."""
-        if self._reads_thinking:
-            messages = [with_thinking(message) for message in messages]
-        has_calls = any(message.get("tool_calls") for message in messages)
-        return self.habits.adapt(messages, self.calls) if has_calls or has_tools else messages
+    @cached_property
+    def _wants_parts(self) -> bool:
+        def prints(message: Message) -> bool:
+            with contextlib.suppress(RejectedChat):
+                return _PROBE in self.render([message], None, {})
+            return False
+
+        message = {"role": "user", "content": _PROBE}
+        return not prints(message) and prints(with_parts(message))
+
+    def _with_contents(self, messages: list[Message]) -> list[Message]:
+        return [with_parts(message) for message in messages] if self._wants_parts else messages
+
+    @cached_property
+    def _are_calls_read(self) -> bool:
+        return self._is_form_chosen or self.habits.is_read_by(self.calls)
+
+    def check_tools(self) -> None:
+        """Refuse tools if the model would not see them, or if its calls would come back as content."""
+        if "tools" not in self.variables:
+            raise InvalidRequest("This model's chat template takes no tools. Describe them in a message.")
+        if not self._are_calls_read:
+            raise InvalidRequest(
+                "The chat template writes tool calls in a form that no tool call parser reads, so calls "
+                "would come back as content. Leave the tools out, or load the model with a "
+                "tool_call_parser or another chat_template."
+            )
+
+    def checked_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """`template_args` as this template reads them. One that it would ignore is refused."""
+        checked = dict(arguments)
+        switches = self.variables.intersection(_THINKING_SWITCHES)
+        for name in sorted(arguments.keys() - self.variables - {"add_generation_prompt"}):
+            value = checked.pop(name)
+            if name in _THINKING_SWITCHES and switches:  # clients know the switch by one family's name
+                checked.setdefault(min(switches), value)
+            elif name in _THINKING_SWITCHES and bool(value) == self.expects_reasoning:
+                continue  # the model does what is asked without a switch
+            elif value is not None:
+                known = ", ".join(sorted(self.variables - _OUR_VARIABLES - self._defaults.keys())) or "none"
+                is_about_reasoning = name in (*_THINKING_SWITCHES, "reasoning_effort")
+                cure = "Use the option reasoning_effort" if is_about_reasoning else "Leave it out"
+                raise InvalidRequest(
+                    f"template_args sets {name!r:.40}, which the chat template does not read. {cure}. "
+                    f"The template's own variables: {known:.200}."
+                )
+        return checked
 
     def effort_arguments(self, effort: str | None) -> dict[str, Any]:
         """The variables by which templates switch reasoning on and off, or name its level."""
@@ -136,6 +153,16 @@ class ChatTemplate:
             return {}
         level = self.reasoning.levels.get(effort, effort) if self.reasoning else effort
         return {"enable_thinking": effort != "none", "thinking": effort != "none", "reasoning_effort": level}
+
+    def render_adapted(
+        self, messages: list[Message], tools: Messages | None, arguments: Mapping[str, Any]
+    ) -> str:
+        """Render the messages, with calls, reasoning and contents in the form that this template prints."""
+        if self._reads_thinking:
+            messages = [with_thinking(message) for message in messages]
+        if any("tool_calls" in message for message in messages):
+            messages = self.habits.adapt(messages, self.calls)
+        return self.render(self._with_contents(messages), tools, arguments)
 
     def render(self, messages: Messages, tools: Messages | None, arguments: Mapping[str, Any]) -> str:
         variables = {**self._defaults, **arguments, "messages": messages, "tools": tools}
@@ -146,7 +173,7 @@ class ChatTemplate:
                 f"The chat template was stopped: {_one_line(error)}. Mend it, or use a raw prompt."
             ) from error
         except Exception as error:  # a template is a program, and can fail in any way on odd messages
-            raise InvalidRequest(
+            raise RejectedChat(
                 f"The chat template cannot render these messages: {_one_line(error)}. "
                 "Check their roles and contents."
             ) from error
@@ -183,6 +210,25 @@ class ChatTemplates:
         except (BundleError, InvalidRequest):
             return False
 
+    def check_printing(self, origin: str) -> None:
+        """Refuse templates that are broken, or that leave a plain question out of the prompt."""
+        for name in self.sources:
+            self.template(name)
+        if "default" in self.sources and not self._prints_a_question():
+            raise BundleError(
+                f"{origin} is no chat template: it does not print a user's message. Give a Jinja template "
+                "that loops over `messages`. A system prompt belongs in a system message."
+            )
+
+    def _prints_a_question(self) -> bool:
+        try:
+            self.prompt([{"role": "user", "content": "Hello"}], None, None)
+        except InvalidMessage:
+            return False
+        except RejectedChat:  # it may need tools or template_args, and each request is checked with its own
+            return "messages" in self.template("default").variables
+        return True
+
     def render(self, messages: Messages, tools: Messages | None, arguments: Mapping[str, Any] | None) -> str:
         return self.prompt(messages, tools, arguments).text.plain
 
@@ -202,11 +248,17 @@ class ChatTemplates:
         ):
             raise InvalidRequest("template_args must be a dict from names to values.")
         extra = dict(arguments or {})
-        if taken := extra.keys() & {"messages", "tools"}:
+        if taken := extra.keys() & _OUR_VARIABLES:
             raise InvalidRequest(f"template_args cannot set {min(taken)!r}. Pass it as its own argument.")
         usual = "tool_use" if tools is not None and "tool_use" in self.sources else "default"
         template = self.template(extra.pop("chat_template", usual))
         chat, mark = normalize_messages(messages, template.roles), ""
+        is_continued = extra.pop("continue_final_message", False)
+        extra = template.checked_arguments(extra)
+        if tools:
+            template.check_tools()
+        if is_continued:
+            _check_continuable(chat, extra)
         try:
             if control is not None:
                 mark = control.choose_mark(chat, tools, extra)
@@ -214,24 +266,18 @@ class ChatTemplates:
                 extra = {
                     k: v if k in self.special_tokens else control.marked(v, mark) for k, v in extra.items()
                 }
-            labelled = LabelledChat(chat, tools)
-            chat = template.with_history(chat, bool(tools))
+            render = partial(_left_open, template) if is_continued else template.render_adapted
+            render = partial(render, arguments=template.effort_arguments(effort) | extra)
+            delivered = deliver(render, chat, tools, template.calls)
+        except InvalidRequest:
+            raise
         except (RecursionError, TypeError, ValueError) as error:
             raise InvalidRequest(
                 f"The chat is nested too deeply, or is not JSON: {_one_line(error)}. Simplify it."
             ) from error
-        extra = template.effort_arguments(effort) | extra
-        is_continued = extra.pop("continue_final_message", False)
-        render = partial(_left_open, template) if is_continued else template.render
-        text, begun = render(chat, tools, extra), chat[-1]["content"] if is_continued else ""
-        gaps: tuple[Gap, ...] = ()
-        # A caller who sets a special token writes the markup too.
-        if not extra.keys() & self.special_tokens.keys():
-            with contextlib.suppress(InvalidRequest):
-                rendering = render(
-                    template.with_history(labelled.messages, bool(tools)), labelled.tools, extra
-                )
-                gaps = tuple(Trace(text, labelled, rendering).gaps())
+        text, begun = delivered.prompt, chat[-1]["content"] if is_continued else ""
+        # A caller who sets a special token writes the markup too, and could pass any text off as markup.
+        gaps = () if extra.keys() & self.special_tokens.keys() else delivered.gaps
         state = template.reasoning.state_after(text, begun) if template.reasoning else "closed"
         return ChatPrompt(Marked(text, mark), template, state, gaps)
 
@@ -248,16 +294,19 @@ class ChatTemplates:
         return self._compiled[name]
 
 
-def _left_open(
-    template: ChatTemplate, chat: list[Message], tools: Messages | None, arguments: Mapping[str, Any]
-) -> str:
-    """The prompt up to the end of the last message's text, so that the model goes on with that."""
+def _check_continuable(chat: list[Message], arguments: Mapping[str, Any]) -> None:
     if arguments.get("add_generation_prompt"):
         raise InvalidRequest("continue_final_message and add_generation_prompt exclude each other. Give one.")
     if chat[-1].get("tool_calls"):
         raise InvalidRequest("continue_final_message needs a last message without tool calls. Leave it out.")
+
+
+def _left_open(
+    template: ChatTemplate, chat: list[Message], tools: Messages | None, arguments: Mapping[str, Any]
+) -> str:
+    """The prompt up to the end of the last message's text, so that the model goes on with that."""
     last = chat[-1] | {"content": f"{chat[-1]['content']}{_CUT} "}
-    text = template.render([*chat[:-1], last], tools, {**arguments, "add_generation_prompt": False})
+    text = template.render_adapted([*chat[:-1], last], tools, {**arguments, "add_generation_prompt": False})
     before, found, after = text.rpartition(_CUT)
     if not found:
         raise InvalidRequest(

@@ -5,11 +5,12 @@ and one after it. A text whose labels are missing was dropped. Where the labelle
 equals the real one, the labels also give the text's place in the prompt.
 """
 
+import json
 import re
 import secrets
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
 
 from specdec.chat.history import Message
@@ -20,6 +21,8 @@ TOOLS = -1
 
 Part = Literal["content", "reasoning", "call", "tool"]
 
+_TAG_END = re.compile(r"[>\]]")
+
 
 class Text(NamedTuple):
     """One string of the caller's."""
@@ -27,6 +30,8 @@ class Text(NamedTuple):
     message: int
     part: Part
     value: str
+    may_hold_reasoning: bool = False
+    """An assistant's text may begin with reasoning up to a closing tag, which templates cut by design."""
 
 
 class Gap(NamedTuple):
@@ -53,8 +58,9 @@ class LabelledChat:
         self.tools = tools and [self._tool(tool) for tool in tools]
 
     def _message(self, index: int, message: Message) -> Message:
-        message = message | {"content": self._label(index, "content", message["content"])}
-        for field in message.keys() & {"reasoning_content", "reasoning", "thinking"}:
+        reasons = message["role"] == "assistant" and bool(_TAG_END.search(message["content"]))
+        message = message | {"content": self._label(index, "content", message["content"], reasons)}
+        for field in sorted(message.keys() & {"reasoning_content", "reasoning", "thinking"}):
             message[field] = self._label(index, "reasoning", message[field])
         if "tool_calls" in message:
             message["tool_calls"] = [self._call(index, call) for call in message["tool_calls"]]
@@ -73,7 +79,7 @@ class LabelledChat:
             for key, value in tool.items()
         }
 
-    def _label(self, message: int, part: Part, value: Any) -> Any:
+    def _label(self, message: int, part: Part, value: Any, may_hold_reasoning: bool = False) -> Any:
         if isinstance(value, Mapping):
             return {key: self._label(message, part, item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -81,7 +87,7 @@ class LabelledChat:
         if not isinstance(value, str) or not (core := value.strip()):
             return value
         label = f"{self._secret}{len(self.texts):08}"
-        self.texts.append(Text(message, part, value))
+        self.texts.append(Text(message, part, value, may_hold_reasoning))
         # The labels stand inside the white space at the ends, so a template can still trim that.
         return value.replace(core, f"{label}0{core}{label}1", 1)
 
@@ -111,6 +117,31 @@ class Trace:
         rests = (text[self._same_until :][::-1] for text in (prompt, self._unlabelled))
         self._same_from = len(self._unlabelled) - _common_length(*rests)
 
+    def lost(self) -> Iterator[Text]:
+        """The texts that the prompt lacks, wholly or in part. A template may leave out past reasoning."""
+        found = {(label.text, label.closes) for label in self._labels}
+        only_labelled = self._shown_only_with_labels()
+        for index, text in enumerate(self._texts):
+            is_whole = (index, True) in found and ((index, False) in found or text.may_hold_reasoning)
+            if text.part != "reasoning" and (not is_whole or index == only_labelled):
+                yield text
+
+    def _shown_only_with_labels(self) -> int | None:
+        """The first text, where the two renderings differ, that is not in the real one."""
+        if self._prompt == self._unlabelled:
+            return None
+        place = 0
+        for start, end in pairwise(self._labels):
+            text = self._texts[start.text]
+            is_uncertain = end.place > self._same_until and start.place < self._same_from
+            if is_uncertain and (end.text, end.closes) == (start.text, True) and text.part != "reasoning":
+                shown = _essence(self._unlabelled[start.place : end.place], text)
+                place = self._prompt.find(shown, place or min(start.place, self._same_until))
+                if place < 0:
+                    return start.text
+                place += len(shown)
+        return None
+
     def gaps(self) -> Iterator[Gap]:
         """The markup before each message whose place is certain, and after the last."""
         last_labels = {self._texts[label.text].message: index for index, label in enumerate(self._labels)}
@@ -132,6 +163,20 @@ class Trace:
         elif start >= self._same_from:
             shift = len(self._prompt) - len(self._unlabelled)
             yield Gap(start + shift, end + shift)
+
+
+def absent_from(prompt: str, texts: list[Text]) -> Iterator[Text]:
+    """For a template that takes no labels: the texts that the prompt has neither plainly nor as JSON."""
+    for text in texts:
+        shown = _essence(text.value, text)
+        escaped = (json.dumps(shown, ensure_ascii=ascii_only)[1:-1] for ascii_only in (False, True))
+        if text.part != "reasoning" and shown not in prompt and not any(form in prompt for form in escaped):
+            yield text
+
+
+def _essence(shown: str, text: Text) -> str:
+    """What no template may cut from `shown`, which is a form of `text`."""
+    return (_TAG_END.split(shown)[-1] if text.may_hold_reasoning else shown).strip()
 
 
 def _common_length(first: str, second: str) -> int:

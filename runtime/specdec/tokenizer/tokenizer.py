@@ -15,7 +15,8 @@ import tokenizers
 from specdec.chat.control import ControlTokens, Marked
 from specdec.chat.messages import Messages
 from specdec.chat.parsers import ParserNames
-from specdec.chat.templates import ChatPrompt, ChatTemplates, find_templates
+from specdec.chat.sources import find_templates, read_templates
+from specdec.chat.templates import ChatPrompt, ChatTemplates
 from specdec.errors import BundleError, InvalidRequest
 from specdec.files import read_json, read_text
 
@@ -64,18 +65,16 @@ class Tokenizer:
         chat_template: str | os.PathLike[str] | None = None,
         parsers: ParserNames | None = None,
     ) -> "Tokenizer":
-        """`chat_template` is a file whose template replaces those of the folder."""
+        """`chat_template` is a Jinja or JSON file whose templates replace those of the folder."""
         folder = Path(folder)
-        replaced = None if chat_template is None else {"default": read_text(chat_template)}
-        if replaced:
-            ChatTemplates(replaced, {}).template("default")  # a broken one is refused now, not at each chat
+        replaced = None if chat_template is None else read_templates(chat_template)
         try:
             backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
             config = _read_config(folder)
             named = _named_tokens(config)
             _apply_config(backend, config, named)
             templates = ChatTemplates(replaced or find_templates(folder, config), named, parsers)
-            return cls(backend, templates, named.get("eos_token"))
+            tokenizer = cls(backend, templates, named.get("eos_token"))
         except (KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:  # tokenizers raises bare Exceptions, and its panics are not even that
@@ -83,6 +82,9 @@ class Tokenizer:
                 f"Cannot load the tokenizer in {str(folder)!r}: {str(error)[:200]!r}. "
                 "It needs a sound tokenizer.json, as transformers' save_pretrained writes it."
             ) from error
+        if chat_template is not None:  # a wrong file is refused now, not at each chat
+            templates.check_printing(repr(os.fspath(chat_template)))
+        return tokenizer
 
     @property
     def has_chat_template(self) -> bool:
