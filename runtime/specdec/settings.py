@@ -50,7 +50,7 @@ class EngineSettings:
     graph_capture: bool = option(True, "Replay captured GPU graphs.")
     paged_cache: bool = option(True, "Use a paged cache wherever the card and the bundle allow it.")
     chat_template: FilePath | None = option(
-        None, "A Jinja file that replaces the bundle's template.", syntax="file"
+        None, "A Jinja or JSON file that replaces the bundle's template.", syntax="file"
     )
     tool_call_parser: str = option("auto", "The form of tool calls. Default: auto, from the chat template.")
     reasoning_parser: str = option("auto", "The form of reasoning. Default: auto, from the chat template.")

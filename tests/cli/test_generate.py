@@ -260,7 +260,7 @@ def test_chat_goes_on_after_an_overlong_turn(cli, tiny_bundle, library):
 
 
 def test_reasoning_goes_to_stderr_and_calls_to_stdout(cli, tiny_bundle, tmp_path):
-    (template := tmp_path / "chat.jinja").write_text("{{ tools | length }}<think>")
+    (template := tmp_path / "chat.jinja").write_text("{{ tools }}{{ messages[0].content }}<think>")
     flags = ["--chat-template", template, "--tool-call-parser", "xml", "--reasoning-budget", 4]
     flags += ["--tools", '[{"name": "now"}]', "--tool-choice", "now"]
     whole = json.loads(cli("generate", tiny_bundle, "Hello", "--json", *flags).stdout)

@@ -42,6 +42,8 @@ SIGNS = {
 }
 SOURCES = {name: f"{{# {sign} </think> #}}a" for name, sign in SIGNS.items()}
 SOURCES |= {"plain": "a", "opened": "{# <tool_call></tool_call> #}<think>\n"}
+SHOWN = "{{ tools | tojson if tools }}{{ messages[0].content }}"
+SOURCES = {name: SHOWN + source for name, source in SOURCES.items()}
 CHAT = [{"role": "user", "content": "Hi"}]
 
 
@@ -299,7 +301,8 @@ def test_no_grammar_runs_where_none_is_needed(plan):
 def reasoner(tiny_bundle, tmp_path_factory):
     template = tmp_path_factory.mktemp("template") / "chat.jinja"
     template.write_text(
-        "{{ tools | length if tools }}{# <tool_call></tool_call> #}{{ messages[-1].content }}<think>"
+        "{% for tool in tools or [] %}{{ tool.name }}{% endfor %}{# <tool_call></tool_call> #}"
+        "{{ messages[-1].content }}<think>"
     )
     with Engine.load(tiny_bundle, threads=1, chat_template=template) as engine:
         yield engine

@@ -53,8 +53,8 @@ class Message(Fields):
 
     def plain(self) -> Json:
         """Without the fields that only this protocol has. The engine checks the rest."""
-        plain = {"role": self.role, "content": self.refusal if self.content is None else self.content}
-        plain |= self.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+        plain = {"role": self.role, "content": self.content}
+        plain |= self.model_dump(include={"name", "tool_call_id", "refusal"}, exclude_none=True)
         if reasoning := self.reasoning_content or self.reasoning:
             plain |= {"reasoning_content": reasoning, "content": plain["content"] or ""}
         if self.tool_calls:
