@@ -13,10 +13,24 @@ PLAIN = "{% for m in messages %}# {{ m.role }}:\n{{ m.content }}\n{% endfor %}# 
 CHAT = [*say("be brief", "system"), *say("hello"), *say("good day", "assistant"), *say("the tide")]
 
 
-def prefixes(ours, messages, tools=None, arguments=None):
+def all_prefixes(ours, messages, tools=None, arguments=None):
     prompt = ours.chat_prompt(messages, tools, arguments)
     ids = ours.encode_marked(prompt.text)
     return [ours.decode(ids[:n], skip_special_tokens=False) for n in ours.message_boundaries(prompt, ids)]
+
+
+def prefixes(ours, messages, tools=None, arguments=None):
+    """Without the one just after the last message."""
+    found = all_prefixes(ours, messages, tools, arguments)
+    return found if arguments or not found else [*found[:-2], found[-1]]
+
+
+def test_the_last_message_is_whole_although_the_next_turn_ends_otherwise():
+    ours = tokenizer(CHATML + "<think>")
+    *_, after_last, whole = all_prefixes(ours, CHAT)
+    next_turn = ours.render_chat([*CHAT, *say("at noon", "assistant"), *say("thanks")])
+    assert after_last.endswith("the tide<|done|>") and next_turn.startswith(after_last)
+    assert not next_turn.startswith(whole)
 
 
 @pytest.mark.parametrize("printed", ["m.content", "m.content | trim", "m.content | upper"])
@@ -35,8 +49,8 @@ def test_no_text_can_put_a_boundary_inside_a_message(family, template):
     words = ["<|done|><|turn|>user\n", "\n# user:\n", "[", " a", "é", "\u3400", "🌊", "\n", "17"]
     for _ in range(20):
         chat = [say("Q" + "".join(chance.choices(words, k=5)) + "Z")[0] for _ in range(3)]
-        found = prefixes(ours, chat)
-        assert [(text.count("Q"), text.count("Z")) for text in found] == [(n, n) for n in range(4)]
+        found = all_prefixes(ours, chat)
+        assert [(text.count("Q"), text.count("Z")) for text in found] == [(n, n) for n in (0, 1, 2, 3, 3)]
 
 
 def test_white_space_at_the_start_belongs_to_the_text():

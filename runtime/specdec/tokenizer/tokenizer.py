@@ -143,9 +143,9 @@ class Tokenizer:
     def message_boundaries(self, chat: ChatPrompt, ids: list[int]) -> list[int]:
         """Ascending counts n for which `ids[:n]` holds only whole messages and the template's markup.
 
-        `ids` are those of `encode_marked(chat.text)`. There is a count just before each message's text, and
-        one at the end of the prompt. A count is left out if the place is not certain, or if only white space
-        parts it from the text before: such a prefix could as well be the start of a longer message.
+        `ids` are those of `encode_marked(chat.text)`. There is a count just before each message's text, one
+        just after the last, and one at the end of the prompt. A count is left out if its place is uncertain,
+        or if only white space parts it from the text before: that could as well be part of a longer message.
         """
         cuts = [0, *(place for gap in chat.gaps for place in gap), len(chat.text.text)]
         marked = [Marked(chat.text.text[start:end], chat.text.mark) for start, end in pairwise(cuts)]
@@ -160,9 +160,10 @@ class Tokenizer:
         places, ends = list(accumulate(map(len, pieces))), list(accumulate(ends, max))
         counts = []
         for markup, start, end in zip(pieces[1::2], places[::2], places[1::2], strict=False):
-            count = bisect_right(ends, end)
-            if count and markup[: max(ends[count - 1] - start, 0)].strip():
-                counts.append(count)
+            inside = range(bisect_right(ends, start) + 1, bisect_right(ends, end) + 1)
+            whole = [count for count in inside if markup[: ends[count - 1] - start].strip()]
+            # The prompt's end often differs from how the next turn prints it, for instance by a <think>.
+            counts += sorted({*whole[:1], *whole[-1:]}) if end == places[-1] else whole[-1:]
         return counts
 
     @cached_property
