@@ -3,7 +3,10 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from numbers import Integral
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict
+
+import msgspec
 
 from specdec.declaration import check_number, check_options, declared_options, option
 from specdec.errors import InvalidRequest
@@ -28,11 +31,18 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MIN_TEMPERATURE = 1e-6
 """Below this, decoding is greedy: dividing by it would overflow."""
+MAX_SEQUENCE_BIAS = 1e20
+"""A larger bias could overflow float32 under a penalty and a low temperature."""
+
+TokenId = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+_Count = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
+_Tokens = Annotated[tuple[TokenId, ...], msgspec.Meta(min_length=1)]
+_Bias = Annotated[float, msgspec.Meta(ge=-MAX_SEQUENCE_BIAS, le=MAX_SEQUENCE_BIAS)]
 
 
 @dataclass(frozen=True)
 class SamplingDefaults:
-    """What the target's generation_config.json says. None where it is silent."""
+    """What the target's generation_config.json says, under its names. None where it asks for nothing."""
 
     do_sample: bool = False
     temperature: float | None = None
@@ -40,13 +50,36 @@ class SamplingDefaults:
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    max_new_tokens: _Count | None = None
+    min_new_tokens: _Count | None = None
+    min_length: _Count | None = None
+    """Of the prompt and the answer together."""
+    stop_strings: tuple[str, ...] | None = None
+    suppress_tokens: _Tokens | None = None
+    begin_suppress_tokens: _Tokens | None = None
+    bad_words_ids: tuple[_Tokens, ...] | None = None
+    sequence_bias: tuple[tuple[_Tokens, _Bias], ...] | None = None
+    no_repeat_ngram_size: _Count | None = None
+
+
+_INHERITED = {
+    **{name: name for name in ("temperature", "top_k", "top_p", "min_p")},
+    **{name: name for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")},
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+}
+"""For each option that the model may give a default, the field of `SamplingDefaults` that holds it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """The keyword arguments of `Engine.generate`, checked, with defaults for those that were left out."""
 
-    max_tokens: int | None = option(None, "Most new tokens. Default: the context that is left.")
+    max_tokens: int | None = option(
+        None, "Most new tokens. Default: the model's own, or else the context that is left."
+    )
     min_tokens: int = option(0, "No end token comes before so many others.", server_field="min_tokens")
     ignore_eos: bool = option(False, "Go on past end tokens.", server_field="ignore_eos")
     temperature: float = option(0.0, f"0 is greedy. {_MODELS_OWN}", high=1e6, server_field="temperature")
@@ -149,6 +182,8 @@ class Options:
     group: str | None = option(None, "Requests with the same name share one group's part of the engine.")
     predicted: "Prediction | None" = None
     """`prediction` in the target's tokens. Request validation fills it in."""
+    model_defaults: SamplingDefaults = SamplingDefaults()
+    """The model's generation config, for those of its fields that are no options, such as suppress_tokens."""
 
     @classmethod
     def resolve(cls, given: "RequestOptions", defaults: SamplingDefaults) -> "Options":
@@ -157,14 +192,21 @@ class Options:
         if unknown := sorted(given.keys() - known.keys()):
             raise InvalidRequest(f"There is no option {unknown[0]!r}. The options are {', '.join(known)}.")
         values: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-        inherited = {name: value for name, value in dataclasses.asdict(defaults).items() if value is not None}
-        if inherited.pop("do_sample") or values.keys() & {"temperature", "top_k", "top_p", "min_p"}:
+        inherited = {name: getattr(defaults, field) for name, field in _INHERITED.items()}
+        inherited = {name: value for name, value in inherited.items() if value is not None}
+        if defaults.do_sample or values.keys() & {"temperature", "top_k", "top_p", "min_p"}:
             inherited.setdefault("temperature", 1.0)
         else:
             inherited["temperature"] = 0.0
         if isinstance(values.get("stop"), str):
             values["stop"] = (values["stop"],)
-        return cls(**inherited | values)
+        if "min_tokens" in values:
+            defaults = dataclasses.replace(defaults, min_length=None)
+        options = cls(**_with_lengths_in_order(inherited, values) | values, model_defaults=defaults)
+        if defaults.stop_strings and not options.ignore_eos:
+            # They mark the end of a text as its end tokens do, so a request's own do not replace them.
+            options = dataclasses.replace(options, stop=(*options.stop, *defaults.stop_strings))
+        return options
 
     @property
     def greedy(self) -> bool:
@@ -200,10 +242,20 @@ class Options:
             ) from error
 
     def _check_stop(self) -> None:
-        if len(self.stop) > MAX_STOP_STRINGS:
+        if len(self.stop) > MAX_STOP_STRINGS + len(self.model_defaults.stop_strings or ()):
             raise InvalidRequest(f"stop has {len(self.stop)} strings. Give at most {MAX_STOP_STRINGS}.")
         if not all(isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in self.stop):
             raise InvalidRequest(f"Each entry of stop must be a string of 1 to {MAX_STOP_LENGTH} characters.")
+
+
+def _with_lengths_in_order(inherited: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Where the least length exceeds the most, the model's default gives way to the request's value."""
+    values = {**inherited, **given}
+    least = values.get("min_tokens")
+    most = values.get("max_tokens")
+    if not (isinstance(least, Integral) and isinstance(most, Integral)) or int(least) <= int(most):
+        return inherited
+    return inherited | ({"max_tokens": least} if "min_tokens" in given else {"min_tokens": max(int(most), 0)})
 
 
 class RequestOptions(TypedDict, total=False):

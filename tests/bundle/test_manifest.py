@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bundles
-from specdec.bundle import MANIFEST, MAX_MANIFEST_BYTES, Bundle, parse_manifest
+from specdec.bundle import FORMAT, MANIFEST, MAX_MANIFEST_BYTES, Bundle, parse_manifest
 from specdec.errors import BundleError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=400)
@@ -100,6 +100,9 @@ def test_hard_json_is_refused(data):
         {"end_tokens": [2**64]},
         {"sampling": {"top_p": float("nan")}},
         {"sampling": {"top_p": 10**400}},
+        {"sampling": {"suppress_tokens": [-1]}},
+        {"sampling": {"bad_words_ids": [[]]}},
+        {"sampling": {"sequence_bias": [[[1], 1e39]]}},
         {"format": True},
     ],
     ids=lambda change: str(change)[:40],
@@ -119,7 +122,7 @@ def test_a_wrong_value_is_named_by_its_place(folder):
 def test_a_later_format_asks_for_an_upgrade_and_unknown_fields_are_passed_over(folder):
     edit(folder, lambda tree: tree.update(novelty=1))
     assert Bundle.open(folder).manifest.end_tokens == (2,)
-    edit(folder, lambda tree: tree.update(format=3))
+    edit(folder, lambda tree: tree.update(format=FORMAT + 1))
     with pytest.raises(BundleError, match="Upgrade"):
         Bundle.open(folder)
 

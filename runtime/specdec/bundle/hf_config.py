@@ -1,13 +1,13 @@
 """What a bundle takes from the small files that lie beside a Hugging Face model's weights."""
 
-import dataclasses
 import shutil
 from pathlib import Path
 from typing import Any
 
+from specdec.bundle.generation_config import generation_fields, read_defaults
 from specdec.errors import BundleError, InvalidRequest
 from specdec.files import read_json
-from specdec.options import Options, SamplingDefaults
+from specdec.options import SamplingDefaults
 from specdec.tokenizer import Tokenizer
 
 _TOKENIZER_FILES = (
@@ -48,20 +48,33 @@ def end_tokens(folder: Path, tokenizer: Tokenizer) -> tuple[int, ...]:
 
 
 def sampling_defaults(folder: Path) -> SamplingDefaults:
-    """What generation_config.json says, checked now so that it cannot fail every request later."""
-    config = read_config(folder / "generation_config.json")
-    search = read_config(folder / "genai_config.json").get("search")
-    if not config and isinstance(search, dict) and search.get("do_sample"):  # else it holds only filler
-        config = search
-    values = {field.name: config.get(field.name) for field in dataclasses.fields(SamplingDefaults)}
-    if values["top_k"] == -1:  # another way to say "off"
-        values["top_k"] = None
-    defaults = SamplingDefaults(bool(values.pop("do_sample")), **values)
+    """The model's generation settings, checked now so that they cannot fail every request later."""
+    files = _generation_settings(folder)
     try:
-        Options.resolve({}, dataclasses.replace(defaults, do_sample=True))
+        return read_defaults({name: value for fields in files.values() for name, value in fields.items()})
     except InvalidRequest as error:
-        raise BundleError(f"In the generation settings of {str(folder)!r}, {error}") from error
-    return defaults
+        names = " or ".join(name for name, fields in files.items() if fields.keys() - {"eos_token_id"})
+        raise BundleError(f"In {names} of {str(folder)!r}, {error}") from error
+
+
+def _generation_settings(folder: Path) -> dict[str, dict[str, Any]]:
+    """The settings that count, by the name of their file. A later file overrules an earlier one."""
+    files = {}
+    own = read_config(folder / "generation_config.json")
+    # transformers falls back on config.json, and also where the generation config was only derived from it.
+    if not own or own.get("_from_model_config"):
+        config = read_config(folder / "config.json")
+        text_config = config.get("text_config")
+        inner = generation_fields(text_config) if isinstance(text_config, dict) else {}
+        files["config.json"] = inner | generation_fields(config)
+    search = read_config(folder / "genai_config.json").get("search")
+    if not own and isinstance(search, dict):
+        filters = {name: search.get(name) for name in ("temperature", "top_k", "top_p")}
+        # Without do_sample, onnxruntime-genai's builder writes only filler for these.
+        files["genai_config.json"] = generation_fields(search) | (
+            filters if search.get("do_sample") else dict.fromkeys(filters)
+        )
+    return files | {"generation_config.json": own}
 
 
 def copy_tokenizer(source: Path, destination: Path) -> None:

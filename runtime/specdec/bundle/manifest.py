@@ -15,10 +15,10 @@ import msgspec
 from specdec.bundle.cache_folder import default_cache_folder
 from specdec.bundle.hashes import has_hash, hash_file
 from specdec.errors import BundleError
-from specdec.options import SamplingDefaults
+from specdec.options import SamplingDefaults, TokenId
 
-FORMAT = 2
-"""The newest. It adds in-place graphs, uneven caches, states and heads. A bundle with none is format 1."""
+FORMAT = 3
+"""The newest. A bundle has the oldest format that can describe it: see `Manifest.oldest_format`."""
 MANIFEST = "specdec.json"
 MAX_MANIFEST_BYTES = 4 << 20
 
@@ -36,7 +36,7 @@ Precision = Literal["fp32", "fp16", "bf16", "int8", "int4", "fp8"]
 GraphKind = Literal["fused", "in-place", "standard", "stock"]
 HeadKind = Literal["eagle3", "dflash", "mtp"]
 Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
-TokenId = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+_FORMAT_1_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
@@ -175,6 +175,19 @@ class Manifest:
     """A bundle has a draft model or a head, or neither."""
 
     @property
+    def oldest_format(self) -> int:
+        """An older release passes over the fields that it does not know, so the number must keep it away.
+
+        Format 2 adds in-place graphs, uneven caches, states and heads. Format 3 adds generation settings.
+        """
+        settings = vars(self.sampling)
+        if any(value is not None for name, value in settings.items() if name not in _FORMAT_1_SAMPLING):
+            return 3
+        if self.head:
+            return 2
+        return max((variant.format for model in self.models for variant in model.variants), default=1)
+
+    @property
     def models(self) -> tuple[ModelEntry, ...]:
         return tuple(self.by_role.values())
 
@@ -271,8 +284,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
     paths = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / MANIFEST)
     cache_folder = default_cache_folder()  # the records spare the first load from hashing the weights again
     files = {path.relative_to(folder).as_posix(): describe(path, cache_folder) for path in paths}
-    version = max((variant.format for model in manifest.models for variant in model.variants), default=1)
-    sealed = dataclasses.replace(manifest, files=files, format=2 if manifest.head else version)
+    sealed = dataclasses.replace(manifest, files=files, format=manifest.oldest_format)
     (folder / MANIFEST).write_text(json.dumps(dataclasses.asdict(sealed), indent=2) + "\n", encoding="utf-8")
     return sealed
 

@@ -1,5 +1,6 @@
 """Logits processors: penalties, bias and the grammar's mask. They run before the filters, and can rewind."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from specdec.model import Floats, Ids
 from specdec.options import Options
+from specdec.sampling.token_rules import NoRepeatNGram, SequenceBias, SuppressTokens
 
 
 class Processor(Protocol):
@@ -156,13 +158,25 @@ def processors_for(
     end_tokens: Collection[int] = (),
 ) -> list[Processor]:
     """The processors that a request needs, in the order in which they apply."""
+    model = options.model_defaults
     processors: list[Processor] = []
+    if model.sequence_bias:  # before the repetition penalty, which scales it, as in transformers
+        processors.append(SequenceBias(model.sequence_bias, prompt))
     if options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty:
         processors.append(Penalties(options, prompt, vocab_size))
     if options.logit_bias:
         processors.append(Bias(options.logit_bias, vocab_size))
-    if options.min_tokens and not options.ignore_eos:
-        processors.append(MinTokens(options.min_tokens, end_tokens, vocab_size, grammar))
+    if model.no_repeat_ngram_size:
+        processors.append(NoRepeatNGram(model.no_repeat_ngram_size, prompt))
+    bad_words = model.bad_words_ids or ()
+    if phrases := [(word, -math.inf) for word in bad_words if len(word) > 1]:
+        processors.append(SequenceBias(phrases, prompt))
+    suppressed = [*(model.suppress_tokens or ()), *(word[0] for word in bad_words if len(word) == 1)]
+    if suppressed or model.begin_suppress_tokens:
+        processors.append(SuppressTokens(suppressed, model.begin_suppress_tokens or (), vocab_size))
+    min_tokens = max(options.min_tokens, (model.min_length or 0) - len(prompt))
+    if min_tokens and not options.ignore_eos:
+        processors.append(MinTokens(min_tokens, end_tokens, vocab_size, grammar))
     if grammar is not None:
         processors.append(Mask(grammar))
     return processors

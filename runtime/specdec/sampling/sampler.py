@@ -15,6 +15,7 @@ from specdec.sampling.draft_token import DraftToken
 from specdec.sampling.filters import Candidates, best, filtered, filtered_logits
 from specdec.sampling.processors import Grammar, processors_for
 from specdec.sampling.tail import SplitDistribution
+from specdec.sampling.token_rules import SuppressTokens
 
 _ALL = slice(None)
 
@@ -43,6 +44,7 @@ class Sampler:
         self.position = len(prompt)
         self._processors = processors_for(options, prompt, vocab_size, grammar, end_tokens)
         self._only_lowered = all(processor.only_lowers for processor in self._processors)
+        self._only_suppresses = all(isinstance(processor, SuppressTokens) for processor in self._processors)
         truncates = options.top_k or options.top_p < 1 or options.min_p
         self._keeps_every_token = not (truncates or self._processors)
         self.rng = rng or NumpyGenerator()
@@ -123,8 +125,12 @@ class Sampler:
 
     @property
     def is_plain_greedy(self) -> bool:
-        """True if the token is simply the model's top candidate: greedy, with no logits processor."""
-        return self.greedy and not self._processors
+        """True if a draft model may simply offer its top candidate, which lets it chain passes on a GPU.
+
+        That is so for a greedy request with no logits processor, or with only a list of suppressed tokens.
+        Such a token is seldom a draft model's first choice, and the target rejects it if it is.
+        """
+        return self.greedy and self._only_suppresses
 
     def _best(self, scores: Scores, index: int) -> int:
         if not self._processors and scores.top_logits.item(index, 0) > scores.top_logits.item(index, 1):
@@ -143,8 +149,14 @@ class Sampler:
 
     def _full_logits(self, scores: Scores, index: int) -> Floats:
         logits = self._process(_ALL, scores.logits(index))
-        if self.grammar is not None and logits.max() == -math.inf:
-            raise InvalidRequest("The grammar allows no token here. Loosen the schema, regex or grammar.")
+        if self._processors and logits.max() == -math.inf:
+            if self.grammar is not None and not self.grammar.mask().any():
+                raise InvalidRequest("The grammar allows no token here. Loosen the schema, regex or grammar.")
+            raise InvalidRequest(
+                "The model's generation config bars every token that may come here. Loosen any schema, "
+                "regex or grammar, or export the model without its suppress_tokens, begin_suppress_tokens, "
+                "bad_words_ids or no_repeat_ngram_size."
+            )
         return logits
 
     def _process(self, ids: Ids | slice, logits: Floats) -> Floats:
