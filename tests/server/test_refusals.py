@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from starlette.requests import Request
 
-from specdec.server.body import read_body
+from specdec.server.body import Uploads
 from specdec.server.errors import ApiError
 from specdec.server.protocols.anthropic import MessagesBody
 from specdec.server.protocols.chat import ChatBody
@@ -193,5 +193,5 @@ def test_a_stalled_body_times_out(monkeypatch):
     monkeypatch.setattr("specdec.server.body.BODY_SECONDS", 0)
     scope = {"type": "http", "headers": [(b"content-type", b"application/json")]}
     with pytest.raises(ApiError) as caught:
-        asyncio.run(read_body(Request(scope, receive=asyncio.Queue().get), limit=100))
+        asyncio.run(Uploads(100).read(Request(scope, receive=asyncio.Queue().get)))
     assert caught.value.status == 408

@@ -21,12 +21,13 @@ CANCELLED = {"name": "specdec_sequences_finished_total", "reason": "cancelled"}
 PROGRAM = """
 import resource
 from specdec.cli.main import main
-from specdec.server import connections, event_stream, run
+from specdec.server import body, connections, event_stream, run
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 connections.HEADER_SECONDS = connections.READ_SECONDS = {deadline}
-connections.MAX_UPLOAD_BYTES = 1 << 20
+body.MAX_UPLOAD_BYTES = 1 << 20
 event_stream.MAX_UNREAD_BYTES = 200_000
+event_stream.STALL_SECONDS = 0.2
 run.SHUTDOWN_SECONDS, run.SEND_BUFFER_BYTES = 1, 4096
 main()
 """
@@ -110,7 +111,7 @@ def test_unfinished_bodies_share_a_budget(patient, connect):
     body = b'{"prompt": "a"}'.ljust(2 << 20)
     unfinished = HEAD + b"Content-Length: %d\r\n\r\n" % len(body) + body[:-1]
     oldest, *others = (connect(patient, unfinished) for _ in range(3))  # 6 MiB, with room for 5
-    wait_for_drop(oldest)
+    assert response_of(oldest).status == 429
     for client in others:
         client.sendall(b" ")
         assert response_of(client).status == 200

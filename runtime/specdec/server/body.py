@@ -7,27 +7,60 @@ import pydantic_core
 from starlette.requests import Request
 
 from specdec.server.errors import ApiError, invalid
-from specdec.server.settings import BODY_SECONDS, MAX_NESTING
+from specdec.server.settings import BODY_SECONDS, MAX_NESTING, MAX_UPLOAD_BYTES
 
 
-async def read_body(request: Request, limit: int) -> bytes:
-    # A page of another site can post text or a form to this port unasked, but never JSON.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise ApiError(415, "The body must be JSON. Send the header Content-Type: application/json.")
-    message = f"The body is over {limit} bytes. Send less, or raise the server's --max-body-bytes."
-    too_large = ApiError(413, message, code="request_too_large")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for part in request.stream():  # a chunked body states no length
-                body += part
-                if len(body) > limit:
-                    raise too_large
-    except TimeoutError:
-        raise ApiError(408, f"The body did not arrive within {BODY_SECONDS:g} s. Send it again.") from None
-    return bytes(body)
+class Uploads:
+    """Reads the bodies of one server, within a bound on those that are still arriving."""
+
+    def __init__(self, max_body_bytes: int) -> None:
+        self._limit = max_body_bytes
+        self._room = MAX_UPLOAD_BYTES + max_body_bytes
+        self._arriving: dict[asyncio.Timeout, bytearray] = {}
+        """Each unfinished body under its deadline, the oldest first."""
+
+    async def read(self, request: Request) -> bytes:
+        # A page of another site can post text or a form to this port unasked, but never JSON.
+        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise ApiError(415, "The body must be JSON. Send the header Content-Type: application/json.")
+        self._check_size(int(request.headers.get("content-length", 0)))
+        deadline = asyncio.timeout(BODY_SECONDS)
+        body = self._arriving[deadline] = bytearray()
+        try:
+            async with deadline:
+                async for part in request.stream():
+                    if deadline not in self._arriving:
+                        break
+                    self._check_size(len(body) + len(part))  # a chunked body states no length
+                    body += part
+                    self._room -= len(part)
+                    self._make_room()
+        except TimeoutError:
+            if deadline in self._arriving:
+                message = f"The body did not arrive within {BODY_SECONDS:g} s. Send it again."
+                raise ApiError(408, message) from None
+        finally:
+            kept = self._arriving.pop(deadline, None) is not None
+            self._room += len(body) if kept else 0
+        if not kept:
+            message = "Too many bodies are arriving at once, and this was the oldest. Send it again."
+            raise ApiError(429, message, code="rate_limit_exceeded")
+        return bytes(body)
+
+    def _check_size(self, size: int) -> None:
+        if size > self._limit:
+            message = (
+                f"The body is over {self._limit} bytes. Send less, or raise the server's --max-body-bytes."
+            )
+            raise ApiError(413, message, code="request_too_large")
+
+    def _make_room(self) -> None:
+        """End the oldest uploads. Refusing the newest would let a few stalled clients lock out all others."""
+        while self._room < 0:
+            oldest = next(iter(self._arriving))
+            self._room += len(self._arriving.pop(oldest))
+            if not oldest.expired():
+                oldest.reschedule(0)
 
 
 def parse_object(body: bytes) -> dict[str, Any]:

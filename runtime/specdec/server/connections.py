@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from specdec.server.settings import HEADER_SECONDS, MAX_CONNECTIONS, MAX_UPLOAD_BYTES, READ_SECONDS
+from specdec.server.settings import HEADER_SECONDS, MAX_CONNECTIONS, READ_SECONDS
 
 SPARE_FILES = 256
 """File descriptors kept for the models, and for connections that are accepted but not yet counted."""
@@ -27,10 +27,8 @@ class Wait(enum.Enum):
 class Connections:
     """The open connections of one server."""
 
-    def __init__(self, max_body_bytes: int) -> None:
+    def __init__(self) -> None:
         self.limit = _connection_limit()
-        self.upload_room = MAX_UPLOAD_BYTES + max_body_bytes
-        """Bytes that unfinished bodies may still take."""
         self.open: set[Connection] = set()
         self.waiting: dict[Connection, Wait] = {}
         """Those that wait for their client, the longest wait first."""
@@ -43,12 +41,10 @@ class Connections:
         return Wait.READ_RESPONSE in self.waiting.values()
 
     def make_room(self) -> None:
-        """Drop the connections that have waited longest for their client, until the rest fit the limits."""
+        """Drop the connection that has waited longest for its client, if there are too many."""
         if len(self.open) > self.limit:
             # This is the new connection itself only if the server is at work on all the others.
             next(iter(self.waiting)).drop()
-        while self.upload_room < 0:
-            next(other for other, wait in self.waiting.items() if wait is Wait.SEND_BODY).drop()
 
     def drop_all(self) -> None:
         for connection in self.open.copy():
@@ -60,7 +56,6 @@ class Connection(H11Protocol):
 
     pool: ClassVar[Connections]
     _deadline: asyncio.TimerHandle | None = None
-    _uploaded = 0
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -76,10 +71,6 @@ class Connection(H11Protocol):
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         self._update()
-        if self.pool.waiting.get(self) is Wait.SEND_BODY:
-            self._uploaded += len(data)
-            self.pool.upload_room -= len(data)
-            self.pool.make_room()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
@@ -113,7 +104,7 @@ class Connection(H11Protocol):
         self._end_wait()
         if wait is not None:
             self.pool.waiting[self] = wait
-        # The body's deadline is in `read_body`, which can still answer with a 408.
+        # The body's deadline is in `Uploads`, which can still answer with a 408.
         if wait is Wait.SEND_HEADERS:
             self._deadline = self.loop.call_later(HEADER_SECONDS, self.drop)
         elif wait is Wait.READ_RESPONSE:
@@ -128,8 +119,6 @@ class Connection(H11Protocol):
 
     def _end_wait(self) -> None:
         self.pool.waiting.pop(self, None)
-        self.pool.upload_room += self._uploaded
-        self._uploaded = 0
         if self._deadline is not None:
             self._deadline.cancel()
 

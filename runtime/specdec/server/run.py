@@ -52,7 +52,7 @@ def url_of(listener: socket.socket) -> str:
 
 def serve(app: FastAPI, listener: socket.socket, drain_seconds: float, on_ready: Callable[[], None]) -> None:
     """Answer requests until SIGTERM or Ctrl-C, then finish those under way."""
-    connections = Connections(app.state.service.settings.max_body_bytes)
+    connections = Connections()
     config = uvicorn.Config(
         app,
         loop="asyncio",

@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from specdec.engine import Engine
 from specdec.engine.streams import AsyncStream
 from specdec.results import Chunk, Result, Stats
+from specdec.server.body import Uploads
+from specdec.server.body_budget import BodyBudget
 from specdec.server.errors import ApiError, invalid, unsupported
 from specdec.server.metrics import Metrics
 from specdec.server.request import GenerationRequest
@@ -48,8 +50,10 @@ class Service:
         self.draining = False
         self.requests = 0
         """How many are being read, run or answered."""
+        self.uploads = Uploads(settings.max_body_bytes)
+        self.bodies = BodyBudget()
         self.tokenizing = ThreadPoolExecutor(1, "specdec-tokenize")
-        """For routes that only tokenise. No context bounds their work, so they get a thread apart."""
+        """For small bodies on the routes that only tokenise. No context bounds their work."""
         self._out_of_time = False
         self._deadlines: set[asyncio.Timeout] = set()
         self._relays: dict[asyncio.Task[None], AsyncStream] = {}

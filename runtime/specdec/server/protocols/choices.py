@@ -1,5 +1,6 @@
 """What OpenAI's chat and completions share: most fields, and a reply made of choices."""
 
+import asyncio
 import dataclasses
 from abc import abstractmethod
 from collections.abc import AsyncIterator
@@ -10,6 +11,7 @@ from pydantic import Field
 
 from specdec.options import RequestOptions
 from specdec.results import Chunk, Result, TokenLogprobs, ToolCallDelta
+from specdec.server.encoding import EncodedArray
 from specdec.server.errors import ApiError, invalid
 from specdec.server.protocols.fields import Body, Fields, Items, Json, string_is_part
 from specdec.server.protocols.translator import Translator
@@ -18,6 +20,8 @@ from specdec.server.settings import MAX_CHOICES
 
 LEAST_LOGPROB = -9999.0
 """OpenAI's stand-in for minus infinity, which JSON lacks."""
+LOGPROBS_PER_STEP = 64
+"""How many tokens' log probabilities are written at a time. With 20 alternatives that is about 100 kB."""
 RECORD_KEEPING = (
     *("user", "safety_identifier", "store", "service_tier"),
     *("prompt_cache_retention", "prompt_cache_options"),
@@ -132,7 +136,10 @@ class Part:
             else:
                 self.calls.append(delta)
         for name, items in part.trace.items():
-            self.trace[name] = self.trace.get(name, []) + items if name == "tokens" else items
+            if name == "tokens":
+                self.trace.setdefault(name, EncodedArray(ascii_only=False)).extend(items)
+            else:
+                self.trace[name] = items
 
 
 class ChoicesTranslator(Translator):
@@ -162,7 +169,7 @@ class ChoicesTranslator(Translator):
             part = await self._part(index, event)
             if part != Part(index):
                 usage = {"usage": self._totals(generation)} if asked.continuous_usage_stats else {}
-                yield head | {"choices": [self._choice(part)]} | usage
+                yield head | {"choices": [await self._choice(part)]} | usage
         if asked.include_usage:
             yield head | {"choices": [], "usage": self._usage(generation)}
 
@@ -170,7 +177,8 @@ class ChoicesTranslator(Translator):
         choices = [Part(index) for index in range(self.request.choices)]
         async for index, event in generation:
             choices[index].extend(await self._part(index, event))
-        rest = {"choices": [self._choice(choice) for choice in choices], "usage": self._usage(generation)}
+        written = [await self._choice(choice) for choice in choices]
+        rest = {"choices": written, "usage": self._usage(generation)}
         return self._head | {"object": self.whole_object} | rest
 
     def failure(self, error: ApiError) -> list[Json]:
@@ -190,15 +198,30 @@ class ChoicesTranslator(Translator):
             part.trace = {"tokens": [{"id": i, "text": text, "origin": by} for i, text, by in tokens]}
         return part
 
-    def _choice(self, part: Part) -> Json:
+    async def _choice(self, part: Part) -> Json:
         asked = self.request.options.get("logprobs") is not None
         return {
             "index": part.index,
             **self._content(part),
-            "logprobs": self._logprobs(part) if asked else None,
+            "logprobs": await self._written_logprobs(part) if asked else None,
             "finish_reason": part.finish_reason,
             **({"trace": part.trace} if part.trace else {}),
         }
+
+    async def _written_logprobs(self, part: Part) -> Json:
+        """Write a round's log probabilities here. More go to a worker thread, and are kept as text."""
+        if self.request.stream and len(part.logprobs) <= LOGPROBS_PER_STEP:
+            return self._logprobs(part)
+        columns = {name: EncodedArray(self.request.stream) for name in self._logprobs(Part(part.index))}
+
+        def write(start: int) -> None:
+            some = Part(part.index, logprobs=part.logprobs[start : start + LOGPROBS_PER_STEP])
+            for name, items in self._logprobs(some).items():
+                columns[name].extend(items)
+
+        for start in range(0, len(part.logprobs), LOGPROBS_PER_STEP):
+            await asyncio.to_thread(write, start)
+        return columns
 
     def _totals(self, generation: Generation, more: int = 0) -> Json:
         prompt = sum(stats.prompt_tokens for stats in generation.stats[:: self.request.n])  # each counts once
@@ -230,7 +253,8 @@ class ChoicesTranslator(Translator):
     def _content(self, part: Part) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, part: Part) -> Json: ...
+    def _logprobs(self, part: Part) -> Json:
+        """Return named lists with an item for each token. A long choice comes in several parts, in order."""
 
 
 def spell(data: bytes) -> str:

@@ -26,7 +26,8 @@ class Translator(ABC):
     def _read(self, fields: Json) -> GenerationRequest: ...
 
     @abstractmethod
-    async def whole(self, generation: Generation) -> Json: ...
+    async def whole(self, generation: Generation) -> Json:
+        """Return the reply, for `encoding.encode`. This runs on the event loop, so it does no long work."""
 
     @abstractmethod
     def events(self, generation: Generation) -> AsyncIterator[Json]: ...

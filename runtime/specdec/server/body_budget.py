@@ -1,0 +1,95 @@
+"""The bound on the memory that whole bodies take, as bytes or parsed, until their requests end.
+
+Bodies are counted in three classes of size, each with its own room and threads. So large ones can neither
+crowd out smaller ones nor make them wait.
+"""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from specdec.server.errors import ApiError
+
+
+class SizeClass(NamedTuple):
+    largest: float
+    """The most that one of its bodies costs. See `memory_cost`."""
+    room: int
+    """What its bodies may cost together. One that is alone always fits."""
+    turns: int | None
+    """How many are parsed and tokenised at once, which can take a hundred times their size. None: all."""
+
+
+SIZE_CLASSES = (
+    SizeClass(largest=256 << 10, room=128 << 20, turns=None),
+    # The turns add up to fewer than the five threads that an event loop has at least, since the engine
+    # tokenises on those.
+    SizeClass(largest=4 << 20, room=256 << 20, turns=3),
+    SizeClass(largest=math.inf, room=256 << 20, turns=1),
+)
+
+
+def memory_cost(data: bytes) -> int:
+    """Estimate the bytes that this JSON and its parsed forms take. Every value becomes a Python object."""
+    return 4 * len(data) + 512 * data.count(b"{") + 128 * data.count(b"[") + 64 * data.count(b",")
+
+
+class _Pool:
+    """The bodies of one size class."""
+
+    def __init__(self, size_class: SizeClass) -> None:
+        self.size_class = size_class
+        self.used = 0
+        turns = size_class.turns
+        self.turns = asyncio.Semaphore(turns) if turns else None
+        self.threads = ThreadPoolExecutor(turns, "specdec-body") if turns else None
+
+
+class HeldBody:
+    """A body that the budget counts."""
+
+    def __init__(self, data: bytes, pool: _Pool) -> None:
+        self.data = data
+        self.threads = pool.threads
+        """Where to parse and tokenise it. None for a small body, which may use any thread."""
+        self._turns = pool.turns
+        self._between_turns = asyncio.Event()
+        self._between_turns.set()
+
+    async def wait_for_turn(self) -> contextlib.ExitStack:
+        """Return the turn in which to parse and tokenise the body. Leaving it lets the next body in."""
+        turn = contextlib.ExitStack()
+        if self._turns is not None:
+            await self._turns.acquire()
+            turn.callback(self._turns.release)
+            self._between_turns.clear()
+            turn.callback(self._between_turns.set)
+        return turn
+
+    async def turn_ended(self) -> None:
+        """Wait until the body has no turn. A thread cannot be stopped, so a turn outlasts a hang-up."""
+        await self._between_turns.wait()
+
+
+class BodyBudget:
+    """Counts the bodies of one server."""
+
+    def __init__(self) -> None:
+        self._pools = [_Pool(size_class) for size_class in SIZE_CLASSES]
+
+    @contextlib.contextmanager
+    def hold(self, data: bytes) -> Iterator[HeldBody]:
+        """Count a body until the block ends, or refuse it with a 429."""
+        cost = memory_cost(data)
+        pool = next(pool for pool in self._pools if cost <= pool.size_class.largest)
+        if pool.used and pool.used + cost > pool.size_class.room:
+            message = "Too many requests of this size are waiting. Send it again later, or send less."
+            raise ApiError(429, message, code="rate_limit_exceeded")
+        pool.used += cost
+        try:
+            yield HeldBody(data, pool)
+        finally:
+            pool.used -= cost
