@@ -1,15 +1,31 @@
 """What a request gives back."""
 
+import struct
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
+
+_PAIR = struct.Struct("=id")
 
 
-class TokenLogprobs(NamedTuple):
+class _PackedPairs:
+    """A field that reads as a tuple of (int, float) pairs, and is stored in a ninth of their memory."""
+
+    def __get__(self, instance: Any, owner: type) -> tuple[tuple[int, float], ...]:
+        if instance is None:
+            raise AttributeError("top")  # this tells `dataclass` that the field has no default
+        return tuple(_PAIR.iter_unpack(instance._packed))
+
+    def __set__(self, instance: Any, pairs: tuple[tuple[int, float], ...]) -> None:
+        object.__setattr__(instance, "_packed", b"".join(_PAIR.pack(*pair) for pair in pairs))
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
     """The target's own log probabilities at one position, before penalties, masks and temperature."""
 
     token_id: int
     logprob: float
-    top: tuple[tuple[int, float], ...]
+    top: _PackedPairs = _PackedPairs()
     """(token id, log probability) of the likeliest tokens, as many as `logprobs` asked for."""
 
 
