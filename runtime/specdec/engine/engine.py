@@ -1,6 +1,5 @@
 """The public face. `generate` is `stream`, collected."""
 
-import asyncio
 import functools
 import os
 import queue
@@ -22,6 +21,7 @@ from specdec.core.scheduler import Scheduler
 from specdec.core.sequence import Event, Sequence
 from specdec.engine.assembly import assemble
 from specdec.engine.loading import Models, load_models, open_bundle
+from specdec.engine.offload import in_thread
 from specdec.engine.pins import Pin, as_opening, read_prefixes
 from specdec.engine.streams import AsyncStream, Listener, Stream
 from specdec.engine.threads import drain_at_exit, native_call
@@ -119,11 +119,8 @@ class Engine:
             # Queued only after the wait, so that a task cancelled meanwhile leaves nothing running.
             # A grammar can take seconds to compile, and must not use up the threads of other requests.
             slow = any(options.get(rule) is not None for rule in ("json_schema", "regex", "grammar", "tools"))
-            running, prepare = (
-                asyncio.get_running_loop(),
-                functools.partial(self._prepare, prompt, options, listener),
-            )
-            sequence = await running.run_in_executor(self._compilers if slow else None, prepare)
+            prepare = functools.partial(self._prepare, prompt, options, listener)
+            sequence = await in_thread(self._compilers if slow else None, prepare)
             self._scheduler.submit(sequence)
             return sequence
 

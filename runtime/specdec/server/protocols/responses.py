@@ -161,6 +161,11 @@ def _joined(parts: list[Text | Refusal]) -> str:
     return "\n".join(part.text for part in parts)
 
 
+_REPEATED = {
+    *("instructions", "max_output_tokens", "metadata", "prompt_cache_key", "reasoning", "text"),
+    *("temperature", "top_p", "tools", "tool_choice", "parallel_tool_calls"),
+}
+"""The fields of a request that its response repeats."""
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _TEXT_EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
@@ -178,6 +183,8 @@ class Responses(Translator):
         if (logprobs := "message.output_text.logprobs") in body.include:
             raise unsupported("include", f"This route cannot include {logprobs}. Use /v1/chat/completions.")
         self._blocks, self._numbers, self._cut_short = Blocks(), itertools.count(), False
+        # Here, off the event loop, since the tools can be large.
+        self._repeated = body.model_dump(include=_REPEATED, by_alias=True)
         options = body.options()
         options["max_tokens"], options["json_schema"] = body.max_output_tokens, body.text.definition()
         options["reasoning_effort"] = body.reasoning.effort
@@ -269,10 +276,6 @@ class Responses(Translator):
         }
 
     def _response(self, status: str) -> Json:
-        repeated = {
-            *("instructions", "max_output_tokens", "metadata", "prompt_cache_key", "reasoning", "text"),
-            *("temperature", "top_p", "tools", "tool_choice", "parallel_tool_calls"),
-        }
         return {
             "id": f"resp_{self.request.id}",
             "object": "response",
@@ -283,7 +286,7 @@ class Responses(Translator):
             "store": False,
             "truncation": "disabled",
             **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
-            **self._body.model_dump(include=repeated, by_alias=True),
+            **self._repeated,
         }
 
 
