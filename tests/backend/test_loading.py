@@ -208,3 +208,10 @@ def test_only_the_weights_that_are_loaded_are_hashed(full_bundle, tmp_path):
     Engine.load(copy, provider="cpu", threads=1, reproducible=False).close()
     with pytest.raises(BundleError, match="was altered"):
         load(copy, graph="cuda")
+
+
+def test_a_limit_on_the_address_space_bounds_the_memory(monkeypatch):
+    resource = pytest.importorskip("resource")
+    limits = {resource.RLIMIT_AS: (5000, resource.RLIM_INFINITY)}
+    monkeypatch.setattr(resource, "getrlimit", limits.get)
+    assert available_memory() == 5000

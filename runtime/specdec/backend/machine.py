@@ -27,10 +27,10 @@ def default_threads(root: Path = _ROOT) -> int:
 
 
 def available_memory(root: Path = _ROOT) -> int:
-    """Bytes of RAM, or the container's limit where that is lower."""
+    """Bytes of RAM, or the container's limit or that on the address space, where one is lower."""
     names = ("memory.max", "memory.limit_in_bytes")
     limits = [_read(folder / name) for folder in _control_groups(root, "memory") for name in names]
-    return min([_physical_memory(), *(int(limit) for limit in limits if limit.isdigit())])
+    return min([_physical_memory(), _address_space(), *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def return_freed_memory() -> None:
@@ -60,6 +60,16 @@ def _control_groups(root: Path, controller: str) -> list[Path]:
             group = PurePosixPath(name.lstrip("/"))
             folders += [mount / (controllers and controller) / part for part in (group, *group.parents)]
     return folders
+
+
+def _address_space() -> int:
+    """What `ulimit -v` allows. A cache counts against it in full, though its pages are untouched."""
+    if sys.platform == "win32":
+        return sys.maxsize
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
 
 def _physical_memory() -> int:
