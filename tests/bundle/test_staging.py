@@ -41,6 +41,64 @@ def test_only_force_replaces_a_bundle(old, monkeypatch, can_exchange):
     assert content(old) == "new" and os.listdir(old.parent) == ["bundle"]
 
 
+OWN_FILES = (
+    "card.md",
+    ".git/HEAD",
+    "my-head/model.safetensors",
+    "target/cpu-fp32/notes.txt",
+    "target/cpu-int4/notes.txt",
+)
+
+
+def add_own_files(folder):
+    for name in OWN_FILES:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+
+
+def has_own_files(folder):
+    return all((folder / name).read_text() == name for name in OWN_FILES)
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_force_replaces_only_what_the_manifest_lists(old, tmp_path, monkeypatch, can_exchange):
+    if not can_exchange:
+        monkeypatch.setattr(staging, "_exchange", lambda first, second: False)
+    (old / "target/cpu-int4").mkdir()
+    (old / "target/cpu-int4/model.onnx").write_text("only the old bundle has it")
+    bundles.write(old, "old")
+    backup = shutil.copytree(old, tmp_path / ".bundle.old")
+    (old / "backup").symlink_to(backup)
+    old.chmod(0o700)
+    with staged(old, force=True) as folder:
+        bundles.write(folder, "new")
+        add_own_files(old)  # while the export runs
+    assert content(old) == "new" and has_own_files(old)
+    assert os.listdir(old / "target/cpu-int4") == ["notes.txt"]
+    assert (old / "backup").is_symlink() and content(backup) == "old"
+    assert set(Bundle.open(old).manifest.files) == {bundles.GRAPH, "tokenizer/tokenizer.json"}
+    assert old.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(("own", "new"), [("draft/a", "draft/a"), ("draft", "draft/a"), ("draft/a", "draft")])
+def test_a_file_of_the_user_is_not_replaced_by_one_of_its_name(old, own, new):
+    (old / own).parent.mkdir(exist_ok=True)
+    (old / own).write_text("mine")
+    with pytest.raises(BundleError, match="needs its name"), staged(old, force=True) as folder:
+        (folder / new).parent.mkdir(exist_ok=True)
+        (folder / new).write_text("ours")
+        bundles.write(folder, "new")
+    assert (content(old), (old / own).read_text()) == ("old", "mine")
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"threads": 4}', '{"files": {"tokenizer/tokenizer.json": 1}}'])
+def test_a_file_that_only_has_the_manifests_name_allows_no_deletion(old, text):
+    (old / "specdec.json").write_text(text)
+    with pytest.raises(BundleError, match="does not tell which files"):
+        write(old, "new", force=True)
+    assert (old / bundles.GRAPH).read_text() == "old"
+
+
 def test_new_folders_empty_folders_and_links(tmp_path, old):
     (tmp_path / "empty").mkdir()
     (tmp_path / "link").symlink_to(old)
@@ -118,17 +176,18 @@ with staging.staged(output, force=True) as folder:
 
 
 @pytest.mark.parametrize("can_exchange", [True, False])
-def test_a_writer_killed_at_each_step_loses_no_bundle(tmp_path, can_exchange):
+def test_a_writer_killed_at_each_step_loses_nothing(tmp_path, can_exchange):
     output, outcomes = tmp_path / "bundle", []
     for steps in range(30):
-        bundles.write(output, "old")
+        shutil.rmtree(output, ignore_errors=True)
+        add_own_files(bundles.write(output, "old"))
         command = [sys.executable, "-c", DYING_WRITER, output, str(steps), str(can_exchange)]
         code = subprocess.run(command, cwd=Path(bundles.__file__).parent, check=False).returncode
         if can_exchange and sys.platform == "linux":
             assert content(output) in ("old", "new")
         with pytest.raises(BundleError, match="--force"):  # even a run that is refused tidies up
             write(output, "third")
-        assert os.listdir(tmp_path) == ["bundle"]
+        assert os.listdir(tmp_path) == ["bundle"] and has_own_files(output)
         outcomes.append(content(output))
         if code != 9:
             break

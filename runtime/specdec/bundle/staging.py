@@ -1,4 +1,8 @@
-"""A bundle appears whole or not at all: it is written beside its place, and then swapped in."""
+"""A bundle appears whole or not at all: it is written beside its place, and then swapped in.
+
+Two folders take part. `partial` holds only what we wrote, and may be deleted at any time. `old` holds a whole
+bundle with whatever its user put there, and is deleted only once all of that is back in the bundle's place.
+"""
 
 import contextlib
 import ctypes
@@ -7,11 +11,12 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import filelock
 
 from specdec.bundle.manifest import MANIFEST, Bundle
+from specdec.bundle.strays import is_taken, listed_files, strays_to_move
 from specdec.errors import BundleError
 
 
@@ -19,14 +24,15 @@ from specdec.errors import BundleError
 def staged(output: str | os.PathLike[str], *, force: bool = False, needs_bytes: int = 0) -> Iterator[Path]:
     """An empty folder in which to write a bundle. If the block ends well, that bundle becomes `output`.
 
-    `force` lets it replace a bundle, but never anything else. What a killed writer left is cleared first.
+    `force` lets it replace the files that a manifest there lists. All other files keep their places.
+    What a killed writer left is cleared first.
     """
     name = repr(os.fspath(output))
     try:
         place = Path(os.path.realpath(output))
         if os.path.ismount(place):
             raise BundleError(f"{name} is a mount point, which cannot be swapped. Name a folder inside it.")
-        lock, partial, old = (place.with_name(f".{place.name}.{end}") for end in ("lock", "partial", "old"))
+        lock, partial, old = _working_paths(place)
         place.parent.mkdir(parents=True, exist_ok=True)
         with _locked(lock, name):
             try:
@@ -38,6 +44,7 @@ def staged(output: str | os.PathLike[str], *, force: bool = False, needs_bytes: 
                 Bundle.open(partial)
                 _flush(partial)
                 _check_place(place, name, force)  # the writing may have taken minutes
+                _check_strays(place, partial, name)
                 _swap(partial, place, old)
             finally:
                 _tidy(place, partial, old)
@@ -50,14 +57,47 @@ def staged(output: str | os.PathLike[str], *, force: bool = False, needs_bytes: 
         raise BundleError(f"Cannot write {name}: {error}. {cure}.") from error
 
 
+def recover(place: Path) -> None:
+    """Put back a bundle whose writer was killed in the middle of the swap."""
+    place = Path(os.path.realpath(place))
+    lock, partial, old = _working_paths(place)
+    if old.is_dir():
+        with _locked(lock, repr(str(place))):
+            _tidy(place, partial, old)
+
+
+def _working_paths(place: Path) -> list[Path]:
+    """Named so that no backup of the user's own can be taken for one of them."""
+    return [place.with_name(f".{place.name}.specdec.{end}") for end in ("lock", "partial", "old")]
+
+
 def _check_place(place: Path, name: str, force: bool) -> None:
     if (place / MANIFEST).is_file():
+        if listed_files(place / MANIFEST) is None:
+            raise BundleError(
+                f"The {MANIFEST} in {name} is damaged, so it does not tell which files are the bundle's. "
+                "Name a new folder, or delete this one yourself."
+            )
         if not force:
             raise BundleError(f"{name} already holds a bundle. Pass --force to replace it.")
     elif place.exists() and (not place.is_dir() or any(place.iterdir())):
         raise BundleError(
             f"{name} exists and is not a bundle, so it is left alone. Name a new or empty folder."
         )
+
+
+def _check_strays(place: Path, partial: Path, name: str) -> None:
+    for stray in _strays(place, partial):
+        if is_taken(stray, partial):
+            raise BundleError(
+                f"{str(stray)!r} in {name} is no part of the bundle there, and the new bundle needs its name. "
+                "Move it away, or name another folder."
+            )
+
+
+def _strays(folder: Path, destination: Path) -> list[PurePosixPath]:
+    listed = listed_files(folder / MANIFEST) or set()
+    return strays_to_move(folder, listed, destination) if folder.is_dir() else []
 
 
 def _check_space(folder: Path, needs_bytes: int) -> None:
@@ -69,11 +109,19 @@ def _check_space(folder: Path, needs_bytes: int) -> None:
 
 
 def _tidy(place: Path, partial: Path, old: Path) -> None:
-    if old.is_dir() and not place.exists() and (old / MANIFEST).is_file():  # stopped in the middle of `_swap`
+    if old.is_dir() and not place.exists():  # stopped in the middle of `_swap`
         old.rename(place)
-    if old.is_dir():  # under the other name, a half-deleted bundle can never be put back
+    if old.is_dir():
+        for stray in _strays(old, place):
+            if is_taken(stray, place):
+                raise BundleError(
+                    f"{str(old / stray)!r} belongs in {str(place)!r}, where its name is now taken. "
+                    "Move it elsewhere."
+                )
+            (place / stray).parent.mkdir(parents=True, exist_ok=True)
+            (old / stray).rename(place / stray)
         shutil.rmtree(partial, ignore_errors=True)
-        old.rename(partial)
+        old.rename(partial)  # under this name, a half-deleted bundle can never be put back
     shutil.rmtree(partial, ignore_errors=True)
 
 
@@ -87,8 +135,11 @@ def _flush(folder: Path) -> None:
 
 def _swap(partial: Path, place: Path, old: Path) -> None:
     if place.exists():
-        if _exchange(partial, place):
+        shutil.copymode(place, partial)  # a private folder stays private
+        partial.rename(old)  # first, so that the user's files never lie under the name `partial`
+        if _exchange(old, place):
             return
+        old.rename(partial)
         place.rename(old)
     partial.rename(place)
 
