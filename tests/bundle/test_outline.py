@@ -19,8 +19,9 @@ def graph(nodes=(), weights=(), inputs=()):
     return helper.make_graph(nodes, "graph", inputs, [], weights)
 
 
-def test_every_field_has_the_number_and_the_type_that_onnx_gives_it():
-    pairs, seen = [(model_class().DESCRIPTOR, onnx.ModelProto.DESCRIPTOR)], set()
+@pytest.mark.parametrize("editable", [False, True])
+def test_every_field_has_the_number_and_the_type_that_onnx_gives_it(editable):
+    pairs, seen = [(model_class(editable).DESCRIPTOR, onnx.ModelProto.DESCRIPTOR)], set()
     for ours, theirs in pairs:
         for field in ours.fields:
             true = theirs.fields_by_name[field.name]
@@ -44,6 +45,15 @@ def test_weight_files_are_found_in_constants_branches_and_functions():
     assert outline.weight_files == dict.fromkeys("abcdefg", 12)
     assert outline.inputs == {"x": Port("int64", (None, None, 3))}
     assert outline.operators == {("", "Any")}
+
+
+def test_weight_files_are_found_in_sparse_tensors():
+    def sparse(values, indices):
+        return helper.make_sparse_tensor(external(values), external(indices), [4])
+
+    node = helper.make_node("Any", [], [], one=sparse("a", "b"), many=[sparse("c", "d")])
+    model = helper.make_model(helper.make_graph([node], "g", [], [], sparse_initializer=[sparse("e", "f")]))
+    assert parse_outline(model.SerializeToString()).weight_files.keys() == set("abcdef")
 
 
 def test_endless_nesting_and_names_that_are_not_text_are_refused():

@@ -6,18 +6,19 @@ import logging
 import re
 import shutil
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from specdec.bundle.hf_config import read_config
+from specdec.bundle.license_texts import is_license_text, is_named_like_a_license
 from specdec.bundle.manifest import Bundle, is_plain_path
 
 logger = logging.getLogger(__name__)
 
 CARD = "README.md"
+RECORD = "source.json"
 LICENSE_FILES = (
     "LICEN[CS]E*",
     "*[-_]LICEN[CS]E*",
@@ -29,9 +30,8 @@ LICENSE_FILES = (
     "COPYING*",
     "USE_POLICY*",
 )
-"""Many licences demand that these files accompany every copy of a model."""
+"""What is fetched of a checkpoint on the hub, to be searched for licence texts."""
 
-_RECORD = "source.json"
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*$", re.DOTALL | re.MULTILINE)
 _WEB_ADDRESS = re.compile(r"https?://[!-~]+")
 
@@ -56,27 +56,32 @@ class Credit:
     def files_in(self, bundle: Bundle) -> list[str]:
         """Its LICENSE, NOTICE and the like."""
         names = (name for name in bundle.manifest.files if name.startswith(f"{self.folder}/"))
-        return [name for name in names if name != f"{self.folder}/{_RECORD}"]
+        return [name for name in names if name != f"{self.folder}/{RECORD}"]
 
 
 def carry_license(source: Path, bundle: Path, credit: Credit) -> None:
-    """Copy the licence files in `source` into a bundle under way, and record what its card says."""
+    """Copy the licence texts in `source` into a bundle under way, and record what its card says."""
     credit = _with_license(credit, _front_matter(source / CARD, credit.name))
     destination = bundle / credit.folder
     destination.mkdir(parents=True)
     for path in source.iterdir():
-        is_license = any(fnmatchcase(path.name, pattern) for pattern in LICENSE_FILES)
-        if is_license and path.is_file() and is_plain_path(path.name):
+        if not (is_named_like_a_license(path.name) and path.is_file() and is_plain_path(path.name)):
+            continue
+        if is_license_text(path):
             shutil.copyfile(path, destination / path.name)
+        else:
+            logger.warning(
+                "%r of %r is not a licence text, so the bundle leaves it out.", path.name, credit.name
+            )
     record = json.dumps(dataclasses.asdict(credit), indent=2)
-    (destination / _RECORD).write_text(record + "\n", encoding="utf-8")
+    (destination / RECORD).write_text(record + "\n", encoding="utf-8")
 
 
 def read_credits(bundle: Bundle) -> list[Credit]:
     """Every source, the target first. A bundle with no `licenses/` has sources of unknown licence."""
 
     def record(role: str) -> dict[str, Any]:
-        name = f"licenses/{role}/{_RECORD}"
+        name = f"licenses/{role}/{RECORD}"
         return read_config(bundle.path(name)) if name in bundle.manifest.files else {}
 
     credits = []

@@ -4,7 +4,6 @@ ONNX Runtime does not tell which files a graph needs, so the graph is parsed her
 """
 
 import math
-import mmap
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -27,6 +26,7 @@ _HOST_INPUTS = {
     "GroupQueryAttention": (6,),
 }
 """For some operators, the inputs that decide a shape. ONNX Runtime reads those on the host."""
+_MAX_GRAPH_BYTES = 1 << 31  # the limit of protobuf
 FP8_MATMUL = "MatMulBlockQuantizedFp8Weight"
 
 
@@ -69,6 +69,8 @@ class Outline:
     """Each file of external data, as the graph names it, and the size that it must have at least."""
     weight_bytes: int = 0
     """Of all the tensors in those files."""
+    has_nested_weights: bool = False
+    """Some of those tensors belong to a branch or a function."""
     largest_quantised: int = 0
     """The number of weights in its largest quantised matrix product."""
     operators: set[tuple[str, str]] = field(default_factory=set)
@@ -94,23 +96,24 @@ class Outline:
 
 def read_outline(path: Path) -> Outline:
     try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            if data[:23] == b"version https://git-lfs":
-                raise BundleError(f"{str(path)!r} is only a Git LFS pointer. Fetch it with `git lfs pull`.")
-            return parse_outline(data)
+        if path.stat().st_size > _MAX_GRAPH_BYTES:
+            raise ValueError("it is over 2 GB, which no graph is")
+        data = path.read_bytes()  # not mapped, since a cut of the file would then end the process
+        if data.startswith(b"version https://git-lfs"):
+            raise BundleError(f"{str(path)!r} is only a Git LFS pointer. Fetch it with `git lfs pull`.")
+        return parse_outline(data)
     except (OSError, ValueError) as error:
         raise BundleError(f"Cannot read {str(path)!r} as ONNX: {error}. Copy or export it again.") from error
 
 
-def parse_outline(data: bytes | mmap.mmap) -> Outline:
+def parse_outline(data: bytes) -> Outline:
     """Raises ValueError on what is not an ONNX model.
 
     The parser holds one copy of any weights that lie inside the file, until this returns.
     """
     model = model_class()()
     try:
-        with memoryview(data) as view:
-            model.ParseFromString(view)
+        model.ParseFromString(data)
     except DecodeError as error:
         raise ValueError("it is cut short, damaged or of another format") from error
     if not model.HasField("graph"):
@@ -126,6 +129,7 @@ def parse_outline(data: bytes | mmap.mmap) -> Outline:
     for function in model.functions:
         _survey_nodes(function.node, inside)
         _survey_attributes(function.attribute_proto, inside)
+    outline.has_nested_weights |= inside.weight_bytes > 0
     return outline
 
 
@@ -136,7 +140,7 @@ def _port(info: Any) -> Port:
 
 
 def _survey_graph(graph: Any, outline: Outline) -> None:
-    for tensor in graph.initializer:
+    for tensor in (*graph.initializer, *_parts(graph.sparse_initializer)):
         _note_file(tensor, outline)
     _survey_nodes(graph.node, outline)
 
@@ -202,10 +206,17 @@ def _integers(node: Any) -> dict[str, int]:
 def _survey_attributes(attributes: Iterable[Any], outline: Outline) -> None:
     """Constants and the branches of an If can name weight files too. The parser limits their nesting."""
     for attribute in attributes:
-        for tensor in (attribute.t, *attribute.tensors):
+        sparse = _parts((attribute.sparse_tensor, *attribute.sparse_tensors))
+        for tensor in (attribute.t, *attribute.tensors, *sparse):
             _note_file(tensor, outline)
         for branch in (attribute.g, *attribute.graphs):
+            before = outline.weight_bytes
             _survey_graph(branch, outline)
+            outline.has_nested_weights |= outline.weight_bytes > before
+
+
+def _parts(sparse_tensors: Iterable[Any]) -> list[Any]:
+    return [part for tensor in sparse_tensors for part in (tensor.values, tensor.indices)]
 
 
 def _note_file(tensor: Any, outline: Outline) -> None:
