@@ -1,6 +1,6 @@
 """A stand-in for the Hugging Face hub on the loopback: the routes that huggingface_hub needs for models.
 
-It keeps each repository's newest commit alone, in memory. Large files arrive by Git LFS.
+It keeps each repository's commits in memory. Large files arrive by Git LFS.
 """
 
 import base64
@@ -18,12 +18,17 @@ import yaml
 WRITE_TOKEN, READ_TOKEN = "stand-in-write", "stand-in-read"
 LICENSES = {"apache-2.0", "mit", "other", "unknown"}
 LARGE_BYTES = 50_000
+DATE = "2025-01-01T00:00:00.000Z"
 
 
 @dataclass
 class Repository:
     files: dict[str, bytes] = field(default_factory=lambda: {".gitattributes": b""})
     private: bool = False
+    earlier: dict[str, dict[str, bytes]] = field(default_factory=dict)
+    """The files of each commit before the newest."""
+    tags: list[str] = field(default_factory=list)
+    discussions: list[str] = field(default_factory=list)
 
     @property
     def commit(self):
@@ -47,6 +52,9 @@ class Hub(ThreadingHTTPServer):
         self.repositories = {}
         self.large_files = {}
         self.before_commit = lambda: None
+        self.downloads = []
+        self.broken = {}
+        """For some files, what a download gets in their place: other bytes, or None for a refusal."""
 
     def variables(self, token=WRITE_TOKEN):
         """The environment that points huggingface_hub here, and nowhere else."""
@@ -99,7 +107,10 @@ class Handler(BaseHTTPRequestHandler):
             "/api/repos/create": self.create,
             "/api/validate-yaml": self.validate,
             f"/api/models/{name}(?:/revision/[^/]+)?": self.info,
-            f"/api/models/{name}/tree/[^/]+": self.tree,
+            f"/api/models/{name}/tree/([^/]+)": self.tree,
+            f"/api/models/{name}/commits/main": self.commits,
+            f"/api/models/{name}/refs": self.refs,
+            f"/api/models/{name}/discussions": self.discussions,
             f"/api/models/{name}/settings": self.settings,
             f"/api/models/{name}/preupload/main": self.preupload,
             f"/api/models/{name}/commit/main": self.commit,
@@ -157,11 +168,46 @@ class Handler(BaseHTTPRequestHandler):
         siblings = [{"rfilename": path} for path in repository.files]
         return {"id": name, "sha": repository.commit, "private": repository.private, "siblings": siblings}
 
-    def tree(self, name):
-        files = self.readable(name).files
-        return [
-            {"type": "file", "path": p, "size": len(data), "oid": blob_id(data)} for p, data in files.items()
-        ]
+    def tree(self, name, commit):
+        def entry(path, data):
+            if len(data) <= LARGE_BYTES:
+                return {"type": "file", "path": path, "size": len(data), "oid": blob_id(data)}
+            lfs = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+            return {
+                "type": "file",
+                "path": path,
+                "size": len(data),
+                "oid": blob_id(lfs["oid"].encode()),
+                "lfs": lfs,
+            }
+
+        repository = self.readable(name)
+        return [entry(*file) for file in repository.earlier.get(commit, repository.files).items()]
+
+    def commits(self, name):
+        repository = self.readable(name)
+        ids = [repository.commit, *reversed(repository.earlier)]
+        return [{"id": id_, "authors": [], "date": DATE, "title": "", "message": ""} for id_ in ids]
+
+    def refs(self, name):
+        repository = self.readable(name)
+
+        def ref(kind, name):
+            return {"name": name, "ref": f"refs/{kind}/{name}", "targetCommit": repository.commit}
+
+        tags = [ref("tags", tag) for tag in repository.tags]
+        return {"branches": [ref("heads", "main")], "converts": [], "tags": tags}
+
+    def discussions(self, name):
+        shared = {
+            "status": "open",
+            "createdAt": DATE,
+            "isPullRequest": False,
+            "repo": {"name": name, "type": "model"},
+        }
+        titles = enumerate(self.readable(name).discussions, 1)
+        listed = [{"num": number, "title": title, **shared} for number, title in titles]
+        return {"discussions": listed, "count": len(listed), "start": 0}
 
     def preupload(self, name):
         self.writable(name)
@@ -200,6 +246,7 @@ class Handler(BaseHTTPRequestHandler):
                 files[value["path"]] = self.server.large_files[value["oid"]]
             elif kind == "deletedFile":
                 del files[value["path"]]
+        repository.earlier[repository.commit] = repository.files
         repository.files = files
         url = f"{self.server.url}/{name}/commit/{repository.commit}"
         return {"commitOid": repository.commit, "commitUrl": url}
@@ -209,4 +256,8 @@ class Handler(BaseHTTPRequestHandler):
         if path not in repository.files:
             raise Refusal(404, "Entry not found", "EntryNotFound")
         data = repository.files[path]
+        if self.command == "GET":
+            self.server.downloads.append(path)
+            if (data := self.server.broken.get(path, data)) is None:
+                raise Refusal(403, "The signed link has expired")
         return data, {"ETag": f'"{blob_id(data)}"', "X-Repo-Commit": repository.commit}

@@ -19,7 +19,7 @@ from huggingface_hub import ModelCard
 
 import bundles
 import stand_in_hub
-from specdec.bundle import MANIFEST, Bundle, write_manifest
+from specdec.bundle import MANIFEST, Bundle, parse_manifest, write_manifest
 from stand_in_hub import READ_TOKEN, WRITE_TOKEN, Repository
 
 NAME = "acme/smollm2-specdec"
@@ -139,9 +139,68 @@ def test_a_replaced_bundle_leaves_no_stale_file_on_either_side(hub, run, bundle,
     assert hub.repositories[NAME].files.keys() == contents(bundle).keys() | {"README.md", ".gitattributes"}
     run("python", "-c", program)
     run("python", "-c", program, HF_HUB_OFFLINE="1")
-    assert {name: data for name, data in contents(cached).items() if not name.startswith(".cache/")} == (
-        hub.repositories[NAME].files
-    )
+    assert contents(cached) == contents(bundle)
+
+
+def test_a_failed_update_leaves_the_cached_copy_whole(hub, run, bundle, tmp_path):
+    def load(**settings):
+        program = f"from specdec.bundle.hub.download import *; download({NAME!r}, Path('cache'))"
+        return run("python", "-c", f"import sys; sys.tracebacklimit = 0; {program}", **settings).stderr
+
+    cached, first = tmp_path / "cache/bundles" / NAME, contents(bundle)
+    repository = hub.repositories[NAME] = Repository(first)
+    load()
+    (bundle / bundles.GRAPH).write_text("other weights")
+    template = "tokenizer/chat_template.jinja"
+    (bundle / template).write_text("new")
+    write_manifest(bundle, parse_manifest(first[MANIFEST]))
+    second = contents(bundle)
+    later_format = second | {MANIFEST: second[MANIFEST].replace(b'"format": 1', b'"format": 99')}
+    for files, broken, cause in [
+        (later_format, {}, "Upgrade specdec"),
+        (second, {template: None}, "HF_HUB_OFFLINE=1"),
+        (second, {template: b"NEW"}, "differs from its hash"),
+    ]:
+        repository.files, hub.broken = files, broken
+        assert cause in load(code=1)
+        assert contents(cached) == first
+    load(HF_HUB_OFFLINE="1")
+
+    hub.broken = {}
+    (cached / "notes.txt").write_text("mine")
+    load()
+    assert contents(cached) == second | {"notes.txt": b"mine"}
+    assert hub.downloads.count("tokenizer/tokenizer.json") == 1  # it never changed
+    (cached / MANIFEST).write_text("damaged")
+    load()
+    assert contents(cached) == second | {"notes.txt": b"mine"}
+
+
+@pytest.mark.parametrize(
+    ("private_part", "named"),
+    [
+        ({"earlier": {"0" * 40: {"train.jsonl": b"private"}}}, "'train.jsonl' as it was in commit 00000000"),
+        ({"earlier": {"0" * 40: {bundles.GRAPH: b"WEIGHTS"}}}, bundles.GRAPH),
+        ({"tags": ["client-a"]}, "client-a"),
+        ({"discussions": ["Which data?"]}, "#1"),
+    ],
+)
+def test_a_private_history_is_not_made_public(hub, run, bundle, private_part, named):
+    hub.repositories[NAME] = Repository(contents(bundle), private=True, **private_part)
+    assert named in run("specdec", "push", bundle, NAME, "--force", "--public", code=1).stderr
+    assert hub.repositories[NAME] == Repository(contents(bundle), private=True, **private_part)
+
+
+def test_a_push_replaces_only_what_an_earlier_push_wrote(hub, run, bundle):
+    own = {"results.json": b"mine", "tokenizer/chat_template.jinja": b"mine too"}
+    repository = hub.repositories[NAME] = Repository(contents(bundle) | own)
+    bundles.write(bundle, "WEIGHTS")
+    run("specdec", "push", bundle, NAME, "--force")
+    assert (contents(bundle) | own).items() <= repository.files.items()
+    (bundle / "tokenizer/chat_template.jinja").write_text("the bundle's")
+    bundles.write(bundle)
+    assert "needs its name" in run("specdec", "push", bundle, NAME, "--force", code=1).stderr
+    assert own.items() <= repository.files.items()
 
 
 def test_visibility_changes_only_when_asked(hub, run, bundle, tmp_path):

@@ -90,7 +90,7 @@ def _check_strays(place: Path, partial: Path, name: str) -> None:
     for stray in _strays(place, partial):
         if is_taken(stray, partial):
             raise BundleError(
-                f"{str(stray)!r} in {name} is no part of the bundle there, and the new bundle needs its name. "
+                f"{str(stray)!r} in {name} is no part of the bundle there, and the new one needs its name. "
                 "Move it away, or name another folder."
             )
 

@@ -37,6 +37,7 @@ def push(
     """
     from specdec.bundle import Bundle
     from specdec.bundle.hub.card import LICENSE_ID, model_card
+    from specdec.bundle.hub.publication import publication_of
     from specdec.bundle.hub.upload import upload
     from specdec.bundle.licenses import read_credits
 
@@ -48,7 +49,8 @@ def push(
         raise click.UsageError(f"--license takes one of the hub's ids, such as apache-2.0, not {license!r}.")
     if card and license:
         raise click.UsageError("--card and --license do not go together. Name the licence in your card.")
-    bundle = Bundle.open(folder)
+    publication = publication_of(Bundle.open(folder))
+    bundle = publication.bundle
     try:
         text = card.read() if card else model_card(bundle, repository, license)
     except UnicodeDecodeError as error:
@@ -59,7 +61,7 @@ def push(
     if dry_run:
         write(text)
         return
-    published = upload(bundle, repository, text, private=private, force=force)
+    published = upload(publication, repository, text, private=private, force=force)
     visibility = "private" if published.private else "public"
     note(f"Pushed commit {published.commit[:8]}. The repository is {visibility}.")
     write(f"{published.url}\n")

@@ -1,20 +1,20 @@
 """Publishing a bundle in one commit, so that a repository holds the old bundle or the new and never a mix."""
 
 import contextlib
-import logging
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, errors, get_token
 
+from specdec.bundle.hub.history import ATTRIBUTES, private_remainder
+from specdec.bundle.hub.publication import Publication
 from specdec.bundle.licenses import CARD
-from specdec.bundle.manifest import MANIFEST, Bundle
+from specdec.bundle.manifest import MANIFEST
+from specdec.bundle.strays import listed_files
 from specdec.errors import BundleError
 
-logger = logging.getLogger(__name__)
-
-_ATTRIBUTES = ".gitattributes"
-"""The hub puts this file into every repository, and keeps its list of large files there."""
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
 
 
@@ -26,9 +26,9 @@ class Published:
 
 
 def upload(
-    bundle: Bundle, repository: str, card: str, *, private: bool | None = None, force: bool = False
+    publication: Publication, repository: str, card: str, *, private: bool | None = None, force: bool = False
 ) -> Published:
-    """Make `repository` hold the bundle and its card, and nothing else.
+    """Make `repository` hold the bundle and its card, in place of an earlier bundle. Its other files stay.
 
     With `private` None, a new repository is private and an existing one stays as it is.
     """
@@ -37,19 +37,19 @@ def upload(
     api = HfApi(library_name="specdec")
     with _explained(repository):
         existing = _look_up(api, repository)
-    present = {file.rfilename for file in existing.siblings or ()} - {_ATTRIBUTES} if existing else set()
+    present = {file.rfilename for file in existing.siblings or ()} - {ATTRIBUTES} if existing else set()
     _check_place(repository, present, force)
-    logger.info("Checking the hashes of %d files.", len(bundle.manifest.files))
-    if altered := bundle.altered_files():
+    contents = {CARD: card.encode(), **publication.contents}
+    ours = _earlier_bundle(api, repository, existing.sha) if existing and MANIFEST in present else set()
+    if taken := sorted((present - ours - {CARD}) & contents.keys()):
         raise BundleError(
-            f"{altered[0]!r} differs from its hash in {MANIFEST}. Copy or export the bundle again."
+            f"{taken[0]!r} in {repository!r} is no part of the bundle there, and this one needs its name. "
+            "Rename it, or name another repository."
         )
-
-    # Only what the manifest lists is sent, so a stray file in the folder is never published.
-    contents: dict[str, bytes | str] = {CARD: card.encode()}
-    contents |= {name: str(bundle.path(name)) for name in (MANIFEST, *bundle.manifest.files)}
     was_private = bool(existing.private) if existing else True
     private = was_private if private is None else private
+    if existing and was_private and not private:
+        _check_history(api, repository, contents)
     with _explained(repository):
         if existing is None:
             api.create_repo(repository, private=True)
@@ -59,7 +59,7 @@ def upload(
             repository,
             [
                 *(CommitOperationAdd(name, content) for name, content in contents.items()),
-                *(CommitOperationDelete(name) for name in sorted(present - contents.keys())),
+                *(CommitOperationDelete(name) for name in sorted((present & ours) - contents.keys())),
             ],
             commit_message="Replace the bundle" if MANIFEST in present else "Add the bundle",
             parent_commit=existing.sha if existing else None,  # fails if someone else has pushed meanwhile
@@ -85,6 +85,30 @@ def _check_place(repository: str, present: set[str], force: bool) -> None:
     if present and not force:
         what = "a bundle" if MANIFEST in present else "a model card"
         raise BundleError(f"{repository!r} already holds {what}. Pass --force to replace it.")
+
+
+def _earlier_bundle(api: HfApi, repository: str, commit: str | None) -> set[str]:
+    """The files that an earlier push wrote."""
+    with _explained(repository), tempfile.TemporaryDirectory() as folder:
+        listed = listed_files(
+            Path(api.hf_hub_download(repository, MANIFEST, revision=commit, local_dir=folder))
+        )
+    if listed is None:
+        raise BundleError(
+            f"The {MANIFEST} in {repository!r} is damaged, so it does not tell which files are the bundle's. "
+            "Name a new or empty repository."
+        )
+    return listed
+
+
+def _check_history(api: HfApi, repository: str, contents: Mapping[str, bytes | Path]) -> None:
+    with _explained(repository):
+        remainder = private_remainder(api, repository, contents)
+    if remainder:
+        raise BundleError(
+            f"Making {repository!r} public would also publish {remainder}. Push to a new repository. "
+            "To publish the whole history, make this one public in its settings on the hub."
+        )
 
 
 @contextlib.contextmanager
