@@ -20,6 +20,7 @@ from specdec.backend import (
     load_decoder,
     pick_variant,
     session,
+    weights,
 )
 from specdec.backend.library import ort
 from specdec.backend.providers import nvidia
@@ -96,7 +97,8 @@ def test_onnx_runtime_knows_every_session_option():
     """It passes over a name that it does not know, so look for each in its library."""
     (library,) = Path(ort().__file__).parent.glob("capi/onnxruntime_pybind11_state*")
     content = library.read_bytes()
-    assert [name for name in session.SESSION_CONFIG if name.encode() + b"\0" not in content] == []
+    names = [*session.SESSION_CONFIG, weights.USE_IN_PLACE]
+    assert [name for name in names if name.encode() + b"\0" not in content] == []
 
 
 @pytest.mark.parametrize(

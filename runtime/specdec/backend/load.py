@@ -31,6 +31,7 @@ from specdec.backend.states.hidden import HeadInputs, HiddenStateCache
 from specdec.backend.states.recurrent import RecurrentStates
 from specdec.bundle import PAGED_GRAPH, PAGED_HEAD_GRAPH, Bundle, ModelEntry, Variant
 from specdec.bundle.outline import read_outline
+from specdec.bundle.watch import unchanged
 from specdec.errors import ProviderError
 from specdec.model import Head
 
@@ -45,9 +46,14 @@ def load_decoder(
     """Open the entry's graph for this provider, give it a cache, and run its first passes."""
     variant = pick_variant(entry, provider)
     check_device(provider, settings.device_id, variant)
-    bundle.check_hashes(bundle.files_of(variant), settings.cache_folder)
-    loader = _Loader(bundle, entry, variant, provider, settings, role)
-    model = loader.load()
+    files = bundle.files_of(variant)
+    with contextlib.ExitStack() as on_failure:
+        with unchanged(bundle, files):
+            bundle.check_hashes(files, settings.cache_folder)
+            loader = _Loader(bundle, entry, variant, provider, settings, role)
+            model = loader.load()
+            on_failure.callback(model.close)
+        on_failure.pop_all()
 
     def first_passes() -> None:
         if variant.kind == "stock":  # a probe of a graph that cannot verify would only hide the cause

@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from specdec.backend import weights
 from specdec.backend.devices.cuda_stream import Stream
 from specdec.backend.devices.tensorrt import EngineSession, build_engine
 from specdec.backend.kernels import Kernel
@@ -96,7 +97,17 @@ def open_session(
         with contextlib.ExitStack() as stack:
             if provider.name == TENSORRT.name:
                 options |= stack.enter_context(engine_cache(bundle, entry, variant, settings, role))
-            session = _create(path, content, provider, settings, options, kernel, role)
+            config = _session_options(provider, settings, kernel, role)
+            if outline.has_nested_weights:
+                content = weights.with_nested_weights_inside(content or path.read_bytes(), path.parent)
+            lent = []
+            if kernel and provider.on_host:
+                lent = weights.lend(config, path.parent, outline.weight_files)
+            elif provider.device != "cuda" or variant.kind == "stock":
+                # Of our own graphs for CUDA, all weights go to the GPU, so they need no room on the host.
+                stack.enter_context(weights.copied(config, path.parent, outline.weight_files))
+            session = _create(path, content, config, provider, settings, options)
+            session.lent_weights = lent
             _check_placement(session, provider, name)
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         raise translate(error, name, provider, "load") from error
@@ -150,18 +161,12 @@ def _open_engine(
             build_engine(
                 bundle.path(variant.graph), folder / ENGINE_FILE, profile, capacity, settings.memory_limit
             )
+            # An engine of other weights must not be kept under these hashes.
+            bundle.check_hashes(bundle.files_of(variant), settings.cache_folder)
     return EngineSession(folder / ENGINE_FILE, outline, stream)
 
 
-def _create(
-    path: Path,
-    content: bytes | None,
-    provider: Provider,
-    settings: LoadSettings,
-    options: dict[str, str],
-    kernel: Kernel | None,
-    role: Role,
-) -> Any:
+def _session_options(provider: Provider, settings: LoadSettings, kernel: Kernel | None, role: Role) -> Any:
     config = ort().SessionOptions()
     config.log_severity_level = FATAL_ONLY
     config.intra_op_num_threads = (settings.threads or default_threads()) if provider.on_host else 1
@@ -173,12 +178,24 @@ def _create(
             **provider.tuning,
             "ep.cuda.gemm_tactic_cache_dir": str(settings.cache_folder / "tactics"),
         }
-    if content:
-        entries["session.model_external_initializers_file_folder_path"] = str(path.absolute().parent)
     for key, value in entries.items():
         config.add_session_config_entry(key, value)
     if kernel:
         kernel.register(config)
+    return config
+
+
+def _create(
+    path: Path,
+    content: bytes | None,
+    config: Any,
+    provider: Provider,
+    settings: LoadSettings,
+    options: dict[str, str],
+) -> Any:
+    if content:
+        folder = str(path.absolute().parent)
+        config.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     first, *others = provider.runtime_names
     providers = None
     if first == webgpu.RUNTIME_NAME:  # a plugin is chosen by its device, not by its name
@@ -199,6 +216,11 @@ def _create(
 def _check_weight_files(bundle: Bundle, variant: Variant, outline: Outline, name: str) -> None:
     """A graph names its weight files itself. Only those that the manifest lists beside it are read."""
     listed, folder = bundle.files_of(variant), PurePosixPath(variant.graph).parent
+    if any(operator == "EPContext" for _, operator in outline.operators):
+        raise BundleError(
+            f"The graph of the {name} loads a compiled engine, which may be any file and holds native code.\n"
+            "Pack the ONNX graph that it was compiled from."
+        )
     for file in outline.weight_files:
         if (folder / file).as_posix() not in listed:
             raise BundleError(

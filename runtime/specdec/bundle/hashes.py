@@ -16,11 +16,11 @@ SMALL_FILE_BYTES = 8 << 20
 
 def hash_file(path: Path, cache_folder: Path | None = None) -> str:
     """Read the whole file. With a `cache_folder`, record the result there for `has_hash`."""
-    identity = _identity(path)  # taken first, so that a write during the reading voids the record
+    before = identity(path)  # taken first, so that a write during the reading voids the record
     with path.open("rb") as file:
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
     if cache_folder is not None and path.stat().st_size > SMALL_FILE_BYTES:
-        record = _record(cache_folder, identity, sha256)
+        record = _record(cache_folder, before, sha256)
         with contextlib.suppress(OSError, ValueError):  # the file is then read at every load
             record.parent.mkdir(parents=True, exist_ok=True)
             record.touch()
@@ -29,14 +29,14 @@ def hash_file(path: Path, cache_folder: Path | None = None) -> str:
 
 def has_hash(path: Path, sha256: str, cache_folder: Path) -> bool:
     with contextlib.suppress(OSError):  # a cache folder that may not be entered holds no record
-        if _record(cache_folder, _identity(path), sha256).exists():
+        if _record(cache_folder, identity(path), sha256).exists():
             return True
     if path.stat().st_size > SMALL_FILE_BYTES:
         logger.info("Checking the hash of %r. The cache folder keeps the result.", str(path))
     return hash_file(path, cache_folder) == sha256
 
 
-def _identity(path: Path) -> tuple[int, ...]:
+def identity(path: Path) -> tuple[int, ...]:
     """What a write or a copy changes, and a move of the folder does not.
 
     `cp -p` and `touch` can set the modification time back, but not the change time.
@@ -46,5 +46,5 @@ def _identity(path: Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _record(cache_folder: Path, identity: tuple[int, ...], sha256: str) -> Path:
-    return cache_folder / "hashes" / hashlib.sha256(repr((identity, sha256)).encode()).hexdigest()[:32]
+def _record(cache_folder: Path, copy: tuple[int, ...], sha256: str) -> Path:
+    return cache_folder / "hashes" / hashlib.sha256(repr((copy, sha256)).encode()).hexdigest()[:32]

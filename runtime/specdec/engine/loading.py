@@ -10,6 +10,8 @@ from specdec import backend
 from specdec.backend.fingerprint import fingerprint
 from specdec.bundle import Bundle, ModelEntry
 from specdec.bundle.hub.download import HubId, download
+from specdec.bundle.strays import refuse_stray_tokenizer_files
+from specdec.bundle.watch import unchanged
 from specdec.core.kv_cache_manager import CachePolicy
 from specdec.engine.sizing import footprint, size_caches
 from specdec.errors import BundleError, InvalidRequest
@@ -48,6 +50,7 @@ def open_bundle(name: str | os.PathLike[str], settings: EngineSettings, check_ha
         bundle = download(name, cache_folder)
     else:
         bundle = Bundle.open(name)
+    refuse_stray_tokenizer_files(bundle)
     if check_hashes:
         bundle.check_hashes(bundle.common_files(), cache_folder)
     return bundle
@@ -59,6 +62,19 @@ def _provider_for(entry: ModelEntry, name: str) -> backend.Provider:
 
 
 def load_models(bundle: Bundle, settings: EngineSettings) -> Models:
+    """The models hold their weights themselves, so from here on the bundle's files may change or go."""
+    with contextlib.ExitStack() as on_failure:
+        with unchanged(bundle, bundle.manifest.files):  # a head reads the target's weights a second time
+            models = _load_models(bundle, settings)
+            on_failure.callback(models.close)
+            # The caller has read the tokenizer since `open_bundle` checked it.
+            cache_folder = backend.LoadSettings(cache_dir=settings.cache_dir).cache_folder
+            bundle.check_hashes(bundle.common_files(), cache_folder)
+        on_failure.pop_all()
+    return models
+
+
+def _load_models(bundle: Bundle, settings: EngineSettings) -> Models:
     target = bundle.manifest.target
     draft = bundle.manifest.draft
     provider = _provider_for(target, settings.provider)

@@ -14,14 +14,14 @@ from specdec.backend.scratch import scratch_bytes
 from specdec.backend.session import check_device
 from specdec.bundle import BLOCK_SIZE, MAX_STEP, Bundle, ModelEntry
 from specdec.bundle.outline import Outline, read_outline
-from specdec.errors import InvalidRequest
+from specdec.errors import InvalidRequest, ProviderError
 from specdec.settings import EngineSettings
 
 DEFAULT_SEQUENCES = 8
 DEFAULT_PAGED_SEQUENCES = 32
 """On a GPU, where a sequence costs no memory beside its blocks. A hybrid's costs a state."""
 FREE_MEMORY_SHARE = 0.9
-"""Of a card's free memory, what the models may take when no limit is given."""
+"""With no limit given, what may be taken of a card's free memory, or of what the weights leave the host."""
 DEVICE_CACHE_BYTES = 4 << 30
 """What the caches may take on a device that does not tell its free memory."""
 DEVICE_CONTEXTS = 32
@@ -129,15 +129,22 @@ def _on_host(
 ) -> CacheSize:
     """Pages are touched only when used, so slots are cheap and the scheduler shares out the tokens."""
     memory = backend.available_memory()
-    tokens = (limits.memory_limit or memory // 2) // costs.bytes_per_token
+    # The weights are this process's own memory, which the system cannot drop to make room for a cache.
+    weights = sum(footprint(bundle, entry, where, backend.LoadSettings()) for entry, where in placed)
+    if weights >= memory:
+        raise ProviderError(
+            f"The weights take {weights / 1e9:.1f} GB, and this machine or container has "
+            f"{memory / 1e9:.1f} GB of memory.\nGive it more, or export the model in int4."
+        )
+    default_limit = min(memory // 2, int(FREE_MEMORY_SHARE * (memory - weights)))
+    tokens = (limits.memory_limit or default_limit) // costs.bytes_per_token
     overcommit = 4 if os.name == "posix" else 1  # Windows charges for untouched pages too
     per_slot = max(context, 4 * overcommit * costs.state)  # a state is touched whole: all get a quarter
     slots = limits.max_sequences or max(1, min(DEFAULT_SEQUENCES, overcommit * tokens // per_slot))
     tokens, snapshots = _beside_states(limits, slots, tokens, max(HOST_TOKENS, slots * context), costs)
     retained = None
     if not limits.memory_limit:  # idle prefixes pile up, and must not crowd the weights out of a container
-        weights = sum(footprint(bundle, entry, where, backend.LoadSettings()) for entry, where in placed)
-        retained = max(0, memory - weights) // 2 // costs.bytes_per_token
+        retained = (memory - weights) // 2 // costs.bytes_per_token
     return CacheSize(slots, min(context, tokens), tokens, snapshots, retained)
 
 

@@ -51,8 +51,10 @@ def engine_cache(
         "trt_timing_cache_enable": "True",
         "trt_timing_cache_path": str(folder),
     }
-    with built_once(folder, role):
+    with built_once(folder, role) as build:
         yield options
+        if build:  # an engine of other weights must not be kept under these hashes
+            bundle.check_hashes(bundle.files_of(variant), settings.cache_folder)
 
 
 @contextlib.contextmanager
