@@ -12,6 +12,7 @@ from specdec.backend.layouts.base import PagedStorage
 from specdec.backend.layouts.ragged import RULES, RaggedLayout
 from specdec.backend.padding import Padding
 from specdec.backend.providers import CAPTURED_WIDTHS
+from specdec.errors import ProviderError
 from specdec.kv_cache import Scorer, SequenceInput
 from specdec.model import ANY_LENGTH, Finished, Scores
 
@@ -146,7 +147,7 @@ def test_a_result_is_remembered_for_the_same_weights_and_threads(
     monkeypatch.setattr(probe, "find_padding", lambda *_: next(results))
 
     def loaded(folder=full_bundle, **settings):
-        model = load(folder, reproducible=True, cache_dir=tmp_path, **settings)
+        model = load(folder, reproducible=None, cache_dir=tmp_path, **settings)
         return model.padded(1), model.reproducible
 
     for _ in range(2):
@@ -160,3 +161,11 @@ def test_a_cache_folder_that_cannot_be_made_is_harmless(full_bundle, tmp_path, m
     monkeypatch.setenv("SPECDEC_KERNEL", "off")
     (tmp_path / "file").touch()
     assert load(full_bundle, reproducible=True, cache_dir=tmp_path / "file" / "cache").reproducible
+
+
+def test_reproducible_is_refused_where_no_padding_gives_it(full_bundle, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPECDEC_KERNEL", "off")
+    monkeypatch.setattr(probe, "find_padding", lambda *_: None)
+    with pytest.raises(ProviderError, match="cannot run with reproducible=True"):
+        load(full_bundle, reproducible=True, cache_dir=tmp_path)
+    assert not load(full_bundle, reproducible=None, cache_dir=tmp_path).reproducible

@@ -259,6 +259,11 @@ def _settle_rounding(model: ModelRunner, loader: _Loader) -> None:
         settle_padding(model, loader.bundle.files_of(loader.variant), settings)
     if model.reproducible:
         logger.debug("The %s gives the same scores with %s.", model.name, model.padding)
+    elif settings.reproducible:
+        raise ProviderError(
+            f"The {model.name} cannot run with reproducible=True: no padding makes its passes round alike.\n"
+            "Leave reproducible out, or export it for the CPU kernel or in another precision."
+        )
     elif settings.forces_same_text(model.provider.on_host):
         logger.warning("The %s rounds differently from pass to pass: a text may not repeat.", model.name)
     else:
