@@ -6,7 +6,8 @@ tensors          the weight files
 quantized        the formats of quantised weights
 integers         a weight as those store it
 keys             the names that they give to a parameter
-adapter          a LoRA adapter, merged into the weights
+adapter          a LoRA adapter, merged into the weights; adapter_config has the settings that it takes
+peft_loader      the same adapter as PEFT runs it, for the self-check
 model            `Checkpoint`, which joins these and is what later stages use
 head             the same for a drafting head, with head_config and head_model
 streaming        runs that model without holding its weights

@@ -1,6 +1,7 @@
 """A drafting head's weights: in a checkpoint of their own, or among the target's."""
 
 import copy
+import logging
 import re
 from collections.abc import Collection
 from functools import cached_property
@@ -15,11 +16,13 @@ from specdec.errors import BundleError
 from specdec_export.checkpoint.configuration import make_config
 from specdec_export.checkpoint.head_config import HeadConfig, mtp_config
 from specdec_export.checkpoint.head_model import HeadModel
-from specdec_export.checkpoint.keys import find_expert_keys, find_key, report_unused
+from specdec_export.checkpoint.keys import find_expert_keys, find_key, some
 from specdec_export.checkpoint.model import Checkpoint, without_weights
 from specdec_export.checkpoint.source import Source
 from specdec_export.checkpoint.tensors import Tensors
 from specdec_export.plan.families import FAMILIES
+
+log = logging.getLogger("specdec.export")
 
 _EMBEDDING, _LM_HEAD = "head.embed_tokens.weight", "head.lm_head.weight"
 _STORED_AS: dict[str, tuple[tuple[str, str], ...]] = {
@@ -78,9 +81,14 @@ class HeadCheckpoint(Checkpoint):
         return {key for name in own for key in self._keys(name)} | set(filter(None, optional))
 
     def check_weights(self, others: Collection[str] = ()) -> None:
-        used = self.used_keys
-        if not self._is_inside:
-            report_unused(self.base.name, self._tensors.files.keys() - used)
+        unused = self._tensors.files.keys() - self.used_keys
+        if unused and not self._is_inside:
+            log.warning(
+                "The head %r stores tensors that are left out: %s. The text stays exact, but fewer draft "
+                "tokens may be accepted.",
+                self.base.name,
+                some(unused),
+            )
 
     def tapped_modules(self) -> tuple[str, ...]:
         """The paths of the target's modules whose inputs it reads."""
@@ -119,9 +127,9 @@ class HeadCheckpoint(Checkpoint):
             )
         return np.asarray(ids, np.int32)
 
-    def read(self, name: str, expert: int | None = None) -> Any:
+    def read_base(self, name: str, expert: int | None = None) -> Any:
         if name not in (_EMBEDDING, _LM_HEAD) or self._find(name):
-            return super().read(name, expert)
+            return super().read_base(name, expert)
         tensor = self._of_target(name)
         ids = self.target_ids() if name == _LM_HEAD else None
         tensor = tensor if ids is None else tensor[ids]

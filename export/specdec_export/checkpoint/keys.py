@@ -2,7 +2,10 @@
 
 import logging
 import re
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
+
+from specdec.errors import BundleError
+from specdec_export.checkpoint.tensors import Tensors
 
 log = logging.getLogger("specdec.export")
 
@@ -21,7 +24,12 @@ _EXPERT_BY_EXPERT = {
 }
 """A parameter that stacks all experts, and the modules that a checkpoint may have for each one instead."""
 
-_COMPUTED = re.compile(r"\.(inv_freq|masked_bias|causal_mask)$|\.(attn|attention)\.bias$")
+_COMPUTED = re.compile(
+    r"[._](inv_freq|cos_cached|sin_cached|position_ids|masked_bias|causal_mask)$|\.(attn|attention)\.bias$"
+)
+_DRAFTING = re.compile(r"(^|\.)mtp[._]")
+_DRAFTING_LAYER = re.compile(r"(.*layers\.\d+\.)(eh_proj|enorm|hnorm)\.")
+_TRAINING = re.compile(r"^v_head\.|\._extra_state$")  # TRL's value head, and Transformer Engine's records
 _OTHER_MODALITY = re.compile(r"(^|\.|_)(vision|visual|audio|multi_modal)[._]")
 
 
@@ -40,20 +48,37 @@ def find_expert_keys(name: str, expert: int, keys: Container[str], prefix: str) 
     return []
 
 
-def report_unused(model: str, keys: Collection[str]) -> None:
-    """Tell the user of every tensor in the checkpoint that is not in the bundle."""
-    computed = {key for key in keys if _COMPUTED.search(key)}
-    other_modality = {key for key in keys if _OTHER_MODALITY.search(key)}
-    if computed:
-        log.info("%r stores masks or frequencies, which are computed instead: %s.", model, _some(computed))
-    if other_modality:
-        log.info("The tensors of %r for images or sound are left out: %s.", model, _some(other_modality))
-    if unexplained := set(keys) - computed - other_modality:
-        log.warning(
-            "%r stores tensors that its config.json has no place for, and that are left out: %s. "
-            "If they belong to the model, mend config.json.",
-            model,
-            _some(unexplained),
+def is_for_images_or_sound(key: str) -> bool:
+    return bool(_OTHER_MODALITY.search(key))
+
+
+def check_unused(model: str, keys: Collection[str], tensors: Tensors, obsolete: Collection[str]) -> None:
+    """Refuse stored tensors that no parameter takes, unless the model's logits cannot depend on them.
+
+    `obsolete` are the patterns of the keys that transformers' class for this model is known to pass over.
+    """
+    # GLM and DeepSeek store a multi-token-prediction layer as one more of the model's layers.
+    drafting_layers = tuple({match[1] for key in keys if (match := _DRAFTING_LAYER.match(key))})
+    harmless: dict[str, Callable[[str], object]] = {
+        "for images or sound": is_for_images_or_sound,
+        "for masks or positions, which are computed instead,": _COMPUTED.search,
+        "for multi-token prediction": lambda key: _DRAFTING.search(key) or key.startswith(drafting_layers),
+        "that only served its training": _TRAINING.search,
+        "that transformers knows to be unused": lambda key: any(re.search(p, key) for p in obsolete),
+        # AutoGPTQ gave every linear layer a bias.
+        "that are biases of zero": lambda key: (
+            key.endswith(".bias") and key in tensors.files and not tensors.raw(key).any()
+        ),
+    }
+    left = set(keys)
+    for kind, is_of_kind in harmless.items():
+        if found := set(filter(is_of_kind, left)):
+            log.info("The tensors of %r %s are left out: %s.", model, kind, some(found))
+            left -= found
+    if left:
+        raise BundleError(
+            f"{model!r} stores tensors that its config.json has no place for: {some(left)}. Without them it "
+            "would be another model. Mend config.json, or save the model again if they are no part of it."
         )
 
 
@@ -63,6 +88,6 @@ def _spellings(name: str, prefix: str) -> Iterator[str]:
         yield from (stored, bare, f"language_model.{stored}", f"model.language_model.{bare}")
 
 
-def _some(keys: Collection[str]) -> str:
+def some(keys: Collection[str]) -> str:
     shown = ", ".join(map(repr, sorted(keys)[:3]))
     return shown if len(keys) <= 3 else f"{shown} and {len(keys) - 3} more"

@@ -5,7 +5,8 @@ import copy
 import dataclasses
 import logging
 import math
-from collections.abc import Collection, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,14 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 from specdec.errors import BundleError
-from specdec_export.checkpoint.adapter import ADAPTER_CONFIG, Adapter
+from specdec_export.checkpoint.adapter import Adapter
+from specdec_export.checkpoint.adapter_config import ADAPTER_CONFIG
 from specdec_export.checkpoint.configuration import context_length, load_config
 from specdec_export.checkpoint.integers import Integers
-from specdec_export.checkpoint.keys import find_expert_keys, find_key, report_unused
+from specdec_export.checkpoint.keys import check_unused, find_expert_keys, find_key
 from specdec_export.checkpoint.quantized.formats import find_format, stored_bytes
 from specdec_export.checkpoint.source import Source
 from specdec_export.checkpoint.tensors import Tensors
@@ -73,6 +76,11 @@ class Checkpoint:
         paths = {module: path for path, module in model.named_modules()}
         self._embedding = paths[model.get_input_embeddings()]
         self._head = paths[model.get_output_embeddings()]
+        self._transposed = {
+            path for module, path in paths.items() if isinstance(module, Conv1D | torch.nn.Embedding)
+        }
+        """The modules whose weight has a row for each input."""
+        self._obsolete_keys = tuple(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
         self.base_model_prefix: str = self._embedding.partition(".")[0]
         """The path of the module that holds everything but the LM head, such as `model`."""
 
@@ -113,22 +121,51 @@ class Checkpoint:
         return bool(self.config.tie_word_embeddings) and not adapted
 
     def check_weights(self, others: Collection[str] = ()) -> None:
-        """Fetch the weights, check that none is missing, and report any left over but those of `others`."""
+        """Fetch the weights, and check that none is missing, and none left over but those of `others`."""
         self._untie_own_head()
         used = {key for name in self.shapes for key in self._keys(name)} | {
             self._find(f"{self._head}.weight")
         }
-        report_unused(self.base.name, self._tensors.files.keys() - used - set(others))
-        if self._adapter:
-            self._adapter.check_fit(set(self.shapes))
+        self._check_unused(self._tensors.files.keys() - used - set(others))
+
+    def attach_adapter(self, model: Any) -> dict[Any, Callable[[], None]]:
+        """Put PEFT's layers for any adapter into the base `model`, as `peft_loader.attach_adapter` does."""
+        if self._adapter is None:
+            return {}
+        try:  # only now, since it takes a second to import
+            with warnings.catch_warnings(action="ignore"):  # PEFT advises against transformers 4
+                from specdec_export.checkpoint.peft_loader import attach_adapter
+        except ImportError as error:
+            raise BundleError(
+                f"An adapter is checked against PEFT, which does not import ({error}). "
+                "Install the export extra again."
+            ) from error
+        return attach_adapter(model, self._adapter)
+
+    def load_reference(self) -> Any:
+        """The whole model in fp32, with any adapter run by PEFT."""
+        model = self._load_base()
+        for start in self.attach_adapter(model).values():
+            start()
+        return model
 
     def load(self) -> Any:
-        """The whole model in fp32, by transformers' own loader unless it is quantised."""
+        """The whole model in fp32, with any adapter merged."""
+        model = self._load_base()
+        if self._adapter:
+            model.config.tie_word_embeddings = self.tied
+            for name in self.shapes:
+                path, _, kind = name.rpartition(".")
+                if self._adapter.touches(path):
+                    setattr(model.get_submodule(path), kind, torch.nn.Parameter(self.read(name)))
+        return model
+
+    def _load_base(self) -> Any:
+        """By transformers' own loader, unless it is quantised."""
         if self._format:
             self.check_weights()
             model = self.empty_model()
-            model.load_state_dict({name: self.read(name) for name in self.shapes}, assign=True)
-            model.config.tie_word_embeddings = self.tied
+            model.load_state_dict({name: self.read_base(name) for name in self.shapes}, assign=True)
             model.tie_weights()
             return model
         self._untie_own_head()
@@ -143,35 +180,41 @@ class Checkpoint:
         )
         if report["missing_keys"]:  # transformers would fill them with random numbers
             raise self._missing(min(report["missing_keys"]))
-        report_unused(self.base.name, report["unexpected_keys"])
-        if self._adapter:
-            self._adapter.check_fit(set(self.shapes))
-            model.config.tie_word_embeddings = self.tied
-            for name in self.shapes:
-                path, _, kind = name.rpartition(".")
-                if self._adapter.touches(path):
-                    setattr(model.get_submodule(path), kind, torch.nn.Parameter(self.read(name)))
+        self._check_unused(report["unexpected_keys"])
         return model.eval()
+
+    def _check_unused(self, keys: Collection[str]) -> None:
+        check_unused(self.base.name, keys, self._tensors, self._obsolete_keys)
+        if self._adapter:
+            self._adapter.check_fit(set(self.shapes), self._head if self.config.tie_word_embeddings else None)
 
     def read(self, name: str, expert: int | None = None) -> Any:
         """A parameter as a float32 tensor, or one expert's slice of a parameter that stacks them."""
+        tensor = self.read_base(name, expert)
+        if self._adapter is None:
+            return tensor
+        return self._checked(name, self._adapter.merge(name, tensor, self._transposed, expert), tensor.shape)
+
+    def read_base(self, name: str, expert: int | None = None) -> Any:
+        """The same without the adapter."""
         shape = self.shapes[name] if expert is None else self.shapes[name][1:]
         if key := self._key(name):
             tensor = self._tensors.read(key, expert)
         elif expert is None and self._expert_keys(name, 0):
             tensor = torch.empty(shape)
             for index in range(len(tensor)):
-                tensor[index] = self.read(name, index)
+                tensor[index] = self.read_base(name, index)
         else:
             tensor = torch.cat([self._tensors.read(key) for key in self._expert_keys(name, expert or 0)])
             routing = FAMILIES[self.config.model_type].routing
             tensor = tensor.T if routing and routing.transposed else tensor
-        if self._adapter:
-            tensor = self._adapter.merge(name, tensor)
-        if tuple(tensor.shape) != shape:
+        return self._checked(name, tensor, shape)
+
+    def _checked(self, name: str, tensor: Any, shape: Sequence[int]) -> Any:
+        if tuple(tensor.shape) != tuple(shape):
             raise BundleError(
                 f"{name!r} of {self.source.name!r} has the shape {tuple(tensor.shape)}, "
-                f"but config.json implies {shape}. Save the model again, with any adapter merged."
+                f"but config.json implies {tuple(shape)}. Save the model again, with any adapter merged."
             )
         return tensor
 

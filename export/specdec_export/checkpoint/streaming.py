@@ -11,20 +11,35 @@ from specdec_export.checkpoint.model import Checkpoint
 
 
 def streamed_model(checkpoint: Checkpoint, on_progress: Callable[[], object] = lambda: None) -> Any:
-    """Each module reads its weights when it is called, and drops them after. `on_progress` counts those."""
-    model = checkpoint.empty_model()
-    model.load_state_dict(checkpoint.read_buffers(), strict=False)
+    """Each module reads its weights when it is called, and drops them after. `on_progress` counts those.
 
-    def load(path: str, names: list[str], module: Any, _: Any) -> None:
+    An adapter is not merged: PEFT runs it around the base model's modules.
+    """
+    model = checkpoint.empty_model()
+    model.load_state_dict(
+        {name: checkpoint.read_base(name) for name in checkpoint.buffer_names}, strict=False
+    )
+
+    def load(path: str, names: list[str], module: Any, *_: Any) -> None:
         for name in names:
-            _set(module, name, checkpoint.read(f"{path}.{name}"))
+            _set(module, name, checkpoint.read_base(f"{path}.{name}"))
             on_progress()
 
-    for path, module in model.named_modules():
-        if names := _read_by(module):
-            _drop(module, names)
-            module.register_forward_pre_hook(partial(load, path, names))
-            module.register_forward_hook(partial(_unload, names))
+    paths = {module: path for path, module in model.named_modules()}
+    for module in paths:
+        _drop(module, _read_by(module))
+    placeholders = set(model.parameters())
+    starts = checkpoint.attach_adapter(model)
+    wrappers = {layer.get_base_layer(): layer for layer in starts}
+    for module, path in paths.items():
+        # A parameter that the adapter stores has been replaced, and stays in memory.
+        names = [name for name in _read_by(module) if module.get_parameter(name) in placeholders]
+        if names:
+            called = wrappers.get(module, module)
+            called.register_forward_pre_hook(partial(load, path, names, module))
+            called.register_forward_hook(partial(_unload, names, module))
+    for layer, start in starts.items():
+        layer.register_forward_pre_hook(lambda *_, start=start: start())
     return model
 
 

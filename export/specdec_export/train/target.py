@@ -11,6 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from specdec.errors import BundleError
+from specdec_export.checkpoint.keys import check_unused
 from specdec_export.checkpoint.source import Source
 from specdec_export.checkpoint.tensors import Tensors
 from specdec_export.train.store import Record
@@ -41,7 +42,7 @@ class Target:
             else any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
         )
         self.dtype = torch.bfloat16 if has_bf16 else torch.float32
-        Tensors(source, "model.safetensors", "pytorch_model.bin", False)  # fetches them, and refuses pickles
+        tensors = Tensors(source, "model.safetensors", "pytorch_model.bin", False)  # fetches; refuses pickles
         self._model, report = AutoModelForCausalLM.from_pretrained(
             source.folder,
             config=config,
@@ -53,6 +54,7 @@ class Target:
         )
         if missing := sorted(report["missing_keys"]):
             raise BundleError(f"{source.name!r} lacks the weight {missing[0]!r}. Give the whole checkpoint.")
+        check_unused(source.name, report["unexpected_keys"], tensors, ())
         self._model.eval().requires_grad_(False)
         if self._model.config._attn_implementation == "sdpa":
             AttentionInterface.register("specdec_grouped", _grouped_attention)

@@ -113,66 +113,43 @@ def test_a_stored_head_overrules_a_configuration_that_ties_it(
     assert "The stored head is used" in caplog.text
 
 
-def test_tensors_that_the_configuration_has_no_place_for_are_reported(
-    source: Path, caplog: pytest.LogCaptureFixture
-) -> None:
+def store(source: Path, tensors: dict[str, torch.Tensor]) -> None:
+    file = source / "model.safetensors"
+    save_file({name: t.clone() for name, t in load_file(file).items()} | tensors, file, {"format": "pt"})
+
+
+def test_a_stored_layer_with_no_place_stops_the_export(source: Path) -> None:
     edit(source / "config.json", num_hidden_layers=1)
-    export_bundle(source, source.with_name("bundle"), providers="cpu", precision="fp32", max_context=32)
-    (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
-    assert "'model.layers.1.input_layernorm.weight'" in warning and "and 6 more" in warning
+    with pytest.raises(BundleError, match=r"no place for: 'model.layers.1.input_layernorm.weight'.*6 more"):
+        export_bundle(source, source.with_name("bundle"), providers="cpu")
+    assert not source.with_name("bundle").exists()
 
 
 @pytest.mark.parametrize(
-    ("model_type", "fields", "lora"),
+    ("model_type", "layer"),
     [
-        (
-            "llama",
-            {},
-            {"target_modules": "all-linear", "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"up_proj": 3}},
-        ),
-        (
-            "llama",
-            {},
-            {
-                "target_modules": ["q_proj", "embed_tokens"],
-                "use_rslora": True,
-                "modules_to_save": ["lm_head"],
-            },
-        ),
-        ("gpt2", {}, {"target_modules": ["c_attn"], "fan_in_fan_out": True, "use_dora": True}),
-        ("gptj", {"rotary_dim": 8}, {"target_modules": ["q_proj"]}),
+        ("llama", "model.layers.0.self_attn"),
+        pytest.param("gptj", "transformer.h.0.attn", marks=tiny.needs_optimum),
     ],
 )
-def test_a_peft_adapter_is_merged(model_type: str, fields: dict, lora: dict, tmp_path: Path) -> None:
-    import peft
-
-    base = tiny.checkpoint(tmp_path / "base", model_type, **fields)
-    torch.manual_seed(0)
-    adapted = peft.get_peft_model(
-        tiny.model(model_type, **fields), peft.LoraConfig(r=4, lora_alpha=6, **lora)
-    ).eval()
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.1 * torch.randn_like(parameter)
-    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
-    edit(tmp_path / "adapter/adapter_config.json", base_model_name_or_path=str(base))
-    assert_exports_as(adapted, tmp_path / "adapter")
+def test_so_does_a_stored_bias(model_type: str, layer: str, tmp_path: Path) -> None:
+    source = tiny.checkpoint(tmp_path / "model", model_type)
+    store(source, {f"{layer}.q_proj.bias": torch.ones(64)})
+    with pytest.raises(BundleError, match=r"no place for: .*q_proj\.bias"):
+        export_bundle(source, tmp_path / "bundle", providers="cpu")
 
 
-def test_an_adapter_that_cannot_be_merged_is_refused(source: Path, tmp_path: Path) -> None:
-    adapter = tmp_path / "adapter"
-    adapter.mkdir()
-    save_file(
-        {"base_model.model.elsewhere.lora_A.weight": torch.ones(2, 2)}, adapter / "adapter_model.safetensors"
+def test_tensors_that_change_no_logit_are_left_out(source: Path) -> None:
+    names = (
+        "model.rotary_emb.inv_freq",
+        "v_head.summary.weight",
+        "vision_tower.proj.weight",
+        "mtp.norm.weight",
     )
-    for config, message in [
-        ({"peft_type": "PREFIX_TUNING"}, "not LoRA"),
-        ({"peft_type": "LORA", "base_model_name_or_path": str(tmp_path / "gone")}, "base_model_name_or_path"),
-        ({"peft_type": "LORA", "base_model_name_or_path": str(source)}, "fits no weight"),
-    ]:
-        (adapter / "adapter_config.json").write_text(json.dumps(config))
-        with pytest.raises(BundleError, match=message):
-            export_bundle(adapter, tmp_path / "bundle")
+    names += ("model.layers.2.enorm.weight", "model.layers.2.self_attn.q_proj.weight")  # half an MTP layer
+    store(source, {name: torch.ones(8) for name in names})
+    store(source, {"model.layers.0.self_attn.q_proj.bias": torch.zeros(64)})
+    assert_exports_as(tiny.model(), source)
 
 
 @pytest.mark.parametrize(

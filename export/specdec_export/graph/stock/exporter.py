@@ -1,6 +1,7 @@
 """Exports any other decoder as Optimum writes it, with a cache that is copied on every step."""
 
 import dataclasses
+import gc
 import shutil
 import warnings
 from collections.abc import Sequence
@@ -26,9 +27,13 @@ _TASK = "text-generation-with-past"
 def run_optimum(checkpoint: Checkpoint, folder: Path, token_ids: Sequence[int]) -> Array:
     """Write Optimum's graph into `folder`. Returns transformers' logits for `token_ids`."""
     try:
-        model = checkpoint.load()
+        model = checkpoint.load_reference()
         with torch.no_grad():
             logits: Array = model(torch.tensor([token_ids]), use_cache=False).logits[0].numpy()
+        if checkpoint.base is not checkpoint.source:  # the graph gets the adapter merged
+            del model  # so that the two are not in memory together
+            gc.collect()
+            model = checkpoint.load()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the self-check finds what the tracer only suspects
             # Post-processing saves the graph as one protobuf message, which fails beyond 2 GB.

@@ -1,0 +1,185 @@
+"""Adapters as PEFT saves them, against the model that was trained and against PEFT's own loader."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+import families
+import tiny
+from exported import decoder, drive, expected, text_ids
+from specdec.errors import BundleError
+from specdec_export import export_bundle
+from specdec_export.check.reference import reference_logits
+from specdec_export.checkpoint.adapter import Adapter
+from specdec_export.checkpoint.adapter_config import lora_settings
+from specdec_export.checkpoint.model import Checkpoint
+from specdec_export.checkpoint.source import Source
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+TIED = {"tie_word_embeddings": True}
+PATTERNS = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"up_proj": 3}}
+CASES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
+    "patterns": ("llama", {}, {"target_modules": "all-linear", **PATTERNS}),
+    "embedding": (
+        "llama",
+        {},
+        {"target_modules": ["q_proj", "embed_tokens"], "use_rslora": True, "modules_to_save": ["lm_head"]},
+    ),
+    "some layers": ("llama", {}, {"layers_to_transform": [1], "exclude_modules": ["v_proj"]}),
+    "dora": ("gpt2", {}, {"target_modules": ["c_attn", "lm_head", "wpe"], "use_dora": True}),
+    "biases": ("gpt2", {}, {"target_modules": ["c_attn"], "lora_bias": True, "bias": "all"}),
+    "tied embedding": ("llama", TIED, {"target_modules": ["embed_tokens"]}),
+    "tied and saved": ("llama", TIED, {"modules_to_save": ["embed_tokens", "norm"]}),
+    "kept tied": ("llama", TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "saved tied": ("llama", TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    "pissa": ("llama", {}, {"target_modules": "all-linear", "init_lora_weights": "pissa", **PATTERNS}),
+    "pissa, dora": ("gpt2", {}, {"init_lora_weights": "pissa", "use_dora": True}),
+    "pissa, head": ("llama", {}, {"target_modules": ["lm_head"], "init_lora_weights": "pissa"}),
+    "olora": ("llama", {}, {"target_modules": "all-linear", "init_lora_weights": "olora", **PATTERNS}),
+    "olora, rslora": ("gpt2", {}, {"init_lora_weights": "olora", "use_rslora": True}),
+} | {
+    str(method): ("llama", {}, {"init_lora_weights": method})
+    for method in (False, "gaussian", "eva", "orthogonal", "mica", "nora")
+}
+
+
+def train(folder: Path, model: Any, **lora: Any) -> Any:
+    """Save `model` in `folder`/base, and an adapter that has moved off its start in `folder`/adapter."""
+    base = tiny.save(folder / "base", model)
+    torch.manual_seed(0)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=6, **lora)).eval()
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    adapted.peft_config["default"].base_model_name_or_path = str(base)
+    adapted.save_pretrained(folder / "adapter")
+    return adapted
+
+
+def edit(adapter: Path, **fields: Any) -> None:
+    path = adapter / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def assert_reads_as(model: Any, adapter: Path) -> None:
+    """Both the merged weights and the self-check's reference give the logits of `model`."""
+    checkpoint, ids = Checkpoint(Source.find(adapter)), text_ids(24)
+    checkpoint.check_weights()
+    np.testing.assert_allclose(reference_logits(checkpoint, ids), expected(model, ids), atol=5e-4)
+    merged = checkpoint.empty_model()
+    merged.load_state_dict({name: checkpoint.read(name) for name in checkpoint.shapes}, assign=True)
+    np.testing.assert_allclose(expected(merged, ids), expected(model, ids), atol=5e-4)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_adapter_is_the_model_that_was_trained(case: str, tmp_path: Path) -> None:
+    model_type, fields, lora = CASES[case]
+    trained = train(tmp_path, tiny.model(model_type, **fields), **lora)
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    np.testing.assert_allclose(expected(loaded, text_ids(24)), expected(trained, text_ids(24)), atol=5e-4)
+    assert_reads_as(loaded, tmp_path / "adapter")
+
+
+def test_an_adapter_of_a_multimodal_model_gives_its_text_model(tmp_path: Path) -> None:
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = AutoConfig.for_model(
+        "gemma3",
+        text_config=families.model("gemma3").config.to_dict(),
+        vision_config=sizes | {"image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+    )
+    trained = train(
+        tmp_path,
+        AutoModelForImageTextToText.from_config(config, attn_implementation="eager"),
+        target_modules=r".*(language_model|vision_tower).*v_proj",
+        alpha_pattern={"model.language_model.layers.0.self_attn.v_proj": 30},
+    )
+    assert_reads_as(trained, tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("model_type", ["llama", pytest.param("gptj", marks=tiny.needs_optimum)])
+def test_the_self_check_notices_a_wrong_merge(
+    model_type: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    fields = {"rotary_dim": 8} if model_type == "gptj" else {}
+    trained = train(tmp_path, tiny.model(model_type, **fields), init_lora_weights="pissa")
+    options: dict[str, Any] = {"providers": "cpu", "precision": "fp32", "max_context": 64}
+    export_bundle(tmp_path / "adapter", tmp_path / "bundle", **options)
+    with decoder(tmp_path / "bundle") as ours:
+        np.testing.assert_allclose(drive(ours, text_ids(48)), expected(trained, text_ids(48)), atol=5e-4)
+    files = [path for path in (tmp_path / "bundle").rglob("*") if path.is_file()]
+    for local in (tmp_path, Path(torch.__file__).parents[1]):
+        assert not [path.name for path in files if bytes(local) in path.read_bytes()]
+
+    monkeypatch.setattr(Adapter, "_residual", lambda _, module, weight: weight)
+    with pytest.raises(BundleError, match="fails its self-check"):
+        export_bundle(tmp_path / "adapter", tmp_path / "other", **options)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"peft_type": "PREFIX_TUNING"}, "not LoRA"),
+        ({"task_type": "SEQ_CLS"}, "task_type 'SEQ_CLS'"),
+        ({"base_model_name_or_path": "./gone"}, "base_model_name_or_path"),
+        ({"use_next_year": 0.5}, "sets 'use_next_year'"),
+        ({"init_lora_weights": "next_year"}, "'next_year', which is not known"),
+        *(
+            ({"init_lora_weights": method}, f"'{method}'. That changed the base")
+            for method in ("pissa_niter_4", "corda", "astra", "loftq", "lora_ga")
+        ),
+    ],
+)
+def test_a_setting_that_is_not_merged_is_refused_by_name(fields: dict, message: str, tmp_path: Path) -> None:
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"} | fields))
+    with pytest.raises(BundleError, match=message):
+        export_bundle(tmp_path, tmp_path / "bundle")
+
+
+def test_every_variant_that_peft_declares_is_merged_or_refused() -> None:
+    defaults = peft.LoraConfig().to_dict() | {"peft_type": "LORA", "switched_off_next_year": False}
+    lora_settings("adapter", defaults)
+    variants = {f.name for f in dataclasses.fields(peft.LoraConfig) if f.metadata.get("is_lora_variant")}
+    assert "use_dora" in variants
+    others = {"layer_replication", "target_parameters", "trainable_token_indices", "use_qalora"}
+    for setting in variants - {"use_dora"} | others:
+        with pytest.raises(BundleError, match=f"sets '{setting}'"):
+            lora_settings("adapter", defaults | {setting: [1]})
+
+
+@pytest.mark.parametrize(
+    ("fields", "renamed", "message"),
+    [
+        ({"target_modules": ["q_proj"]}, None, "v_proj.* no place for"),
+        ({"use_dora": True}, None, "lacks 'lora_magnitude_vector"),
+        ({"r": 2}, None, "rank r|does not load in PEFT"),
+        ({"lora_alpha": "high"}, None, "lora_alpha"),
+        ({"alpha_pattern": {"(": 2}}, None, "alpha_pattern"),
+        ({"target_modules": ["q_proj", "k_proj", "v_proj"], "init_lora_weights": False}, None, "lacks"),
+        ({}, "elsewhere", "fits no weight"),
+    ],
+)
+def test_tensors_at_odds_with_the_settings_are_refused(
+    fields: dict, renamed: str | None, message: str, tmp_path: Path
+) -> None:
+    train(tmp_path, tiny.model())
+    edit(tmp_path / "adapter", **fields)
+    file = tmp_path / "adapter/adapter_model.safetensors"
+    save_file({k.replace("q_proj", renamed or "q_proj"): v.clone() for k, v in load_file(file).items()}, file)
+    with pytest.raises(BundleError, match=message):
+        assert_reads_as(tiny.model(), tmp_path / "adapter")
+
+
+def test_pissa_on_a_tied_head_is_refused(tmp_path: Path) -> None:
+    train(tmp_path, tiny.model(**TIED), target_modules=["lm_head"], init_lora_weights="pissa")
+    with pytest.raises(BundleError, match="tied to the embedding"):
+        export_bundle(tmp_path / "adapter", tmp_path / "bundle", providers="cpu")
