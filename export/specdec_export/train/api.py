@@ -1,5 +1,6 @@
 """The function behind `specdec-export train-head`."""
 
+import hashlib
 import json
 import logging
 import math
@@ -71,8 +72,9 @@ def train_head(
         if data is None
         else FilePrompts(Path(data), tokenizer, limit, config.vocab_size)
     )
-    name = source.name if source.revision else str(source.folder)  # vLLM loads the target by this name
-    settings = {"target": name, "revision": source.revision, "draft_vocab": draft_vocab}
+    # A head's folder gets published, so a hash stands for the path that tells two folders of one name apart.
+    version = source.revision or hashlib.sha256(bytes(source.folder)).hexdigest()[:12]
+    settings: dict[str, Any] = {"target": source.name, "revision": version, "draft_vocab": draft_vocab}
     settings["data"] = None if data is None else Path(data).name
     if (work / "run.json").is_file() and (before := json.loads((work / "run.json").read_text())) != settings:
         raise BundleError(f"{str(place)!r} holds a run with {before}. Give the same, or name a new folder.")
@@ -84,7 +86,7 @@ def train_head(
         with FileLock(work / "lock", timeout=0):
             folder.replace(work / "run.json", lambda path: path.write_text(json.dumps(settings)))
             run = Run(model, prompts, work, int(cache_gb * 1e9), draft_vocab, answer_tokens)
-            described = folder.describe(run.head, name, config, model.taps, context, draft_vocab)
+            described = folder.describe(run.head, source.name, config, model.taps, context, draft_vocab)
             publish = partial(folder.write_head, place, run.head, described, model)
             curve = run.train(minutes * 60, began, publish)
             del run  # Windows cannot delete the files while they are mapped
