@@ -10,6 +10,7 @@ from specdec.bundle import MAX_STEP
 from specdec.bundle.pack.packer import Role
 from specdec_export.checkpoint.head import HeadCheckpoint
 from specdec_export.checkpoint.model import Checkpoint
+from specdec_export.checkpoint.source import Source
 from specdec_export.plan.builds import Build
 from specdec_export.trace.modules import why_not_fused
 
@@ -31,6 +32,12 @@ class Job:
     @property
     def role(self) -> Role:
         return "draft" if self.builds[0].is_draft else "target"
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        """Its checkpoint, an adapter's base model, and its head."""
+        head = (self.head.source,) if self.head else ()
+        return tuple(dict.fromkeys((self.checkpoint.source, self.checkpoint.base, *head)))
 
     @property
     def why_not_fused(self) -> str | None:

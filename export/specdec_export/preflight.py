@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from specdec.errors import BundleError
-from specdec_export.checkpoint.configuration import rotary_switch
+from specdec_export.checkpoint.configuration import switch_in_context
 from specdec_export.checkpoint.head import HeadCheckpoint
 from specdec_export.job import Job
 from specdec_export.plan.extras import INSTALL_OPTIMUM, OPTIMUM_DECODERS, has_transformers_5
@@ -19,8 +19,7 @@ log = logging.getLogger("specdec.export")
 def check_job(job: Job, output: str | os.PathLike[str]) -> None:
     """Refuse a model that cannot be exported to `output`, and warn of any limit that its graphs will have."""
     checkpoint, output = job.checkpoint, Path(os.path.realpath(output))
-    sources = (checkpoint.source, checkpoint.base, *([job.head.source] if job.head else ()))
-    if any(source.folder.is_relative_to(output) for source in sources):
+    if any(source.folder.is_relative_to(output) for source in job.sources):
         raise BundleError(
             f"{str(output)!r} holds the {job.role}'s checkpoint. Name another folder for the bundle."
         )
@@ -28,7 +27,7 @@ def check_job(job: Job, output: str | os.PathLike[str]) -> None:
         _check_head(job, job.head)
     if job.why_not_fused:
         _check_stock(job)
-    if switch := rotary_switch(checkpoint.config):
+    if switch := switch_in_context(checkpoint.config):
         log.warning(
             "%r changes its rotary frequencies past %d tokens, and a cache cannot follow that. %s",
             checkpoint.source.name,
@@ -79,6 +78,11 @@ def _check_stock(job: Job) -> None:
         )
     if any(build.provider == "tensorrt" for build in job.builds):
         raise BundleError(f"{name!r} has no TensorRT graph: {reason}. Take --provider cuda instead.")
+    if (switch := switch_in_context(checkpoint.config)) and checkpoint.context_length > switch:
+        raise BundleError(
+            f"{name!r} takes an Optimum graph, since {reason}. That has the rotary frequencies of a text of "
+            f"up to {switch} tokens, and no others. Lower --max-context to {switch}."
+        )
     if has_transformers_5():
         raise BundleError(
             f"{name!r} needs an Optimum graph, since {reason}. "

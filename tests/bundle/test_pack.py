@@ -59,6 +59,40 @@ def test_provider_and_sampling_come_from_the_builders_settings(source, tmp_path)
     assert [variant.provider for variant in variants] == ["cpu", "cuda"]
 
 
+FACTORS = {"short_factor": [1.0], "long_factor": [2.0]}
+ORIGINAL = {"original_max_position_embeddings": 32}
+
+
+@pytest.mark.parametrize(
+    ("config", "context"),
+    [
+        ({"rope_scaling": {"type": "longrope", **FACTORS}, **ORIGINAL}, 32),
+        ({"text_config": {"rope_scaling": {"type": "su", **FACTORS}, **ORIGINAL}}, 32),
+        ({"rope_parameters": {"rope_type": "longrope", **FACTORS, **ORIGINAL}}, 32),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}, "max_position_embeddings": 48}, 48),
+        (
+            {"rope_parameters": {"full_attention": {"rope_type": "dynamic"}}, "max_position_embeddings": 48},
+            48,
+        ),
+        ({"use_dynamic_ntk": True, "seq_length": 40, "max_position_embeddings": 96}, 40),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 3.0, **ORIGINAL}}, 96),
+    ],
+)
+def test_the_context_ends_where_the_rotary_frequencies_change(source, tmp_path, config, context):
+    (source / "config.json").write_text(json.dumps(config))
+    assert pack(source, tmp_path / "bundle").target.context_length == context
+
+
+def test_the_builders_long_phi_needs_the_checkpoints_configuration(source, tmp_path):
+    edit_json(
+        source / "genai_config.json", lambda tree: tree["model"].update(type="phi3", context_length=8192)
+    )
+    with pytest.raises(BundleError, match=r"Copy the checkpoint's config\.json"):
+        pack(source, tmp_path / "bundle")
+    (source / "config.json").write_text(json.dumps({"model_type": "phi3", "rope_scaling": FACTORS}))
+    assert pack(source, tmp_path / "bundle").target.context_length == 4096
+
+
 def test_the_hubs_layout_with_links_and_several_graphs(source, tmp_path):
     (source / "genai_config.json").unlink()
     (source / "config.json").write_text('{"model_type": "llama", "n_positions": 64}')
@@ -128,6 +162,7 @@ def move_weights(graph):
             lambda graph: graph.node[8].attribute.append(helper.make_attribute("sliding_window_cache", 1)),
             "window",
         ),
+        (lambda graph: graph.node.append(helper.make_node("If", ["long"], ["cos"])), "rotary frequencies"),
         (move_weights, "outside its folder"),
     ],
 )

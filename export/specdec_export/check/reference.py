@@ -13,7 +13,7 @@ import torch
 from specdec.errors import BundleError
 from specdec.model import TOP_CANDIDATES
 from specdec.tokenizer import Tokenizer
-from specdec_export.checkpoint.configuration import rotary_switch
+from specdec_export.checkpoint.configuration import switch_in_context
 from specdec_export.checkpoint.model import Checkpoint
 from specdec_export.checkpoint.streaming import streamed_model
 from specdec_export.trace.parts import Array, Experts, Linear, Part, linears_of
@@ -118,6 +118,6 @@ def watch(model: Any, parts: Mapping[str, Part], observer: Observer, tokens: sli
 
 def _pin_rotary_frequencies(model: Any, checkpoint: Checkpoint) -> None:
     """Give a short text the frequencies that the graph has, which are those of its whole context."""
-    if rotary_switch(checkpoint.config) and (rotary := getattr(model.base_model, "rotary_emb", None)):
+    if switch_in_context(checkpoint.config) and (rotary := getattr(model.base_model, "rotary_emb", None)):
         angles = rotary(torch.zeros(1), torch.arange(checkpoint.context_length)[None])
         rotary.forward = lambda x, position_ids: tuple(table[0][position_ids] for table in angles)

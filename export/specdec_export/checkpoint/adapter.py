@@ -77,7 +77,7 @@ class Adapter:
         if splits_the_base(self.settings) and f"{tied_head}.{_FACTORS[0]}" in self._keys:
             raise BundleError(
                 f"The adapter {self.name!r} has init_lora_weights={self.settings['init_lora_weights']!r} "
-                "on an LM head that is tied to the embedding, and so changed both. Untie them, and train again."
+                "on an LM head that is tied to the embedding, which changed both. Train it with them untied."
             )
 
     def touches(self, module: str) -> bool:

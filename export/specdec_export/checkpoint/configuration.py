@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, __version__
 
+from specdec.bundle.context import UNSTATED_CONTEXT, rope_type, rotary_switch, stated_context
 from specdec.bundle.hf_config import read_config
 from specdec.errors import BundleError
 from specdec_export.checkpoint.source import Source
@@ -26,7 +27,6 @@ _RECURRENT = {
     "zamba2",
 }
 _RECURRENT_WORDS = ("mamba", "ssm_", "conv_kernel", "conv_L_cache", "linear_attention")
-_DEFAULT_CONTEXT = 2048  # for models without a position limit, such as those with ALiBi
 
 
 def load_config(source: Source) -> Any:
@@ -70,29 +70,23 @@ def make_config(name: str, fields: dict[str, Any]) -> Any:
 
 
 def context_length(config: Any, limit: int | None) -> int:
-    """The model's own limit, or the user's if that is lower."""
-    names = ("max_position_embeddings", "max_seq_len", "seq_length")
-    own = next(filter(None, (getattr(config, name, None) for name in names)), limit or _DEFAULT_CONTEXT)
+    """The model's own limit, or the user's if that is lower. Only the user's passes LongRoPE's switch."""
+    own = stated_context(config.to_dict()) or limit or UNSTATED_CONTEXT
     scaling = getattr(config, "rope_scaling", None) or {}
-    if _rope_type(scaling) == "yarn" and "original_max_position_embeddings" in scaling:
+    if rope_type(scaling) == "yarn" and "original_max_position_embeddings" in scaling:
         # Qwen's way to lengthen a context adds the scaling and leaves the limit as it was.
         own = max(own, int(scaling["original_max_position_embeddings"] * scaling.get("factor", 1)))
-    return int(min(own, limit or rotary_switch(config) or own))
+    return int(min(own, limit or switch_in_context(config) or own))
 
 
-def rotary_switch(config: Any) -> int | None:
-    """The length past which LongRoPE switches all positions to its long frequencies.
+def switch_in_context(config: Any) -> int | None:
+    """The length at which the rotary frequencies change, if the model's own limit lies beyond it.
 
-    Cached keys cannot be rotated again, so a graph uses one set of frequencies: that of its context length.
+    A fused graph has one set of frequencies: that of its context length.
     """
-    if _rope_type(getattr(config, "rope_scaling", None) or {}) != "longrope":
-        return None
-    switch = getattr(config, "original_max_position_embeddings", config.max_position_embeddings)
-    return int(switch) if switch < config.max_position_embeddings else None
-
-
-def _rope_type(scaling: dict[str, Any]) -> str:
-    return str(scaling.get("rope_type") or scaling.get("type") or "default")
+    fields = config.to_dict()
+    switch = rotary_switch(fields)
+    return switch if switch and switch < (stated_context(fields) or 0) else None
 
 
 def _text_model(whole: dict[str, Any]) -> dict[str, Any]:
@@ -150,12 +144,12 @@ def _from_transformers_5(fields: dict[str, Any]) -> dict[str, Any]:
     for name, older in older_names.items():
         if (value := rope.pop(name, None)) is not None:
             fields |= dict.fromkeys(older, value)
-    if _rope_type(rope) == "longrope" and fields["model_type"] == "phi3":  # it takes exactly three keys
-        if "original_max_position_embeddings" in rope:
-            fields["original_max_position_embeddings"] = rope["original_max_position_embeddings"]
+    if rope_type(rope) == "longrope" and "original_max_position_embeddings" in rope:
+        fields["original_max_position_embeddings"] = rope["original_max_position_embeddings"]
+    if rope_type(rope) == "longrope" and fields["model_type"] == "phi3":  # it takes exactly three keys
         fields["rope_scaling"] = {"type": "longrope"} | {
             key: rope[key] for key in ("short_factor", "long_factor")
         }
-    elif _rope_type(rope) != "default":
+    elif rope_type(rope) != "default":
         fields["rope_scaling"] = rope
     return fields

@@ -35,6 +35,8 @@ class Source:
     revision: str | None = None
     """The commit on the hub. None for a folder."""
     progress: bool = False
+    asked_revision: str | None = None
+    """The branch, tag or commit that was asked for. None stands for the main branch."""
 
     @classmethod
     def find(
@@ -52,7 +54,7 @@ class Source:
         if not isinstance(name, str) or text.startswith((".", "~")) or os.path.isabs(text) or not text:
             raise BundleError(f"There is no folder {text!r}. Check the path, or give a hub id (owner/name).")
         folder = _download(text, revision, _SMALL_FILES, progress=False)
-        return cls(text, folder, folder.name, progress)
+        return cls(text, folder, folder.name, progress, revision)
 
     def fetch(self, names: Sequence[str]) -> bool:
         """Download any of these files that are missing. False if the checkpoint lacks one."""

@@ -12,6 +12,7 @@ import pytest
 import families
 import tiny
 from exported import decoder, drive, expected, scores, text_ids
+from specdec.errors import BundleError
 from specdec.kv_cache import SequenceInput
 from specdec_export import export_bundle
 
@@ -62,7 +63,7 @@ def test_other_decoders_take_the_stock_graph(
 @tiny.needs_optimum
 def test_a_stock_graph_is_quantised_too(tmp_path: Path) -> None:
     source = tiny.checkpoint(tmp_path / "model", "gptj", rotary_dim=8)
-    manifest = export_bundle(source, tmp_path / "bundle", providers="cpu", max_context=64)
+    manifest = export_bundle(source, tmp_path / "bundle", providers="cpu", precision="int8", max_context=64)
     (variant,) = manifest.target.variants
     assert (variant.kind, variant.precision) == ("stock", "int8") and variant.check.kl < 0.02
     assert sorted(path.name for path in (tmp_path / "bundle/target").iterdir()) == [
@@ -71,6 +72,14 @@ def test_a_stock_graph_is_quantised_too(tmp_path: Path) -> None:
     ]
     graph = onnx.load(tmp_path / "bundle" / variant.graph).graph
     assert Counter(node.op_type for node in graph.node)["MatMulNBits"] == 2 * 6 + 1
+
+
+def test_a_stock_graph_cannot_pass_the_rotary_switch(tmp_path: Path) -> None:
+    source = tiny.checkpoint(
+        tmp_path / "model", "phi3", hidden_act="tanh", **copy.deepcopy(families.LONGROPE)
+    )
+    with pytest.raises(BundleError, match="Lower --max-context to 32"):
+        export_bundle(source, tmp_path / "bundle", providers="cpu", max_context=128)
 
 
 def test_a_soft_cap_keeps_webgpu_off_its_fused_attention(tmp_path: Path) -> None:

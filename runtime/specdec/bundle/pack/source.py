@@ -1,17 +1,21 @@
 """A folder written by `optimum-cli export onnx` or by onnxruntime-genai's builder."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, cast, get_args
 
+from specdec.bundle.context import UNSTATED_CONTEXT, rotary_switch, stated_context
 from specdec.bundle.hf_config import read_config
 from specdec.bundle.manifest import CacheShape, Precision, ProviderName, is_plain_path
 from specdec.bundle.outline import Outline, read_outline
 from specdec.errors import BundleError
 
+logger = logging.getLogger("specdec.bundle.pack")
+
 _PLAIN_INPUTS = {"input_ids", "attention_mask", "position_ids"}
-_CONTEXT_KEYS = ("context_length", "max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-_UNSTATED_CONTEXT = 2048  # ALiBi models such as BLOOM have no limit of their own
+_LONGROPE_TYPES = ("phi3", "phimoe", "phi3small")
+_LONGROPE_EARLIEST_SWITCH = 4096
 _PRECISIONS: dict[str, Precision] = {"float32": "fp32", "float16": "fp16"}
 _CURE = "Export it with `optimum-cli export onnx --task text-generation-with-past`, or use specdec-export."
 
@@ -49,12 +53,13 @@ def read_source(path: Path) -> Source:
         raise BundleError(f"{str(folder)!r} has no config.json or genai_config.json. {_CURE}")
     if config.get("is_encoder_decoder") or "encoder" in genai:
         raise BundleError(f"{str(folder)!r} is an encoder-decoder model. Only decoders can be packed.")
+    if settings.get("use_bidirectional_attention") in (True, "all"):
+        raise BundleError(f"{str(folder)!r} does not generate text from left to right. Give a decoder.")
 
     graph = path if path.is_file() else _find_graph(folder, decoder.get("filename"))
     outline = read_outline(graph)
     cache = _cache_shape(graph, outline, decoder)
     bits = [bits for bits, _ in outline.quantised_bits.most_common(1)]
-    contexts = [settings[key] for key in _CONTEXT_KEYS if settings.get(key)]
     return Source(
         folder=folder,
         graph=graph,
@@ -66,8 +71,32 @@ def read_source(path: Path) -> Source:
         vocab_size=_size(
             "vocabulary size", graph, outline.outputs["logits"].shape[2], settings.get("vocab_size")
         ),
-        context_length=_size("context length", graph, *contexts or [_UNSTATED_CONTEXT]),
+        context_length=_context_length(graph, outline, settings, has_config=bool(config)),
     )
+
+
+def _context_length(graph: Path, outline: Outline, settings: dict[str, Any], has_config: bool) -> int:
+    """The stated length, but no more than one set of rotary frequencies serves."""
+    stated = [size for size in (settings.get("context_length"), stated_context(settings)) if size]
+    context = _size("context length", graph, *stated or [UNSTATED_CONTEXT])
+    # genai's builder gives a LongRoPE graph both sets, as a rule behind an If, and does not note the switch.
+    chooses = any(operator == "If" for _, operator in outline.operators)
+    is_long_phi = settings.get("type") in _LONGROPE_TYPES and context > _LONGROPE_EARLIEST_SWITCH
+    if not has_config and (chooses or is_long_phi):
+        raise BundleError(
+            f"{str(graph)!r} may change its rotary frequencies in a long text, and genai_config.json does "
+            "not say where. Copy the checkpoint's config.json into its folder."
+        )
+    switch = rotary_switch(settings)
+    if switch is None or switch >= context:
+        return context
+    logger.warning(
+        "%r changes its rotary frequencies past %d tokens, and a cache cannot follow that. "
+        "The context ends there.",
+        str(graph),
+        switch,
+    )
+    return switch
 
 
 def _section(config: dict[str, Any], name: str) -> dict[str, Any]:
