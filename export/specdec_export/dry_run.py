@@ -59,7 +59,7 @@ def _describe(job: Job, model: Estimate) -> Iterator[str]:
     )
     for graph in model.graphs:
         build = graph.build
-        finer = f" ({build.fallback.precision} if it loses too much)" if build.tentative else ""
+        finer = f" ({build.finer.precision} if it loses too much)" if build.finer else ""
         size = _size(graph.file_bytes)
         yield f"{'':<10}{build.provider}: {graph.kind} graph, {size} in {build.precision}{finer}"
     if job.head:

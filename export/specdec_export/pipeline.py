@@ -1,6 +1,5 @@
 """The export from end to end: checkpoint -> trace -> quantize -> graph -> check, for each model."""
 
-import contextlib
 import dataclasses
 import logging
 import os
@@ -16,7 +15,7 @@ from specdec.bundle.hf_config import end_tokens, sampling_defaults
 from specdec.bundle.licenses import Credit, carry_license
 from specdec.bundle.staging import staged
 from specdec.tokenizer import Tokenizer
-from specdec_export.check.compare import BrokenGraph, check_variant
+from specdec_export.check.compare import check_build
 from specdec_export.check.head import HeadReference
 from specdec_export.check.reference import Reference, reference_logits, sample_token_ids, save_reference
 from specdec_export.checkpoint.tokenizer import write_tokenizers
@@ -37,6 +36,13 @@ log = logging.getLogger("specdec.export")
 _Exported = tuple[ModelEntry, HeadEntry | None]
 
 
+class _TooCoarse(Exception):
+    """A graph has lost too much in a precision that nobody chose. `job` has a finer one in its place."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+
 def write_bundle(jobs: Sequence[Job], output: str | os.PathLike[str], *, force: bool) -> Manifest:
     """Write the bundle of the target's job and, if there is a second one, the draft's."""
     for job in jobs:
@@ -51,7 +57,7 @@ def write_bundle(jobs: Sequence[Job], output: str | os.PathLike[str], *, force: 
         tokenizers = write_tokenizers([job.checkpoint for job in jobs], folder, scratch)
         ends = end_tokens(settings, Tokenizer.load(folder / tokenizers[0]))
         (target, head), *draft = (
-            _export_with_fallback(job, folder, scratch / job.role, tokenizer)
+            _export_finely_enough(job, folder, scratch / job.role, tokenizer)
             for job, tokenizer in zip(jobs, tokenizers, strict=True)
         )
         shutil.rmtree(scratch)
@@ -162,29 +168,32 @@ def _check_graphs(
         variants=tuple(variants),
         reference=saved,
     )
-    checked = []
-    for variant in variants:
+    checked, builds = [], []
+    for build, variant in zip(job.builds, variants, strict=True):
         log.info("Checking the %s's %s graph against transformers.", job.role, variant.provider)
-        check = check_variant(folder, entry, variant, job.role, reference)
-        checked.append(dataclasses.replace(variant, check=check))
+        if check := check_build(folder, entry, variant, build, reference):
+            checked.append(dataclasses.replace(variant, check=check))
+            builds.append(build)
+        else:
+            builds.append(build.finer or build)
+    if len(checked) < len(variants):
+        raise _TooCoarse(dataclasses.replace(job, builds=tuple(builds)))
     return dataclasses.replace(entry, variants=tuple(checked))
 
 
-def _export_with_fallback(job: Job, folder: Path, scratch: Path, tokenizer_name: str) -> _Exported:
-    """Export a model, and once more in the provider's default precision if a tentative one fails its check.
+def _export_finely_enough(job: Job, folder: Path, scratch: Path, tokenizer_name: str) -> _Exported:
+    """Export a model, and again for as long as a precision that nobody chose has to give way.
 
-    An Optimum graph skips the first try, since a tentative precision is faster only on our own kernel.
+    An Optimum graph skips a draft's tentative precision, which is faster only on our own kernel.
     """
-    tentative = {build.provider for build in job.builds if build.tentative}
-    if tentative and not job.why_not_fused:
-        with contextlib.suppress(BrokenGraph):
-            entry, head = _export_model(job, folder, scratch, tokenizer_name)
-            if all(v.check.status != "lossy" for v in entry.variants if v.provider in tentative):
-                return entry, head
-        log.info("The %s loses too much in that precision, so it is exported again in a finer one.", job.role)
+    job = job.fallback if job.why_not_fused else job
+    while True:
+        try:
+            return _export_model(job, folder, scratch, tokenizer_name)
+        except _TooCoarse as coarse:
+            job = coarse.job
         shutil.rmtree(folder / job.role)
         shutil.rmtree(scratch)
-    return _export_model(job.fallback, folder, scratch, tokenizer_name)
 
 
 def _carry_licenses(job: Job, folder: Path) -> None:

@@ -26,13 +26,17 @@ from specdec.kv_cache import Scorer, SequenceInput
 from specdec.model import Model
 from specdec_export.check.reference import Reference
 from specdec_export.graph.experts import runs_only_on_cuda
+from specdec_export.plan.builds import Build
 from specdec_export.trace.parts import Array
 
 log = logging.getLogger("specdec.export")
 
 MAX_FP32_DIFFERENCE = 0.002
 MAX_KL: dict[Precision, float] = {"fp16": 0.001, "bf16": 0.01, "int8": 0.005, "fp8": 0.02, "int4": 0.18}
-"""Beyond these a graph is lossy, and the export warns."""
+"""Beyond these a graph is lossy."""
+
+MAX_DEFAULT_KL = MAX_KL["int8"]
+"""What a target may lose in a precision that nobody chose, where its provider has no finer one."""
 
 MAX_ERROR: dict[Precision, float] = {
     "fp32": 0.005,
@@ -70,7 +74,6 @@ def check_variant(
         model.close()
     if provider.name != variant.provider:
         check = dataclasses.replace(check, note=f"run on the {provider.name} provider")
-    _report(check, f"{role} on {variant.provider} in {variant.precision}", role)
     return check
 
 
@@ -96,10 +99,10 @@ def grade(name: str, stages: Iterable[tuple[str, Array, Array]], precision: Prec
     difference, divergences, agreements = 0.0, [], []
     for stage, logits, expected in stages:
         if not np.isfinite(logits).all():
-            cure = (
-                "Export it in bf16 or fp32." if np.isfinite(expected).all() else "Its checkpoint is damaged."
-            )
-            raise BundleError(f"The {name} gives NaN or infinite logits in its self-check. {cure}")
+            overflows = np.isfinite(expected).all()
+            kind = BrokenGraph if overflows else BundleError
+            cure = "Export it in bf16 or fp32." if overflows else "Its checkpoint is damaged."
+            raise kind(f"The {name} gives NaN or infinite logits in its self-check. {cure}")
         error = float(np.std(logits - expected, axis=1).mean() / (np.std(expected, axis=1).mean() + 1e-9))
         if not error <= MAX_ERROR[precision]:
             cure = "Report this, with its config.json." if precision == "fp32" else "Try a higher precision."
@@ -174,19 +177,45 @@ def why_not_checked(bundle: Bundle, variant: Variant, provider: Provider) -> str
     return None
 
 
-def _report(check: Check, name: str, role: Role) -> None:
+def check_build(
+    folder: Path, entry: ModelEntry, variant: Variant, build: Build, reference: Reference
+) -> Check | None:
+    """Check a graph, and act on the verdict. None if it loses too much and `build.finer` must replace it."""
+    role: Role = "draft" if build.is_draft else "target"
+    name = f"{role} on {variant.provider} in {variant.precision}"
+    has_finer = build.finer is not None and variant.precision != "fp32"  # as an Optimum graph's floats are
+    try:
+        check = check_variant(folder, entry, variant, role, reference)
+    except BrokenGraph:
+        if not has_finer:
+            raise
+        log.info("The %s is far from transformers, so it is exported again in a finer precision.", name)
+        return None
+    if check.status == "not run":
+        return check
     figures = (
         f"largest difference {check.max_difference:.2g}, KL {check.kl:.2g}, "
         f"same top token {check.top_agreement:.1%}{f' ({check.note})' if check.note else ''}"
     )
     if check.status == "passed":
         log.info("The %s matches transformers: %s.", name, figures)
+    elif has_finer:
+        log.info("The %s is lossy, so it is exported again in a finer precision: %s.", name, figures)
+        return None
     elif role == "draft":
         log.info("The %s is lossy, which can cost speed but never changes the text: %s.", name, figures)
-    else:
+    elif not build.by_default:
         log.warning(
             "The %s is lossy: %s. A higher --precision stays closer to the checkpoint.", name, figures
         )
+    elif (check.kl or 0.0) <= MAX_DEFAULT_KL:
+        log.info("The %s has no finer precision, and is as close as int8 has to be: %s.", name, figures)
+    else:
+        raise BundleError(
+            f"The {name} is lossy, and that provider has no finer precision: {figures}. Take another "
+            f"--provider, or accept the loss with --precision {variant.provider}={build.precision}."
+        )
+    return check
 
 
 def _log_softmax(logits: Array) -> np.ndarray:

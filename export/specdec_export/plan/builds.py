@@ -9,6 +9,7 @@ FloatName = Literal["float32", "float16", "bfloat16"]
 
 _FLOATS: dict[Precision, FloatName] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _BITS: dict[Precision, int] = {"fp32": 32, "fp16": 16, "bf16": 16, "int8": 8, "fp8": 8, "int4": 4}
+_COARSE_TO_FINE: tuple[Precision, ...] = ("int8", "fp8", "fp16", "fp32")
 
 NBITS_BLOCKS = (128, 64, 32, 16)
 """The sizes of block that all of MatMulNBits' kernels take."""
@@ -105,7 +106,7 @@ class Build:
     trained_in: str = "float32"
     """The type of the checkpoint's weights. A model trained in bf16 may overflow in fp16."""
     by_default: bool = False
-    """The user named no precision, so a quantised checkpoint may decide it."""
+    """The user named no precision, so a quantised checkpoint or the self-check may decide it."""
     source: Quantization | None = None
     """How the checkpoint is quantised, if it is."""
 
@@ -115,6 +116,16 @@ class Build:
         return (
             replace(self, precision=self.abilities.precisions[0], tentative=False) if self.tentative else self
         )
+
+    @property
+    def finer(self) -> "Build | None":
+        """What replaces this build if it loses too much. None if the user chose it, or if none is finer."""
+        if self.tentative:
+            return self.fallback
+        if self.is_draft or not self.by_default:  # a lossy draft costs only speed
+            return None
+        wider = (p for p in _COARSE_TO_FINE if _BITS[p] > self.bits and p in self.abilities.precisions)
+        return next((replace(self, precision=precision) for precision in wider), None)
 
     @property
     def name(self) -> str:

@@ -72,6 +72,38 @@ def test_an_fp16_overflow_names_the_cure(tmp_path: Path) -> None:
         )
 
 
+@pytest.mark.parametrize(
+    ("model_type", "limits", "lossy", "precision"),
+    [
+        ("llama", "MAX_KL", ["int8"], "fp16"),
+        ("llama", "MAX_ERROR", ["int8", "fp16"], "fp32"),
+        pytest.param("gptj", "MAX_KL", ["int8"], "fp32", marks=tiny.needs_optimum),
+    ],
+)
+def test_a_default_precision_that_loses_too_much_gives_way(
+    model_type, limits, lossy, precision, tmp_path, monkeypatch, caplog
+):
+    for coarse in lossy:
+        monkeypatch.setitem(getattr(compare, limits), coarse, 1e-12)
+    source = tiny.checkpoint(
+        tmp_path / "model", model_type, **({"rotary_dim": 8} if model_type == "gptj" else {})
+    )
+    manifest = export_bundle(source, tmp_path / "bundle", providers="cpu", max_context=32)
+    (variant,) = manifest.target.variants
+    assert (variant.precision, variant.check.status) == (precision, "passed")
+    assert len(list((tmp_path / "bundle/target").glob("*/"))) == 1
+    assert not [r for r in caplog.records if r.levelname == "WARNING" and "lossy" in r.message]
+
+
+def test_a_default_with_no_finer_precision_is_refused(tied, tmp_path, monkeypatch):
+    monkeypatch.setitem(compare.MAX_KL, "fp16", 1e-12)
+    monkeypatch.setattr(compare, "MAX_DEFAULT_KL", 1e-12)
+    with pytest.raises(BundleError, match=r"no finer precision.*--precision cuda=fp16"):
+        export_bundle(tied, tmp_path / "bundle", providers="cuda", max_context=32)
+    manifest = export_bundle(tied, tmp_path / "bundle", providers="cuda", precision="fp16", max_context=32)
+    assert manifest.target.variants[0].check.status == "lossy"
+
+
 class NoRollback:
     """A model that appends to its cache, wherever a batch says that it starts."""
 
