@@ -3,14 +3,28 @@
 import logging
 import signal
 import sys
-from typing import Any, get_args
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
 from specdec.bundle import Precision, ProviderName
+from specdec.bundle.hub.download import HubId
+from specdec.cli.export_record import (
+    ExportRecord,
+    FolderSource,
+    HubSource,
+    exporter_lock,
+    shipped_recipe,
+    waiting_for,
+)
 from specdec.cli.reporting import Notes, ShortErrors
 from specdec.cli.terminal import inert, note, write
 from specdec_export.train.cli import main as train_head
+
+if TYPE_CHECKING:
+    from specdec_export.job import Job
 
 _PRECISION = f"[PROVIDER=]{'|'.join(get_args(Precision))}"
 
@@ -65,6 +79,7 @@ class _Export(ShortErrors):
     "--dry-run", is_flag=True, help="Say whether it would work and what it needs. Fetches no weight."
 )
 @click.option("--list-recipes", is_flag=True, help="List the recipes that --recipe can name.")
+@click.option("--record", type=Path, hidden=True, help="For a first run: note the sources in this file.")
 @click.version_option(package_name="specdec-onnx")
 @click.pass_context
 def main(
@@ -75,6 +90,7 @@ def main(
     force: bool,
     dry_run: bool,
     list_recipes: bool,
+    record: Path | None,
     **flags: Any,
 ) -> None:
     """Export TARGET and DRAFT, each a hub id or a folder, to a bundle for specdec. Needs no GPU."""
@@ -83,6 +99,8 @@ def main(
         return
     if output is None and not dry_run:
         raise click.UsageError("Missing option '-o' / '--output'.")
+    optional = recipe == "auto" and flags["draft"] is None  # the user did not ask for that very model
+    recipe = _own_recipe(flags["target"]) if recipe == "auto" else recipe
     arguments = _arguments(recipe, flags)
     from specdec_export.api import plan_jobs, run_jobs
 
@@ -94,7 +112,8 @@ def main(
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, before))
 
-    optional = recipe == "auto" and flags["draft"] is None  # the user did not ask for that very model
+    if record:
+        ctx.with_resource(waiting_for(exporter_lock(record)))
     jobs = plan_jobs(
         **arguments, progress=True, optional_draft=optional, fetch_draft=optional and not dry_run
     )
@@ -103,20 +122,37 @@ def main(
 
         write(inert(report(jobs, output, flags["allow_pickle"])) + "\n")
         return
+    sources = _sources(jobs, recipe) if record else None  # before the weights are read, which takes long
     manifest = run_jobs(jobs, output, force=force)
+    if record and sources:
+        sources.write(record, Path(output))
     size = sum(file.size for file in manifest.files.values())
     note(f"Wrote {output} ({size / 1e6:,.0f} MB).")
 
 
+def _sources(jobs: "Sequence[Job]", recipe: str | None) -> ExportRecord:
+    sources = [source for job in jobs for source in job.sources]
+    return ExportRecord(
+        folders=tuple(FolderSource.of(source.folder) for source in sources if source.revision is None),
+        hub=tuple(HubSource(HubId(s.name, s.asked_revision), s.revision) for s in sources if s.revision),
+        recipe=shipped_recipe(recipe) if recipe else None,
+    )
+
+
+def _own_recipe(target: str | None) -> str | None:
+    from specdec_export.plan.recipe import recipe_for
+
+    if target is None:
+        raise click.UsageError("--recipe auto needs a TARGET.")
+    recipe = recipe_for(target)
+    note(f"Taking the recipe {recipe}." if recipe else "No recipe names a draft for this model.")
+    return recipe
+
+
 def _arguments(recipe: str | None, flags: dict[str, Any]) -> dict[str, Any]:
     """The recipe's arguments, overruled by the flags."""
-    from specdec_export.plan.recipe import read_recipe, recipe_for
+    from specdec_export.plan.recipe import read_recipe
 
-    if recipe == "auto" and flags["target"] is None:
-        raise click.UsageError("--recipe auto needs a TARGET.")
-    if recipe == "auto":
-        recipe = recipe_for(flags["target"])
-        note(f"Taking the recipe {recipe}." if recipe else "No recipe names a draft for this model.")
     arguments = read_recipe(recipe) if recipe is not None else {}
     for model, revision in (("target", "revision"), ("draft", "draft_revision")):
         if flags[model] is not None:  # the recipe's revision belongs to the model that the flag replaces

@@ -1,6 +1,5 @@
 """A checkpoint in place of a bundle. Whatever meets the stand-in hub is a process of its own."""
 
-import dataclasses
 import json
 import os
 import shutil
@@ -9,13 +8,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import filelock
 import psutil
 import pytest
 
 import stand_in_hub
-from specdec.bundle import Bundle, write_manifest
+from specdec.bundle import Bundle
 from specdec.bundle.hub.download import HubId
 from specdec.cli import first_run
+from specdec.cli.export_record import ExportRecord, FolderSource, HubSource, exporter_lock, shipped_recipe
 from specdec.errors import BundleError
 from stand_in_hub import Repository
 
@@ -61,9 +62,12 @@ def exports(tiny_bundle, monkeypatch):
     def export(name, arguments, *, offline):
         calls.append((arguments, offline))
         folder = Path(arguments[-1].removeprefix("--output="))
-        manifest = Bundle.open(shutil.copytree(tiny_bundle, folder, dirs_exist_ok=True)).manifest
-        target = dataclasses.replace(manifest.target, revision=calls.commit)
-        write_manifest(folder, dataclasses.replace(manifest, target=target))
+        shutil.copytree(tiny_bundle, folder, dirs_exist_ok=True)
+        if hub_id := HubId.parse(name):
+            record = ExportRecord((), (HubSource(hub_id, calls.commit),), None)
+        else:
+            record = ExportRecord((FolderSource.of(Path(arguments[0])),), (), None)
+        record.write(Path(arguments[-2].removeprefix("--record=")), folder)
 
     def look_up(_):
         if calls.commit is None:
@@ -92,6 +96,11 @@ def test_two_processes_share_one_export_which_then_serves_offline(hub, spawn, ca
 
     out, err = finish(spawn("generate", TARGET, *ASK, env={"HF_HUB_OFFLINE": "1"}))
     assert out == first and "Exporting" not in err
+
+    home = cache / f"exports/{TARGET}@main"
+    record = ExportRecord.read(home / "cpu.sources", home / "cpu")
+    assert record.hub == tuple(HubSource(HubId(n), hub.repositories[n].commit) for n in (TARGET, DRAFT))
+    assert record.recipe == shipped_recipe("qwen3-8b") is not None
 
 
 def test_a_bundle_on_the_hub_is_not_exported(hub, spawn, tiny_bundle, cache):
@@ -137,7 +146,8 @@ def test_a_new_commit_is_exported_again_if_it_can_be(cli, exports, monkeypatch):
     assert "Warning: The hub is down." in cli("generate", "acme/model", *ASK).stderr
     exports.commit = "c" * 40
     monkeypatch.setattr(first_run, "can_export", lambda: False)
-    assert "has changed on the hub" in cli("generate", "acme/model", *ASK).stderr
+    error = cli("generate", "acme/model", *ASK, code=1).stderr
+    assert "acme/model on the hub has changed" in error and "name its folder" in error
     assert "specdec-onnx[export]" in cli("generate", "acme/other", *ASK, code=1).stderr
     assert len(exports) == 2
 
@@ -169,6 +179,68 @@ def test_a_folder_is_exported_offline_and_again_when_it_changes(cli, exports, fo
     assert "specdec-onnx[export]" in cli("generate", folder, *ASK, code=1).stderr
     findings = json.loads(cli("doctor", folder, "--json", "--provider=cpu", code=1).stdout)["findings"]
     assert len(findings) > 1 and "specdec-onnx[export]" in findings[-1]["summary"]
+
+
+def test_a_record_follows_a_draft_and_a_recipe(exports, monkeypatch):
+    pinned, draft = HubSource(HubId(TARGET, "f" * 40), "f" * 40), HubSource(HubId(DRAFT), exports.commit)
+    record = ExportRecord((), (pinned, draft), shipped_recipe("qwen3-8b"))
+    assert record.changed_source(online=True) is None
+    exports.commit = "b" * 40
+    assert record.changed_source(online=True) == f"{DRAFT} on the hub"
+    for fetched, changed in ((None, False), (draft.commit, False), ("c" * 40, True)):
+        monkeypatch.setattr(HubId, "fetched_commit", lambda _, fetched=fetched: fetched)
+        assert bool(record.changed_source(online=False)) == changed
+    assert ExportRecord((), (), ("qwen3-8b", "older")).changed_source(online=True) == "the recipe qwen3-8b"
+
+
+def test_an_export_with_no_record_of_its_own_is_made_again(cli, exports, folder, cache):
+    cli("generate", folder, *ASK)
+    next(cache.rglob("cpu.sources")).unlink()
+    cli("generate", folder, *ASK)
+    with next(cache.rglob("specdec.json")).open("a") as manifest:
+        manifest.write("\n")
+    cli("generate", folder, *ASK)
+    assert len(exports) == 3
+
+
+def test_an_adapters_export_follows_its_base_model(cli, folder, tmp_path, monkeypatch):
+    import numpy as np
+    from safetensors.numpy import load_file, save_file
+
+    from specdec_export.cli import main
+
+    def export_here(_, arguments, *, offline):
+        main([*arguments, "--precision=fp32", "--max-context=32"], standalone_mode=False)
+
+    monkeypatch.setattr(first_run, "run_export", export_here)
+    adapter, stem = tmp_path / "adapter", "base_model.model.model.layers.0.self_attn.q_proj"
+    adapter.mkdir()
+    factors = {
+        f"{stem}.lora_A.weight": np.ones((8, 64), "f"),
+        f"{stem}.lora_B.weight": np.zeros((64, 8), "f"),
+    }
+    save_file(factors, adapter / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(folder)}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    before = cli("generate", adapter, *ASK).stdout
+    assert "Exporting" not in cli("generate", adapter, *ASK).stderr
+
+    file = folder / "model.safetensors"
+    stat, weights = file.stat(), {name: weight.copy() for name, weight in load_file(file).items()}
+    save_file(weights | {"lm_head.weight": -weights["lm_head.weight"]}, file, {"format": "pt"})
+    os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))  # as `cp -p` and tar leave it
+    assert cli("generate", adapter, *ASK).stdout != before
+
+
+def test_the_exporter_of_a_killed_run_is_waited_for(cli, exports, spawn, folder, cache):
+    cli("generate", folder, *ASK)
+    record = next(cache.rglob("cpu.sources"))
+    finished = record.rename(record.with_name("later"))
+    with filelock.FileLock(exporter_lock(record)):  # an exporter that has outlived its command
+        second = spawn("generate", folder, *ASK)
+        next(line for line in second.stderr if b"Waiting" in line)
+        finished.rename(record)
+    assert "Exporting" not in finish(second)[1]
 
 
 def test_a_bad_flag_is_refused_before_the_export(cli, exports, folder):

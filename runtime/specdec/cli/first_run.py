@@ -1,38 +1,25 @@
 """Lets a command take an ordinary checkpoint in place of a bundle, by exporting it once into the cache."""
 
-import contextlib
 import hashlib
 import logging
 import os
 import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import filelock
-
 from specdec.backend import PROVIDERS, LoadSettings, choose_provider
 from specdec.bundle import MANIFEST, Bundle
 from specdec.bundle.hub.download import HubId
 from specdec.cli.export_process import can_export, run_export
+from specdec.cli.export_record import ExportRecord, exporter_lock, waiting_for
 from specdec.errors import BundleError
 from specdec.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
 _CONFIGS = ("config.json", "adapter_config.json")
-# A change to any other file of a checkpoint's folder, such as a training log, needs no new export.
-_MODEL_FILES = (
-    "*config.json",
-    "*.safetensors*",
-    "*token*",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.*",
-    "additional_chat_templates/*",
-)
 _INSTALL = "pip install 'specdec-onnx[export]' (or [export-latest], for the newest architectures)"
 
 
@@ -48,9 +35,8 @@ class CachedExport:
         return self.parent / "+".join(self.providers)
 
     @property
-    def stamp(self) -> Path:
-        """Records the state of the local folder that the bundle was made from."""
-        return self.folder.with_suffix(".stamp")
+    def record_file(self) -> Path:
+        return self.folder.with_suffix(".sources")
 
     def open(self) -> Bundle | None:
         """None if the bundle is missing or damaged."""
@@ -59,33 +45,43 @@ class CachedExport:
         except BundleError:
             return None
 
-    def commit(self) -> str | None:
-        bundle = self.open()
-        return bundle.manifest.target.revision if bundle else None
+    def record(self) -> ExportRecord | None:
+        """None if there is no whole bundle, or nothing says what it was made from."""
+        return ExportRecord.read(self.record_file, self.folder) if self.open() else None
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Of two processes that want the same export, the second waits for the first."""
-        lock = filelock.FileLock(self.folder.with_suffix(".lock"))
-        try:
-            self.parent.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            log.warning("Another process is exporting this model. Waiting for it.")
-            lock.acquire()
-        except OSError as error:
-            raise BundleError(f"Cannot write to the cache: {error}. Name another --cache-dir.") from error
-        try:
-            yield
-        finally:
-            lock.release()
+    def why_outdated(self, online: bool) -> str | None:
+        """None if the bundle is there, and all its sources are as they were."""
+        record = self.record()
+        if record is None:
+            return "nothing says what it was made from"
+        source = record.changed_source(online)
+        return f"{source} has changed" if source else None
 
-    def write(self, name: str, arguments: list[str], *, offline: bool) -> None:
-        log.info("Exporting %s for %s. Later runs reuse the bundle.", name, " and ".join(self.providers))
-        if self.open() is None:  # the exporter would not replace a folder that has lost its manifest
-            shutil.rmtree(self.folder, ignore_errors=True)
-        flags = [f"--provider={provider}" for provider in self.providers]
-        run_export(name, [*arguments, *flags, "--force", f"--output={self.folder}"], offline=offline)
+    def write(self, name: str, arguments: list[str], reason: str, *, offline: bool) -> None:
+        """Export, unless another process does so first. `reason` says why the last export does not serve."""
+        for provider in self.providers:
+            choose_provider(provider)
+        if not can_export():
+            if self.open() is None:
+                raise BundleError(
+                    f"{name!r} is a checkpoint, which must be exported first. For that: {_INSTALL}."
+                )
+            raise BundleError(
+                f"The export of {name!r} must be made again, since {reason}. For that: {_INSTALL}. "
+                f"To run the old one as it is, name its folder, {str(self.folder)!r}."
+            )
+        with waiting_for(self.folder.with_suffix(".lock")):
+            with waiting_for(exporter_lock(self.record_file)):  # for the exporter of a run that was killed
+                if self.why_outdated(online=not offline) is None:
+                    return
+                if self.open() is None:  # the exporter would not replace a folder that has lost its manifest
+                    shutil.rmtree(self.folder, ignore_errors=True)
+                else:
+                    log.info("The last export no longer serves, since %s.", reason)
+            log.info("Exporting %s for %s. Later runs reuse the bundle.", name, " and ".join(self.providers))
+            flags = [f"--provider={provider}" for provider in self.providers]
+            flags += ["--force", f"--record={self.record_file}", f"--output={self.folder}"]
+            run_export(name, [*arguments, *flags], offline=offline)
 
 
 def find_bundle(name: str, load: dict[str, Any]) -> str:
@@ -100,37 +96,26 @@ def find_bundle(name: str, load: dict[str, Any]) -> str:
 
 def _from_hub(model: HubId, load: dict[str, Any]) -> str:
     cached = _cached_export(f"{model.repository}@{quote(model.revision or 'main', safe='')}", load)
-    exported = cached.commit()
-    if exported and exported == model.revision:  # a commit never changes
+    reason = cached.why_outdated(online=True)
+    if reason is None:
         return _reuse(cached)
     offline = False
     try:
-        commit, files = model.look_up()
+        _, files = model.look_up()
     except BundleError as error:
-        if exported:
-            log.warning("%s The earlier export, of commit %.8s, serves as it is.", error, exported)
-            return _reuse(cached)
-        if not (fetched := model.fetched_commit()):
-            return str(model)  # the engine finds a downloaded bundle, or says what is wrong
-        commit, offline = fetched, True
+        if not model.fetched_commit():
+            if cached.open() is None:
+                return str(model)  # the engine finds a downloaded bundle, or says what is wrong
+            raise BundleError(
+                f"{error} Its export must be made again, since {reason}. "
+                f"To run the old one as it is, name its folder, {str(cached.folder)!r}."
+            ) from error
+        offline = True
     else:
         if MANIFEST in files or files.isdisjoint(_CONFIGS):
             return str(model)
-    if exported == commit:
-        return _reuse(cached)
-    if exported and not can_export():
-        log.warning(
-            "%s has changed on the hub, but the export of commit %.8s serves. For a new one: %s.",
-            model,
-            exported,
-            _INSTALL,
-        )
-        return _reuse(cached)
-    _check_can_export(str(model), cached)
-    with cached.locked():
-        if cached.commit() != commit:
-            revision = [f"--revision={model.revision}"] if model.revision else []
-            cached.write(str(model), [model.repository, *revision, "--recipe=auto"], offline=offline)
+    revision = [f"--revision={model.revision}"] if model.revision else []
+    cached.write(str(model), [model.repository, *revision, "--recipe=auto"], reason, offline=offline)
     return str(cached.folder)
 
 
@@ -138,22 +123,10 @@ def _from_folder(name: str, load: dict[str, Any]) -> str:
     """A folder's export takes no recipe and stays offline, since only a hub id allows the network."""
     source = Path(name).resolve()
     cached = _cached_export(f"{source.name:.80}-{hashlib.sha256(bytes(source)).hexdigest()[:12]}", load)
-    files = sorted({path for pattern in _MODEL_FILES for path in source.glob(pattern) if path.is_file()})
-    state = ascii([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files])
-
-    def is_current() -> bool:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            return cached.stamp.read_bytes() == state.encode() and cached.open() is not None
-        return False
-
-    if is_current():
+    reason = cached.why_outdated(online=False)
+    if reason is None:
         return _reuse(cached)
-    _check_can_export(name, cached)
-    with cached.locked():
-        if not is_current():
-            cached.stamp.unlink(missing_ok=True)
-            cached.write(name, [str(source)], offline=True)
-            cached.stamp.write_bytes(state.encode())
+    cached.write(name, [str(source)], reason, offline=True)
     return str(cached.folder)
 
 
@@ -165,13 +138,6 @@ def _cached_export(key: str, load: dict[str, Any]) -> CachedExport:
     providers = tuple(dict.fromkeys([provider, load.get("draft_provider", provider)]))
     cache = LoadSettings(cache_dir=load.get("cache_dir")).cache_folder.absolute()
     return CachedExport(cache / "exports" / key, providers)
-
-
-def _check_can_export(name: str, cached: CachedExport) -> None:
-    for provider in cached.providers:
-        choose_provider(provider)
-    if not can_export():
-        raise BundleError(f"{name!r} is a checkpoint, which must be exported first. For that: {_INSTALL}.")
 
 
 def _reuse(cached: CachedExport) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 
 import pytest
 import torch
@@ -159,7 +160,12 @@ def test_a_run_writes_a_head_and_resumes(checkpoint, tmp_path):
     assert torch.equal(weights["embed_tokens.weight"], embedding.bfloat16())
     assert torch.equal(weights["d2t"] + torch.arange(128), weights["t2d"].nonzero()[:, 0])
     assert json.loads((head / "config.json").read_text())["eagle_aux_hidden_state_layer_ids"] == [0, 1, 2]
+    files = [path for path in head.rglob("*") if path.is_file()]
+    assert not [path.name for path in files if bytes(tmp_path.parent) in path.read_bytes()]
 
+    namesake = shutil.copytree(checkpoint, tmp_path / checkpoint.name)
+    with pytest.raises(SpecdecError, match="holds a run with"):
+        train_head(namesake, head, data=data, minutes=1e-6, draft_vocab=128)
     with pytest.raises(SpecdecError, match="holds a run with"):
         train_head(checkpoint, head, minutes=1e-6)
     curve = train_head(checkpoint, head, data=data, minutes=1e-6, draft_vocab=128)
