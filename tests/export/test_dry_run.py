@@ -28,7 +28,7 @@ def target(tiny_bundle: Path, tmp_path: Path) -> Path:
 
 def test_the_estimate_is_near_the_real_graphs(tmp_path: Path) -> None:
     model = tiny.checkpoint(tmp_path / "model", hidden_size=256, intermediate_size=1024)
-    jobs = plan_jobs(model, providers=["cpu", "webgpu"], precision="cpu=int4")
+    jobs = plan_jobs(model, providers=["cpu", "webgpu"], precision=["cpu=int4", "webgpu=fp16"])
     run_jobs(jobs, tmp_path / "bundle", force=False)
     bundle = Bundle.open(tmp_path / "bundle")
     for graph, variant in zip(estimate(jobs[0]).graphs, bundle.manifest.target.variants, strict=True):

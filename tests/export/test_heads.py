@@ -56,6 +56,7 @@ def test_glms_last_layer_becomes_the_head_unasked(tmp_path, caplog):
 def test_an_incomplete_prediction_layer_is_reported_and_left_out(tmp_path, caplog):
     folder = tiny.checkpoint(tmp_path / "target", "qwen3")
     heads.add_tensors(folder, heads.random_weights({"mtp.fc": (64, 128)}))
+    caplog.set_level("INFO", "specdec.export")
     assert export_bundle(folder, tmp_path / "bundle", providers="cpu", precision="fp32").head is None
     assert "incomplete" in caplog.text and "'mtp.fc.weight'" in caplog.text
 

@@ -112,7 +112,8 @@ def test_a_gptq_checkpoint_with_act_order_on_every_provider(tmp_path: Path, capl
     caplog.set_level(logging.INFO, "specdec.export")
     model, bundle = tiny.model(hidden_size=128, attention_bias=True), tmp_path / "bundle"
     source = q.save_gptq(tmp_path / "model", model, desc_act=True)
-    variants = export_bundle(source, bundle, providers=PROVIDERS, max_context=64).target.variants
+    manifest = export_bundle(source, bundle, providers=PROVIDERS, precision="cpu=int8", max_context=64)
+    variants = manifest.target.variants
     assert [variant.precision for variant in variants] == ["int8", "int4", "int4", "int4"]
     assert max(variant.check.kl for variant in variants[1:3]) < 0.001
     assert variants[3].check.kl < 0.02  # the CPU provider rounds this graph's activations to int8
