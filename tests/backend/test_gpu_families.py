@@ -39,7 +39,8 @@ def exported(tmp_path_factory):
     @cache
     def export(case):
         model, folder = families.model(case), tmp_path_factory.mktemp("family")
-        options = {"providers": ["cpu", "cuda"], "precision": f"cuda={CASES[case]}", "max_context": 64}
+        precisions = ["cpu=int8", f"cuda={CASES[case]}"]
+        options = {"providers": ["cpu", "cuda"], "precision": precisions, "max_context": 64}
         manifest = export_bundle(tiny.save(folder / "source", model), folder / "bundle", **options)
         return model, folder / "bundle", manifest.target
 

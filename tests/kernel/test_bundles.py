@@ -116,7 +116,7 @@ def test_the_graph_is_valid_onnx_and_near_transformers(odd, role, kernel, monkey
 
 def test_an_operator_that_is_not_known_to_be_exact_is_probed(tmp_path):
     source = tiny.checkpoint(tmp_path / "model", "gemma2", head_dim=16, sliding_window=70, vocab_size=515)
-    export_bundle(source, tmp_path / "bundle", providers="cpu")
+    export_bundle(source, tmp_path / "bundle", providers="cpu", precision="int8")
     model = load(tmp_path / "bundle", slots=3, reproducible=True, cache_dir=tmp_path)
     assert (tmp_path / "widths").exists() and model.padding == Padding()
     assert_cuts_agree(model, 512)
@@ -139,7 +139,7 @@ def test_a_copied_prefix_may_end_inside_a_panel_of_keys(tiny_int8_bundle, length
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_weights_are_read_where_they_lie_in_the_file(tmp_path):
     source = tiny.checkpoint(tmp_path / "model", hidden_size=256, intermediate_size=1024)
-    export_bundle(source, tmp_path / "bundle", providers="cpu")
+    export_bundle(source, tmp_path / "bundle", providers="cpu", precision="int8")
     weights = tmp_path / "bundle/target/cpu-int8/model.onnx.data"
     scorer = Scorer(load(tmp_path / "bundle"))
     item = SequenceInput(0, 0, text_ids(5), 5)
