@@ -1,11 +1,11 @@
 """The function behind `specdec-export train-head`."""
 
+import contextlib
 import hashlib
 import json
 import logging
 import math
 import os
-import shutil
 import time
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from specdec_export.checkpoint.source import Source
 log = logging.getLogger("specdec.export")
 
 _WORK = "training"
+_STATE_FILES = ("answers-*.safetensors", "held-out.safetensors", "*.partial", "state.pt", "run.json")
 _MAX_TOKENS = 2048
 _ANSWER_TOKENS = 160
 
@@ -90,8 +91,13 @@ def train_head(
             publish = partial(folder.write_head, place, run.head, described, model)
             curve = run.train(minutes * 60, began, publish)
             del run  # Windows cannot delete the files while they are mapped
+            for pattern in () if keep_state else _STATE_FILES:  # the user's own files there stay
+                for path in list(work.glob(pattern)):
+                    path.unlink()
     except Timeout as error:
         raise BundleError(f"Another run is training {str(place)!r}. Wait, or name a new folder.") from error
     if not keep_state:
-        shutil.rmtree(work)
+        (work / "lock").unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # it is not empty
+            work.rmdir()
     return curve

@@ -10,13 +10,13 @@ from specdec.files import read_json
 from specdec.options import SamplingDefaults
 from specdec.tokenizer import Tokenizer
 
-_TOKENIZER_FILES = (
+TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
-    "additional_chat_templates/*.jinja",
+    "additional_chat_templates/[!.]*.jinja",
 )
 
 
@@ -79,7 +79,7 @@ def _generation_settings(folder: Path) -> dict[str, dict[str, Any]]:
 
 def copy_tokenizer(source: Path, destination: Path) -> None:
     """Copy the files that `Tokenizer.load` reads, as real files even from the hub's cache of links."""
-    for pattern in _TOKENIZER_FILES:
+    for pattern in TOKENIZER_FILES:
         for path in source.glob(pattern):
             copy = destination / path.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from specdec.bundle.hf_config import _TOKENIZER_FILES
+from specdec.bundle.hf_config import TOKENIZER_FILES
 from specdec.bundle.manifest import MANIFEST, MAX_MANIFEST_BYTES, Bundle
 from specdec.errors import BundleError
 
@@ -48,10 +48,9 @@ def refuse_stray_tokenizer_files(bundle: Bundle) -> None:
     """A tokenizer reads its files by their names, so a stray with such a name would change the prompts."""
     listed = {(bundle.folder / name).resolve() for name in bundle.manifest.files}
     for model in bundle.manifest.models:
-        for pattern in _TOKENIZER_FILES:
+        for pattern in TOKENIZER_FILES:
             for path in bundle.path(model.tokenizer).glob(pattern):
-                is_read = path.is_file() and not path.name.startswith(".")
-                if is_read and path.resolve() not in listed:
+                if path.is_file() and path.resolve() not in listed:
                     raise BundleError(
                         f"{str(path)!r} would change the prompts, and {MANIFEST} does not list it. Move it "
                         "out of the bundle. To use a template of your own, pass it as chat_template."

@@ -14,7 +14,8 @@ _FILES = "Give a Jinja file, a chat_template.json, or a tokenizer_config.json th
 
 def find_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
     """A tokenizer's templates by name. Files of their own win over tokenizer_config.json."""
-    paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja") if path.is_file()}
+    named = folder.glob("additional_chat_templates/[!.]*.jinja")  # macOS leaves a "._" file beside each
+    paths = {path.stem: path for path in named if path.is_file()}
     if (folder / "chat_template.jinja").is_file():
         paths["default"] = folder / "chat_template.jinja"
     if paths:

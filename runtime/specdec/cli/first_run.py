@@ -12,6 +12,7 @@ from urllib.parse import quote
 from specdec.backend import PROVIDERS, LoadSettings, choose_provider
 from specdec.bundle import MANIFEST, Bundle
 from specdec.bundle.hub.download import HubId
+from specdec.bundle.strays import listed_files
 from specdec.cli.export_process import can_export, run_export
 from specdec.cli.export_record import ExportRecord, exporter_lock, waiting_for
 from specdec.errors import BundleError
@@ -74,9 +75,10 @@ class CachedExport:
             with waiting_for(exporter_lock(self.record_file)):  # for the exporter of a run that was killed
                 if self.why_outdated(online=not offline) is None:
                     return
-                if self.open() is None:  # the exporter would not replace a folder that has lost its manifest
+                # The exporter replaces only what a manifest lists. This folder is in our own cache.
+                if listed_files(self.folder / MANIFEST) is None:
                     shutil.rmtree(self.folder, ignore_errors=True)
-                else:
+                elif self.open():
                     log.info("The last export no longer serves, since %s.", reason)
             log.info("Exporting %s for %s. Later runs reuse the bundle.", name, " and ".join(self.providers))
             flags = [f"--provider={provider}" for provider in self.providers]
