@@ -2,7 +2,7 @@
 
 import struct
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 _PAIR = struct.Struct("=id")
 
@@ -34,7 +34,7 @@ class ToolCall:
     id: str
     name: str
     arguments: str
-    """A JSON object, as text. It can be cut short, as by `max_tokens`."""
+    """A JSON object, as text."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,16 @@ class ToolCallDelta:
     id: str | None = None
     name: str | None = None
     arguments: str = ""
+    status: Literal["open", "finished", "broken"] = "open"
+    """A call's last piece says how it ended. The arguments of a broken one never add up to JSON."""
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    """A piece of the reasoning or of the content."""
+
+    kind: Literal["reasoning", "content"]
+    text: str
 
 
 @dataclass
@@ -97,11 +107,13 @@ class Chunk:
     """The draft tokens that the round threw away, if they stood where its last token stands."""
     logprobs: list[TokenLogprobs] | None = None
     content: str = ""
-    """What the chunk adds to `Result.content`. Within a chunk, reasoning comes first and calls last."""
+    """What the chunk adds to `Result.content`."""
     reasoning: str = ""
     tool_calls: list[ToolCallDelta] = field(default_factory=list)
     prompt_logprobs: list[TokenLogprobs] | None = None
     """`Result.prompt_logprobs`, in the first chunk alone."""
+    parts: list[TextDelta | ToolCallDelta] = field(default_factory=list)
+    """`content`, `reasoning` and `tool_calls` once more, in the order that the model wrote them."""
 
 
 @dataclass(frozen=True)
@@ -118,8 +130,13 @@ class Result:
     reasoning_tokens: int = 0
     """How many of `token_ids` went into reasoning, its markers included."""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    """The calls that the model finished."""
     prompt_logprobs: list[TokenLogprobs] | None = None
     """For each token of the prompt but the first, which nothing predicts."""
+    broken_call: ToolCall | None = None
+    """A call that was malformed or cut short, with the start of its arguments. Its text is in `content`."""
+    stop_string: str | None = None
+    """The entry of `stop` that ended the text."""
 
     def as_message(self) -> dict[str, Any]:
         """The assistant's turn, to append to the chat."""

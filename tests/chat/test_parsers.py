@@ -1,5 +1,6 @@
 """Replies taken apart. Every case is read whole and in random pieces, which must agree."""
 
+import ast
 import itertools
 import json
 import random
@@ -55,11 +56,11 @@ REPLIES = [
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 
 
-def parser(form="json", state="free", parallel=True, reasoning=None):
+def parser(form="json", state="free", parallel=True, reasoning=None, tools=TOOLS, demanded=False):
     names = ParserNames(form, reasoning or ("harmony" if form == "harmony" else "think"))
     calls = names.call_form("")
     layout = Layout(names.reasoning_form("")[0], state, calls, calls.markers, calls.bare)
-    return Parser(layout, Reply(TOOLS, parallel))
+    return Parser(layout, Reply(tools, parallel, demanded))
 
 
 def read_pieces(pieces, *settings, **more):
@@ -70,6 +71,9 @@ def read_pieces(pieces, *settings, **more):
     reader.finish()
     reader.reply.take()
     content, reasoning, calls = reader.reply.whole()
+    if broken := reader.reply.broken_call():
+        with pytest.raises(json.JSONDecodeError):
+            json.loads(broken.arguments)
     return reasoning, content, [(call.name, call.arguments) for call in calls]
 
 
@@ -191,7 +195,7 @@ def test_any_split_of_a_damaged_reply_reads_the_same(form, text):
         start, stop, place = sorted(chance.choices(range(len(text) + 1), k=3))
         noise = chance.choice(["", "\\", "\\ud83d", '"', "[" * 70, "<", "</think>", text[stop:place]])
         for part in read_raw(text[:start] + noise + text[stop:], form)[2]:
-            part[1].encode()  # no half of a surrogate pair
+            assert isinstance(json.loads(part[1].encode()), dict)
 
 
 @pytest.mark.parametrize(
@@ -217,3 +221,156 @@ def test_the_template_chooses_the_forms_unless_overruled(template, form, reasoni
 def test_an_unknown_parser_is_refused_with_the_known_ones():
     with pytest.raises(InvalidRequest, match=r"tool_call_parser must be one of auto, gemma.*not 'hermes'"):
         ParserNames("hermes")
+
+
+def with_value(form, written):
+    """A call of `f` whose argument `k` is written just so."""
+    return {
+        "json": f'<tool_call>{{"name": "f", "arguments": {{"k": {written}}}}}</tool_call>',
+        "pythonic": f"[f(k={written})]",
+        "xml": f"<tool_call>\n<function=f>\n<parameter=k>\n{written}\n</parameter>\n</function></tool_call>",
+        "glm": f"<tool_call>f<arg_key>k</arg_key><arg_value>{written}</arg_value></tool_call>",
+    }[form]
+
+
+def offering(schema):
+    definitions = {"a/b": {"type": "string"}, "list": [{"enum": ["1"]}]}
+    return read_tools([{"name": "f", "parameters": {"properties": {"k": schema}, "$defs": definitions}}])
+
+
+STRING, INTEGER, NULL = ({"type": name} for name in ("string", "integer", "null"))
+
+
+@pytest.mark.parametrize("form", ["xml", "glm"])
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"anyOf": [{"enum": ["none", "low"], "type": "string"}, NULL]}, "none", "none"),
+        ({"enum": ["None", None]}, "None", "None"),
+        ({"anyOf": [STRING, NULL]}, "none", "none"),
+        ({"anyOf": [STRING, NULL]}, "NULL", "NULL"),
+        ({"anyOf": [STRING, NULL]}, "null", None),
+        ({"anyOf": [STRING, NULL]}, ' "a" ', ' "a" '),
+        ({"anyOf": [{"const": "1"}, {"const": "2"}]}, "1", "1"),
+        ({"anyOf": [{"const": "1"}, INTEGER]}, "1", "1"),
+        ({"anyOf": [{"const": "1"}, INTEGER]}, "2", 2),
+        ({"enum": ["1", "2"]}, "3", "3"),
+        ({"enum": ["low"]}, '"low"', "low"),
+        ({"allOf": [{"$ref": "#/$defs/a~1b"}]}, "true", "true"),
+        ({"$ref": "#/$defs/list/0"}, "1", "1"),
+        (STRING | {"minLength": 1}, r'"a\n"', r'"a\n"'),
+        ({"type": ["string", "integer"]}, "1.10", "1.10"),
+        ({"type": ["string", "integer"]}, " 7", " 7"),
+        (INTEGER, " 7 ", 7),
+        (INTEGER, "007", "007"),
+        ({}, "[a]", "[a]"),
+        ({}, "(1, 2)", "(1, 2)"),
+        ({}, "1e999", "1e999"),
+        ({}, '[1, "2"]', [1, "2"]),
+    ],
+)
+def test_a_value_between_tags_is_a_string_unless_it_spells_another_that_fits(form, schema, written, value):
+    [(_, arguments)] = read(with_value(form, written), form, tools=offering(schema))[2]
+    assert repr(arguments) == repr({"k": value})
+
+
+def test_under_a_grammar_a_string_with_further_rules_is_json():
+    tools = offering(STRING | {"minLength": 1})
+    assert read(with_value("xml", r'"a\n"'), "xml", tools=tools, demanded=True)[2] == [("f", {"k": "a\n"})]
+
+
+TEXTS = [
+    "none",
+    "None",
+    "1",
+    "1.50",
+    "true",
+    "",
+    " a ",
+    "\n\na\n\n",
+    "\r\n",
+    '"a"',
+    "'",
+    "\\n\\/\\",
+    "\0\a😀",
+]
+UNION = {"anyOf": [{"properties": {"v": INTEGER}}, {"properties": {"v": STRING}}]}
+VALUES = [
+    *((STRING, text) for text in TEXTS),
+    ({"enum": [*TEXTS, 1, None]}, "none"),
+    ({"items": {"anyOf": [STRING, INTEGER, NULL]}, "type": "array"}, [*TEXTS, 1, None]),
+    ({"type": "array", "prefixItems": [STRING], "items": INTEGER}, ["1", 1]),
+    (UNION, {"v": "1"}),
+    (UNION, {"v": 1}),
+    ({"patternProperties": {"^v": STRING}, "additionalProperties": INTEGER}, {"v": "1"}),
+    *(({"type": "number"}, number) for number in (10**400 + 1, -0.0, 1.0, 0.1 + 0.2, 1e-300, 1e22)),
+]
+
+
+@pytest.mark.parametrize("form", sorted(CALL_FORMS))
+def test_no_form_changes_a_value(form):
+    for schema, value in VALUES:
+        text = ParserNames(form).call_form("").write([("f", {"k": value})])
+        assert repr(read(text, form, tools=offering(schema))) == repr(("", "", [("f", {"k": value})])), text
+
+
+@pytest.mark.parametrize("form", ["json", "pythonic", "xml", "glm"])
+def test_a_number_keeps_its_digits(form):
+    digits = "0.12345678901234567890120"
+    calls = read_raw(with_value(form, digits), form, tools=offering({"type": "number"}))[2]
+    assert calls == [("f", f'{{"k": {digits}}}')]
+
+
+@pytest.mark.parametrize("written", [r'"a\/b\d"', r"'\a\v\0\101\x41\N{BULLET}\U0001f600'", "'''a\\\nb'c'''"])
+@pytest.mark.filterwarnings("ignore:.*invalid escape sequence")
+def test_pythons_strings_have_pythons_escapes(written):
+    calls = read(with_value("pythonic", written), "pythonic", tools=offering(STRING))[2]
+    assert calls == [("f", {"k": ast.literal_eval(written)})]
+
+
+BROKEN_VALUES = [
+    *('"print("a")"', '"print("}}")"', '"a" "b"', "[1 2]", "[1", "(1)", "word", "NaN", "1e999", "1+2"),
+    *('1, "k": 2', '{"a": 1, "a": 2}', r'"\ud83d"', r'"\ud83d\u0041"', r'"\u12"', "9" * 4301),
+]
+BROKEN = [
+    *((form, with_value(form, value)) for form in ("json", "pythonic") for value in BROKEN_VALUES),
+    ("json", with_value("json", r'"C:\data\new"')),
+    ("json", '<tool_call>{"name": "f", "arguments": {"k": 1}</tool_call>'),
+    ("json", '<tool_call>{"name": "f", "arguments": {"k": 1}, "j": 2}</tool_call>'),
+    ("json", '<tool_call>{"name": "f", "arguments": {"k": 1}}, "j": 2}}</tool_call>'),
+    ("json", '<tool_call>{"name": "f", "arguments": {}, "parameters": {"k": 1}}</tool_call>'),
+    ("json", '<tool_call>{"name": "f", "arguments": {}, "name": "g"}</tool_call>'),
+    ("json", '<tool_call>{"name": "f", "k": 1}</tool_call>'),
+    ("json", r'<tool_call>{"name": "f", "arguments": "{\"k\": 1"}</tool_call>'),
+    ("json", with_value("json", '"Say "' + with_value("json", "1") + '""')),
+    ("pythonic", '[f(k="print(")")")]'),
+    ("mistral", '[TOOL_CALLS]f[ARGS]{"k": "print("}")"}'),
+    ("harmony", 'to=functions.f<|message|>{"k": 1 "j": 2}'),
+    ("gemma", '<|tool_call>call:f{k:<|"|>a}<tool_call|>'),
+    ("xml", with_value("xml", "a\n<parameter=j>\nb")),
+    ("xml", with_value("xml", "a</parameter>b")),
+    ("xml", with_value("xml", "a\n</parameter>\n<parameter=k>\nb")),
+    ("glm", with_value("glm", "a<arg_key>j</arg_key><arg_value>b")),
+    ("glm", with_value("glm", "a</arg_value><arg_key>k</arg_key><arg_value>b")),
+]
+
+
+@pytest.mark.parametrize(("form", "text"), BROKEN, ids=lambda text: text[:90])
+def test_a_broken_call_is_content_to_the_letter(form, text):
+    assert read(text, form, tools=offering({})) == ("", text, [])
+
+
+@pytest.mark.parametrize("form", sorted(CALL_FORMS))
+def test_a_call_that_is_cut_anywhere_is_whole_or_content(form):
+    text = ParserNames(form).call_form("").write(BOTH[:1]).removeprefix("<|channel|>commentary ")
+    for size in range(len(text)):
+        _, content, calls = read_pieces([text[:size]], form)
+        if calls:
+            assert [(name, json.loads(arguments)) for name, arguments in calls] == BOTH[:1]
+        elif form != "harmony" or size >= len("to=functions."):  # a header is no text
+            assert content == text[:size]
+
+
+@pytest.mark.parametrize(("form", "text"), REPLIES)
+def test_text_after_a_call_keeps_its_space(form, text):
+    assert read(f"Well.\n{text} Wait.", form) == ("", "Well. Wait.", BOTH)

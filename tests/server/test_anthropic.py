@@ -135,10 +135,11 @@ def test_a_demanded_call(claude, choice, count):
     assert [block.input["port"] for block in message.content] == list(TIDES)[:count]
 
 
-def test_a_call_that_is_cut_short_still_has_an_object(claude):
+@both_ways
+def test_a_call_that_is_cut_short_is_text(claude, streamed):
     begun = '<tool_call>\n{"name": "tide", "arguments": {"port": "Co'
-    message = create(claude, system="Just call.", tools=TOOLS, max_tokens=len(begun))
-    assert (message.content[0].input, message.stop_reason) == ({}, "max_tokens")
+    message = create(claude, streamed, system="Just call.", tools=TOOLS, max_tokens=len(begun))
+    assert ([block.text for block in message.content], message.stop_reason) == ([begun], "max_tokens")
 
 
 def test_a_failed_tool_is_shown_as_failed(claude):

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vocabularies
+from specdec.chat.parsers.stops import StopFilter
 from specdec.tokenizer import TextStream
 from specdec.tokenizer.spelling import Speller
-from specdec.tokenizer.stream import StopFilter
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 families = pytest.mark.parametrize("family", vocabularies.FAMILIES)

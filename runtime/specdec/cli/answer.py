@@ -45,6 +45,8 @@ def stream_answer(engine: "Engine", prompt: Prompt, request: dict[str, Any], tra
     calls = [] if trace else [json.dumps(dataclasses.asdict(call)) for call in result.tool_calls]
     write("\n" if result.content and calls else "")
     write("\n".join(calls) + "\n")
+    if result.broken_call:
+        note("The model's last tool call is malformed or cut short, so it is shown as text.")
     return result
 
 

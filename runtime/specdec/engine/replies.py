@@ -11,13 +11,11 @@ from specdec.chat.parsers.parser import Layout, Parser
 from specdec.chat.parsers.reply import Reply
 from specdec.chat.parsers.tools import Tool, read_tools
 from specdec.chat.templates import ChatPrompt
-from specdec.core.sequence import Event
 from specdec.errors import InvalidRequest
 from specdec.grammar.compiler import Grammars
 from specdec.grammar.constraints import Either, Free, Rule, Switch, Vocabulary
 from specdec.grammar.json_schema import name_keyword, prepare_schema
 from specdec.options import Options
-from specdec.results import Chunk, Result
 
 log = logging.getLogger(__name__)
 
@@ -110,24 +108,6 @@ class ReplyPlanner:
             return self._grammars.compile(grammar=lark.source(f"{lark.markup(opener)} {calls} {SPACE}"))
         except InvalidRequest as error:
             raise InvalidRequest(f"{_NOT_HELD}: {name_keyword(str(error))}") from error
-
-
-def with_parts(parser: Parser | None, listener: Callable[[Event], None], event: Event) -> None:
-    """Pass an event on, with the content, the reasoning and the calls that its text holds."""
-    if parser is None:
-        event = replace(event, content=event.text) if isinstance(event, Chunk | Result) else event
-    elif isinstance(event, Chunk):
-        event = replace(event, **vars(parser.reply.take()))
-    elif isinstance(event, Result):
-        parser.finish()
-        if any((rest := vars(parser.reply.take())).values()):
-            listener(Chunk("", [], **rest))
-        content, reasoning, calls = parser.reply.whole()
-        tokens = parser.reply.reasoning_tokens
-        event = replace(
-            event, content=content, reasoning=reasoning, reasoning_tokens=tokens, tool_calls=calls
-        )
-    listener(event)
 
 
 def _has_grammar(options: Options) -> bool:

@@ -11,7 +11,8 @@ import numpy as np
 from specdec.bundle import Manifest
 from specdec.chat.templates import ChatPrompt
 from specdec.core.sequence import Event, Sequence
-from specdec.engine.replies import ReplyPlanner, with_parts
+from specdec.engine.parts import with_parts
+from specdec.engine.replies import ReplyPlanner
 from specdec.errors import ContextOverflow, InvalidRequest
 from specdec.grammar.compiler import Grammars
 from specdec.grammar.constraints import Vocabulary
@@ -123,9 +124,9 @@ class RequestValidator:
             options = replace(options, predicted=prediction)
             listener = partial(_count_predicted, Overlap(prediction), len(prediction.ids), listener)
         grammar, parser = self._replies.plan(prompt.chat, options)
-        listener = partial(with_parts, parser, listener)
         sampler = Sampler(options, ids, self._vocab_size, grammar, end_tokens=self._end_tokens)
         text = TextStream(self._tokenizer, ids, options.stop, parser)
+        listener = partial(with_parts, parser, text, listener)
         boundaries = (
             self._tokenizer.message_boundaries(prompt.chat, ids) if options.anonymous and prompt.chat else []
         )

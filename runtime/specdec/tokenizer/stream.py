@@ -1,55 +1,32 @@
 """Tokens in, text out: whole characters only, and nothing that may yet turn out to be a stop string."""
 
-import bisect
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
+from specdec.chat.parsers.stops import StopFilter
 from specdec.tokenizer.tokenizer import Tokenizer
 
 _STAND_INS = range(0xD800, 0xE000)
 """Surrogates, which decoded text never holds."""
 
 
-class StopFilter:
-    """Passes text on up to the first stop string to be completed, however the text is cut into pieces."""
-
-    def __init__(self, stop: Sequence[str]) -> None:
-        self._stop = sorted(stop)
-        self._initials = frozenset(text[0] for text in stop)
-        self._held = ""
-        self.stopped = False
-
-    def push(self, piece: str) -> str:
-        if self.stopped:
-            return ""
-        if not self._held and self._initials.isdisjoint(piece):
-            return piece
-        text = self._held + piece
-        matches = [(start + len(stop), start) for stop in self._stop if (start := text.find(stop)) >= 0]
-        if matches:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)[1]]
-        cut = next((start for start in range(len(text)) if self._begins_a_stop(text, start)), len(text))
-        self._held = text[cut:]
-        return text[:cut]
-
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
-
-    def _begins_a_stop(self, text: str, start: int) -> bool:
-        if text[start] not in self._initials:
-            return False
-        tail = text[start:]
-        index = bisect.bisect_left(self._stop, tail)  # the strings that begin with `tail` sort right after it
-        return index < len(self._stop) and self._stop[index].startswith(tail)
-
-
 class Reader(Protocol):
-    """Gets the text a token at a time, with the special tokens in it that are part of its `markup`."""
+    """Gets the text a token at a time, with the special tokens in it that are part of its `markup`.
+
+    It knows which part of the text is the answer, so it seeks the stop strings. `chat.parsers` has one.
+    """
 
     markup: str
+    stopped: bool
+
+    @property
+    def stop_string(self) -> str | None: ...
+
+    @property
+    def settled(self) -> int: ...
+
+    def stop_at(self, stop: Collection[str]) -> None: ...
 
     def feed(self, text: str) -> None: ...
 
@@ -58,6 +35,9 @@ class Reader(Protocol):
 
 class TextStream:
     """The text that generated tokens add to a prompt. A token's cost does not grow with the text.
+
+    With a reader, a stop string counts only in the answer's content. One that spells a special token or a
+    marker can never be content, so it ends the text wherever it stands.
 
     A special token is no text. One that a stop string or the reader names passes the stop filter as a
     stand-in character, so that it keeps its place behind text that is held back.
@@ -80,6 +60,11 @@ class TextStream:
         self._stand_ins: dict[int, str] = {}
         self._hidden: dict[int, str] = {}
         self._spelled: dict[int, str] = {}
+        if reader:
+            markers = [*filter(None, markup.split("\0")), *(text for text, _ in named)]
+            in_content = {text for text in stop if not any(marker in text for marker in markers)}
+            reader.stop_at(in_content)
+            stop = [text for text in stop if text not in in_content]
         variants = list(stop)
         for code, (text, id_) in zip(_STAND_INS, named, strict=False):
             self._stand_ins[id_], self._hidden[code], self._spelled[code] = (
@@ -88,7 +73,10 @@ class TextStream:
                 text * (text in markup),
             )
             variants = [variant.replace(text, chr(code)) for variant in variants]
-        self._filter = StopFilter(list({*stop, *variants}))
+        self._stop_strings = dict(zip([*stop, *variants], [*stop, *stop], strict=True))
+        self._filter = StopFilter(self._stop_strings)
+        self._unsettled = ""  # what the reader has had, and may yet find a stop string in
+        self._released = 0  # how many of the reader's characters lie before that
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
         tail = b""
         for token in reversed(prompt_ids):
@@ -100,7 +88,14 @@ class TextStream:
 
     @property
     def stopped(self) -> bool:
-        return self._filter.stopped
+        return self._filter.stopped or bool(self._reader and self._reader.stopped)
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended the text."""
+        if self._reader and self._reader.stop_string:
+            return self._reader.stop_string
+        return self._stop_strings.get(self._filter.found or "")
 
     def push(self, token: int) -> str:
         """The text that `token` releases, which may be none."""
@@ -110,6 +105,7 @@ class TextStream:
         text = self._filter.push(self._characters.decode(data) + self._stand_ins.get(token, ""))
         if self._reader:
             self._reader.feed(text.translate(self._spelled))
+            text = self._release(text, self._reader.settled)
         return text.translate(self._hidden)
 
     def flush(self) -> str:
@@ -117,7 +113,17 @@ class TextStream:
         text = self._filter.push(self._characters.decode(b"", final=True)) + self._filter.flush()
         if self._reader:
             self._reader.finish(text.translate(self._spelled))
+            text = self._release(text, self._reader.settled)
         return text.translate(self._hidden)
+
+    def _release(self, text: str, settled: int) -> str:
+        """Add `text`, and give out what lies in the reader's first `settled` characters."""
+        text, count = self._unsettled + text, 0
+        while count < len(text) and self._released < settled:
+            self._released += len(self._spelled.get(ord(text[count]), text[count]))
+            count += 1
+        self._unsettled = text[count:]
+        return text[:count]
 
     def _bytes(self, token: int) -> bytes:
         return b"" if token in self._tokenizer.special_ids else self._tokenizer.token_bytes(token)

@@ -45,6 +45,18 @@ class Cursor:
             return found
         raise Malformed
 
+    def comes(self, *literals: str) -> Reading[str]:
+        """Which of `literals` follows after white space. Nothing is passed."""
+        start = self.position
+        found = yield from self.take(*literals)
+        self.position = start
+        return found
+
+    def skip(self, *literals: str) -> Reading[None]:
+        """Pass one of `literals` if it follows. Otherwise the white space is left to the text after it."""
+        if (yield from self.comes(*literals)):
+            yield from self.take(*literals)
+
     def space(self) -> Reading[str]:
         return self.run(_SPACE)
 
@@ -71,9 +83,10 @@ class Cursor:
         while True:
             match = initials.search(self.text, searched)
             stop = match.start() if match else len(self.text)
-            if stop > self.position:
-                emit(self.text[self.position : stop])
+            passed = self.text[self.position : stop]
             searched = self.position = stop
+            if passed:
+                emit(passed)
             if match:
                 if found := (yield from self.peek(*markers)):
                     self.position += len(found)

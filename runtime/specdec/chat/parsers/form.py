@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from specdec.chat.parsers.cursor import Cursor, Malformed, Reading
+from specdec.chat.parsers.expected import Expected
 from specdec.chat.parsers.lark import SPACE, Lark
 from specdec.chat.parsers.reply import Reply
 from specdec.chat.parsers.tools import Tool
+from specdec.chat.parsers.values import ValueReader
 
 Calls = Sequence[tuple[str, Mapping[str, Any]]]
 """Each call's name and arguments."""
@@ -57,11 +59,38 @@ class CallForm(ABC):
 
 def attempt(reading: Reading[None], cursor: Cursor, reply: Reply, marker: str = "") -> Reading[bool]:
     """Whether a call was read whole. What turns out to be no call is content, with the `marker` before it."""
-    start, begun = cursor.position - len(marker), reply.calls_begun
+    start = cursor.position - len(marker)
     try:
         yield from reading
     except Malformed:
-        if reply.calls_begun == begun:
-            reply.content(cursor.text[start : cursor.position])
+        written = cursor.text[start : cursor.position]
+        if reply.in_call:
+            reply.break_call(written)
+            # Where a broken call ends is unknown, so what looks like a later one may lie inside its strings.
+            yield from cursor.until(reply.content)
+        else:
+            reply.content(written)
         return False
     return True
+
+
+def read_arguments(values: ValueReader, reply: Reply, tool: Tool, closing: str = "}") -> Reading[None]:
+    """Begin a call, and read its arguments from after their opening bracket."""
+    reply.begin_call(tool)
+    yield from values.members(reply.arguments, Expected.of(tool.parameters), closing)
+
+
+def end_call(cursor: Cursor, reply: Reply) -> Reading[None]:
+    """Finish a call whose last bracket has been read, unless a quote shows that its arguments go on.
+
+    That happens after a bracket too many, or after one in a string with unescaped quotes, such as print("}").
+    """
+    end = cursor.position
+    if (yield from cursor.peek(",")):
+        cursor.position += 1
+        yield from cursor.space()
+    goes_on = yield from cursor.peek('"', "'")
+    cursor.position = end
+    if goes_on:
+        raise Malformed
+    reply.finish_call()

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 from specdec.chat.parsers.cursor import Cursor, Reading
-from specdec.chat.parsers.form import NAME, CallForm, Calls
+from specdec.chat.parsers.form import NAME, CallForm, Calls, end_call, read_arguments
 from specdec.chat.parsers.lark import Lark, is_plain_object, literal
 from specdec.chat.parsers.reply import Reply
+from specdec.chat.parsers.strings import GEMMA_QUOTE
 from specdec.chat.parsers.tools import Schema, Tool
-from specdec.chat.parsers.values import GEMMA_QUOTE, read_members
+from specdec.chat.parsers.values import ValueReader
 
 _OWN_LEVELS = 3
 """The grammar spells values this deep in Gemma's way. Deeper ones are JSON, which the reader takes too."""
@@ -24,9 +25,9 @@ class GemmaCalls(CallForm):
         yield from cursor.expect("call:")
         tool = reply.tool((yield from cursor.run(NAME)))
         yield from cursor.expect("{")
-        reply.begin_call(tool)
-        yield from read_members(cursor, reply.arguments, tool.parameters, "}")
-        yield from cursor.take("<tool_call|>")
+        yield from read_arguments(ValueReader(cursor), reply, tool)
+        yield from end_call(cursor, reply)
+        yield from cursor.skip("<tool_call|>")
 
     def write(self, calls: Calls) -> str:
         return "".join(f"<|tool_call>call:{name}{_write(values)}<tool_call|>" for name, values in calls)

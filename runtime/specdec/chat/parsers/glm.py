@@ -4,9 +4,8 @@ from specdec.chat.parsers.cursor import Cursor, Reading
 from specdec.chat.parsers.form import NAME, CallForm, Calls
 from specdec.chat.parsers.lark import SPACE, Lark, literal
 from specdec.chat.parsers.reply import Reply
+from specdec.chat.parsers.tagged import TaggedArguments, as_written, unquoted
 from specdec.chat.parsers.tools import Schema, Tool
-from specdec.chat.parsers.values import read_unquoted
-from specdec.chat.parsers.xml import unquoted
 
 
 class GlmCalls(CallForm):
@@ -18,16 +17,13 @@ class GlmCalls(CallForm):
         tool = reply.tool((yield from cursor.run(NAME)))
         tag = yield from cursor.expect("<arg_key>", "</tool_call>")
         reply.begin_call(tool)
-        reply.arguments("{")
+        arguments = TaggedArguments(reply, tool, ("</arg_value>",), "<arg_key>")
         while tag == "<arg_key>":
             name = yield from cursor.before("</arg_key>")
             yield from cursor.expect("<arg_value>")
-            yield from read_unquoted(
-                cursor, reply.arguments, name, tool.parameters.member(name), "</arg_value>"
-            )
+            yield from arguments.read(cursor, name)
             tag = yield from cursor.expect("<arg_key>", "</tool_call>")
-            reply.arguments(", " if tag == "<arg_key>" else "")
-        reply.arguments("}")
+        reply.finish_call()
 
     def write(self, calls: Calls) -> str:
         return "".join(
@@ -41,7 +37,7 @@ class GlmCalls(CallForm):
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:
         def member(key: str, schema: Schema) -> str:
-            value = lark.unquoted(schema, "<arg_value>", "</arg_value>") or (
+            value = lark.unquoted(as_written(schema), "<arg_value>", "</arg_value>") or (
                 f"{lark.markup('<arg_value>')} {lark.json(schema)} {lark.markup('</arg_value>')}"
             )
             return f"{lark.markup('<arg_key>')} {key} {lark.markup('</arg_key>')} {SPACE} {value} {SPACE}"

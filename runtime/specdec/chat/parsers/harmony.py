@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from specdec.chat.parsers.cursor import Cursor, Reading
-from specdec.chat.parsers.form import NAME, CallForm, Calls, attempt
+from specdec.chat.parsers.form import NAME, CallForm, Calls, attempt, end_call, read_arguments
 from specdec.chat.parsers.lark import Lark, literal
 from specdec.chat.parsers.reasoning import BlockState, ReasoningForm
 from specdec.chat.parsers.reply import Reply
 from specdec.chat.parsers.tools import Tool
-from specdec.chat.parsers.values import read_members
+from specdec.chat.parsers.values import ValueReader
 
 _RECIPIENT = "to=functions."
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
@@ -34,6 +34,7 @@ class HarmonyReasoning(ReasoningForm):
                 reply.end_reasoning()
             if not end:
                 return
+            reply.end_content()
             is_reasoning = yield from _read_header(cursor, reply, calls)
 
 
@@ -67,8 +68,8 @@ class HarmonyCalls(CallForm):
         while (yield from cursor.expect("<|channel|>", *self.inner)) != "<|message|>":
             yield from cursor.run(_FORMAT)
         yield from cursor.expect("{")
-        reply.begin_call(tool)
-        yield from read_members(cursor, reply.arguments, tool.parameters, "}")
+        yield from read_arguments(ValueReader(cursor), reply, tool)
+        yield from end_call(cursor, reply)
 
     def write(self, calls: Calls) -> str:
         return "<|call|><|start|>assistant".join(

@@ -3,11 +3,12 @@
 import json
 
 from specdec.chat.parsers.cursor import Cursor, Malformed, Reading
-from specdec.chat.parsers.form import CallForm, Calls, attempt
+from specdec.chat.parsers.expected import Expected
+from specdec.chat.parsers.form import CallForm, Calls, attempt, end_call, read_arguments
 from specdec.chat.parsers.lark import SPACE, Lark, literal
 from specdec.chat.parsers.reply import Reply
-from specdec.chat.parsers.tools import Schema, Tool
-from specdec.chat.parsers.values import read_key, read_members, read_string, read_value, typed
+from specdec.chat.parsers.tools import Tool
+from specdec.chat.parsers.values import ValueReader, parse
 
 _CLOSERS = {
     "<tool_call>": "</tool_call>",  # Hermes, Qwen, SmolLM3, Granite 4
@@ -17,6 +18,8 @@ _CLOSERS = {
     "<|python_tag|>": "",  # Llama 3, which mostly writes no marker
 }
 _KEYS = ("arguments", "parameters")
+_LABELS = ("id", "type")
+"""Keys that some models add to a call, and that say nothing about it."""
 
 
 class JsonCalls(CallForm):
@@ -41,11 +44,18 @@ class JsonCalls(CallForm):
     def read(self, cursor: Cursor, reply: Reply) -> Reading[None]:
         yield from cursor.take("[")
         yield from _read_call(cursor, reply)
-        while (yield from cursor.take(",", ";")) or (yield from cursor.peek("{")):
-            if not (yield from attempt(_read_call(cursor, reply), cursor, reply)):
+        while (yield from cursor.comes(",", ";", "{")):
+            if not (yield from attempt(self._read_next(cursor, reply), cursor, reply)):
                 return
-        yield from cursor.take("]")
-        yield from cursor.take(*self.inner)
+        yield from cursor.skip("]")
+        yield from cursor.skip(*self.inner)
+
+    def _read_next(self, cursor: Cursor, reply: Reply) -> Reading[None]:
+        """The separator after a call, and the next call unless the row ends there."""
+        yield from cursor.take(",", ";")
+        yield from cursor.space()
+        if (yield from cursor.ahead(1)) and not (yield from cursor.peek("]", *self.inner)):
+            yield from _read_call(cursor, reply)
 
     def write(self, calls: Calls) -> str:
         texts = [json.dumps({"name": name, self._key: values}, ensure_ascii=False) for name, values in calls]
@@ -70,25 +80,39 @@ class JsonCalls(CallForm):
 def _read_call(cursor: Cursor, reply: Reply) -> Reading[None]:
     """Arguments stream if the name came first. Otherwise they wait for it."""
     yield from cursor.expect("{")
-    tool, held, streamed = None, None, False
+    values = ValueReader(cursor)
+    tool: Tool | None = None
+    fields: dict[str, list[str]] = {}  # each key so far, with the JSON of a value that has not streamed
     while not (yield from cursor.take("}")):
-        key = yield from read_key(cursor)
-        if key == "name" and tool is None:
-            tool = reply.tool((yield from read_string(cursor, (yield from cursor.expect('"', "'")))))
-        elif key in _KEYS and tool and not streamed and (yield from cursor.take("{")):
-            reply.begin_call(tool)
-            streamed = True
-            yield from read_members(cursor, reply.arguments, tool.parameters, "}")
-        elif tool or key in (*_KEYS, "id", "type"):
-            pieces: list[str] = []
-            yield from read_value(cursor, pieces.append, Schema({"type": "object"}))
-            held = "".join(pieces) if key in _KEYS else held
-        else:  # other JSON, which should stream as content
-            raise Malformed
-        yield from cursor.take(",")
-    if not streamed:
-        held = held or "{}"
-        if tool is None or not held.startswith("{"):
-            raise Malformed
+        key = yield from values.key()
+        key = "arguments" if key in _KEYS else key
+        if key in fields or key not in ("name", "arguments", *_LABELS):
+            raise Malformed  # other JSON, or an argument that stands outside the arguments
+        fields[key] = []
+        if key == "name":
+            tool = reply.tool((yield from values.string((yield from cursor.expect('"', "'")))))
+        elif key == "arguments" and tool and (yield from cursor.take("{")):
+            yield from read_arguments(values, reply, tool)
+        else:
+            yield from values.value(fields[key].append, Expected())
+        yield from values.comma("}")
+    if tool is None:
+        raise Malformed
+    if not reply.in_call:
+        arguments = _held_arguments(tool, fields)
         reply.begin_call(tool)
-        reply.arguments(typed(held, tool.parameters))
+        reply.arguments(arguments[1:-1])
+    yield from end_call(cursor, reply)
+
+
+def _held_arguments(tool: Tool, fields: dict[str, list[str]]) -> str:
+    """The JSON object of arguments that came before the name, or in a string, or not at all."""
+    if "arguments" not in fields:
+        if any(label in fields and label in tool.parameters.get("properties", dict) for label in _LABELS):
+            raise Malformed  # the label may be meant as an argument
+        return "{}"
+    text = "".join(fields["arguments"])
+    arguments = parse(json.loads(text) if text.startswith('"') else text, Expected.of(tool.parameters))
+    if arguments is None or not arguments.startswith("{"):
+        raise Malformed
+    return arguments

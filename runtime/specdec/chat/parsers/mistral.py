@@ -3,11 +3,11 @@
 import json
 
 from specdec.chat.parsers.cursor import Cursor, Reading
-from specdec.chat.parsers.form import NAME, CallForm, Calls
+from specdec.chat.parsers.form import NAME, CallForm, Calls, end_call, read_arguments
 from specdec.chat.parsers.lark import Lark, literal
 from specdec.chat.parsers.reply import Reply
 from specdec.chat.parsers.tools import Tool
-from specdec.chat.parsers.values import read_members
+from specdec.chat.parsers.values import ValueReader
 
 
 class MistralCalls(CallForm):
@@ -21,8 +21,8 @@ class MistralCalls(CallForm):
             yield from cursor.run(NAME)
         yield from cursor.take("[ARGS]")
         yield from cursor.expect("{")
-        reply.begin_call(tool)
-        yield from read_members(cursor, reply.arguments, tool.parameters, "}")
+        yield from read_arguments(ValueReader(cursor), reply, tool)
+        yield from end_call(cursor, reply)
 
     def write(self, calls: Calls) -> str:
         return "".join(f"[TOOL_CALLS]{name}[ARGS]{json.dumps(v, ensure_ascii=False)}" for name, v in calls)

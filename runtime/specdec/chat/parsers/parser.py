@@ -1,11 +1,12 @@
 """One reply, taken apart as it streams."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from specdec.chat.parsers.cursor import Cursor, Reading
 from specdec.chat.parsers.form import CallForm, attempt
 from specdec.chat.parsers.reasoning import BlockState, ReasoningForm
-from specdec.chat.parsers.reply import Reply
+from specdec.chat.parsers.reply import Ended, Reply
 
 
 @dataclass(frozen=True)
@@ -35,22 +36,45 @@ class Parser:
     """Text goes in by `feed`, and its parts come out in `reply`."""
 
     def __init__(self, layout: Layout, reply: Reply) -> None:
-        self.reply, self.markup, self._cursor = reply, layout.markup, Cursor()
+        self.reply, self.markup = reply, layout.markup
+        self.stopped = False
+        """The reply has ended before the model did."""
+        self._cursor = reply.cursor
         self._reading = _read(layout, self._cursor, reply)
+        self._seeks_stops = False
+
+    def stop_at(self, stop: Collection[str]) -> None:
+        """End the reply at the first of these strings in its content."""
+        self.reply.stop_at(stop)
+        self._seeks_stops = bool(stop)
+
+    @property
+    def stop_string(self) -> str | None:
+        return self.reply.stop_string
+
+    @property
+    def settled(self) -> int:
+        """How many of the characters that were fed are certain to lie before any stop string."""
+        is_open = self._seeks_stops and not self._cursor.ended
+        return self.reply.settled if is_open or self.stop_string else len(self._cursor.text)
 
     def feed(self, text: str) -> None:
         """The text of one token."""
         self.reply.tokens += 1
         if text:
-            self._cursor.text += text
-            next(self._reading, None)
+            self._read_on(text)
 
     def finish(self, text: str = "") -> None:
         if not self._cursor.ended:
-            self._cursor.text += text
             self._cursor.ended = True
+            self._read_on(text)
+
+    def _read_on(self, text: str) -> None:
+        self._cursor.text += text
+        try:
             next(self._reading, None)
-            self.reply.end()
+        except Ended:
+            self.stopped = True
 
 
 def _read(layout: Layout, cursor: Cursor, reply: Reply) -> Reading[None]:
@@ -66,3 +90,4 @@ def _read(layout: Layout, cursor: Cursor, reply: Reply) -> Reading[None]:
             markers = ()
     while (marker := (yield from cursor.until(reply.content, *markers))) and calls:
         yield from attempt(calls.read(cursor, reply), cursor, reply, marker)
+    reply.end()

@@ -1,11 +1,11 @@
 """Calls as Python writes them, `[name(key="value"), ...]`: LFM2, OLMo 3, and Llama if its template asks."""
 
 from specdec.chat.parsers.cursor import Cursor, Reading
-from specdec.chat.parsers.form import NAME, CallForm, Calls, attempt
+from specdec.chat.parsers.form import NAME, CallForm, Calls, attempt, end_call, read_arguments
 from specdec.chat.parsers.lark import SPACE, Lark, literal
 from specdec.chat.parsers.reply import Reply
 from specdec.chat.parsers.tools import Schema, Tool
-from specdec.chat.parsers.values import read_members
+from specdec.chat.parsers.values import ValueReader
 
 LFM_SIGNS = ("<|tool_call_start|>", "<|tool_list_start|>", "List of tools: [")
 OLMO_OPENER = "<function_calls>"
@@ -32,10 +32,11 @@ class PythonicCalls(CallForm):
     def read(self, cursor: Cursor, reply: Reply) -> Reading[None]:
         yield from cursor.take("[")
         yield from _read_call(cursor, reply)
-        while not (yield from cursor.take("]", *self.inner)):
+        while not (yield from cursor.comes("]", *self.inner)):
             if not (yield from attempt(_read_call(cursor, reply), cursor, reply)):
                 return
-        yield from cursor.take(*self.inner)
+        yield from cursor.skip("]")
+        yield from cursor.skip(*self.inner)
 
     def write(self, calls: Calls) -> str:
         texts = (f"{name}({', '.join(f'{k}={v!r}' for k, v in values.items())})" for name, values in calls)
@@ -62,6 +63,7 @@ def _read_call(cursor: Cursor, reply: Reply) -> Reading[None]:
     yield from cursor.space()
     tool = reply.tool((yield from cursor.run(NAME)))
     yield from cursor.expect("(")
-    reply.begin_call(tool)
-    yield from read_members(cursor, reply.arguments, tool.parameters, ")")
-    yield from cursor.take(",")
+    values = ValueReader(cursor, python=not reply.is_held(tool))  # a grammar writes JSON's escapes
+    yield from read_arguments(values, reply, tool, ")")
+    yield from end_call(cursor, reply)
+    yield from cursor.skip(",")

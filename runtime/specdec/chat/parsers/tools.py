@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
 from specdec.errors import InvalidRequest
 
@@ -56,9 +57,13 @@ class Schema:
         return [Schema()]
 
     def resolve(self, reference: str) -> "Schema":
-        node = self.root if reference.startswith("#") else None
-        for name in reference.split("/")[1:]:
-            node = node.get(name) if isinstance(node, Mapping) else None
+        """The part that a JSON pointer leads to. Any other reference gives an empty schema."""
+        start, *steps = unquote(reference).split("/")
+        node = self.root if start == "#" else None
+        for step in steps:
+            if isinstance(node, list):
+                node = {str(index): item for index, item in enumerate(node)}
+            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, Mapping) else None
         return Schema(node, self.root)
 
     def standing_alone(self) -> dict[str, Any]:

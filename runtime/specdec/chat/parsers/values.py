@@ -1,136 +1,136 @@
-"""Arguments as a model writes them, turned into JSON while they stream and typed by the tool's schema.
+"""Values as a model writes them, turned into JSON while they stream.
 
-One reader takes JSON, Python's literals and Gemma's, which differ only in their quotes and words.
+One reader takes JSON, Python's literals and Gemma's, which differ only in their quotes and words. It guesses
+nothing: what has no one meaning, such as a missing comma or a name that stands twice, is `Malformed`.
 """
 
-import contextlib
 import json
+import math
 import re
+from dataclasses import dataclass
 
 from specdec.chat.parsers.cursor import Cursor, Emit, Malformed, Reading
-from specdec.chat.parsers.tools import Schema, json_type
+from specdec.chat.parsers.expected import Expected
+from specdec.chat.parsers.strings import QUOTES, escape, quoted, stream_string
 
-GEMMA_QUOTE = '<|"|>'
 MAX_DEPTH = 64
+MAX_INTEGER_DIGITS = 4300
+"""Python's `json` reads no longer integer."""
+CONSTANTS = {
+    "true": "true",
+    "false": "false",
+    "null": "null",
+    "True": "true",
+    "False": "false",
+    "None": "null",
+}
 
-_QUOTES = ('"', "'", '"""', "'''", GEMMA_QUOTE)
 _BRACKETS = {"[": "]", "(": ")"}
 _WORD = re.compile(r"[^\s,:=(){}\[\]<\"']*")
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-_CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
-_HEX_DIGITS = {"u": 4, "x": 2, "U": 8}
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?P<fraction>(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?)")
 
 
-def escape(text: str) -> str:
-    """`text` as it stands between the quotes of a JSON string."""
-    return json.dumps(text, ensure_ascii=False)[1:-1]
+@dataclass(frozen=True)
+class ValueReader:
+    cursor: Cursor
+    python: bool = False
+    """Whether a string in double quotes has Python's escapes, and not JSON's."""
 
-
-def read_value(cursor: Cursor, emit: Emit, schema: Schema, depth: int = 0) -> Reading[None]:
-    if depth > MAX_DEPTH:
-        raise Malformed
-    types, opening = schema.types(), (yield from cursor.take("{", *_BRACKETS, *_QUOTES))
-    if opening == "{":
-        yield from read_members(cursor, emit, schema, "}", depth)
-    elif opening in _BRACKETS:
-        emit("[")
-        separator, item = "", schema.item()
-        while not (yield from cursor.take(_BRACKETS[opening])):
-            emit(separator)
-            yield from read_value(cursor, emit, item, depth + 1)
-            yield from cursor.take(",")
-            separator = ", "
-        emit("]")
-    elif opening and types and "string" not in types:  # such as "3" for an integer
-        emit(typed((yield from read_string(cursor, opening)), schema, depth + 1))
-    elif opening:
-        emit('"')
-        yield from _stream_string(cursor, emit, opening)
-        emit('"')
-    elif not (word := (yield from cursor.run(_WORD))):
-        raise Malformed
-    elif word.lower() in _CONSTANTS:
-        emit(_CONSTANTS[word.lower()])
-    else:
-        is_number = _NUMBER.fullmatch(word) and not ("string" in types and "number" not in types)
-        emit(word if is_number else f'"{escape(word)}"')
-
-
-def read_members(cursor: Cursor, emit: Emit, schema: Schema, closing: str, depth: int = 0) -> Reading[None]:
-    """An object's members or a call's keyword arguments, from after the opening bracket."""
-    emit("{")
-    separator = ""
-    while not (yield from cursor.take(closing)):
-        name = yield from read_key(cursor)
-        emit(f"{separator}{_key(name)}: ")
-        yield from read_value(cursor, emit, schema.member(name), depth + 1)
-        yield from cursor.take(",")
-        separator = ", "
-    emit("}")
-
-
-def read_key(cursor: Cursor) -> Reading[str]:
-    quote = yield from cursor.take(*_QUOTES)
-    name = yield from (read_string(cursor, quote) if quote else cursor.run(_WORD))
-    yield from cursor.expect(":", "=")
-    return name
-
-
-def read_string(cursor: Cursor, quote: str) -> Reading[str]:
-    """A whole string, from after its opening quote."""
-    pieces: list[str] = []
-    yield from _stream_string(cursor, pieces.append, quote)
-    text: str = json.loads(f'"{"".join(pieces)}"')
-    return text.encode(errors="replace").decode()  # an escape can spell half a surrogate pair
-
-
-def read_unquoted(cursor: Cursor, emit: Emit, name: str, schema: Schema, *closers: str) -> Reading[None]:
-    """A member whose value stands between tags, where only the schema tells a string from a number."""
-    emit(f"{_key(name)}: ")
-    if schema.is_text() and schema.types() == {"string"}:
-        emit('"')
-        if not (yield from cursor.until(lambda text: emit(escape(text)), *closers)):
+    def value(self, emit: Emit, expected: Expected, depth: int = 0) -> Reading[None]:
+        if depth > MAX_DEPTH:
             raise Malformed
-        emit('"')
-    else:
-        emit(typed((yield from cursor.before(*closers)), schema))
+        opening = yield from self.cursor.take("{", *_BRACKETS, *QUOTES)
+        if opening == "{":
+            emit("{")
+            yield from self.members(emit, expected, "}", depth)
+            emit("}")
+        elif opening in _BRACKETS:
+            emit("[")
+            yield from self._items(emit, expected, _BRACKETS[opening], depth)
+            emit("]")
+        elif opening and "string" not in expected.types:  # such as "3" for an integer
+            text = yield from self.string(opening)
+            spelled = parse(text, expected, depth + 1)
+            emit(spelled if spelled and expected.allows(json.loads(spelled)) else quoted(text))
+        elif opening:
+            emit('"')
+            yield from stream_string(self.cursor, lambda text: emit(escape(text)), opening, self.python)
+            emit('"')
+        else:
+            emit(_word((yield from self.cursor.run(_WORD)), expected))
+
+    def members(self, emit: Emit, expected: Expected, closing: str, depth: int = 0) -> Reading[None]:
+        """An object's members or a call's keyword arguments. The brackets are not emitted."""
+        names: set[str] = set()
+        while not (yield from self.cursor.take(closing)):
+            name = yield from self.key()
+            emit(next_key(name, names))
+            yield from self.value(emit, expected.member(name), depth + 1)
+            yield from self.comma(closing)
+
+    def key(self) -> Reading[str]:
+        quote = yield from self.cursor.take(*QUOTES)
+        name = yield from (self.string(quote) if quote else self.cursor.run(_WORD))
+        if not (quote or name):
+            raise Malformed
+        yield from self.cursor.expect(":", "=")
+        return name
+
+    def string(self, quote: str) -> Reading[str]:
+        """A whole string, from after its opening quote."""
+        pieces: list[str] = []
+        yield from stream_string(self.cursor, pieces.append, quote, self.python)
+        return "".join(pieces)
+
+    def comma(self, closing: str) -> Reading[bool]:
+        """Pass the comma after a value, and say whether there was one. Only the last value may lack it."""
+        if (yield from self.cursor.take(",")):
+            return True
+        if not (yield from self.cursor.peek(closing)):
+            raise Malformed
+        return False
+
+    def _items(self, emit: Emit, expected: Expected, closing: str, depth: int) -> Reading[None]:
+        count = 0
+        while not (yield from self.cursor.take(closing)):
+            emit(", " if count else "")
+            yield from self.value(emit, expected.item(count), depth + 1)
+            count += 1
+            if not (yield from self.comma(closing)) and closing == ")" and count == 1:
+                raise Malformed  # (1) is no tuple
 
 
-def typed(text: str, schema: Schema, depth: int = 0) -> str:
-    """As JSON: the value that `text` spells if the schema takes that type, or else `text` as a string."""
-    cursor, pieces, types = Cursor(), list[str](), schema.types()
+def next_key(name: str, earlier: set[str]) -> str:
+    """The JSON before a member's value. Adds `name` to the object's `earlier` names."""
+    if name in earlier:
+        raise Malformed
+    separator = ", " if earlier else ""
+    earlier.add(name)
+    return f"{separator}{quoted(name)}: "
+
+
+def parse(text: str, expected: Expected, depth: int = 0) -> str | None:
+    """As JSON, the one value that all of `text` spells. None if it spells none."""
+    cursor = Cursor()
     cursor.text, cursor.ended = text.strip(), True
-    with contextlib.suppress(Malformed, ValueError):
-        for _ in read_value(cursor, pieces.append, schema, depth):
+    pieces: list[str] = []
+    try:
+        for _ in ValueReader(cursor).value(pieces.append, expected, depth):
             pass
-        kind = json_type(json.loads(value := "".join(pieces)))
-        keeps_quotes = kind == "string" and (not types or schema.is_text() or cursor.text[0] != '"')
-        if cursor.position == len(cursor.text) and (kind in types or not types) and not keeps_quotes:
-            return value
-    return f'"{escape(text)}"'
+    except Malformed:
+        return None
+    return "".join(pieces) if cursor.position == len(cursor.text) else None
 
 
-def _key(name: str) -> str:
-    return f'"{escape(name)}"'
-
-
-def _stream_string(cursor: Cursor, emit: Emit, quote: str) -> Reading[None]:
-    ends = (quote,) if quote == GEMMA_QUOTE else (quote, "\\")  # Gemma's strings have no escapes
-    while (end := (yield from cursor.until(lambda text: emit(escape(text)), *ends))) != quote:
-        if not end:
-            raise Malformed
-        emit((yield from _escape_sequence(cursor)))
-
-
-def _escape_sequence(cursor: Cursor) -> Reading[str]:
-    """What follows a backslash, in JSON's spelling. As in Python, an unknown escape keeps its backslash."""
-    letter = yield from cursor.ahead(1)
-    if letter and letter in "\"\\/bfnrt'":
-        cursor.position += 1
-        return letter if letter == "'" else "\\" + letter
-    if size := _HEX_DIGITS.get(letter):
-        digits = (yield from cursor.ahead(1 + size))[1:]
-        if re.fullmatch(f"[0-9a-fA-F]{{{size}}}", digits) and int(digits, 16) <= 0x10FFFF:
-            cursor.position += 1 + size
-            return json.dumps(chr(int(digits, 16)))[1:-1]
-    return "\\\\"
+def _word(word: str, expected: Expected) -> str:
+    """A value with no quotes or brackets. A number keeps its digits, also where only a string fits."""
+    if word in CONSTANTS:
+        return CONSTANTS[word]
+    if number := _NUMBER.fullmatch(word):
+        if "string" in expected.types and expected.types.isdisjoint({"integer", "number"}):
+            return quoted(word)
+        if math.isfinite(float(word)) if number["fraction"] else len(word) <= MAX_INTEGER_DIGITS:
+            return word
+    if word and expected.lists(word):
+        return quoted(word)
+    raise Malformed

@@ -1,9 +1,9 @@
 """Anthropic's /v1/messages."""
 
+import json
 from collections.abc import AsyncIterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-import pydantic_core
 from pydantic import Field
 
 from specdec.options import RequestOptions
@@ -169,7 +169,8 @@ class Messages(Translator):
             message = "This server stores no conversations, so it cannot honour 'thread'. Send all messages."
             raise ApiError(400, message, param="thread", code=NO_THREADS)
         body = self._body = MessagesBody.parse(fields)
-        self._blocks = Blocks()
+        # This protocol has no way to withdraw a call, and clients run what they can parse of a broken one.
+        self._blocks = Blocks(hold_calls=True)
         chat, options = body.chat(), body.options()
         if chat and chat[-1]["role"] == "assistant" and "tool_calls" not in chat[-1]:  # the answer's start
             options["continue_final_message"] = bool(chat[-1]["content"]) or None
@@ -192,6 +193,8 @@ class Messages(Translator):
             for step in self._blocks.steps(event):
                 for told in self._tell(step):
                     yield told | {"index": step.block.index}
+            if self._blocks.held:  # a long call must not look like a dead connection
+                yield {"type": "ping"}
         assert isinstance(event, Result)
         yield {"type": "message_delta", "delta": self._ending(event), "usage": _usage(event)}
         yield {"type": "message_stop"}
@@ -216,7 +219,8 @@ class Messages(Translator):
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         if block.kind == "call":
-            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block.text)}
+            given = json.loads(block.text) if block.complete else {}
+            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": given}
         shown = "" if self._body.thinking.display == "omitted" else block.text
         return {"type": "thinking", "thinking": shown, "signature": SIGNATURE}
 
@@ -233,35 +237,14 @@ class Messages(Translator):
         }
 
     def _ending(self, result: Result) -> Json:
-        stop = None
         if result.finish_reason != "stop":
             as_asked = len(result.token_ids) == self._body.max_tokens
             reason = "max_tokens" if as_asked else "model_context_window_exceeded"
-        elif (stop := self._stop_sequence(result.token_ids)) is not None:
+        elif result.stop_string is not None:
             reason = "stop_sequence"
         else:
             reason = "tool_use" if result.tool_calls else "end_turn"
-        return {"stop_reason": reason, "stop_sequence": stop}
-
-    def _stop_sequence(self, ids: list[int]) -> str | None:
-        """The first that the last token completes."""
-        if not self._body.stop_sequences:
-            return None
-        pieces = [self._engine.tokenizer.token_bytes(token) for token in ids]
-        text, found = b"".join(pieces), []
-        for stop in self._body.stop_sequences:
-            size = len(data := stop.encode())
-            if (start := text.find(data, max(len(text) - len(pieces[-1]) - size + 1, 0))) >= 0:
-                found.append((start + size, start, stop))
-        return min(found)[2] if found else None
-
-
-def _input(arguments: str) -> Any:
-    """Of arguments that were cut short, the values that are whole."""
-    try:
-        return pydantic_core.from_json(arguments, allow_inf_nan=False, allow_partial=True)
-    except ValueError:
-        return {}
+        return {"stop_reason": reason, "stop_sequence": result.stop_string}
 
 
 def _input_usage(stats: Stats) -> Json:

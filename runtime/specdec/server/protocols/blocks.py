@@ -1,10 +1,10 @@
 """A reply as a row of blocks, and a chat's past turns from such blocks: Responses and Anthropic use both."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from specdec.results import Chunk, Result
+from specdec.results import Chunk, Result, TextDelta, ToolCallDelta
 from specdec.server.protocols.fields import Json
 
 Kind = Literal["reasoning", "text", "call"]
@@ -17,6 +17,8 @@ class Block:
     call_id: str | None = None
     name: str | None = None
     pieces: list[str] = field(default_factory=list)
+    complete: bool = False
+    """It is closed, and neither broken nor cut short."""
 
     @property
     def text(self) -> str:
@@ -31,36 +33,66 @@ class Step(NamedTuple):
 
 
 class Blocks:
-    """Cuts a choice's chunks into blocks, of which one is open at a time."""
+    """Cuts a choice's chunks into blocks, of which one is open at a time.
 
-    def __init__(self) -> None:
+    With `hold_calls` a call is given only once it is finished, and a broken one is left to its text.
+    """
+
+    def __init__(self, hold_calls: bool = False) -> None:
         self.all: list[Block] = []
+        self.held: list[ToolCallDelta] = []
+        """The pieces of a call that is still being written."""
+        self._hold_calls = hold_calls
+        self._current: Block | None = None
 
     def steps(self, event: Chunk | Result) -> Iterator[Step]:
         if isinstance(event, Result):
             if not self.all and event.token_ids:  # clients look for the answer in the first block
                 yield from self._open("text")
-            yield from (Step("close", block) for block in self.all[-1:])
+            yield from self._close(complete=event.finish_reason == "stop")
             return
-        texts: tuple[tuple[Kind, str], ...] = (("reasoning", event.reasoning), ("text", event.content))
-        for kind, text in texts:
-            if text and not (self.all and self.all[-1].kind == kind):
-                yield from self._open(kind)
-            yield from self._add(text)
-        for call in event.tool_calls:
-            if call.id is not None:
-                yield from self._open("call", call.id, call.name)
-            yield from self._add(call.arguments)
+        for part in event.parts:
+            if isinstance(part, TextDelta):
+                yield from self._text(part)
+            elif not self._hold_calls:
+                yield from self._call(part)
+            elif part.status == "open":
+                self.held.append(part)
+            else:
+                pieces, self.held = [*self.held, part], []
+                if part.status == "finished":
+                    arguments = "".join(piece.arguments for piece in pieces)
+                    yield from self._call(replace(pieces[0], arguments=arguments, status="finished"))
+
+    def _text(self, delta: TextDelta) -> Iterator[Step]:
+        kind: Kind = "reasoning" if delta.kind == "reasoning" else "text"
+        if self._current is None or self._current.kind != kind:
+            yield from self._open(kind)
+        yield from self._add(delta.text)
+
+    def _call(self, delta: ToolCallDelta) -> Iterator[Step]:
+        if delta.id is not None:
+            yield from self._open("call", delta.id, delta.name)
+        yield from self._add(delta.arguments)
+        if delta.status != "open":
+            yield from self._close(complete=delta.status == "finished")
 
     def _open(self, kind: Kind, call_id: str | None = None, name: str | None = None) -> Iterator[Step]:
-        yield from (Step("close", block) for block in self.all[-1:])
-        self.all.append(Block(len(self.all), kind, call_id, name))
-        yield Step("open", self.all[-1])
+        yield from self._close(complete=True)
+        self._current = Block(len(self.all), kind, call_id, name)
+        self.all.append(self._current)
+        yield Step("open", self._current)
 
     def _add(self, text: str) -> Iterator[Step]:
         if text:
             self.all[-1].pieces.append(text)
             yield Step("add", self.all[-1], text)
+
+    def _close(self, complete: bool) -> Iterator[Step]:
+        block, self._current = self._current, None
+        if block is not None:
+            block.complete = complete
+            yield Step("close", block)
 
 
 class Chat:

@@ -182,7 +182,7 @@ class Responses(Translator):
         body = self._body = ResponsesBody.parse(fields)
         if (logprobs := "message.output_text.logprobs") in body.include:
             raise unsupported("include", f"This route cannot include {logprobs}. Use /v1/chat/completions.")
-        self._blocks, self._numbers, self._cut_short = Blocks(), itertools.count(), False
+        self._blocks, self._numbers = Blocks(), itertools.count()
         # Here, off the event loop, since the tools can be large.
         self._repeated = body.model_dump(include=_REPEATED, by_alias=True)
         options = body.options()
@@ -202,7 +202,6 @@ class Responses(Translator):
         for name in ("created", "in_progress"):
             yield self._event(name, response=self._response("in_progress"))
         async for _, event in generation:
-            self._cut_short = isinstance(event, Result) and event.finish_reason != "stop"
             for step in self._blocks.steps(event):
                 for told in self._tell(step):
                     yield told
@@ -234,12 +233,12 @@ class Responses(Translator):
         elif step.action == "add":
             yield self._event(f"{stem}.delta", **place, **logprobs, delta=step.text)
         else:
-            if is_call:
-                yield self._event(f"{stem}.done", **place, name=block.name, arguments=block.text)
-            else:
+            if not is_call:
                 yield self._event(f"{stem}.done", **place, **logprobs, text=block.text)
                 yield self._event("content_part.done", **place, part=_part(block))
-            item = self._item(block, "incomplete" if self._cut_short else "completed")
+            elif block.complete:  # a client may run the call at this event
+                yield self._event(f"{stem}.done", **place, name=block.name, arguments=block.text)
+            item = self._item(block, _status(block))
             yield self._event("output_item.done", output_index=block.index, item=item)
 
     def _id(self, block: Block) -> str:
@@ -265,7 +264,7 @@ class Responses(Translator):
         return self._response(status) | {
             "completed_at": int(time.time()) if status == "completed" else None,
             "incomplete_details": None if status == "completed" else {"reason": "max_output_tokens"},
-            "output": [self._item(block, status if block is blocks[-1] else "completed") for block in blocks],
+            "output": [self._item(block, _status(block)) for block in blocks],
             "usage": {
                 "input_tokens": stats.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": stats.cached_tokens, "cache_write_tokens": 0},
@@ -288,6 +287,10 @@ class Responses(Translator):
             **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
             **self._repeated,
         }
+
+
+def _status(block: Block) -> str:
+    return "completed" if block.complete else "incomplete"
 
 
 def _part(block: Block) -> Json:
