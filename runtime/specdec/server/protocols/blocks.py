@@ -18,7 +18,7 @@ class Block:
     name: str | None = None
     pieces: list[str] = field(default_factory=list)
     complete: bool = False
-    """It is closed, and neither broken nor cut short."""
+    """It has ended, and is neither broken nor cut short."""
 
     @property
     def text(self) -> str:
@@ -43,13 +43,12 @@ class Blocks:
         self.held: list[ToolCallDelta] = []
         """The pieces of a call that is still being written."""
         self._hold_calls = hold_calls
-        self._current: Block | None = None
 
     def steps(self, event: Chunk | Result) -> Iterator[Step]:
         if isinstance(event, Result):
             if not self.all and event.token_ids:  # clients look for the answer in the first block
                 yield from self._open("text")
-            yield from self._close(complete=event.finish_reason == "stop")
+            yield from self._close(cut_short=event.finish_reason != "stop")
             return
         for part in event.parts:
             if isinstance(part, TextDelta):
@@ -66,7 +65,7 @@ class Blocks:
 
     def _text(self, delta: TextDelta) -> Iterator[Step]:
         kind: Kind = "reasoning" if delta.kind == "reasoning" else "text"
-        if self._current is None or self._current.kind != kind:
+        if not self.all or self.all[-1].kind != kind:
             yield from self._open(kind)
         yield from self._add(delta.text)
 
@@ -74,24 +73,23 @@ class Blocks:
         if delta.id is not None:
             yield from self._open("call", delta.id, delta.name)
         yield from self._add(delta.arguments)
-        if delta.status != "open":
-            yield from self._close(complete=delta.status == "finished")
+        # The block stays open, so that an error which ends the request comes before a client runs the call.
+        self.all[-1].complete = delta.status == "finished"
 
     def _open(self, kind: Kind, call_id: str | None = None, name: str | None = None) -> Iterator[Step]:
-        yield from self._close(complete=True)
-        self._current = Block(len(self.all), kind, call_id, name)
-        self.all.append(self._current)
-        yield Step("open", self._current)
+        yield from self._close()
+        self.all.append(Block(len(self.all), kind, call_id, name))
+        yield Step("open", self.all[-1])
 
     def _add(self, text: str) -> Iterator[Step]:
         if text:
             self.all[-1].pieces.append(text)
             yield Step("add", self.all[-1], text)
 
-    def _close(self, complete: bool) -> Iterator[Step]:
-        block, self._current = self._current, None
-        if block is not None:
-            block.complete = complete
+    def _close(self, cut_short: bool = False) -> Iterator[Step]:
+        for block in self.all[-1:]:
+            if block.kind != "call":
+                block.complete = not cut_short
             yield Step("close", block)
 
 
