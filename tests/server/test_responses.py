@@ -8,6 +8,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
+from specdec.server.protocols.strictness import MAX_TRIALS, largest_strict_set
 from tide_model import ANSWER, GUESS, PARAMETERS, PREAMBLE, QUESTION, THOUGHT, TIDES, tide
 
 TOOLS = [{"type": "function", "name": "tide", "parameters": PARAMETERS, "strict": True}]
@@ -101,6 +102,30 @@ def test_a_named_function_is_called_once(tide_client):
         tide_client, input="Just call.", tools=TOOLS, tool_choice={"type": "function", "name": "tide"}
     )
     assert [item.type for item in response.output] == ["reasoning", "function_call"]
+
+
+@pytest.mark.parametrize(("strict", "argument"), [(None, "harbour"), (False, "port")])
+def test_a_tool_that_leaves_strict_out_is_strict_if_it_can_be(tide_client, strict, argument):
+    def tool(name, **properties):
+        parameters = {"properties": properties, "required": [*properties], "additionalProperties": False}
+        return {"type": "function", "name": name, "parameters": parameters}
+
+    tools = [tool("odd", a={"pattern": "(?=a)"}), tool("tide", harbour={"const": 1}) | {"strict": strict}]
+    response = respond(tide_client, tools=tools, parallel_tool_calls=False, max_output_tokens=200)
+    assert [tool.strict for tool in response.tools] == [False, strict is None]
+    [call] = (item for item in response.output if item.type == "function_call")
+    assert list(json.loads(call.arguments)) == [argument]
+    with pytest.raises(openai.BadRequestError, match="schemas in tools"):
+        respond(tide_client, tools=[tools[0] | {"strict": True}])
+
+
+def test_the_search_for_tools_that_can_be_strict_is_bounded():
+    names = [str(number) for number in range(128)]
+    for unfit in ("0", "77", "127"):
+        assert largest_strict_set(names, lambda tried, unfit=unfit: unfit not in tried) == {*names} - {unfit}
+    trials = []
+    assert largest_strict_set(names, lambda tried: trials.append(tried)) == set()
+    assert len(trials) == MAX_TRIALS
 
 
 def test_fields_that_change_no_answer(tide_client):

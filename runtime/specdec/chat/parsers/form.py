@@ -7,7 +7,7 @@ from typing import Any
 
 from specdec.chat.parsers.cursor import Cursor, Malformed, Reading
 from specdec.chat.parsers.expected import Expected
-from specdec.chat.parsers.lark import SPACE, Lark
+from specdec.chat.parsers.lark import SPACE, Lark, literal
 from specdec.chat.parsers.reply import Reply
 from specdec.chat.parsers.tools import Tool
 from specdec.chat.parsers.values import ValueReader
@@ -55,6 +55,26 @@ class CallForm(ABC):
     def calls_rule(self, lark: Lark, call: str, parallel: bool) -> str:
         """The grammar from after the first marker to the end of the answer."""
         return f"{call} ({SPACE} {lark.markup(self.opener)} {call})*" if parallel else call
+
+    def closed_rule(self, lark: Lark, call: str, parallel: bool) -> str:
+        """The grammar from after a marker to where `read` returns, whatever text follows."""
+        return call
+
+    def calls_and_text_rule(self, lark: Lark, call: str, parallel: bool) -> str:
+        """As `calls_rule`, but text may follow a call. A marker in that text begins further calls."""
+        markers = " | ".join(map(literal, self.markers))
+        text = lark.rule(f"/(?s:.*)/ & ~(/(?s:.*)/ ({markers}) /(?s:.*)/)", "TEXT")
+        closed = lark.rule(self.closed_rule(lark, call, parallel))
+        last = lark.any_of([f"{closed} {text}?", self.calls_rule(lark, call, parallel)])
+        if not parallel:
+            return last
+
+        def text_before(marker: str) -> str:
+            if (token := lark.markup(marker)) != literal(marker):
+                return f"{text}? {token}"
+            return lark.rule(f"{text} {literal(marker)}", "text", "[lazy]")
+
+        return f"({closed} {lark.any_of([text_before(marker) for marker in self.markers])})* {last}"
 
 
 def attempt(reading: Reading[None], cursor: Cursor, reply: Reply, marker: str = "") -> Reading[bool]:

@@ -84,3 +84,6 @@ class HarmonyCalls(CallForm):
 
     def calls_rule(self, lark: Lark, call: str, parallel: bool) -> str:
         return call  # the token that ends a call ends the turn
+
+    def calls_and_text_rule(self, lark: Lark, call: str, parallel: bool) -> str:
+        return call

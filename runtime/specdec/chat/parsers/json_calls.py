@@ -70,11 +70,20 @@ class JsonCalls(CallForm):
 
     def calls_rule(self, lark: Lark, call: str, parallel: bool) -> str:
         """A list or not, closed or not: small models stray from the variant that their template shows."""
-        calls = lark.rule(f'{call} (("," | ";") {SPACE} {call})*') if parallel else call
-        closer = f"({SPACE} ({' | '.join(map(lark.markup, self.inner))}))?"
-        block = lark.rule(f'{SPACE} ({calls} | "[" {SPACE} {calls} {SPACE} "]") {closer}')
+        calls, in_list, closer = self._rules(lark, call, parallel)
+        block = lark.rule(f"{SPACE} ({calls} | {in_list}) {closer}?")
         opener = lark.markup(self.opener or "<tool_call>")
         return f"{block} ({SPACE} {opener} {block})*" if parallel else block
+
+    def closed_rule(self, lark: Lark, call: str, parallel: bool) -> str:
+        calls, in_list, closer = self._rules(lark, call, parallel)
+        return f"{SPACE} ({calls} {closer} | {in_list} {closer}?)"
+
+    def _rules(self, lark: Lark, call: str, parallel: bool) -> tuple[str, str, str]:
+        """The grammars of a row of calls, of that row in a list, and of the marker after either."""
+        calls = lark.rule(f'{call} (("," | ";") {SPACE} {call})*') if parallel else call
+        closer = f"({SPACE} ({' | '.join(map(lark.markup, self.inner))}))"
+        return calls, f'"[" {SPACE} {calls} {SPACE} "]"', closer
 
 
 def _read_call(cursor: Cursor, reply: Reply) -> Reading[None]:

@@ -58,6 +58,9 @@ class PythonicCalls(CallForm):
         closer = lark.markup(self._closer) if self._closer else f"({lark.markup('<|python_end|>')})?"
         return f'"[" {call} {more} "]" {closer}'
 
+    def closed_rule(self, lark: Lark, call: str, parallel: bool) -> str:
+        return self.calls_rule(lark, call, parallel)
+
 
 def _read_call(cursor: Cursor, reply: Reply) -> Reading[None]:
     yield from cursor.space()

@@ -2,17 +2,20 @@
 
 import itertools
 import time
-from collections.abc import AsyncIterator, Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import AsyncIterator, Container, Iterator
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
+from specdec.errors import InvalidRequest
+from specdec.options import RequestOptions
 from specdec.results import Result
 from specdec.server.errors import ApiError, unsupported
 from specdec.server.protocols import tools
 from specdec.server.protocols.blocks import Block, Blocks, Chat, Step
 from specdec.server.protocols.choices import RECORD_KEEPING
 from specdec.server.protocols.fields import Body, Fields, Items, Json, ToolName, Tools, string_is_part
+from specdec.server.protocols.strictness import largest_strict_set
 from specdec.server.protocols.translator import Translator
 from specdec.server.request import GenerationRequest
 from specdec.server.service import Generation, Service
@@ -156,6 +159,18 @@ class ResponsesBody(Body):
                     chat.answer(item.call_id, _joined(item.output))
         return chat.messages()
 
+    def with_strict(self, names: Container[str]) -> Self:
+        """A copy in which, of the tools that leave `strict` out, these are strict and the others are not."""
+        settled = [
+            tool.model_copy(update={"strict": tool.name in names}) if tool.strict is None else tool
+            for tool in self.tools
+        ]
+        return self.model_copy(update={"tools": settled})
+
+    def tool_options(self) -> RequestOptions:
+        offered = [tools.describe(t.name, t.description, t.parameters, t.strict) for t in self.tools]
+        return tools.choose(offered, self.tool_choice, self.parallel_tool_calls)
+
 
 def _joined(parts: list[Text | Refusal]) -> str:
     return "\n".join(part.text for part in parts)
@@ -179,7 +194,7 @@ class Responses(Translator):
             raise unsupported(
                 stored, f"This server stores no responses, so it cannot honour {stored!r}. {cure}"
             )
-        body = self._body = ResponsesBody.parse(fields)
+        body = ResponsesBody.parse(fields)
         if (logprobs := "message.output_text.logprobs") in body.include:
             raise unsupported("include", f"This route cannot include {logprobs}. Use /v1/chat/completions.")
         self._blocks, self._numbers = Blocks(), itertools.count()
@@ -188,9 +203,22 @@ class Responses(Translator):
         options = body.options()
         options["max_tokens"], options["json_schema"] = body.max_output_tokens, body.text.definition()
         options["reasoning_effort"] = body.reasoning.effort
-        offered = [tools.describe(t.name, t.description, t.parameters, t.strict) for t in body.tools]
-        options |= tools.choose(offered, body.tool_choice, body.parallel_tool_calls)
-        return GenerationRequest(body.model, [body.messages()], options, body.stream)
+        body = self._body = self._with_strict_settled(body, options)
+        return GenerationRequest(body.model, [body.messages()], options | body.tool_options(), body.stream)
+
+    def _with_strict_settled(self, body: ResponsesBody, options: RequestOptions) -> ResponsesBody:
+        """A tool that leaves `strict` out is strict if it can be. The response shows what each became."""
+
+        def can_hold(names: set[str]) -> bool:
+            tried = options | body.with_strict(names).tool_options()
+            try:
+                self._engine.check([{"role": "user", "content": "Hello"}], **tried)
+            except InvalidRequest:
+                return False
+            return True
+
+        undecided = [tool.name for tool in body.tools if tool.strict is None]
+        return body.with_strict(largest_strict_set(undecided, can_hold))
 
     async def whole(self, generation: Generation) -> Json:
         async for _, event in generation:
