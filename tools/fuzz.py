@@ -20,9 +20,9 @@ with atheris.instrument_imports(include=["specdec", "jinja2"]):
     from specdec import bundle, files
     from specdec.bundle import outline
     from specdec.chat import sandbox
+    from specdec.chat.parsers.stops import StopFilter
     from specdec.chat.templates import ChatTemplates
     from specdec.errors import SpecdecError
-    from specdec.tokenizer.stream import StopFilter
 
 
 def manifest(data: bytes) -> None:

@@ -11,7 +11,7 @@ from specdec.errors import (
     ProviderError,
     SpecdecError,
 )
-from specdec.results import Chunk, Result, Stats, TokenLogprobs, ToolCall, ToolCallDelta
+from specdec.results import Chunk, Result, Stats, TextDelta, TokenLogprobs, ToolCall, ToolCallDelta
 
 if TYPE_CHECKING:
     from specdec.engine import Engine
@@ -32,6 +32,7 @@ __all__ = [
     "SpecdecError",
     "Stats",
     "Stream",
+    "TextDelta",
     "TokenLogprobs",
     "ToolCall",
     "ToolCallDelta",

@@ -140,6 +140,22 @@ def test_calls_are_held_to_their_schema(plan, name, choice):
     assert follow(plan(name, **options), "No.") == (("", "No.", []) if choice == "auto" else None)
 
 
+@pytest.mark.parametrize("name", sorted(SIGNS.keys() - {"harmony", "llama", "python"}))
+def test_text_may_follow_a_strict_call_and_a_later_call_is_held_too(plan, name):
+    good, bad = (written(name, [("tide", arguments)])[0] for arguments in (GOOD, BAD[0]))
+    assert follow(plan(name, tools=tools(True)), f"{good} And <b>") == ("", " And <b>", CALLS[:1])
+    assert follow(plan(name, tools=tools(True)), f"{good} And\n{good}") == ("", " And", CALLS[:1] * 2)
+    for between in (" And\n", ""):
+        assert follow(plan(name, tools=tools(True)), good + between + bad) is None
+    assert follow(plan(name, tools=tools(True), tool_choice="required"), f"{good} And") is None
+
+
+@pytest.mark.parametrize("name", ["xml", "glm"])
+def test_a_tool_that_is_not_strict_keeps_its_values_beside_a_strict_one(plan, name):
+    offered = [*tools(False)[:1], {"name": "now", "strict": True}]
+    assert follow(plan(name, tools=offered), written(name, CALLS)[0]) == ("", "", CALLS)
+
+
 def strict_tool(**properties):
     parameters = {"properties": properties, "required": [*properties], "additionalProperties": False}
     return [{"name": "tide", "parameters": parameters, "strict": True}]

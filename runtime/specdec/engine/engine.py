@@ -173,6 +173,10 @@ class Engine:
         """
         return self._pin(prompt, public, options)
 
+    def check(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> None:
+        """Raise what `generate` would raise for bad input, and run nothing."""
+        self._prepare(prompt, options, lambda event: None)
+
     def tokenize(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> list[int]:
         """The ids that `generate` would give the model for this prompt and these options."""
         resolved = self._validator.options(options)

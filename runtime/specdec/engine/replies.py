@@ -37,7 +37,7 @@ class ReplyPlanner:
         layout = _layout(chat, options, tools)
         answer = partial(self._answer_rule, layout, options, tools)
         rule = self._after_reasoning(layout, answer, _budget(chat, options), _is_dictated(options))
-        return rule, Parser(layout, Reply(tools, options.parallel_tool_calls))
+        return rule, Parser(layout, Reply(tools, options.parallel_tool_calls, options.tool_choice != "auto"))
 
     def _after_reasoning(
         self, layout: Layout, answer: Callable[[], Rule | None], budget: int | None, dictated: bool
@@ -85,7 +85,8 @@ class ReplyPlanner:
     def _calls_rule(self, form: CallForm, options: Options, tools: dict[str, Tool], opener: str) -> Rule:
         """One call or several, after `opener`. A demanded call follows its schema, if a grammar can."""
         parallel = options.parallel_tool_calls and options.tool_choice in ("auto", "required")
-        compile_ = partial(self._compile_calls, form, tools.values(), opener, parallel)
+        with_text = options.tool_choice == "auto" and not _has_grammar(options)
+        compile_ = partial(self._compile_calls, form, tools.values(), opener, parallel, with_text)
         if options.tool_choice != "auto" and not all(tool.strict for tool in tools.values()):
             try:
                 return compile_(lambda tool: True)
@@ -94,12 +95,18 @@ class ReplyPlanner:
         return compile_(lambda tool: tool.strict)
 
     def _compile_calls(
-        self, form: CallForm, tools: Iterable[Tool], opener: str, parallel: bool, held: Callable[[Tool], bool]
+        self,
+        form: CallForm,
+        tools: Iterable[Tool],
+        opener: str,
+        parallel: bool,
+        with_text: bool,
+        held: Callable[[Tool], bool],
     ) -> Rule:
         added_tokens = self._vocabulary.speller.tokenizer.added_ids
         lark = Lark(added_tokens, held, partial(prepare_schema, name="a schema"))
         try:
-            calls = form.calls_rule(
+            calls = (form.calls_and_text_rule if with_text else form.calls_rule)(
                 lark, lark.any_of([form.call_rule(lark, tool) for tool in tools]), parallel
             )
         except (InvalidRequest, RecursionError, TypeError, ValueError) as error:

@@ -187,7 +187,7 @@ class ChoicesTranslator(Translator):
     async def _part(self, index: int, event: Chunk | Result) -> Part:
         if isinstance(event, Result):
             self._reasoning_tokens += event.reasoning_tokens
-            called = event.tool_calls and event.finish_reason == "stop"
+            called = event.tool_calls and not event.broken_call and event.finish_reason == "stop"
             trace = {"stats": dataclasses.asdict(event.stats)} if self._body.trace else {}
             return Part(index, finish_reason="tool_calls" if called else event.finish_reason, trace=trace)
         self._completion_tokens += len(event.token_ids)

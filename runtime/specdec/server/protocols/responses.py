@@ -198,12 +198,12 @@ class Responses(Translator):
         if (logprobs := "message.output_text.logprobs") in body.include:
             raise unsupported("include", f"This route cannot include {logprobs}. Use /v1/chat/completions.")
         self._blocks, self._numbers = Blocks(), itertools.count()
-        # Here, off the event loop, since the tools can be large.
-        self._repeated = body.model_dump(include=_REPEATED, by_alias=True)
         options = body.options()
         options["max_tokens"], options["json_schema"] = body.max_output_tokens, body.text.definition()
         options["reasoning_effort"] = body.reasoning.effort
         body = self._body = self._with_strict_settled(body, options)
+        # Here, off the event loop, since the tools can be large.
+        self._repeated = body.model_dump(include=_REPEATED, by_alias=True)
         return GenerationRequest(body.model, [body.messages()], options | body.tool_options(), body.stream)
 
     def _with_strict_settled(self, body: ResponsesBody, options: RequestOptions) -> ResponsesBody:
