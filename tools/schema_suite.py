@@ -1,7 +1,7 @@
 """Counts the schemas of the JSON Schema Test Suite that compile, and the values that their grammars allow.
 
 FOLDER is one draft's tests, such as tests/draft2020-12 of github.com/json-schema-org/JSON-Schema-Test-Suite.
-It fails if an invalid value gets through, or if a refusal names no keyword of its schema.
+It fails if an invalid value gets past a grammar or the validator, or if a refusal names none of its keywords.
 """
 
 import json
@@ -66,6 +66,7 @@ def main(folder: Path, verbose: bool) -> None:
                     click.echo(f"{'refused' if named else 'UNNAMED'} {name}: {error}", err=True)
                 continue
             counts["schemas that compile"] += 1
+            validator = grammars.validator({name: schema})
             for test in group["tests"]:
                 text, kind = (
                     json.dumps(test["data"], ensure_ascii=False),
@@ -74,11 +75,19 @@ def main(folder: Path, verbose: bool) -> None:
                 allowed = allows(grammar, tokenizer.encode(text, add_special_tokens=False))
                 counts[f"their {kind} values"] += 1
                 counts[f"their {kind} values that are allowed"] += allowed
+                passes = not validator.fault(name, text)
+                counts[f"their {kind} values that pass the validator"] += passes
+                if passes != test["valid"] and (passes or verbose):
+                    click.echo(f"{'PASSED' if passes else 'failed'} {name}: {text}", err=True)
                 if allowed != test["valid"] and (allowed or verbose):
                     click.echo(f"{'ALLOWED' if allowed else 'missed'} {name}: {text}", err=True)
     for what, count in sorted(counts.items()):
         click.echo(f"{count:5} {what}")
-    if counts["their invalid values that are allowed"] or counts["refusals that name no keyword"]:
+    faults = ("that are allowed", "that pass the validator")
+    if (
+        any(counts[f"their invalid values {how}"] for how in faults)
+        or counts["refusals that name no keyword"]
+    ):
         raise SystemExit(1)
 
 

@@ -15,6 +15,7 @@ import vocabularies
 from specdec.errors import InvalidRequest, Overloaded
 from specdec.grammar import compiler as compiler_module
 from specdec.grammar import cursor as cursor_module
+from specdec.grammar import limits
 from specdec.grammar import process as grammar_process
 from specdec.grammar.compiler import Grammars
 
@@ -91,7 +92,7 @@ def wait_until(condition):
     ids=["references", "rules", "optional", "repeated"],
 )
 def test_a_costly_rule_is_refused_and_not_tried_again(compiler, calls, monkeypatch, rule):
-    monkeypatch.setattr(compiler_module, "COMPILE_SECONDS", 0.3)
+    monkeypatch.setattr(limits, "SLOW_SECONDS", 0.3)
     with pytest.raises(InvalidRequest, match="too costly to compile"):
         compiler.compile(**rule)
     calls.clear()
@@ -104,8 +105,8 @@ def test_a_costly_rule_is_refused_and_not_tried_again(compiler, calls, monkeypat
 def test_a_workers_memory_is_limited():
     _compiler, pid = with_first_process()
     (worker,) = children(pid)
-    limits = Path(f"/proc/{worker}/limits").read_text()
-    limit = int(limits.split("Max address space")[1].split()[0])
+    table = Path(f"/proc/{worker}/limits").read_text()
+    limit = int(table.split("Max address space")[1].split()[0])
     size = int(Path(f"/proc/{pid}/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
     assert limit - size == pytest.approx(512 << 20, rel=0.05)
 
@@ -117,13 +118,20 @@ def test_equal_requests_share_a_compile_and_nothing_else(compiler, calls):
     assert (follow(one, "1").forced(), follow(other, "2").forced()) == (token("x"), token("y"))
 
 
+def test_callers_share_no_compile(compiler, calls):
+    for caller in ("one", "other", "one"):
+        compiler.compile(regex="3x", caller=caller)
+        compiler.validator({"s": {"const": 3}}, caller)
+    assert [call[0] for call in calls] == ["compile", "compile_validators"] * 2
+
+
 def test_slow_compiles_hold_few_threads_and_let_quick_ones_pass(monkeypatch):
     compiler, entered, done = new_compiler(), threading.Semaphore(0), threading.Event()
     real = compiler._try_compile
 
     def try_compile(name, text, seconds):
         if text.startswith("slow"):
-            if seconds == compiler_module.QUICK_COMPILE_SECONDS:
+            if seconds == limits.QUICK_SECONDS:
                 return None
             entered.release()
             assert done.wait(20)
@@ -226,7 +234,7 @@ def test_killed_processes_are_replaced():
     compiler, pid = with_first_process()
     for process in (*children(pid), pid):
         os.kill(process, signal.SIGKILL)
-    workers = [compiler._vocabulary, compiler._cache["regex", "[ab]+"].outcome.worker]
+    workers = [compiler._vocabulary, compiler._grammars._entries[None, "regex", "[ab]+"].outcome.worker]
     wait_until(lambda: not any(worker.alive() for worker in workers))
     assert follow(compiler.compile(regex="[ab]+"), "a").allows(token("b"))
 

@@ -6,7 +6,9 @@ import decimal
 import ipaddress
 import json
 import random
+import re
 import uuid
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -22,7 +24,11 @@ from specdec.grammar import compiler as compiler_module
 from specdec.grammar import process as grammar_process
 from specdec.grammar import worker as grammar_worker
 from specdec.grammar.compiler import Grammars
-from specdec.grammar.json_schema import MAX_INDENT, prepare_schema
+from specdec.grammar.json_schema import prepare_schema
+from specdec.grammar.json_schema import scan as scan_module
+from specdec.grammar.json_schema.guidance import MAX_INDENT
+from specdec.grammar.json_schema.scan import Scan
+from specdec.grammar.json_schema.unique import Pieces, UniqueItems
 
 TOKENIZER = byte_tokenizer()
 
@@ -150,6 +156,134 @@ def test_what_zod_and_others_write(compiler, name):
     assert takes(grammar, json.dumps(good)) and not takes(grammar, json.dumps(bad))
 
 
+NUMBER, LONG = {"type": "number"}, 1234567890123456789
+NAMED = {"properties": {"größe": INTEGER}}
+TEXTS = {
+    "long integer": (INTEGER | {"enum": [LONG, 12]}, [LONG, 12], [LONG - 21, LONG + 1]),
+    "longer integer": ({"items": {"enum": [2**64 - 1, -(10**30)]}}, [[2**64 - 1, -(10**30)]], [[2**64]]),
+    "long within": ({"const": {"a": [LONG]}}, [{"a": [LONG]}], [{"a": [LONG - 21]}, {"a": []}]),
+    "long or any": ({"anyOf": [{"const": LONG}, INTEGER]}, [LONG, 5], ['"a"']),
+    "long fraction": ({"items": {"const": 0.1 + 0.2}}, [[0.1 + 0.2]], [[0.3], "[0.30000000000000005]"]),
+    "long bound": (INTEGER | {"minimum": SAFE + 2, "maximum": SAFE + 4}, [SAFE + 2], [SAFE + 1, SAFE + 5]),
+    "not long": (INTEGER | {"not": {"const": SAFE + 2}}, [SAFE + 9, 0], [SAFE + 2]),
+    "above zero": (NUMBER | {"exclusiveMinimum": 0, "maximum": 0.5}, ["0.001", 0.5], [0, "0.0"]),
+    "below zero": (NUMBER | {"minimum": -0.5, "exclusiveMaximum": 0}, [-0.5], ["-0", "-0.0", 0]),
+    "above one": (
+        {"allOf": [{"exclusiveMinimum": 1}, {"maximum": 1.5}]},
+        [1.1],
+        [1, "1.00000000000000000001"],
+    ),
+    "short spelling": (NUMBER | {"minimum": -0.125, "maximum": 0.25}, [0.2, -0.1, -0.12], [0.3, -0.13]),
+    "no quote": (STRING | {"pattern": '^[^"]+$'}, [r'"a\\\n"'], [r'"a\""']),
+    "no backslash": (STRING | {"pattern": r"^[^/\\]+$"}, [r'"a\""'], [r'"a\\"', '"/"']),
+    "no quote in a name": ({"propertyNames": {"pattern": '^[^"]+$'}}, [{"a": 1}], [{'"': 1}]),
+    "not a quote": (STRING | {"not": {"const": '"'}}, ['"a"', r'"\"a"'], [r'"\""']),
+    "time": (STRING | {"format": "time"}, ['"23:59:59.5+01:00"'], ['"12:00:60Z"']),
+    "date-time": ({"format": "date-time"}, ['"2000-02-29T00:00:00Z"'], ['"1900-02-29T00:00:00Z"']),
+    "date as a name": ({"propertyNames": {"format": "date"}}, [{"2024-02-29": 1}], [{"2024-04-31": 1}]),
+    "host name": ({"format": "hostname"}, ['"a-b.abc--d.org"'], ['"xn--a.org"']),
+    "email": ({"format": "email"}, ['"a.b@c.org"'], [f'"{"a" * 65}@c.org"']),
+    "repeated name": ({}, ['{"a":{"a":1},"ab":[{"a":1}]}'], ['{"a":1,"b":2,"a":3}', '[{"":1,"":2}]']),
+    "counted name": ({"minProperties": 2}, ['{"a":1,"b":2}'], [r'{"\n":1,"\u000a":2}']),
+    "escaped name": (NAMED, ['{"größe":1}', r'{"gr\u00f6b":"a"}'], [r'{"gr\u00f6\u00dfe":"a"}']),
+    "escaped pattern": ({"patternProperties": {"^a": INTEGER}}, ['{"a":1,"b":""}'], [r'{"\u0061":""}']),
+    "any white space": (
+        {"x-guidance": {"whitespace_pattern": r"\s*"}},
+        ["[ \n\n 1]"],
+        ["[\x0b1]", "[\xa01]"],
+    ),
+    "separators": (
+        {"x-guidance": {"item_separator": r", {1,2}", "key_separator": r":\s?"}},
+        ["[1, 2]"],
+        ["[1,2]"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_what_llguidance_alone_gets_wrong(compiler, name):
+    """A string here is the JSON text itself."""
+    schema, good, bad = TEXTS[name]
+    grammar = compiler.compile(json_schema=schema)
+    for value in (*good, *bad):
+        assert takes(grammar, value if isinstance(value, str) else json.dumps(value)) == (value in good), (
+            value
+        )
+
+
+def test_a_date_is_one_of_the_calendar():
+    pattern = re.compile(prepare_schema({"format": "date"})["pattern"])
+    for year in (0, 1, 4, 100, 400, 1900, 1996, 2000, 2023, 2024, 2100, 9999):
+        for month, day in np.ndindex(14, 33):
+            text, date = f"{year:04}-{month:02}-{day:02}", None
+            with contextlib.suppress(ValueError):
+                date = datetime.date.fromisoformat(text)
+            assert bool(pattern.match(text)) == (date is not None), text
+
+
+@pytest.mark.parametrize(
+    ("pattern", "matching", "others"),
+    [
+        (".", 'a"\\é', "\n\r\u2028"),
+        ("(?s:.)", "a\n", ""),
+        (r"\s", " \t\xa0\ufeff", 'a\x85"'),
+        (r"\S", 'a\x85"', " \ufeff"),
+        (r"[^\s\d\"]", "a\\٣", ' 1"'),
+        (r"[\x00-\x1f]", "\x01\n", '"\\'),
+        (r"\P{P}", "a\n", '"\\'),
+        (r"[\w-.]", "a-.", ",/é"),
+        (r"[a&&b~~[]", "a&b~[", "c"),
+        (r"[+--]", "+,-", "."),
+        (r"[\b\cJ\u00e9\ud83d\ude00]", "\b\né😀", "bc"),
+        (r"\<|\/", "</", "a"),
+        ("[^]", "a\n]", ""),
+        ("[^]a]", "b", "a]"),
+        ("[[:alpha:]]", "a", "[:"),
+        ("[a-c&&[^b]]", "ac", "b&"),
+    ],
+)
+def test_grammar_and_validator_read_a_pattern_alike(compiler, pattern, matching, others):
+    schema = STRING | {"pattern": f"^(?:{pattern})$"}
+    grammar, validator = compiler.compile(json_schema=schema), compiler.validator({"s": schema})
+    for character in matching + others:
+        text = json.dumps(character, ensure_ascii=False)
+        assert takes(grammar, text) == (not validator.fault("s", text)) == (character in matching), text
+
+
+def check_bounds(compiler, seed):
+    """Numbers at and about two random bounds, judged in fractions. Returns how many are allowed."""
+    chance = random.Random(seed)
+    centre = chance.choice([0, 0, 1, 0.1, 0.25, 1 / 3, 1e-9, 99, 10**14, SAFE + 2, 10**17 + 1, 1.5e17])
+    ends = [centre, centre + chance.choice([0.5, 0.001, 1, 3, 2000])]
+    low, high = sorted(end * sign for sign in [chance.choice([1, -1])] for end in ends)
+    names = chance.choice(["minimum", "exclusiveMinimum"]), chance.choice(["maximum", "exclusiveMaximum"])
+    schema = {"type": chance.choice(["number", "integer"]), names[0]: low, names[1]: high}
+    try:
+        grammar = compiler.compile(json_schema=schema)
+    except InvalidRequest:
+        return 0
+    steps = [decimal.Decimal(step) for step in ("0", "0.0", "1", "2", "0.0001", "1e-15", "1e-17", "1e-24")]
+    add = decimal.Context(60).add
+    texts = {
+        f"{add(decimal.Decimal(str(e)), s * step):f}" for e in (low, high) for step in steps for s in (1, -1)
+    }
+    allowed = [
+        text for text in sorted({*texts, *(t.partition(".")[0] for t in texts)}) if takes(grammar, text)
+    ]
+    for text in allowed:
+        value, least, most = Fraction(text), Fraction(str(low)), Fraction(str(high))
+        assert (
+            least < value < most
+            or (value, names[0]) == (least, "minimum")
+            or (value, names[1]) == (most, "maximum")
+        ), (schema, text)
+    return len(allowed)
+
+
+def test_no_number_gets_past_a_bound(compiler):
+    assert sum(check_bounds(compiler, seed) for seed in range(60)) > 150
+
+
 def doubling(depth):
     schema = {"minimum": 1}
     for _ in range(depth):
@@ -175,6 +309,10 @@ def doubling(depth):
         ({"$ref": "#"}, r"\$ref"),
         ({"enum": []}, "enum"),
         (doubling(30), "if"),
+        ({"multipleOf": 0}, "multipleOf"),
+        ({"x-guidance": {"whitespace_pattern": "[ -~]*"}}, "x-guidance"),
+        ({"x-guidance": {"item_separator": ",?"}}, "x-guidance"),
+        ({"x-guidance": {"key_separator": "="}}, "x-guidance"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -196,6 +334,48 @@ def test_a_set_of_choices_never_comes_to_a_dead_end(items):
         assert sorted(json.loads(tokenizer.decode(tokens))) == sorted(items)
         del tokens[chance.randrange(len(tokens)) :]
         grammar.rewind(len(tokens))
+
+
+def test_following_a_schema_is_bounded_work(compiler, monkeypatch):
+    grammar = compiler.compile(json_schema={"items": {"anyOf": [{"const": [n]} for n in range(50)]}})
+    monkeypatch.setattr(scan_module, "MAX_WORK", 40)
+    for token in TOKENIZER.encode("[[", add_special_tokens=False):
+        grammar.advance(token)
+    with pytest.raises(InvalidRequest, match="too costly to follow"):
+        grammar.mask()
+
+
+def test_only_tokens_that_break_no_rule_are_left_unscanned(compiler):
+    """The quick choice of suspects agrees with a scan of every token, on tokens that span much JSON."""
+    pieces = [*'{}[]",:\\u0123456789anb', '"a"', '":', '","a":', 'a":', '{"a":1,"a"', r"\u0061", '":[1,1]']
+    pieces += ["[1,1,", '":12,', r'\n"', '"":', ',"', "u00"]
+    text = r'{"":"a","\n":1,"ab":[1,2],"a\n":{"n":1,"b":"a"},"a":1234567890123456789,"b":1,"\u0061'
+    syntax = compiler.compile(grammar='start: %json {"properties": {"z": {}}}')
+
+    def continues(length, piece):
+        syntax.rewind(length)
+        for token in TOKENIZER.encode(piece, add_special_tokens=False):
+            if not syntax.allows(token):
+                return False
+            syntax.advance(token)
+        return True
+
+    masks = []
+    for length, character in enumerate(text):
+        masks.append(np.array([continues(length, piece) for piece in pieces]))
+        assert continues(length, character)
+    schemas = [{}, NAMED | {"patternProperties": {"^b": {}}}, {"properties": {"a": {}}}]
+    schemas += [{"additionalProperties": rule} for rule in ({"uniqueItems": True}, {"enum": [LONG, 1]})]
+    forbidden = 0
+    for prepared in (prepare_schema(schema, whole_answer=True) for schema in schemas):
+        unique = UniqueItems(prepared, Pieces([piece.encode() for piece in pieces]))
+        for length, mask in enumerate(masks):
+            if (scan := Scan.start(prepared).after(text[:length].encode())) is None:
+                break
+            wrong = [token for token in np.flatnonzero(mask) if scan.after(pieces[token].encode()) is None]
+            assert unique.repeats([*map(pieces.index, text[:length])], mask) == wrong, (prepared, scan.text)
+            forbidden += len(wrong)
+    assert forbidden > 100
 
 
 SCALARS = [None, True, False, 0, 1, 2, -1, 1.5, "", "a", "b", "ab"]

@@ -5,45 +5,65 @@ import json
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Generic, TypeVar
 
-from specdec.errors import InvalidRequest, Overloaded
+from specdec.errors import InvalidRequest
+from specdec.grammar import limits
 from specdec.grammar.grammar import Compiled, Grammar, refusal
-from specdec.grammar.json_schema import name_keyword, prepare_schema
-from specdec.grammar.json_schema.rewrite import UNIQUE
+from specdec.grammar.json_schema import name_keyword, prepare_schema, standard_schema
 from specdec.grammar.json_schema.unique import Pieces
+from specdec.grammar.limits import TimeLimits
 from specdec.grammar.process import Worker, WorkerLost, start_worker
+from specdec.grammar.validator import Validator
 from specdec.grammar.worker import MEMORY
 from specdec.tokenizer.tokenizer import Tokenizer
 
 MAX_GRAMMAR_LENGTH = 100_000
 """Characters in a schema, a regex or a grammar."""
 MAX_SCHEMA_DEPTH = 64
-
-# All times are processor time, so that a busy machine fails no request.
-COMPILE_SECONDS = 2.0
-QUICK_COMPILE_SECONDS = 0.2
-MAX_SLOW_COMPILES = 2
-"""Compiles at once that may go on past the quick time. Each holds its caller's thread."""
+MAX_VALIDATED_LENGTH = 2_000_000
+"""Characters in the schemas of one request's tools."""
 
 _LOAD_SECONDS = 60.0
-_MAX_COMPILES = 4
 _KEPT_GRAMMARS = 8
+
+_T = TypeVar("_T", Compiled, Validator)
 
 
 @dataclass
-class _CacheEntry:
+class _CacheEntry(Generic[_T]):
     lock: threading.Lock = field(default_factory=threading.Lock)
     """Held while compiling, so that equal requests share one compile."""
-    outcome: Compiled | str | None = None
+    outcome: _T | str | None = None
     """A string is the message of a refusal."""
 
 
+class _Cache(Generic[_T]):
+    """The last few things compiled, each with its process."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, _CacheEntry[_T]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, compile_: Callable[[], _T | str]) -> _T:
+        with self._lock:
+            entry = self._entries[key] = self._entries.pop(key, _CacheEntry())
+            if len(self._entries) > _KEPT_GRAMMARS:
+                self._entries.popitem(last=False)
+        with entry.lock:
+            outcome = entry.outcome
+            if outcome is None or not (isinstance(outcome, str) or outcome.worker.alive()):
+                outcome = entry.outcome = compile_()
+        if isinstance(outcome, str):
+            raise InvalidRequest(outcome)
+        return outcome
+
+
 class Grammars:
-    """Compiles grammars for one model, from any thread. Costs nothing until the first one."""
+    """Compiles grammars and validators for one model, from any thread. Costs nothing until the first one."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Sequence[int]) -> None:
         self._tokenizer = tokenizer
@@ -54,7 +74,9 @@ class Grammars:
     @cached_property
     def _pieces(self) -> Pieces:
         known = min(self._vocab_size, self._tokenizer.vocab_size)
-        return Pieces([*map(self._tokenizer.token_bytes, range(known)), *[b""] * (self._vocab_size - known)])
+        pieces = [*map(self._tokenizer.token_bytes, range(known)), *[b""] * (self._vocab_size - known)]
+        # An end token ends a number as a space would.
+        return Pieces([b" " if token in self._end_tokens else piece for token, piece in enumerate(pieces)])
 
     def compile(
         self,
@@ -62,12 +84,13 @@ class Grammars:
         json_schema: Mapping[str, Any] | str | None = None,
         regex: str | None = None,
         grammar: str | None = None,
+        caller: Hashable = None,
     ) -> Grammar:
-        """Give one of a JSON schema, a regex in Rust's syntax, or a grammar in Lark or GBNF."""
-        if importlib.util.find_spec("llguidance") is None:
-            raise InvalidRequest(
-                "Structured output needs the json extra (llguidance): pip install 'specdec-onnx[json]'."
-            )
+        """Give one of a JSON schema, a regex in Rust's syntax, or a grammar in Lark or GBNF.
+
+        Each `caller` compiles for itself, since a quick answer would show that another had sent the same.
+        """
+        _check_installed()
         if sum(rule is not None for rule in (json_schema, regex, grammar)) != 1:
             raise InvalidRequest("Give exactly one of json_schema, regex and grammar.")
         if not self._end_tokens:
@@ -75,55 +98,53 @@ class Grammars:
                 "Structured output needs a model with an end token, and this one names none."
             )
         name = "json_schema" if json_schema is not None else "regex" if regex is not None else "grammar"
+        text = _bounded(name, regex or grammar or "") if json_schema is None else schema_text(json_schema)
+        self._reset_after_fork()
+        compiled = self._grammars.get((caller, name, text), partial(self._compile, name, text))
+        return Grammar(compiled, self._vocab_size, self._end_tokens)
+
+    def validator(self, schemas: Mapping[str, Any], caller: Hashable = None) -> Validator:
+        """For finished texts. A schema's name stands for it in errors, as in "the tool 'tide'"."""
+        _check_installed()
         try:
-            text = (
-                _bounded(name, regex or grammar or "") if json_schema is None else _schema_text(json_schema)
+            text = _bounded(
+                "The JSON of all schemas", json.dumps(schemas, default=dict), MAX_VALIDATED_LENGTH
             )
         except (ValueError, TypeError, RecursionError) as error:
-            raise refusal(name, str(error)) from error
-        return Grammar(self._cached(name, text), self._vocab_size, self._end_tokens)
+            raise refusal("A schema", str(error)) from error
+        self._reset_after_fork()
+        return self._validators.get((caller, text), partial(self._compile_validator, text))
 
     def close(self) -> None:
-        """End the processes that no `Grammar` uses. A later `compile` starts anew."""
+        """End the processes that no `Grammar` or `Validator` uses. A later `compile` starts anew."""
         self._reset()
 
     def _reset(self) -> None:
         self._pid = os.getpid()
-        self._cache: OrderedDict[tuple[str, str], _CacheEntry] = OrderedDict()
+        self._grammars, self._validators = _Cache[Compiled](), _Cache[Validator]()
         self._vocabulary: Worker | None = None
-        self._cache_lock, self._vocabulary_lock = threading.Lock(), threading.Lock()
-        self._quick_compiles = threading.Semaphore(_MAX_COMPILES)
-        self._slow_compiles = threading.Semaphore(MAX_SLOW_COMPILES)
+        self._vocabulary_lock = threading.Lock()
+        self._compiling, self._validating = TimeLimits(), TimeLimits()
 
-    def _cached(self, name: str, text: str) -> Compiled:
-        if self._pid != os.getpid():  # after a fork, the workers and the locks are the parent's
+    def _reset_after_fork(self) -> None:
+        if self._pid != os.getpid():  # the workers and the locks are the parent's
             self._reset()
-        with self._cache_lock:
-            entry = self._cache[name, text] = self._cache.pop((name, text), _CacheEntry())
-            if len(self._cache) > _KEPT_GRAMMARS:
-                self._cache.popitem(last=False)
-        with entry.lock:
-            outcome = entry.outcome
-            if outcome is None or (isinstance(outcome, Compiled) and not outcome.worker.alive()):
-                outcome = entry.outcome = self._compile(name, text)
-        if isinstance(outcome, str):
-            raise InvalidRequest(outcome)
-        return outcome
 
     def _compile(self, name: str, text: str) -> Compiled | str:
-        """Every grammar gets a short try. Few at once get a long one, so costly ones hold few threads."""
-        with self._quick_compiles:
-            if outcome := self._try_compile(name, text, QUICK_COMPILE_SECONDS):
-                return outcome
-        if not self._slow_compiles.acquire(blocking=False):
-            raise Overloaded(f"{name} is slow to compile, and so are others now. Try again, or simplify it.")
+        return self._within_limits(name, partial(self._try_compile, name, text))
+
+    def _compile_validator(self, text: str) -> Validator | str:
         try:
-            return self._try_compile(name, text, COMPILE_SECONDS) or (
-                f"{name} is too costly to compile: it takes more than {COMPILE_SECONDS:g} s or "
-                f"{MEMORY >> 20} MB, or chains too many rules or references. Simplify it."
-            )
-        finally:
-            self._slow_compiles.release()
+            schemas = {name: standard_schema(schema, name) for name, schema in json.loads(text).items()}
+        except InvalidRequest as error:
+            return str(error)
+        return self._within_limits("A schema", partial(self._try_validator, json.dumps(schemas)))
+
+    def _within_limits(self, name: str, attempt: Callable[[float], _T | str | None]) -> _T | str:
+        return self._compiling.run(attempt, f"{name} is slow to compile") or (
+            f"{name} is too costly to compile: it takes more than {limits.SLOW_SECONDS:g} s or "
+            f"{MEMORY >> 20} MB, or chains too many rules or references. Simplify it."
+        )
 
     def _try_compile(self, name: str, text: str, seconds: float) -> Compiled | str | None:
         """None if it passes a limit."""
@@ -133,8 +154,7 @@ class Grammars:
                 prepared = prepare_schema(json.loads(text), whole_answer=True)
             except InvalidRequest as error:
                 return str(error)
-            source = json.dumps(prepared)
-            unique = (prepared, self._pieces) if UNIQUE in source else None
+            source, unique = json.dumps(prepared), (prepared, self._pieces)
         try:
             worker = self._loaded_vocabulary().fork()
             return Compiled(worker, worker.call("compile", name, source, seconds=seconds)[0], unique)
@@ -143,6 +163,16 @@ class Grammars:
             return str(refusal(name, reason))
         except WorkerLost:
             return None
+
+    def _try_validator(self, schemas: str, seconds: float) -> Validator | str | None:
+        try:
+            worker = self._loaded_vocabulary().fork()
+            worker.call("compile_validators", schemas, seconds=seconds)
+        except ValueError as error:
+            return str(refusal("A schema", str(error).partition("\n")[0]))
+        except WorkerLost:
+            return None
+        return Validator(worker, self._validating)
 
     def _loaded_vocabulary(self) -> Worker:
         with self._vocabulary_lock:
@@ -158,21 +188,33 @@ class Grammars:
                 except WorkerLost:
                     raise InvalidRequest(
                         "The process for structured output ended as it started. Check that memory is free, "
-                        "and that sys.executable is a Python that can import llguidance."
+                        "and that sys.executable is a Python that can import llguidance and jsonschema_rs."
                     ) from None
                 self._vocabulary = worker
             return self._vocabulary
 
 
-def _bounded(name: str, text: str) -> str:
-    if len(text) > MAX_GRAMMAR_LENGTH:
-        raise InvalidRequest(f"{name} has {len(text)} characters. The limit is {MAX_GRAMMAR_LENGTH}.")
+def _check_installed() -> None:
+    if not all(map(importlib.util.find_spec, ("llguidance", "jsonschema_rs"))):
+        raise InvalidRequest(
+            "Structured output needs the json extra (llguidance and jsonschema-rs): "
+            "pip install 'specdec-onnx[json]'."
+        )
+
+
+def _bounded(name: str, text: str, limit: int = MAX_GRAMMAR_LENGTH) -> str:
+    if len(text) > limit:
+        raise InvalidRequest(f"{name} has {len(text)} characters. The limit is {limit}.")
     return text
 
 
-def _schema_text(schema: Mapping[str, Any] | str) -> str:
-    text = _bounded("json_schema", schema if isinstance(schema, str) else json.dumps(dict(schema)))
-    level = [json.loads(text)]
+def schema_text(schema: Mapping[str, Any] | str) -> str:
+    """A request's json_schema as JSON text, if it is within the limits of length and depth."""
+    try:
+        text = _bounded("json_schema", schema if isinstance(schema, str) else json.dumps(dict(schema)))
+        level = [json.loads(text)]
+    except (ValueError, TypeError, RecursionError) as error:
+        raise refusal("json_schema", str(error)) from error
     for _ in range(MAX_SCHEMA_DEPTH + 1):
         containers = [
             node.values() if isinstance(node, dict) else node for node in level if type(node) in (dict, list)

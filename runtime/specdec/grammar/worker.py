@@ -1,19 +1,23 @@
-"""The program that runs llguidance, in processes that may be lost.
+"""The program that runs llguidance and the schema validator, in processes that may be lost.
 
 llguidance's limits do not cover all of its work. It recurses once for each rule of a chain, simplifies a
 regex before it counts fuel, and can follow forced text for ever. No thread can be stopped in such a call, but
-a process can: here the kernel ends one that passes its processor time, its memory or its stack.
+a process can: here the kernel ends one that passes its processor time, its memory or its stack. A schema can
+make a validator work for ever too, so that runs here as well.
 
 The first process reads the vocabulary. All others are forks, which share it, and each ends when its
 connection closes. This file runs as a script and imports nothing from specdec, so that they stay small.
 """
 
 import contextlib
+import json
+import math
 import os
 import signal
 import socket
 import sys
 import time
+from decimal import Decimal
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -25,12 +29,13 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Matcher:
-    """A vocabulary, then a grammar, then a place in it. A method that fails raises ValueError."""
+    """A vocabulary, then a grammar and a place in it, or else validators. A failure raises ValueError."""
 
     def load(self, tokenizer: str, vocab_size: int, end_tokens: list[int]) -> None:
         import llguidance
 
         self._vocabulary = llguidance.LLTokenizer(tokenizer, n_vocab=vocab_size, eos_token=end_tokens)
+        self._validators: dict[str, Any] = {"": _validator({})}  # loads the library once, for all forks
 
     def compile(self, notation: Any, text: str) -> tuple[bytes, bool]:
         """Returns the first mask, so that a grammar that matches nothing fails here."""
@@ -72,10 +77,18 @@ class Matcher:
         self._check()
         return bits, may_end
 
+    def compile_validators(self, schemas: str) -> None:
+        """`schemas` is a JSON object of them, by name."""
+        self._validators = {name: _validator(schema) for name, schema in json.loads(schemas).items()}
+
+    def validate(self, name: str, text: str, may_be_cut: bool) -> str | None:
+        """What is wrong with `text` under the schema of that name, if anything is."""
+        return _fault(self._validators[name], text, may_be_cut)
+
     def copy(self) -> "Matcher":
         """What a fork gives, for a system that has none."""
         other = Matcher()
-        other._vocabulary = self._vocabulary
+        other._vocabulary, other._validators = self._vocabulary, self._validators
         if hasattr(self, "_start"):
             other._start, other._snapshot, other._tokens = self._start, self._snapshot, list(self._tokens)
             other._matcher, other._shadow = self._matcher.deep_copy(), self._shadow.deep_copy()
@@ -93,6 +106,64 @@ class Matcher:
     def _check(self) -> None:
         if self._matcher.is_error():
             raise ValueError(self._matcher.get_error())
+
+
+def _validator(schema: dict[str, Any]) -> Any:
+    import jsonschema_rs
+
+    patterns = jsonschema_rs.FancyRegexOptions(size_limit=MEMORY, syntax="engine")
+    return jsonschema_rs.Draft202012Validator(
+        schema, validate_formats=True, offline=True, pattern_options=patterns
+    )
+
+
+def _fault(validator: Any, text: str, may_be_cut: bool) -> str | None:
+    """A number must be right as it is written, and also as the double that most readers make of it."""
+    import jsonschema_rs
+
+    try:
+        for read_number in (_double, Decimal):
+            value = json.loads(
+                text, parse_float=read_number, parse_constant=_no_constant, object_pairs_hook=_object
+            )
+            if not validator.is_valid(value):  # far quicker than `validate` where references branch
+                validator.validate(value)
+    except jsonschema_rs.ValidationError as error:
+        place = "".join(f"/{step}" for step in error.instance_path) or "/"
+        return f"at {_shortened(place)}, {_shortened(error.message)}"
+    except json.JSONDecodeError as error:
+        return None if may_be_cut else f"it is not whole JSON ({error})"
+    except ArithmeticError:
+        return "a number has too long an exponent"
+    except RecursionError:
+        return "it is nested too deeply"
+    except ValueError as error:
+        return _shortened(str(error))
+    return None
+
+
+def _object(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in members:
+        if name in found:
+            raise ValueError(f"the name {name!r} comes twice in one object")
+        found[name] = value
+    return found
+
+
+def _double(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise ValueError(f"{text} is too large for a double")
+    return number
+
+
+def _no_constant(text: str) -> None:
+    raise ValueError(f"JSON has no {text}")
+
+
+def _shortened(text: str) -> str:
+    """A validator's message begins with the value, and ends with the rule."""
+    return text if len(text) <= 200 else f"{text[:80]} ... {text[-115:]}"
 
 
 def _serve(connection: Connection) -> None:

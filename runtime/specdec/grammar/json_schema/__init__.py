@@ -1,16 +1,15 @@
-"""A user's JSON schema, made ready for llguidance."""
+"""A user's JSON schema, made ready for llguidance and for the validator."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from specdec.errors import InvalidRequest
 from specdec.grammar.json_schema.document import Document, Unsupported, is_constraint
+from specdec.grammar.json_schema.guidance import guidance
 from specdec.grammar.json_schema.rewrite import Rewriter
-
-MAX_INDENT = 64
-WHITE_SPACE = rf" |\r?\n[ \t]{{0,{MAX_INDENT}}}"
-"""What may stand between two of JSON's tokens. Given no bound, a small model may write it for ever."""
+from specdec.grammar.json_schema.standard import Standardizer
 
 _KEYWORDS_AT_FAULT = {
     "not disjoint": '"patternProperties" and "propertyNames" need patterns that no name matches twice',
@@ -26,22 +25,43 @@ _KEYWORDS_AT_FAULT = {
 
 
 def prepare_schema(
-    schema: Mapping[str, Any] | bool, *, whole_answer: bool = False, name: str = "json_schema"
+    schema: Mapping[str, Any] | bool,
+    *,
+    whole_answer: bool = False,
+    lenient: bool = False,
+    name: str = "json_schema",
 ) -> dict[str, Any]:
     """The schema in llguidance's keywords, with its white space. In Lark, its JSON can follow `%json`.
 
     No grammar can hold "uniqueItems". `Grammars.compile` checks it beside the grammar, but only where the
     value is the `whole_answer`, so it is refused otherwise. Raises InvalidRequest, which names the keyword.
+    `lenient` leaves such keywords to the validator instead.
     """
+    with _refusing(name):
+        document = _document(schema)
+        if lenient:
+            document.options["lenient"] = True
+        return Rewriter(document, whole_answer).run() | {"x-guidance": guidance(document.options)}
+
+
+def standard_schema(schema: Mapping[str, Any] | bool, name: str) -> dict[str, Any]:
+    """The schema in draft 2020-12, with no reference that leads outside it. Raises InvalidRequest."""
+    with _refusing(name):
+        return Standardizer(_document(schema)).run()
+
+
+def _document(schema: Mapping[str, Any] | bool) -> Document:
+    return Document(json.loads(json.dumps(dict(schema) if isinstance(schema, Mapping) else schema)))
+
+
+@contextlib.contextmanager
+def _refusing(name: str) -> Iterator[None]:
     try:
-        document = Document(json.loads(json.dumps(dict(schema) if isinstance(schema, Mapping) else schema)))
-        prepared = Rewriter(document, whole_answer).run()
-    except Unsupported as error:
+        yield
+    except (Unsupported, TypeError, ValueError) as error:  # the last two: it is not JSON
         raise InvalidRequest(f"{name} cannot be used: {error}. Correct or simplify it.") from None
     except RecursionError:
         raise InvalidRequest(f'{name} is nested too deeply through "$ref". Simplify it.') from None
-    style = {} if "whitespace_flexible" in document.options else {"whitespace_pattern": WHITE_SPACE}
-    return prepared | {"x-guidance": style | document.options}
 
 
 def name_keyword(reason: str, schema: Any = None) -> str:

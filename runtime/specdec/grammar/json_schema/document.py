@@ -47,6 +47,10 @@ def is_constraint(keyword: str) -> bool:
     return keyword in _KEYWORDS and keyword not in ("$defs", "definitions")
 
 
+def form_of(keyword: str) -> str:
+    return _KEYWORDS[keyword][0]
+
+
 def identity(value: Any) -> Hashable:
     """Equal for values that JSON Schema calls equal: 1 is 1.0, but is not true."""
     if isinstance(value, dict):
@@ -120,7 +124,7 @@ class Document:
         return node
 
     def _value(self, node: dict[str, Any], keyword: str, value: Any, base: str) -> Any:
-        form, path = _KEYWORDS[keyword][0], f"{self._paths[id(node)]}/{keyword}"
+        form, path = form_of(keyword), f"{self._paths[id(node)]}/{keyword}"
         match form, value:
             case "a schema", _:
                 return self._schema(value, base, path)
@@ -132,6 +136,8 @@ class Document:
                 return {name: self._schema(item, base, f"{path}/{name}") for name, item in value.items()}
             case "a count", int() | float() if value >= 0 and value % 1 == 0 and type(value) is not bool:
                 return int(value)
+            case "a number", int() | float() if keyword == "multipleOf" and not value > 0:
+                form = "a number above zero"
             case "a number", int() | float() if type(value) is not bool and value - value == 0:
                 return value
             case "a list of strings", list() if all(isinstance(item, str) for item in value):

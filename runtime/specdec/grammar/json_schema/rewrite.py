@@ -1,10 +1,10 @@
-"""Says a schema in the keywords that llguidance has. No value that the schema forbids meets the result."""
+"""Says a schema in the keywords that llguidance has, and leaves two marks for scan.py."""
 
 from collections.abc import Iterable, Iterator
 from itertools import combinations, pairwise
 from typing import Any
 
-from specdec.grammar.json_schema import patterns
+from specdec.grammar.json_schema import numbers, patterns
 from specdec.grammar.json_schema.document import (
     BOUNDS,
     COUNTS,
@@ -17,13 +17,15 @@ from specdec.grammar.json_schema.document import (
 )
 from specdec.grammar.json_schema.evaluated import without_unevaluated
 from specdec.grammar.json_schema.facts import Facts
+from specdec.grammar.json_schema.regex_syntax import for_grammar
 
 UNIQUE = "x-uniqueItems"
-"""Marks an array for unique.py, which llguidance ignores. It lists the possible items, or is true."""
+"""Marks an array, and llguidance ignores it. It lists the possible items, or is true."""
+LONG = "x-longNumbers"
+"""Lists the spellings of numbers that the grammar can hold only to a range around each."""
 MAX_LISTED_ITEMS = 256
 CONTAINS_WITHIN = 16
 """The item that "contains" asks for comes among so many first ones."""
-LARGEST_BOUND = 10**18
 MAX_WORK = 1_000_000
 """Roughly characters written. "not", "if" and "oneOf" copy their parts, so nesting them multiplies."""
 
@@ -69,22 +71,27 @@ class Rewriter:
         self._spend(20)
         if isinstance(node, bool):
             return node
+        if (integers := numbers.few_long_integers(node)) is not None:
+            node = {"enum": integers}
         kept: dict[str, Any] = {}
         further: list[Schema] = []
         for keyword, value in node.items():
-            if keyword in _KEPT:
+            if keyword == "enum" and numbers.is_long(value):
+                further.append(self._with_long_numbers(value))
+            elif keyword in _KEPT:
                 self._spend(len(str(value)))
                 kept[keyword] = value
             elif keyword in BOUNDS:
-                is_upper = keyword.endswith("aximum")
-                kept[keyword] = min(value, LARGEST_BOUND) if is_upper else max(value, -LARGEST_BOUND)
+                further.append(self._bound(node, keyword, value))
             elif keyword in ("items", "additionalProperties"):
                 kept[keyword] = self._meets(value)
             elif keyword in ("allOf", "anyOf", "prefixItems"):
                 kept[keyword] = list(map(self._meets, value))
-            elif keyword in ("properties", "patternProperties"):
+            elif keyword == "properties":
                 self._spend(sum(map(len, value)))
                 kept[keyword] = {name: self._meets(schema) for name, schema in value.items()}
+            elif keyword == "patternProperties":
+                kept[keyword] = {self._pattern(name): self._meets(schema) for name, schema in value.items()}
             elif keyword == "$ref" and isinstance(value, dict):
                 if id(value) not in self._numbers:
                     self._numbers[id(value)] = len(self._targets)
@@ -100,6 +107,35 @@ class Rewriter:
                         raise self._document.refusal(node, keyword, f"is not supported: {error}") from None
         return _all([kept or True, *further])
 
+    def _pattern(self, pattern: str) -> str:
+        translated = for_grammar(pattern)
+        self._spend(len(translated))
+        return translated
+
+    def _bound(self, node: dict[str, Any], keyword: str, number: int | float) -> Schema:
+        held = _narrowed(node, **numbers.bound(keyword, number))
+        self._spend(len(str(held)))
+        return held
+
+    def _with_long_numbers(self, values: list[Any]) -> Schema:
+        self._spend(len(str(values)))
+        short = [value for value in values if not numbers.is_long(value)]
+        branches: list[Schema] = [{"enum": short}] if short else []
+        ranges: dict[str, dict[str, Any]] = {}  # neighbours share one
+        for value in filter(numbers.is_long, values):
+            if isinstance(value, list):
+                items = [{"enum": [item]} for item in value]
+                whole = {"type": ["array"], "prefixItems": items, "minItems": len(items), "items": False}
+                branches.append(self._meets(whole))
+            elif isinstance(value, dict):
+                fields = {"properties": {name: {"enum": [item]} for name, item in value.items()}}
+                whole = {"type": ["object"], **fields, "required": [*value], "additionalProperties": False}
+                branches.append(self._meets(whole))
+            else:
+                around = numbers.around(value)
+                ranges.setdefault(str(around), around | {LONG: []})[LONG].append(numbers.spelling(value))
+        return _any([*branches, *ranges.values()])
+
     def _translated(self, node: dict[str, Any], keyword: str) -> Schema:
         value = node[keyword]
         match keyword:
@@ -109,12 +145,18 @@ class Rewriter:
                 return self._fails(value)
             case "pattern":
                 self._spend(len(value))
-                return _all(_narrowed(node, pattern=part) for part in patterns.without_look_ahead(value))
+                parts = patterns.without_look_ahead(value)
+                if any(map(patterns.looks_around, parts)):
+                    raise Unsupported("a grammar has no look-around, word boundary or back-reference")
+                return _all(_narrowed(node, pattern=self._pattern(part)) for part in parts)
+            case "format" if value in patterns.BESIDE_BUILT_IN:
+                return _narrowed(node, format=value, pattern=patterns.BESIDE_BUILT_IN[value])
             case "format" if value in patterns.BUILT_IN_FORMATS:
                 return _narrowed(node, format=value)
             case "format" if value == "ipvanyaddress":
                 return _any(_narrowed(node, format=name) for name in ("ipv4", "ipv6"))
-            case "format":  # by the specification, one that is not known says nothing
+            case "format":  # any other is the validator's, or is not known and says nothing
+                self._spend(len(patterns.FORMATS.get(value, "")))
                 return _narrowed(node, pattern=patterns.FORMATS[value]) if value in patterns.FORMATS else True
             case "propertyNames":
                 return self._names(value)
@@ -176,7 +218,7 @@ class Rewriter:
                 raise Unsupported('names can be held to just one of "enum", "pattern" and a length')
             if not found:
                 return True
-            allowed = {"patternProperties": {found[0]: True}}
+            allowed = {"patternProperties": {self._pattern(found[0]): True}}
         self._spend(len(str(allowed)))
         return allowed | {"additionalProperties": False}
 
@@ -230,9 +272,9 @@ class Rewriter:
             yield from ({"type": kind} for kind in TYPES if kind not in value)
         elif keyword == "enum" and not any(isinstance(item, list | dict) for item in value):
             self._spend(sum(10 + len(str(item)) ** 2 for item in value))
-            yield from _all_values_but(value)
+            yield from map(self._meets, _all_values_but(value))
         elif keyword in BOUNDS:
-            yield {"type": "number", _OPPOSITE_BOUND[keyword]: value}
+            yield self._meets({"type": ["number"], _OPPOSITE_BOUND[keyword]: value})
         elif keyword in COUNTS:
             opposite, count = ("max", value - 1) if keyword.startswith("min") else ("min", value + 1)
             yield count >= 0 and {"type": COUNTS[keyword], opposite + keyword[3:]: count}
@@ -300,14 +342,14 @@ def _all_values_but(values: list[Any]) -> Iterator[Schema]:
     for kind in TYPES:
         listed = [value for value in values if type_of(value) == kind]
         if not listed:
-            yield {"type": kind}
+            yield {"type": [kind]}
         elif kind == "boolean":
-            yield from ({"const": value} for value in (False, True) if value not in listed)
+            yield from ({"enum": [value]} for value in (False, True) if value not in listed)
         elif kind == "string":
-            yield {"type": kind, "pattern": patterns.all_but(listed)}
+            yield {"type": [kind], "pattern": patterns.all_but(listed)}
         elif kind == "number":
             for low, high in pairwise([None, *sorted(set(listed)), None]):
-                bounds = {"type": kind, "exclusiveMinimum": low, "exclusiveMaximum": high}
+                bounds = {"type": [kind], "exclusiveMinimum": low, "exclusiveMaximum": high}
                 yield {keyword: bound for keyword, bound in bounds.items() if bound is not None}
 
 
