@@ -1,7 +1,14 @@
 """Whether a schema costs the answer: the same extraction prompts, greedy, with and without `json_schema`.
 
 An answer without a schema is read leniently: its first JSON object counts, whatever stands around it.
-The mode "compact" is the same schema with no white space allowed.
+
+\b
+free         no schema
+schema       a schema with no descriptions, which the model is not shown
+compact      the same, with no white space allowed
+shown        the same, with one description at its top, so that the model is shown it
+described    the fields are named f1, f2, ..., and only their descriptions say what they hold
+undescribed  the same without the descriptions
 """
 
 import json
@@ -34,11 +41,7 @@ CASES: tuple[tuple[str, dict[str, Any]], ...] = (
     ("Ken sold 250 tickets and refunded 12.", {"sold": 250, "refunded": 12}),
     ("Invoice A-93 for 640 euros is not paid.", {"invoice": "A-93", "amount": 640, "paid": False}),
 )
-MODES: dict[str, dict[str, Any] | None] = {
-    "free": None,
-    "schema": {},
-    "compact": {"x-guidance": {"whitespace_flexible": False}},
-}
+MODES = ("free", "schema", "compact", "shown", "described", "undescribed")
 TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 
 
@@ -49,6 +52,23 @@ def schema_of(value: Any) -> dict[str, Any]:
     if isinstance(value, list):
         return {"type": "array", "items": schema_of(value[0])}
     return {"type": TYPES[type(value)]}
+
+
+def task(mode: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any] | None, dict[str, Any]]:
+    """What the prompt asks for, the schema, and the right answer."""
+    if mode in ("described", "undescribed"):
+        expected = {f"f{number}": value for number, value in enumerate(fields.values(), 1)}
+        schema = schema_of(expected)
+        if mode == "described":
+            for field, name in zip(schema["properties"].values(), fields, strict=True):
+                field["description"] = name.replace("_", " ")
+        return "the fields", schema, expected
+    schemas = {
+        "schema": schema_of(fields),
+        "compact": schema_of(fields) | {"x-guidance": {"whitespace_flexible": False}},
+        "shown": {"description": "Facts from the text."} | schema_of(fields),
+    }
+    return ", ".join(fields), schemas.get(mode), fields
 
 
 def right_fields(answer: str, expected: dict[str, Any]) -> int:
@@ -62,25 +82,26 @@ def right_fields(answer: str, expected: dict[str, Any]) -> int:
 
 @click.command(help=__doc__)
 @click.argument("bundle")
-@click.option("--mode", "modes", type=click.Choice(list(MODES)), multiple=True, help="Default: all.")
+@click.option("--mode", "modes", type=click.Choice(MODES), multiple=True, help="Default: all.")
 @click.option("--speculate", default="auto", show_default=True)
 @click.option("--threads", type=int)
 def main(bundle: str, modes: tuple[str, ...], speculate: str, threads: int | None) -> None:
     totals = {mode: [0, 0, 0, 0] for mode in modes or MODES}
     with Engine.load(bundle, threads=threads) as engine:
-        for text, expected in CASES:
-            prompt = f"Extract {', '.join(expected)} as a JSON object. Reply with JSON only.\n\n{text}"
+        for text, facts in CASES:
             for mode, total in totals.items():
+                wanted, schema, expected = task(mode, facts)
+                prompt = f"Extract {wanted} as a JSON object. Reply with JSON only.\n\n{text}"
                 result = engine.generate(
                     [{"role": "user", "content": prompt}],
-                    json_schema=None if (style := MODES[mode]) is None else schema_of(expected) | style,
+                    json_schema=schema,
                     max_tokens=80,
                     temperature=0,
                     speculate=speculate,
                     cache_key=mode,  # or lookup would copy the other mode's answer
                 )
                 right = right_fields(result.text, expected)
-                click.echo(f"{mode:6} {right}/{len(expected)} {result.text!r}", err=True)
+                click.echo(f"{mode:11} {right}/{len(expected)} {result.text!r}", err=True)
                 figures = right == len(expected), right, len(result.token_ids), result.stats.rounds
                 total[:] = map(sum, zip(total, figures, strict=True))
     fields = sum(len(expected) for _, expected in CASES)

@@ -13,6 +13,13 @@ class ContextOverflow(InvalidRequest):
     """The prompt leaves no room to generate."""
 
 
+class InvalidAnswer(SpecdecError):
+    """The model finished an answer or a tool call that does not meet its schema."""
+
+    text: str = ""
+    """All that the model wrote."""
+
+
 class Overloaded(SpecdecError):
     """The queue or the cache's memory budget is full."""
 

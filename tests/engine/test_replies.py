@@ -172,6 +172,18 @@ def test_a_strict_tool_takes_the_keywords_that_json_schema_takes(plan, name):
         assert read == (("", "", calls) if arguments is good else None)
 
 
+@pytest.mark.parametrize("name", SIGNS)
+def test_a_strict_tool_lists_long_integers_exactly(plan, name):
+    long = 1234567890123456789
+    ids = {"type": "array", "items": {"anyOf": [{"$ref": "#/properties/id"}, {"type": "null"}]}}
+    offered = strict_tool(id={"type": "integer", "enum": [long, 2**64 - 1]}, more=ids)
+    good = {"id": 2**64 - 1, "more": [long]}
+    for arguments in (good, good | {"id": 2**64}, good | {"more": [long + 1]}):
+        calls = [("tide", arguments)]
+        read = follow(plan(name, tools=offered), written(name, calls)[0])
+        assert read == (("", "", calls) if arguments is good else None)
+
+
 @pytest.mark.parametrize(
     ("schema", "keyword"),
     [
@@ -230,10 +242,15 @@ def test_a_strict_call_may_stray_from_the_templates_marker(plan, marker):
         assert follow(plan("list", tools=tools(True)), text) == expected
 
 
-def test_a_demanded_tool_that_is_not_strict_may_have_any_schema(plan, caplog):
-    odd = [{"name": "tide", "parameters": {"properties": {"port": {"pattern": "(?=a)"}}}}]
-    assert follow(plan("hermes", tools=odd, tool_choice="required"), written("hermes", CALLS[:1])[0])
-    assert "Only the strict tools" in caplog.text
+@pytest.mark.parametrize("name", SIGNS)
+def test_a_demanded_tool_is_held_to_all_that_a_grammar_can_hold(plan, name):
+    properties = {"days": {"maximum": 9}, "tags": {"uniqueItems": True, "items": {"pattern": r"(a)\1"}}}
+    options = {"tools": [{"name": "tide", "parameters": {"properties": properties}}], "tool_choice": "tide"}
+    for days in (9, 10):
+        calls = [("tide", {"days": days, "tags": [1]})]
+        assert follow(plan(name, **options), written(name, calls)[0]) == (
+            ("", "", calls) if days == 9 else None
+        )
 
 
 def test_a_call_that_sets_no_grammar_off_is_no_strict_call(plan):

@@ -1,6 +1,7 @@
 """From a request's options to its reply's shape: the grammar that holds it, and the parser that reads it."""
 
-import logging
+import contextlib
+import json
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
@@ -11,13 +12,14 @@ from specdec.chat.parsers.parser import Layout, Parser
 from specdec.chat.parsers.reply import Reply
 from specdec.chat.parsers.tools import Tool, read_tools
 from specdec.chat.templates import ChatPrompt
+from specdec.core.sequence import Event
+from specdec.engine.answers import AnswerCheck, schema_name
 from specdec.errors import InvalidRequest
-from specdec.grammar.compiler import Grammars
+from specdec.grammar.compiler import Grammars, schema_text
 from specdec.grammar.constraints import Either, Free, Rule, Switch, Vocabulary
 from specdec.grammar.json_schema import name_keyword, prepare_schema
+from specdec.grammar.json_schema.rewrite import LONG
 from specdec.options import Options
-
-log = logging.getLogger(__name__)
 
 EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 """Tokens of reasoning, for a model whose template knows no levels. Higher efforts have no limit."""
@@ -38,6 +40,18 @@ class ReplyPlanner:
         answer = partial(self._answer_rule, layout, options, tools)
         rule = self._after_reasoning(layout, answer, _budget(chat, options), _is_dictated(options))
         return rule, Parser(layout, Reply(tools, options.parallel_tool_calls, options.tool_choice != "auto"))
+
+    def checked(self, options: Options, listener: Callable[[Event], None]) -> Callable[[Event], None]:
+        """The listener, behind a check of the finished answer and calls if they have schemas to meet."""
+        is_demanded = options.tool_choice not in ("auto", "none")
+        tools = [tool for tool in _tools_on_offer(options).values() if tool.strict or is_demanded]
+        schemas = {schema_name(tool.name): tool.parameters.node for tool in tools}
+        if options.json_schema is not None:
+            schemas[schema_name(None)] = json.loads(schema_text(options.json_schema))
+        if not schemas:
+            return listener
+        validator = self._grammars.validator(schemas, options.cache_key)
+        return AnswerCheck(validator, frozenset(schemas), is_demanded, listener)
 
     def _after_reasoning(
         self, layout: Layout, answer: Callable[[], Rule | None], budget: int | None, dictated: bool
@@ -79,32 +93,37 @@ class ReplyPlanner:
         if not _has_grammar(options):
             return None
         return self._grammars.compile(
-            json_schema=options.json_schema, regex=options.regex, grammar=options.grammar
+            json_schema=options.json_schema,
+            regex=options.regex,
+            grammar=options.grammar,
+            caller=options.cache_key,
         )
 
     def _calls_rule(self, form: CallForm, options: Options, tools: dict[str, Tool], opener: str) -> Rule:
-        """One call or several, after `opener`. A demanded call follows its schema, if a grammar can."""
-        parallel = options.parallel_tool_calls and options.tool_choice in ("auto", "required")
-        with_text = options.tool_choice == "auto" and not _has_grammar(options)
-        compile_ = partial(self._compile_calls, form, tools.values(), opener, parallel, with_text)
+        """One call or several, after `opener`.
+
+        A demanded call that is not strict is held as far as a grammar can. `checked` sees to the rest.
+        """
+        compile_ = partial(self._compile_calls, form, options, tools.values(), opener)
         if options.tool_choice != "auto" and not all(tool.strict for tool in tools.values()):
-            try:
-                return compile_(lambda tool: True)
-            except InvalidRequest as error:
-                log.warning("%s Only the strict tools of this request are held to theirs.", error)
-        return compile_(lambda tool: tool.strict)
+            for lenient in (False, True):
+                with contextlib.suppress(InvalidRequest):
+                    return compile_(lambda tool: True, lenient)
+        return compile_(lambda tool: tool.strict, False)
 
     def _compile_calls(
         self,
         form: CallForm,
+        options: Options,
         tools: Iterable[Tool],
         opener: str,
-        parallel: bool,
-        with_text: bool,
         held: Callable[[Tool], bool],
+        lenient: bool,
     ) -> Rule:
+        parallel = options.parallel_tool_calls and options.tool_choice in ("auto", "required")
+        with_text = options.tool_choice == "auto" and not _has_grammar(options)
         added_tokens = self._vocabulary.speller.tokenizer.added_ids
-        lark = Lark(added_tokens, held, partial(prepare_schema, name="a schema"))
+        lark = Lark(added_tokens, held, partial(prepare_schema, lenient=lenient, name="a schema"), LONG)
         try:
             calls = (form.calls_and_text_rule if with_text else form.calls_rule)(
                 lark, lark.any_of([form.call_rule(lark, tool) for tool in tools]), parallel
@@ -112,7 +131,8 @@ class ReplyPlanner:
         except (InvalidRequest, RecursionError, TypeError, ValueError) as error:
             raise InvalidRequest(f"{_NOT_HELD}: {error}") from error
         try:
-            return self._grammars.compile(grammar=lark.source(f"{lark.markup(opener)} {calls} {SPACE}"))
+            source = lark.source(f"{lark.markup(opener)} {calls} {SPACE}")
+            return self._grammars.compile(grammar=source, caller=options.cache_key)
         except InvalidRequest as error:
             raise InvalidRequest(f"{_NOT_HELD}: {name_keyword(str(error))}") from error
 

@@ -11,6 +11,7 @@ import numpy as np
 from specdec.bundle import Manifest
 from specdec.chat.templates import ChatPrompt
 from specdec.core.sequence import Event, Sequence
+from specdec.engine.instructions import with_schema
 from specdec.engine.parts import with_parts
 from specdec.engine.replies import ReplyPlanner
 from specdec.errors import ContextOverflow, InvalidRequest
@@ -97,6 +98,7 @@ class RequestValidator:
             if bounded:
                 self._check_characters(len(items))
             return Tokenized(self._tokenizer.encode(items))
+        items = with_schema(items, options)
         arguments = dict(options.template_args or {})
         if options.continue_final_message:
             arguments["continue_final_message"] = True
@@ -126,7 +128,7 @@ class RequestValidator:
         grammar, parser = self._replies.plan(prompt.chat, options)
         sampler = Sampler(options, ids, self._vocab_size, grammar, end_tokens=self._end_tokens)
         text = TextStream(self._tokenizer, ids, options.stop, parser)
-        listener = partial(with_parts, parser, text, listener)
+        listener = partial(with_parts, parser, text, self._replies.checked(options, listener))
         boundaries = (
             self._tokenizer.message_boundaries(prompt.chat, ids) if options.anonymous and prompt.chat else []
         )

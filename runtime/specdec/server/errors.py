@@ -8,7 +8,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Scope
 
 from specdec.chat.messages import InvalidMessage, UnsupportedContent
-from specdec.errors import ContextOverflow, InvalidRequest, Overloaded, SpecdecError
+from specdec.errors import ContextOverflow, InvalidAnswer, InvalidRequest, Overloaded, SpecdecError
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ _ENGINE_ERRORS: tuple[tuple[type[SpecdecError], int, str | None], ...] = (
     (ContextOverflow, 400, "context_length_exceeded"),
     (UnsupportedContent, 400, "unsupported_parameter"),
     (InvalidRequest, 400, None),
+    (InvalidAnswer, 422, "invalid_answer"),  # no 5xx, which clients repeat unasked
     (Overloaded, 429, "rate_limit_exceeded"),
 )
 

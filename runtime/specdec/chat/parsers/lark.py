@@ -14,6 +14,7 @@ SPACE = "SPACE?"
 MAX_SCHEMA_WORK = 2_000_000
 """Characters of schemas read and written. An argument with a "$ref" brings its tool's whole schema along."""
 
+_MAX_SPELLED_DEPTH = 8
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
 
 
@@ -25,14 +26,17 @@ class Lark:
         added_tokens: Mapping[str, int],
         held: Callable[[Tool], bool],
         prepare_schema: Callable[[Any], Mapping[str, object]],
+        long_number_mark: str,
     ) -> None:
         """`held` says whether a tool's arguments must follow its schema.
 
-        `prepare_schema` rewrites a JSON schema in the keywords that llguidance has.
+        `prepare_schema` rewrites a JSON schema in the keywords that llguidance has. It leaves
+        `long_number_mark` at a listed number that llguidance would not write exactly.
         """
         self._added = added_tokens
         self._held = held
         self._prepare_schema = prepare_schema
+        self._long_number_mark = long_number_mark
         self._lines = [r"SPACE: / {1,2}|\n{1,2} {0,16}/"]
         self._names: dict[tuple[str, str], str] = {}
         self._work = 0
@@ -65,10 +69,39 @@ class Lark:
         """The schema that the tool's arguments are held to."""
         return tool.parameters if self._held(tool) else Schema({"type": "object"})
 
-    def json(self, schema: Schema) -> str:
+    def json(self, schema: Schema, depth: int = 0) -> str:
         alone = schema.standing_alone()
         self._counted(alone)
-        return self.rule(f"%json {self._counted(self._prepare_schema(alone))}")
+        prepared = self._counted(self._prepare_schema(alone))
+        is_inexact = self._long_number_mark in prepared and depth < _MAX_SPELLED_DEPTH
+        return self.rule((is_inexact and self._spelled_out(schema, depth + 1)) or f"%json {prepared}")
+
+    def _spelled_out(self, schema: Schema, depth: int) -> str | None:
+        """One level of a plain schema in Lark itself, so that its listed values become literal text."""
+
+        def member(key: str, value: Schema) -> str:
+            name = literal(key) if key.startswith('"') else f'"\\"" {key} "\\""'  # a literal, or a regex
+            return f'{name} ":" {SPACE} {self.json(value, depth)}'
+
+        keywords, comma = schema.keywords, f'"," {SPACE}'
+        if keywords - {"type"} in ({"enum"}, {"const"}):
+            values = schema.get("enum", list) if "enum" in keywords else [schema.node["const"]]
+            return " | ".join(literal(json.dumps(value, ensure_ascii=False)) for value in values)
+        if keywords == {"$ref"} and (target := schema.resolve(schema.get("$ref", str))).node:
+            return self.json(target, depth)
+        if keywords == {"anyOf"}:
+            return " | ".join(
+                self.json(Schema(part, schema.root), depth) for part in schema.get("anyOf", list)
+            )
+        if keywords == {"type", "items"} and schema.get("type", str) == "array" and schema.item().node:
+            item = self.json(schema.item(), depth)
+            return f'"[" {SPACE} ({item} ({comma} {item})* {SPACE})? "]"'
+        # `members` leaves no room for further properties beside listed ones.
+        if is_plain_object(schema) and not (
+            schema.get("properties", dict) and schema.node.get("additionalProperties")
+        ):
+            return f'"{{" {SPACE} {self.members(schema, member, comma, sort=False)} {SPACE} "}}"'
+        return None
 
     def _counted(self, schema: Mapping[str, object]) -> str:
         text = json.dumps(schema)
