@@ -17,7 +17,7 @@ from specdec.engine import Engine
 from specdec.engine.loading import Models
 
 TEMPLATE = (
-    "{% if tools %}{# <tool_call></tool_call> #}{% endif %}"
+    "{% for t in tools or () %}{{ (t.function or t).name }} {# <tool_call></tool_call> #}{% endfor %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
