@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from specdec.errors import (
     BundleError,
     ContextOverflow,
+    InvalidAnswer,
     InvalidRequest,
     Overloaded,
     ProviderError,
@@ -24,6 +25,7 @@ __all__ = [
     "Chunk",
     "ContextOverflow",
     "Engine",
+    "InvalidAnswer",
     "InvalidRequest",
     "Overloaded",
     "Pin",

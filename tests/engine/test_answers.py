@@ -267,6 +267,24 @@ def test_the_server_ends_an_invalid_answer_with_an_error(engine, route):
     assert not any(end in events for end in ('"stop"', "end_turn", "response.completed"))
 
 
+@pytest.mark.parametrize(
+    ("route", "counter"), [("chat/completions", "/tokenize"), ("responses", "/v1/responses/input_tokens")]
+)
+def test_the_model_reads_a_formats_name_and_description(engine, route, counter):
+    client = TestClient(create_app(engine, ServerSettings("m")), base_url="http://localhost")
+    body = ROUTES[route](saying("1"), {"description": "Its own."})
+    (body["text"]["format"] if "text" in body else body["response_format"]["json_schema"])["description"] = (
+        "Cm."
+    )
+    expected = len(engine.tokenize(saying("1"), json_schema={"title": "n", "description": "Cm.\nIts own."}))
+    usage, counted = (
+        client.post(f"/v1/{route}", json=body).json()["usage"],
+        client.post(counter, json=body).json(),
+    )
+    assert usage.get("prompt_tokens", usage.get("input_tokens")) == expected
+    assert counted.get("count", counted.get("input_tokens")) == expected
+
+
 def prompt(engine, chat, **options):
     return engine.tokenizer.backend.decode(engine.tokenize(chat, **options), skip_special_tokens=False)
 

@@ -161,6 +161,7 @@ NAMED = {"properties": {"größe": INTEGER}}
 TEXTS = {
     "long integer": (INTEGER | {"enum": [LONG, 12]}, [LONG, 12], [LONG - 21, LONG + 1]),
     "longer integer": ({"items": {"enum": [2**64 - 1, -(10**30)]}}, [[2**64 - 1, -(10**30)]], [[2**64]]),
+    "long alone": ({"const": 2**64 - 1}, [2**64 - 1], [2**64, (2**64 - 1) // 10]),
     "long within": ({"const": {"a": [LONG]}}, [{"a": [LONG]}], [{"a": [LONG - 21]}, {"a": []}]),
     "long or any": ({"anyOf": [{"const": LONG}, INTEGER]}, [LONG, 5], ['"a"']),
     "long fraction": ({"items": {"const": 0.1 + 0.2}}, [[0.1 + 0.2]], [[0.3], "[0.30000000000000005]"]),

@@ -29,7 +29,7 @@ class Compiled(NamedTuple):
     """Stays at the grammar's start. Each request steps through a fork of it."""
     first_mask: tuple[bytes, bool]
     unique: tuple[dict[str, Any], Pieces] | None = None
-    """A prepared schema that has "uniqueItems", and what it takes to check them."""
+    """A prepared schema, and what it takes to hold its rules that no grammar can."""
 
 
 class Grammar:
@@ -147,13 +147,8 @@ class Grammar:
         mask[self._end_tokens] = may_end
         if not mask.any():
             raise InvalidRequest("The grammar allows no token of this model here. Loosen it.")
-        if self._unique is not None and not may_end:
+        if self._unique is not None:
             mask[self._unique.repeats(self._tokens, mask)] = False
-            if not mask.any():
-                raise InvalidRequest(
-                    'The model began to repeat an item of an array with "uniqueItems", and the schema leaves '
-                    "no other way to end it. Try again, or take that keyword out."
-                )
         mask.flags.writeable = False
         return mask
 

@@ -30,8 +30,18 @@ RECORD_KEEPING = (
 
 
 class NamedSchema(Fields):
-    ignored = ("name", "description", "strict")  # strict or not, the schema is enforced
+    ignored = ("strict",)  # strict or not, the schema is enforced
+    name: str | None = None
+    description: str | None = None
     definition: Annotated[Json, Field(alias="schema")]
+
+    def labelled(self) -> Json:
+        """The schema, with the format's name and description before its own, for the model to read."""
+        labels = {}
+        for keyword, label in (("title", self.name), ("description", self.description)):
+            if label and label != (own := self.definition.get(keyword)):
+                labels[keyword] = f"{label}\n{own}" if own and isinstance(own, str) else label
+        return labels | self.definition | labels  # they come first, and win
 
 
 class ResponseFormat(Fields):
@@ -43,7 +53,7 @@ class ResponseFormat(Fields):
             message = 'In response_format, json_schema and type "json_schema" go together.'
             raise invalid("response_format", message)
         if self.json_schema is not None:
-            return self.json_schema.definition
+            return self.json_schema.labelled()
         return {"type": "object"} if self.type == "json_object" else None
 
 

@@ -13,7 +13,7 @@ from specdec.results import Result
 from specdec.server.errors import ApiError, unsupported
 from specdec.server.protocols import tools
 from specdec.server.protocols.blocks import Block, Blocks, Chat, Step
-from specdec.server.protocols.choices import RECORD_KEEPING
+from specdec.server.protocols.choices import RECORD_KEEPING, NamedSchema
 from specdec.server.protocols.fields import Body, Fields, Items, Json, ToolName, Tools, string_is_part
 from specdec.server.protocols.strictness import largest_strict_set
 from specdec.server.protocols.translator import Translator
@@ -101,11 +101,9 @@ class PlainFormat(Fields):
     type: Literal["text", "json_object"]
 
 
-class SchemaFormat(Fields):
-    ignored = ("description", "strict")  # strict or not, the schema is enforced
+class SchemaFormat(NamedSchema):
     type: Literal["json_schema"]
     name: str = "response"
-    definition: Annotated[Json, Field(alias="schema")]
 
 
 class TextOptions(Fields):
@@ -114,7 +112,7 @@ class TextOptions(Fields):
 
     def definition(self) -> Json | None:
         if isinstance(self.format, SchemaFormat):
-            return self.format.definition
+            return self.format.labelled()
         return {"type": "object"} if self.format.type == "json_object" else None
 
 
