@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from specdec.engine.offload import in_thread
+from specdec.options import RequestOptions
 from specdec.server.body import parse_object
 from specdec.server.body_budget import HeldBody
 from specdec.server.callers import API_KEY, caller_options
@@ -59,6 +60,11 @@ class Responder(ABC):
         if answer.done():
             answer.result()
 
+    def _parse(self, body: HeldBody, scope: Scope) -> tuple[Json, RequestOptions]:
+        """The body's fields, and the options that say whose request it is."""
+        fields = parse_object(body.data)
+        return fields, caller_options(fields, scope[API_KEY], self.service.settings.single_user)
+
     @abstractmethod
     async def _answer(self, body: HeldBody, scope: Scope, send: Send) -> None: ...
 
@@ -73,7 +79,9 @@ class GenerationResponder(Responder):
             async with service.until_shutdown():
                 turn = running.enter_context(await body.wait_for_turn())
                 # Megabytes of JSON take long enough to stall other clients' streams.
-                translator = await in_thread(body.threads, lambda: self._translate(body, scope[API_KEY]))
+                translator = await in_thread(
+                    body.threads, lambda: self.protocol(service, *self._parse(body, scope))
+                )
             generation = await running.enter_async_context(service.run(translator.request))
             turn.close()
             if translator.request.stream:
@@ -81,18 +89,12 @@ class GenerationResponder(Responder):
             reply = await translator.whole(generation)
         await _send_json(await encode(reply), send)
 
-    def _translate(self, body: HeldBody, api_key: str | None) -> Translator:
-        fields = parse_object(body.data)
-        translator = self.protocol(self.service, fields)
-        translator.request.options.update(caller_options(fields, api_key, self.service.settings.single_user))
-        return translator
-
 
 @dataclass
 class TokensResponder(Responder):
     """For the routes that need the tokenizer alone."""
 
-    reply: Callable[[Service, Json], Json]
+    reply: Callable[[Service, Json, RequestOptions], Json]
 
     async def _answer(self, body: HeldBody, scope: Scope, send: Send) -> None:
         service = self.service
@@ -100,7 +102,7 @@ class TokensResponder(Responder):
         async with service.until_shutdown():
             with await body.wait_for_turn():
                 pieces = await encode(
-                    await in_thread(threads, lambda: self.reply(service, parse_object(body.data)))
+                    await in_thread(threads, lambda: self.reply(service, *self._parse(body, scope)))
                 )
         await _send_json(pieces, send)
 

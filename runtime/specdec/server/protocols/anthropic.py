@@ -263,6 +263,6 @@ def _usage(result: Result) -> Json:
     }
 
 
-def count_tokens(service: Service, fields: Json) -> Json:
+def count_tokens(service: Service, fields: Json, caller: RequestOptions) -> Json:
     """/v1/messages/count_tokens"""
-    return {"input_tokens": len(service.tokenize(Messages(service, fields).request))}
+    return {"input_tokens": len(service.tokenize(Messages(service, fields, caller).request))}

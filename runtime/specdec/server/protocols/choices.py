@@ -161,8 +161,8 @@ class ChoicesTranslator(Translator):
     chunk_object: ClassVar[str]
     _body: ChoicesBody
 
-    def __init__(self, service: Service, fields: Json) -> None:
-        super().__init__(service, fields)
+    def __init__(self, service: Service, fields: Json, caller: RequestOptions) -> None:
+        super().__init__(service, fields, caller)
         ignore_eos = self._body.shared_options()["ignore_eos"]
         self._unlisted = () if ignore_eos else self._engine.manifest.end_tokens
         self._completion_tokens = self._reasoning_tokens = 0

@@ -199,7 +199,7 @@ class Responses(Translator):
         options = body.options()
         options["max_tokens"], options["json_schema"] = body.max_output_tokens, body.text.definition()
         options["reasoning_effort"] = body.reasoning.effort
-        body = self._body = self._with_strict_settled(body, options)
+        body = self._body = self._with_strict_settled(body, options | self._caller)
         # Here, off the event loop, since the tools can be large.
         self._repeated = body.model_dump(include=_REPEATED, by_alias=True)
         return GenerationRequest(body.model, [body.messages()], options | body.tool_options(), body.stream)
@@ -325,7 +325,7 @@ def _part(block: Block) -> Json:
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
 
 
-def count_input_tokens(service: Service, fields: Json) -> Json:
+def count_input_tokens(service: Service, fields: Json, caller: RequestOptions) -> Json:
     """/v1/responses/input_tokens"""
-    count = len(service.tokenize(Responses(service, fields).request))
+    count = len(service.tokenize(Responses(service, fields, caller).request))
     return {"object": "response.input_tokens", "input_tokens": count}

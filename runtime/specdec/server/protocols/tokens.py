@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from specdec.options import RequestOptions
 from specdec.server.errors import invalid
 from specdec.server.protocols.chat import ChatCompletions
 from specdec.server.protocols.choices import spell
@@ -34,13 +35,13 @@ def tokenizer_info(tokenizer: Tokenizer) -> Json:
     return {name: None if id_ is None else spell(tokenizer.token_bytes(id_)) for name, id_ in ids.items()}
 
 
-def tokenize(service: Service, fields: Json) -> Json:
+def tokenize(service: Service, fields: Json, caller: RequestOptions) -> Json:
     tokenizer, is_chat = service.engine.tokenizer, fields.get("messages") is not None
     spelling = {"return_token_strs": fields.pop("return_token_strs", None)}
     body = TokenizeBody.parse(spelling if is_chat else fields | spelling)
     service.check_model(body.model)
     if is_chat:
-        ids = service.tokenize(ChatCompletions(service, fields).request)
+        ids = service.tokenize(ChatCompletions(service, fields, caller).request)
     elif body.prompt is not None and body.content is None:
         ids = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
     elif body.content is not None and body.prompt is None:
@@ -56,7 +57,7 @@ def tokenize(service: Service, fields: Json) -> Json:
     }
 
 
-def detokenize(service: Service, fields: Json) -> Json:
+def detokenize(service: Service, fields: Json, caller: RequestOptions) -> Json:
     body, engine = DetokenizeBody.parse(fields), service.engine
     service.check_model(body.model)
     size = max(engine.tokenizer.vocab_size, engine.manifest.target.vocab_size)

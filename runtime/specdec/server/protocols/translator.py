@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from typing import ClassVar
 
+from specdec.options import RequestOptions
 from specdec.server.errors import ApiError
 from specdec.server.protocols.fields import Json
 from specdec.server.request import GenerationRequest
@@ -17,10 +18,13 @@ class Translator(ABC):
     named_events: ClassVar[bool]
     """Events are sent under the name of their `type`. Otherwise they have none, and [DONE] ends them."""
 
-    def __init__(self, service: Service, fields: Json) -> None:
+    def __init__(self, service: Service, fields: Json, caller: RequestOptions) -> None:
+        """`caller` has the options that say whose request it is."""
         self._engine, self._model = service.engine, service.model_name
         self._created = int(time.time())
+        self._caller = caller
         self.request = self._read(fields)
+        self.request.options.update(self._caller)
 
     @abstractmethod
     def _read(self, fields: Json) -> GenerationRequest: ...
