@@ -26,6 +26,11 @@ LONG = 1234567890123456789
 LENIENT = {"x-guidance": {"lenient": True}}
 ODD = {"type": "integer", "not": {"multipleOf": 2}} | LENIENT
 """No grammar can hold it."""
+LISTING = [
+    {"name": "f", "parameters": {"type": "object", "properties": {"a": {"type": "array"}}}, "strict": True}
+]
+NO_LIST = r'{"\u0061": 1}'
+"""A call's grammar takes this for another property than `a`."""
 
 
 @pytest.fixture(scope="module")
@@ -138,14 +143,14 @@ def test_an_answer_that_is_cut_short_is_an_error_only_if_it_says_stop(engine):
     with pytest.raises(InvalidAnswer, match="stop string"):
         engine.generate(saying("[1, 2]"), stop="2", **options)
     with pytest.raises(InvalidAnswer, match="without the call"):
-        engine.generate(calling("{}"), tools=[{"name": "f"}], tool_choice="f", stop='"name"')
+        engine.generate(calling("{}"), tools=[{"name": "f"}], tool_choice="f", stop="<tool_call>")
 
 
 @pytest.mark.parametrize(
     ("parameters", "options", "bad", "fault"),
     [
         ({"properties": {"a": {"type": "array"}}}, {}, r'{"\u0061": 1}', "array"),
-        ({}, {}, '{"b": 1, "b": 2}', "'b' comes twice"),
+        ({}, {}, '{"b": 1, "b": 2}', "repeats a name"),
         (
             {"properties": {"b": {"const": LONG}}, "additionalProperties": True},
             {},
@@ -178,11 +183,21 @@ def test_strict_and_demanded_calls_are_checked(engine, parameters, options, bad,
 
 
 def test_a_whole_call_is_checked_though_a_later_one_is_cut(engine):
-    options = {"tools": [{"name": "f", "parameters": {"type": "object"}, "strict": True}], "max_tokens": 120}
-    endless = json.dumps({"a": "b" * 200})
-    assert engine.generate(calling('{"a": 1}', endless), **options).finish_reason == "length"
-    with pytest.raises(InvalidAnswer, match="twice"):
-        engine.generate(calling('{"a": 1, "a": 2}', endless), **options)
+    options = {"tools": LISTING, "max_tokens": 120}
+    endless = json.dumps({"b": "b" * 200})
+    assert engine.generate(calling('{"a": []}', endless), **options).finish_reason == "length"
+    with pytest.raises(InvalidAnswer, match="array"):
+        engine.generate(calling(NO_LIST, endless), **options)
+
+
+@pytest.mark.parametrize("draft_tokens", [0, 31])
+def test_a_stream_never_holds_the_whole_of_an_invalid_call(engine, draft_tokens):
+    chat, deltas = calling('{"a": []}', NO_LIST, '{"c": 1}'), []
+    with pytest.raises(InvalidAnswer, match="array"):
+        for chunk in engine.stream(chat, tools=LISTING, draft_tokens=draft_tokens):
+            deltas += chunk.tool_calls
+    assert [delta.index for delta in deltas if delta.status == "finished"] == [0]
+    assert "}" not in "".join(delta.arguments for delta in deltas if delta.index)
 
 
 def test_a_call_that_is_neither_strict_nor_demanded_is_left_alone(engine):

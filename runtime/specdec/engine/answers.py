@@ -1,12 +1,13 @@
-"""The last check of an answer: one that breaks its schema ends in an error, and never in a result."""
+"""The last check of an answer or a call. One that breaks its schema is never finished, but fails."""
 
+import queue
 import threading
 from collections.abc import Callable, Collection
 
 from specdec.core.sequence import Event, for_caller
 from specdec.errors import InvalidAnswer
 from specdec.grammar.validator import Validator
-from specdec.results import Chunk, Result
+from specdec.results import Chunk, Result, ToolCall
 
 _CURE = "Try again, describe the rule in the prompt, or simplify the schema."
 
@@ -17,10 +18,13 @@ def schema_name(tool: str | None) -> str:
 
 
 class AnswerCheck:
-    """A listener that passes chunks on at once, and the result once it has been validated.
+    """A listener that holds back the end of each call, and the result, until that has been validated.
 
-    The engine's thread calls it, and must not wait for a validator. So each check has a thread of its own,
-    which owes nothing to the engine and finishes even if that is closed.
+    A client may run a call as soon as its arguments are whole. Their last brace comes in the chunk that
+    finishes the call, so holding that chunk is enough.
+
+    The engine's thread calls this, and must not wait for a validator. So from the first check on, events pass
+    through a thread of their own, which owes nothing to the engine and finishes even if that is closed.
     """
 
     def __init__(
@@ -31,51 +35,86 @@ class AnswerCheck:
         listener: Callable[[Event], None],
     ) -> None:
         self._validator: Validator | None = validator
+        """None once the listener has had its last event."""
         self._names, self._needs_call, self._listener = names, needs_call, listener
+        self._backlog: queue.SimpleQueue[Event] | None = None
+        self._text: list[str] = []
+        self._call_name = ""
+        self._arguments: list[str] = []
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, Chunk):
-            return self._listener(event)
-        validator = self._validator
-        self._validator = None  # a stream that is kept must not keep a process
-        if not (
-            validator and isinstance(event, Result) and (event.finish_reason == "stop" or event.tool_calls)
-        ):
-            return self._listener(event)
-        thread = threading.Thread(
-            target=self._conclude, args=(validator, event), name="specdec-check", daemon=True
-        )
+        if self._backlog is None and _may_need_check(event):
+            self._start_thread()
+        if self._validator is None:  # a call has failed, and the request has yet to be cancelled
+            return
+        if self._backlog is None:
+            self._pass_on(event)
+        else:
+            self._backlog.put(event)
+
+    def _start_thread(self) -> None:
+        backlog: queue.SimpleQueue[Event] = queue.SimpleQueue()
+
+        def work() -> None:
+            while self._validator is not None:
+                self._pass_on(backlog.get())
+
         try:
-            thread.start()
+            threading.Thread(target=work, name="specdec-check", daemon=True).start()
         except RuntimeError:  # Python is exiting, or the system has no more threads to give
-            self._conclude(validator, event)
+            return
+        self._backlog = backlog
 
-    def _conclude(self, validator: Validator, result: Result) -> None:
-        outcome: Event = result
+    def _pass_on(self, event: Event) -> None:
         try:
-            if message := self._fault(validator, result):
-                outcome = InvalidAnswer(message)
-                outcome.text = result.text
-        except Exception as error:  # whatever it is, the caller is waiting
-            outcome = for_caller(error)
-        self._listener(outcome)
+            if message := self._fault(event):
+                event = InvalidAnswer(message)
+                event.text = "".join(self._text)
+        except BaseException as error:  # whatever it is, the caller is waiting
+            event = for_caller(error)
+        if not isinstance(event, Chunk):
+            self._validator = None  # a stream that is kept must not keep a process
+        self._listener(event)
 
-    def _fault(self, validator: Validator, result: Result) -> str | None:
-        is_finished = result.finish_reason == "stop"
-        for call in result.tool_calls:
-            name = schema_name(call.name)
-            if name in self._names and (fault := validator.fault(name, call.arguments, not is_finished)):
-                return (
-                    f"The model's call of {call.name!r:.80} does not meet its schema: {fault}. {_cure(fault)}"
-                )
-        if result.tool_calls:
+    def _fault(self, event: Event) -> str | None:
+        assert self._validator is not None
+        if isinstance(event, Chunk):
+            self._text.append(event.text)
+            for call in self._finished_calls(event):
+                name = schema_name(call.name)
+                if name in self._names and (fault := self._validator.fault(name, call.arguments)):
+                    return f"The model's call of {call.name!r:.80} does not meet its schema: {fault}. {_CURE}"
+        if not isinstance(event, Result) or event.finish_reason != "stop":
+            return None
+        if event.broken_call and schema_name(event.broken_call.name) in self._names:
+            return (
+                f"The model's call of {event.broken_call.name!r:.80} repeats a name, or a stop string cut it "
+                "short. Try again, or leave out stop."
+            )
+        if event.tool_calls:
             return None
         if self._needs_call:
             return "The answer ended without the call that tool_choice demands. Leave out stop, or try again."
-        if schema_name(None) in self._names and (fault := validator.fault(schema_name(None), result.content)):
-            return f"The answer does not meet json_schema: {fault}. {_cure(fault)}"
+        name = schema_name(None)
+        if name in self._names and (fault := self._validator.fault(name, event.content)):
+            is_cut = fault.startswith("it is not whole")
+            cure = "If a stop string cut it short, leave that out." if is_cut else _CURE
+            return f"The answer does not meet json_schema: {fault}. {cure}"
         return None
 
+    def _finished_calls(self, chunk: Chunk) -> list[ToolCall]:
+        finished = []
+        for delta in chunk.tool_calls:
+            if delta.name is not None:
+                self._call_name = delta.name
+                self._arguments = []
+            self._arguments.append(delta.arguments)
+            if delta.status == "finished":
+                finished.append(ToolCall("", self._call_name, "".join(self._arguments)))
+        return finished
 
-def _cure(fault: str) -> str:
-    return "If a stop string cut it short, leave that out." if fault.startswith("it is not whole") else _CURE
+
+def _may_need_check(event: Event) -> bool:
+    if isinstance(event, Chunk):
+        return any(delta.status == "finished" for delta in event.tool_calls)
+    return isinstance(event, Result) and event.finish_reason == "stop"

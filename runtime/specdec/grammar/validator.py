@@ -17,12 +17,12 @@ class Validator:
     """Each check runs in a fork of it."""
     time_limits: TimeLimits
 
-    def fault(self, name: str, text: str, may_be_cut: bool = False) -> str:
-        """What is wrong with `text` under that schema, or "". `may_be_cut` excuses broken JSON."""
+    def fault(self, name: str, text: str) -> str:
+        """What is wrong with `text` under that schema, or ""."""
 
         def attempt(seconds: float) -> str | None:
             try:
-                return self.worker.fork().call("validate", name, text, may_be_cut, seconds=seconds)[0] or ""
+                return self.worker.fork().call("validate", name, text, seconds=seconds)[0] or ""
             except WorkerLost:
                 return None
 

@@ -81,9 +81,9 @@ class Matcher:
         """`schemas` is a JSON object of them, by name."""
         self._validators = {name: _validator(schema) for name, schema in json.loads(schemas).items()}
 
-    def validate(self, name: str, text: str, may_be_cut: bool) -> str | None:
+    def validate(self, name: str, text: str) -> str | None:
         """What is wrong with `text` under the schema of that name, if anything is."""
-        return _fault(self._validators[name], text, may_be_cut)
+        return _fault(self._validators[name], text)
 
     def copy(self) -> "Matcher":
         """What a fork gives, for a system that has none."""
@@ -117,7 +117,7 @@ def _validator(schema: dict[str, Any]) -> Any:
     )
 
 
-def _fault(validator: Any, text: str, may_be_cut: bool) -> str | None:
+def _fault(validator: Any, text: str) -> str | None:
     """A number must be right as it is written, and also as the double that most readers make of it."""
     import jsonschema_rs
 
@@ -132,7 +132,7 @@ def _fault(validator: Any, text: str, may_be_cut: bool) -> str | None:
         place = "".join(f"/{step}" for step in error.instance_path) or "/"
         return f"at {_shortened(place)}, {_shortened(error.message)}"
     except json.JSONDecodeError as error:
-        return None if may_be_cut else f"it is not whole JSON ({error})"
+        return f"it is not whole JSON ({error})"
     except ArithmeticError:
         return "a number has too long an exponent"
     except RecursionError:

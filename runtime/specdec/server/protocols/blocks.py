@@ -73,7 +73,6 @@ class Blocks:
         if delta.id is not None:
             yield from self._open("call", delta.id, delta.name)
         yield from self._add(delta.arguments)
-        # The block stays open, so that an error which ends the request comes before a client runs the call.
         self.all[-1].complete = delta.status == "finished"
 
     def _open(self, kind: Kind, call_id: str | None = None, name: str | None = None) -> Iterator[Step]:
