@@ -25,10 +25,9 @@ from specdec.grammar import process as grammar_process
 from specdec.grammar import worker as grammar_worker
 from specdec.grammar.compiler import Grammars
 from specdec.grammar.json_schema import prepare_schema
-from specdec.grammar.json_schema import scan as scan_module
 from specdec.grammar.json_schema.guidance import MAX_INDENT
+from specdec.grammar.json_schema.mask_filter import MaskFilter, TokenSets
 from specdec.grammar.json_schema.scan import Scan
-from specdec.grammar.json_schema.unique import Pieces, UniqueItems
 
 TOKENIZER = byte_tokenizer()
 
@@ -337,20 +336,45 @@ def test_a_set_of_choices_never_comes_to_a_dead_end(items):
         grammar.rewind(len(tokens))
 
 
-def test_following_a_schema_is_bounded_work(compiler, monkeypatch):
-    grammar = compiler.compile(json_schema={"items": {"anyOf": [{"const": [n]} for n in range(50)]}})
-    monkeypatch.setattr(scan_module, "MAX_WORK", 40)
-    for token in TOKENIZER.encode("[[", add_special_tokens=False):
-        grammar.advance(token)
-    with pytest.raises(InvalidRequest, match="too costly to follow"):
-        grammar.mask()
+@pytest.mark.parametrize(
+    ("one", "other", "are_equal"),
+    [
+        ('"a/"', r'"\u0061\/"', True),
+        (r'"\ud83d\ude00"', '"😀"', True),
+        (r'"\\u0061"', '"a"', False),
+        ('[1, {"a": [], "b": null}]', '[1.0,{"b":null,"a":[]}]', True),
+        ("[[1], 2]", "[[1, 2]]", False),
+        ('{"a": 1}', '[["a", 1]]', False),
+        ('{"a": 1}', '{"b": 1}', False),
+        ("[]", "{}", False),
+        ("true", "1", False),
+        ("true", '"true"', False),
+        (str(LONG), str(LONG + 1), False),
+    ],
+)
+def test_items_are_compared_as_values(one, other, are_equal):
+    start = Scan.start(prepare_schema({"uniqueItems": True}, whole_answer=True))
+    assert (start.after(f"[{one}, 0, {other}]".encode()) is None) == are_equal
 
 
-def test_only_tokens_that_break_no_rule_are_left_unscanned(compiler):
+def test_a_scan_keeps_no_text_but_the_value_under_way():
+    scan = Scan.start(prepare_schema({})).after(b'[{"a": "bc"}, [1], "de')
+    assert (scan.begun, scan.inner.members) == (b'"de', ())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        r'{"":"a","\n":1,"ab":[1,2],"a\n":{"n":1,"b":"a"},"a":1234567890123456789,"b":1,"\u0061',
+        r'{"b":["a","a\n",12,["a"],{"b":"a"},"a\u000ab","a\nba",["ab"],{"b":"an"},123,[1],[12]],"a":1',
+    ],
+    ids=["names", "items"],
+)
+def test_only_tokens_that_break_no_rule_are_left_unscanned(compiler, text):
     """The quick choice of suspects agrees with a scan of every token, on tokens that span much JSON."""
-    pieces = [*'{}[]",:\\u0123456789anb', '"a"', '":', '","a":', 'a":', '{"a":1,"a"', r"\u0061", '":[1,1]']
-    pieces += ["[1,1,", '":12,', r'\n"', '"":', ',"', "u00"]
-    text = r'{"":"a","\n":1,"ab":[1,2],"a\n":{"n":1,"b":"a"},"a":1234567890123456789,"b":1,"\u0061'
+    pieces = [*'{}[]",:\\/ u0123456789anb', '"a"', '":', '","a":', 'a":', '{"a":1,"a"', r"\u0061", '":[1,1]']
+    pieces += ["[1,1,", '":12,', r'\n"', '"":', ',"', "u00", '"]', '"}', 'a"', 'n"', '/"', r'\/"', "2]"]
+    pieces += ['b",12,']
     syntax = compiler.compile(grammar='start: %json {"properties": {"z": {}}}')
 
     def continues(length, piece):
@@ -363,19 +387,21 @@ def test_only_tokens_that_break_no_rule_are_left_unscanned(compiler):
 
     masks = []
     for length, character in enumerate(text):
-        masks.append(np.array([continues(length, piece) for piece in pieces]))
+        masks.append([token for token, piece in enumerate(pieces) if continues(length, piece)])
         assert continues(length, character)
     schemas = [{}, NAMED | {"patternProperties": {"^b": {}}}, {"properties": {"a": {}}}]
     schemas += [{"additionalProperties": rule} for rule in ({"uniqueItems": True}, {"enum": [LONG, 1]})]
-    forbidden = 0
+    sets, forbidden = TokenSets(len(pieces), lambda token: pieces[token].encode()), 0
     for prepared in (prepare_schema(schema, whole_answer=True) for schema in schemas):
-        unique = UniqueItems(prepared, Pieces([piece.encode() for piece in pieces]))
+        mask_filter = MaskFilter(json.dumps(prepared), sets)
         for length, mask in enumerate(masks):
             if (scan := Scan.start(prepared).after(text[:length].encode())) is None:
                 break
-            wrong = [token for token in np.flatnonzero(mask) if scan.after(pieces[token].encode()) is None]
-            assert unique.repeats([*map(pieces.index, text[:length])], mask) == wrong, (prepared, scan.text)
-            forbidden += len(wrong)
+            right = [token for token in mask if scan.after(pieces[token].encode())]
+            mask_filter.move(max(length - 1, 0), [*map(pieces.index, text[:length])])
+            left, _ = mask_filter.apply(sum(1 << token for token in mask), may_end=False)
+            assert left == sum(1 << token for token in right), (prepared, text[:length])
+            forbidden += len(mask) - len(right)
     assert forbidden > 100
 
 

@@ -7,14 +7,13 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from specdec.errors import InvalidRequest
 from specdec.grammar import limits
 from specdec.grammar.grammar import Compiled, Grammar, refusal
 from specdec.grammar.json_schema import name_keyword, prepare_schema, standard_schema
-from specdec.grammar.json_schema.unique import Pieces
 from specdec.grammar.limits import TimeLimits
 from specdec.grammar.process import Worker, WorkerLost, start_worker
 from specdec.grammar.validator import Validator
@@ -70,13 +69,6 @@ class Grammars:
         self._vocab_size = vocab_size
         self._end_tokens = list(end_tokens)
         self._reset()
-
-    @cached_property
-    def _pieces(self) -> Pieces:
-        known = min(self._vocab_size, self._tokenizer.vocab_size)
-        pieces = [*map(self._tokenizer.token_bytes, range(known)), *[b""] * (self._vocab_size - known)]
-        # An end token ends a number as a space would.
-        return Pieces([b" " if token in self._end_tokens else piece for token, piece in enumerate(pieces)])
 
     def compile(
         self,
@@ -148,16 +140,15 @@ class Grammars:
 
     def _try_compile(self, name: str, text: str, seconds: float) -> Compiled | str | None:
         """None if it passes a limit."""
-        source, unique = text, None
+        source = text
         if name == "json_schema":
             try:
-                prepared = prepare_schema(json.loads(text), whole_answer=True)
+                source = json.dumps(prepare_schema(json.loads(text), whole_answer=True))
             except InvalidRequest as error:
                 return str(error)
-            source, unique = json.dumps(prepared), (prepared, self._pieces)
         try:
             worker = self._loaded_vocabulary().fork()
-            return Compiled(worker, worker.call("compile", name, source, seconds=seconds)[0], unique)
+            return Compiled(worker, worker.call("compile", name, source, seconds=seconds)[0])
         except ValueError as error:
             reason = name_keyword(str(error), json.loads(text)) if name == "json_schema" else str(error)
             return str(refusal(name, reason))

@@ -5,14 +5,13 @@ llguidance does the matching, in other processes. worker.py says why.
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specdec.errors import InvalidRequest
 from specdec.grammar.cursor import STEP_SECONDS, Cursor
-from specdec.grammar.json_schema.unique import Pieces, UniqueItems
 from specdec.grammar.process import Worker, WorkerLost
 from specdec.grammar.worker import MEMORY
 
@@ -28,8 +27,6 @@ class Compiled(NamedTuple):
     worker: Worker
     """Stays at the grammar's start. Each request steps through a fork of it."""
     first_mask: tuple[bytes, bool]
-    unique: tuple[dict[str, Any], Pieces] | None = None
-    """A prepared schema, and what it takes to hold its rules that no grammar can."""
 
 
 class Grammar:
@@ -49,7 +46,6 @@ class Grammar:
         self._allowed, self._used = [STEP_SECONDS], [0.0]
         self._per_token = min(SECONDS_PER_TOKEN * max(vocab_size / _SMALL_VOCABULARY, 1), STEP_SECONDS)
         self._failure: tuple[int, str] | None = None  # the position and the message
-        self._unique = None if compiled.unique is None else UniqueItems(*compiled.unique)
         self._masks = {0: self._unpack(*compiled.first_mask)}
         # What `rewind` took back, the last first: each token, the mask after it, and that mask's seconds.
         # Acceptance walks again along the draft, and so finds the masks that were computed for that.
@@ -114,13 +110,11 @@ class Grammar:
         del self._tokens[length:], self._allowed[length + 1 :], self._used[length + 1 :]
         if self._cursor is not None:
             self._cursor.rewind(length)
-        if self._unique is not None:
-            self._unique.rewind(length)
         self._length = length
 
     def close(self) -> None:
         """Give up the processes and the masks, when the request has ended."""
-        self._cursor = self._unique = None
+        self._cursor = None
         self._masks.clear()
         self._undone.clear()
 
@@ -147,8 +141,6 @@ class Grammar:
         mask[self._end_tokens] = may_end
         if not mask.any():
             raise InvalidRequest("The grammar allows no token of this model here. Loosen it.")
-        if self._unique is not None:
-            mask[self._unique.repeats(self._tokens, mask)] = False
         mask.flags.writeable = False
         return mask
 

@@ -9,7 +9,7 @@ import weakref
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Protocol
 
-from specdec.errors import Overloaded
+from specdec.errors import InvalidRequest, Overloaded
 from specdec.grammar import worker as worker_program
 
 _PATIENCE = 10.0
@@ -69,7 +69,7 @@ class _Process:
         except (EOFError, OSError) as error:
             self._connection.close()  # at once: a traceback may keep this object for long
             raise WorkerLost from error
-        if isinstance(result, ValueError):
+        if isinstance(result, ValueError | InvalidRequest):
             self._connection.close()
             raise result
         return result, used

@@ -6,10 +6,12 @@ a process can: here the kernel ends one that passes its processor time, its memo
 make a validator work for ever too, so that runs here as well.
 
 The first process reads the vocabulary. All others are forks, which share it, and each ends when its
-connection closes. This file runs as a script and imports nothing from specdec, so that they stay small.
+connection closes. This file runs as a script, and imports only the pure Python of json_schema/ from specdec,
+so that they stay small.
 """
 
 import contextlib
+import copy
 import json
 import math
 import os
@@ -22,6 +24,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from specdec.errors import InvalidRequest
+from specdec.grammar.json_schema.mask_filter import MaskFilter, TokenSets
+
 MEMORY = 512 << 20
 """Bytes that a process may take on top of the vocabulary. Enforced on Linux."""
 
@@ -29,12 +34,20 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Matcher:
-    """A vocabulary, then a grammar and a place in it, or else validators. A failure raises ValueError."""
+    """A vocabulary, then a grammar and a place in it, or else validators.
+
+    A failure raises ValueError with a library's words, or InvalidRequest with a whole message.
+    """
+
+    _filter: MaskFilter | None = None
 
     def load(self, tokenizer: str, vocab_size: int, end_tokens: list[int]) -> None:
         import llguidance
 
         self._vocabulary = llguidance.LLTokenizer(tokenizer, n_vocab=vocab_size, eos_token=end_tokens)
+        decode = self._vocabulary.decode_bytes
+        self._token_sets = TokenSets(vocab_size, lambda token: decode([token]))
+        self._end_bits = sum(1 << token for token in set(end_tokens))
         self._validators: dict[str, Any] = {"": _validator({})}  # loads the library once, for all forks
 
     def compile(self, notation: Any, text: str) -> tuple[bytes, bool]:
@@ -43,6 +56,7 @@ class Matcher:
 
         if notation == "json_schema":
             source = llguidance.LLMatcher.grammar_from_json_schema(text)
+            self._filter = MaskFilter(text, self._token_sets)
         else:
             source = llguidance.grammar_from(notation, text)
         # Only a mask refills the lexer's fuel, so a long `move` would run dry. Time is the limit instead.
@@ -67,6 +81,8 @@ class Matcher:
             self._matcher.consume_token(token)
             self._shadow.consume_token(token)
         self._check()
+        if self._filter is not None:
+            self._filter.move(keep, self._tokens)
 
     def mask(self, keep: int, tokens: list[int]) -> tuple[bytes, bool]:
         """After a move: a bit for each token that may come next, and whether the text may end."""
@@ -75,7 +91,10 @@ class Matcher:
         bits = b"" if stopped else self._matcher.compute_bitmask()
         may_end = stopped or self._matcher.is_accepting()
         self._check()
-        return bits, may_end
+        if self._filter is None:
+            return bits, may_end
+        allowed, may_end = self._filter.apply(int.from_bytes(bits, "little") & ~self._end_bits, may_end)
+        return allowed.to_bytes(len(bits), "little"), may_end
 
     def compile_validators(self, schemas: str) -> None:
         """`schemas` is a JSON object of them, by name."""
@@ -87,10 +106,10 @@ class Matcher:
 
     def copy(self) -> "Matcher":
         """What a fork gives, for a system that has none."""
-        other = Matcher()
-        other._vocabulary, other._validators = self._vocabulary, self._validators
+        other = copy.copy(self)
+        other._filter = copy.copy(self._filter)
         if hasattr(self, "_start"):
-            other._start, other._snapshot, other._tokens = self._start, self._snapshot, list(self._tokens)
+            other._tokens = list(self._tokens)
             other._matcher, other._shadow = self._matcher.deep_copy(), self._shadow.deep_copy()
         return other
 
@@ -167,7 +186,7 @@ def _shortened(text: str) -> str:
 
 
 def _serve(connection: Connection) -> None:
-    """Answer each (method, arguments, seconds allowed) with (result or ValueError, seconds used)."""
+    """Answer each (method, arguments, seconds allowed) with (result or error, seconds used)."""
     matcher = Matcher()
     while True:
         method, arguments, seconds = connection.recv()
@@ -178,6 +197,8 @@ def _serve(connection: Connection) -> None:
         signal.setitimer(signal.ITIMER_PROF, seconds)
         try:
             result = getattr(matcher, method)(*arguments)
+        except InvalidRequest as error:
+            result = error
         except ValueError as error:
             result = ValueError(str(error))
         signal.setitimer(signal.ITIMER_PROF, 0)

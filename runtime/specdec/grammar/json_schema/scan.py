@@ -5,33 +5,31 @@ That is a repeated item or name, a listed name in another spelling, and a listed
 
 import bisect
 import json
+import re
 from collections.abc import Hashable
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from specdec.errors import InvalidRequest
 from specdec.grammar.json_schema import numbers
-from specdec.grammar.json_schema.document import identity
 from specdec.grammar.json_schema.rewrite import LONG, UNIQUE
 
-MAX_WORK = 500_000
-"""Parts of its schema that one request may visit."""
+OTHER_SPELLING = re.compile(rb"\\[u/]")
+"""A string without such an escape is written as `spelled` writes it."""
 
 _QUOTE, _BACKSLASH = b'"\\'
 
 
 def spelled(value: Any) -> bytes:
     """A string, a whole number or a constant, as the grammar spells it."""
-    return json.dumps(value, ensure_ascii=False).encode()
+    return json.dumps(value, ensure_ascii=False).encode(errors="surrogatepass")
 
 
 class Locations:
-    """Those of one prepared schema. They are made on the engine's thread as a text needs them."""
+    """Those of one prepared schema. They are made as a text needs them."""
 
     def __init__(self, definitions: dict[str, Any]) -> None:
         self._definitions = definitions
         self._made: dict[frozenset[int], Location] = {}  # by the ids of their schemas
-        self._work = 0
 
     def of(self, schemas: list[Any]) -> "Location":
         schemas = [schema for schema in schemas if isinstance(schema, dict)]
@@ -41,13 +39,6 @@ class Locations:
 
     def target(self, node: dict[str, Any]) -> Any:
         return self._definitions.get(node.get("$ref", "").rpartition("/")[2])
-
-    def spend(self, work: int) -> None:
-        self._work += work
-        if self._work > MAX_WORK:
-            raise InvalidRequest(
-                "json_schema is too costly to follow: it has too many branches. Simplify it."
-            )
 
 
 class Location:
@@ -62,7 +53,6 @@ class Location:
                 nodes[id(node)] = node
                 pending += [*node.get("allOf", ()), *node.get("anyOf", ()), *node.get("oneOf", ())]
                 pending.append(locations.target(node))
-        locations.spend(len(pending))
         self._nodes = list(nodes.values())
         self.names = {name for node in self._nodes for name in node.get("properties", ())}
         self._prefix = max((len(node.get("prefixItems", ())) for node in self._nodes), default=0)
@@ -81,7 +71,7 @@ class Location:
             and marks[0] is not True
             and all(type(v) in (str, int, bool, type(None)) for v in marks[0])
         ):
-            self.items = {identity(item): spelled(item) for item in marks[0]}
+            self.items = {_key(spelled(item)): spelled(item) for item in marks[0]}
 
     def child(self, step: str | int | None) -> "Location":
         step = min(step, self._prefix) if isinstance(step, int) else step if step in self.names else None
@@ -93,7 +83,6 @@ class Location:
                 else:
                     schemas.append(node.get("properties", {}).get(step, node.get("additionalProperties")))
                     schemas += node.get("patternProperties", {}).values()
-            self._locations.spend(len(schemas))
             self._children[step] = self._locations.of(schemas)
         return self._children[step]
 
@@ -136,18 +125,23 @@ class Open(NamedTuple):
     """The index or the name of the value that comes. None before a name."""
     is_watched: bool
     """It, or an array around it, has unique items."""
-    start: int | None = None
-    """Where the name or the value under way began."""
     seen: frozenset[Hashable] = frozenset()
-    """Its names so far, or its items if they must be unique."""
+    """The keys of its names so far, or of its items if they must be unique."""
+    members: tuple[Hashable, ...] = ()
+    """The keys of its members so far, if it is part of an item that must be unique."""
+
+    @property
+    def must_be_new(self) -> bool:
+        """Whether the name or the value that comes must differ from those `seen`."""
+        return self.step is None or (isinstance(self.step, int) and self.location.is_unique)
 
 
 class Scan(NamedTuple):
     """How far a JSON text has come. The grammar sees to its syntax."""
 
     inner: Open
-    text: bytes = b""
-    in_string: bool = False
+    begun: bytes = b""
+    """The name or the plain value under way."""
     escaped: bool = False
 
     @classmethod
@@ -155,48 +149,60 @@ class Scan(NamedTuple):
         return cls(Open(None, Locations(schema["$defs"]).of([{"items": schema}]), 0, False))
 
     @property
-    def begun(self) -> bytes:
-        """The name or the plain value under way."""
-        return b"" if self.inner.start is None else self.text[self.inner.start :]
+    def in_string(self) -> bool:
+        return self.begun.startswith(b'"')
 
     def after(self, piece: bytes) -> "Scan | None":
         """None if the piece breaks a rule, or begins a value that can only break one."""
         inner: Open | None = self.inner
-        text, in_string, escaped = self.text + piece, self.in_string, self.escaped
-        for at, byte in enumerate(piece, len(self.text)):
+        text = self.begun + piece
+        start = 0 if self.begun else None  # of the name or the plain value under way
+        escaped = self.escaped
+        for at, byte in enumerate(piece, len(self.begun)):
             if inner is None:
                 return None
-            if in_string:
+            if start is not None and text[start] == _QUOTE:
                 if escaped and byte == ord("u") and inner.step is None and not inner.location.takes_escapes:
                     return None
-                in_string, escaped = escaped or byte != _QUOTE, not escaped and byte == _BACKSLASH
-                inner = inner if in_string else _ended(inner, text, at + 1)
+                if byte == _QUOTE and not escaped:
+                    inner = _after_plain(inner, text[start : at + 1])
+                    start = None
+                escaped = byte == _BACKSLASH and not escaped
             elif byte in b",:]} \t\r\n":
-                inner = inner if inner.start is None else _ended(inner, text, at)
+                if start is not None:
+                    inner = _after_plain(inner, text[start:at])
+                    start = None
                 if inner and byte == ord(","):
                     inner = inner._replace(step=inner.step + 1 if isinstance(inner.step, int) else None)
                 elif inner and inner.parent and byte in b"]}":
-                    inner = _ended(inner.parent, text, at + 1)
-            elif inner.start is None:
-                inner, in_string = inner._replace(start=at), byte == _QUOTE
-                if byte in b"[{":
-                    location, is_array = inner.location.child(inner.step), byte == ord("[")
-                    is_watched = inner.is_watched or (is_array and location.is_unique)
-                    inner = Open(inner, location, 0 if is_array else None, is_watched)
-        return Scan(inner, text, in_string, escaped) if inner and _can_end(inner, text) else None
+                    key = inner.members if byte == ord("]") else frozenset(inner.members)
+                    inner = _after_value(inner.parent, key)
+            elif byte in b"[{":
+                location, is_array = inner.location.child(inner.step), byte == ord("[")
+                is_watched = inner.is_watched or (is_array and location.is_unique)
+                inner = Open(inner, location, 0 if is_array else None, is_watched)
+            elif start is None:
+                start = at
+        begun = b"" if start is None else text[start:]
+        return Scan(inner, begun, escaped) if inner and _can_end(inner, begun) else None
 
 
-def _can_end(inner: Open, text: bytes) -> bool:
+def _key(source: bytes) -> Hashable:
+    """Equal for plain values that JSON Schema calls equal. A string's key is its usual spelling."""
+    if source[0] == _QUOTE:
+        return spelled(json.loads(source)) if OTHER_SPELLING.search(source) else source
+    value = json.loads(source, parse_int=Decimal)  # int() has a limit on digits
+    return source if value is None or isinstance(value, bool) else value
+
+
+def _can_end(inner: Open, begun: bytes) -> bool:
     """Whether the value under way can still become one that is listed, and new."""
-    if inner.start is None or inner.step is None:
+    if not begun or inner.step is None:
         return True
-    if (listed := _numbers_for(inner, text)) and not _next(listed, text[inner.start :]).startswith(
-        text[inner.start :]
-    ):
+    if (listed := _numbers_for(inner, begun)) and not _next(listed, begun).startswith(begun):
         return False
     if not (isinstance(inner.step, int) and (items := inner.location.items)):
         return True
-    begun = text[inner.start :]
     return any(item.startswith(begun) and key not in inner.seen for key, item in items.items())
 
 
@@ -205,22 +211,28 @@ def _next(listed: list[bytes], text: bytes) -> bytes:
     return listed[min(bisect.bisect_left(listed, text), len(listed) - 1)]
 
 
-def _numbers_for(inner: Open, text: bytes) -> list[bytes] | None:
-    is_number = inner.start is not None and text[inner.start] in b"-0123456789"
-    return inner.location.child(inner.step).numbers if is_number else None
+def _numbers_for(inner: Open, begun: bytes) -> list[bytes] | None:
+    return inner.location.child(inner.step).numbers if begun[0] in b"-0123456789" else None
 
 
-def _ended(inner: Open, text: bytes, end: int) -> Open | None:
+def _after_plain(inner: Open, source: bytes) -> Open | None:
+    """After a name, or a value that is no array or object."""
     if inner.step is None:
-        name = json.loads(source := text[inner.start : end])
-        if name in inner.seen or (name in inner.location.names and source != spelled(name)):
+        name, key = json.loads(source), _key(source)
+        if key in inner.seen or (name in inner.location.names and source != key):
             return None
-        return inner._replace(start=None, step=name, seen=inner.seen | {name})
-    if (listed := _numbers_for(inner, text)) and _next(listed, text[inner.start : end]) != text[
-        inner.start : end
-    ]:
+        return inner._replace(step=name, seen=inner.seen | {key})
+    if (listed := _numbers_for(inner, source)) and _next(listed, source) != source:
         return None
-    if not (inner.location.is_unique and isinstance(inner.step, int)):
-        return inner._replace(start=None)
-    item = identity(json.loads(text[inner.start : end], parse_int=Decimal))  # int() has a limit on digits
-    return None if item in inner.seen else inner._replace(start=None, seen=inner.seen | {item})
+    return _after_value(inner, _key(source)) if inner.is_watched else inner
+
+
+def _after_value(inner: Open, key: Hashable) -> Open | None:
+    if inner.must_be_new:
+        if key in inner.seen:
+            return None
+        inner = inner._replace(seen=inner.seen | {key})
+    if inner.parent and inner.parent.is_watched:
+        member = key if isinstance(inner.step, int) else (inner.step, key)
+        inner = inner._replace(members=(*inner.members, member))
+    return inner
