@@ -6,9 +6,13 @@ import threading
 import numpy as np
 import pytest
 
+import vocabularies
 from grammar.test_grammar_limits import TRAPS, follow, new_compiler, token
 from specdec.errors import InvalidRequest
 from specdec.grammar import process
+from specdec.grammar.constraints import Free, Switch, Vocabulary
+from specdec.grammar.json_schema.scan import Scan
+from specdec.tokenizer.spelling import Speller
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the workers are processes")
 
@@ -57,6 +61,36 @@ def test_a_failure_in_the_background_is_raised_only_where_that_mask_is_read(comp
     assert follow(grammar, "b").is_ready(60)
     with pytest.raises(InvalidRequest, match="The grammar"):
         grammar.mask()
+
+
+def test_repeats_are_found_in_the_worker(compiler, monkeypatch):
+    monkeypatch.delattr(Scan, "after")  # in this process only
+    schema = {"items": {"pattern": "^[ab]$", "type": "string"}, "uniqueItems": True}
+    grammar = follow(compiler.compile(json_schema=schema), '["a","a')
+    with pytest.raises(InvalidRequest, match=r"^The model began to repeat"):
+        grammar.mask()
+    grammar.rewind(6)
+    assert follow(grammar, "b").allows(token('"'))
+    grammar = follow(compiler.compile(json_schema={}), '{"a":1,"a')
+    assert grammar.allows(token("b")) and not grammar.allows(token('"'))
+
+
+def test_a_token_that_runs_past_a_marker_keeps_nobody_waiting(compiler, gate):
+    tokenizer = vocabularies.tokenizer()
+    vocabulary = Vocabulary(Speller(tokenizer), 380, [vocabularies.EOS])
+    texts = map(tokenizer.token_bytes, range(3, tokenizer.vocab_size))
+    text = next(t for t in texts if t.strip().isalpha() and len(vocabulary.speller.spell(t[1:])) > 2).decode()
+
+    def switch(regex):
+        return Switch(vocabulary, Free(vocabulary), [text[0]], compiler.compile(regex=regex))
+
+    taking, refusing = switch("[a-z]+"), switch(f"{text[1:-1]}[0-9]|[a-z][0-9]")
+    assert not taking.is_ready(0.001)
+    gate.set()
+    assert taking.is_ready(60) and refusing.is_ready(60)
+    gate.clear()
+    assert taking.allows(token(text)) and not refusing.allows(token(text))
+    gate.set()
 
 
 def test_closing_ends_the_thread(compiler):

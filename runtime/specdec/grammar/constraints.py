@@ -5,6 +5,7 @@ llguidance, and a budget for reasoning needs none.
 """
 
 import bisect
+import time
 from collections.abc import Collection, Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple, Protocol
@@ -12,6 +13,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from specdec.errors import InvalidRequest
 from specdec.tokenizer.spelling import Speller
 
 Mask = NDArray[np.bool_]
@@ -170,6 +172,10 @@ class _State(NamedTuple):
     gap: int = 0
 
 
+class _Late(Exception):
+    """A mask of the second rule was not there by the deadline."""
+
+
 class Switch(_Masked):
     """One rule up to a marker, and another from there on.
 
@@ -210,7 +216,17 @@ class Switch(_Masked):
         state = self._states[-1]
         if state.after is not None:
             return self._after.is_ready(patience)
-        return self._before.is_ready(patience)
+        deadline = time.monotonic() + patience
+        if not self._before.is_ready(patience):
+            return False
+        if self._mask is None:
+            try:
+                self._mask = self._compute_mask(state, deadline)
+            except _Late:
+                return False
+            except InvalidRequest:
+                return True  # `mask` raises it again
+        return True
 
     def advance(self, token: int) -> None:
         self._states.append(self._next_state(self._states[-1], token))
@@ -248,7 +264,7 @@ class Switch(_Masked):
         self._before.advance(token)
         return _State(tail, state.before + 1, fits)
 
-    def _compute_mask(self, state: _State) -> Mask:
+    def _compute_mask(self, state: _State, deadline: float | None = None) -> Mask:
         if state.after is not None:
             mask = self._after.mask()
             return _with(mask, self._line_breaks, True) if self._in_gap(state) else mask
@@ -265,7 +281,8 @@ class Switch(_Masked):
         if self._at_start:
             mask = _with(mask, going_on, True)
         overruns = {t for m in self._markers for written in _written(m, tail) for t in m.overruns[written]}
-        return _with(mask, [t for t in overruns if mask[t] and not self._may_follow(tail, t)], False)
+        unfit = [t for t in sorted(overruns) if mask[t] and not self._may_follow(tail, t, deadline)]
+        return _with(mask, unfit, False)
 
     def _in_gap(self, state: _State) -> bool:
         return self._gap and state.after == 0 and state.gap < _MAX_GAP
@@ -280,14 +297,19 @@ class Switch(_Masked):
         rest = text[min(found)[0] if self._keep else sum(min(found)) :]
         return rest.lstrip(b"\n") if self._gap else rest
 
-    def _may_follow(self, tail: bytes, token: int) -> bool:
-        """Whether the second rule takes what the token holds past the marker."""
+    def _may_follow(self, tail: bytes, token: int, deadline: float | None) -> bool:
+        """Whether the second rule takes what the token holds past the marker.
+
+        That can take several of its masks. Those that came before the deadline are kept for the next try.
+        """
         if not (rest := self._past_marker(tail + self._vocabulary.token_bytes(token))):
             return True
         if rest not in self._fitting:
             fits = True
             try:
                 for one in self._vocabulary.speller.spell(rest):
+                    if deadline is not None and not self._after.is_ready(max(0, deadline - time.monotonic())):
+                        raise _Late
                     if not (fits := self._after.allows(one)):
                         break
                     self._after.advance(one)
