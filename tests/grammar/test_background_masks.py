@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import vocabularies
-from grammar.test_grammar_limits import TRAPS, follow, new_compiler, token
+from grammar.test_grammar_limits import TRAPS, children, follow, new_compiler, token, wait_until
 from specdec.errors import InvalidRequest
 from specdec.grammar import process
 from specdec.grammar.constraints import Free, Switch, Vocabulary
@@ -91,6 +91,20 @@ def test_a_token_that_runs_past_a_marker_keeps_nobody_waiting(compiler, gate):
     gate.clear()
     assert taking.allows(token(text)) and not refusing.allows(token(text))
     gate.set()
+
+
+def test_an_error_that_is_kept_keeps_no_thread_and_no_process():
+    threads, processes, compiler = set(threading.enumerate()), children(), new_compiler()
+    grammar = follow(compiler.compile(grammar=TRAPS["dead-end"]), "13b")
+    (first,) = children() - processes
+    assert grammar.is_ready(60)
+    with pytest.raises(InvalidRequest) as kept:
+        grammar.mask()
+    grammar.close()
+    for n in range(8):
+        compiler.compile(regex=f"a{n}")  # these push its grammar out of the cache
+    wait_until(lambda: set(threading.enumerate()) <= threads and len(children(first)) == 8)
+    assert kept.value.__traceback__
 
 
 def test_closing_ends_the_thread(compiler):

@@ -61,6 +61,14 @@ class Cursor:
     def rewind(self, length: int) -> None:
         self._unchanged = min(self._unchanged, length)
 
+    def close(self) -> None:
+        """End the thread and the workers now. The traceback of a failed mask may keep this object for long."""
+        if self._jobs is None:
+            self._follower.close()
+        else:
+            self._jobs.put(self._follower.close)  # after a mask that is under way
+            self._jobs.put(None)
+
     def _call(self, tokens: list[int], seconds: float) -> Callable[[], PackedMask]:
         call = partial(self._follower.mask, list(tokens), self._unchanged, seconds)
         self._unchanged = len(tokens)
@@ -102,6 +110,9 @@ class _Follower:
             self._checkpoint, self._checkpoint_length = worker.fork(), len(tokens)
             self._since_checkpoint = 0.0
         return PackedMask(bits, may_end, used)
+
+    def close(self) -> None:
+        del self._worker, self._checkpoint
 
 
 def _fulfil(future: "futures.Future[PackedMask]", call: Callable[[], PackedMask]) -> None:

@@ -114,6 +114,8 @@ class Grammar:
 
     def close(self) -> None:
         """Give up the processes and the masks, when the request has ended."""
+        if self._cursor is not None:
+            self._cursor.close()
         self._cursor = None
         self._masks.clear()
         self._undone.clear()
