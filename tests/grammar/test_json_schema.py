@@ -57,6 +57,15 @@ def test_white_space_is_the_models_choice_within_a_bound(compiler):
     assert not takes(grammar, "{} ")
 
 
+def test_a_string_may_escape_any_character(compiler):
+    grammar = compiler.compile(json_schema={"type": "array", "items": {"type": "string", "maxLength": 3}})
+    assert takes(grammar, json.dumps(["Mü😀", "a"]))
+    assert not takes(grammar, json.dumps(["Mü😀a"])) and not takes(grammar, r'["\ud83d"]')
+    for schema in ({}, {"properties": {"ü": {}}}):
+        grammar = compiler.compile(json_schema=schema)
+        assert takes(grammar, r'{"\u00e4": 1}') and not takes(grammar, r'{"ü": 1, "\u00fc": 2}')
+
+
 def test_a_schema_may_ask_for_compact_json(compiler):
     grammar = compiler.compile(json_schema={"type": "object", "x-guidance": {"whitespace_flexible": False}})
     assert takes(grammar, '{"a":1}') and not takes(grammar, '{"a": 1}')

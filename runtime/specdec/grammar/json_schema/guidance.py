@@ -22,7 +22,8 @@ _FORMS = {
 
 def guidance(given: dict[str, Any]) -> dict[str, Any]:
     """The options for llguidance, which itself refuses one that it does not know."""
-    options = dict(given)
+    # Without this, a model that has begun \u00fc can only finish it as a control character.
+    options = {"json_allow_general_unicode_escapes": True} | given
     for name, (form, meaning) in _FORMS.items():
         if (pattern := options.get(name)) is None:
             options.pop(name, None)
