@@ -161,6 +161,22 @@ def strict_tool(**properties):
     return [{"name": "tide", "parameters": parameters, "strict": True}]
 
 
+@pytest.mark.parametrize("name", ["xml", "glm", "gemma"])
+def test_a_listed_string_is_written_as_the_form_writes_strings(plan, name):
+    """A model that is made to choose between a quote and null may well choose null."""
+    null = {"type": "null"}
+    for schema, good, bad in (
+        ({"const": "m", "type": "string"}, ["m"], ["ft", None]),
+        ({"anyOf": [{"enum": ["m", "1"], "type": "string"}, null]}, ["m", "1", None], ["ft"]),
+        ({"type": ["string", "null"], "enum": ["m", None]}, ["m", None], ["ft"]),
+        ({"type": "string", "enum": ["m", None, 2]}, ["m"], [None, 2]),
+    ):
+        for value in good + bad:
+            calls = [("tide", {"unit": value})]
+            read = follow(plan(name, tools=strict_tool(unit=schema)), written(name, calls)[0])
+            assert read == (("", "", calls) if value in good else None), (schema, value)
+
+
 @pytest.mark.parametrize("name", SIGNS)
 def test_a_strict_tool_takes_the_keywords_that_json_schema_takes(plan, name):
     days = {"type": "integer", "if": {"minimum": 5}, "then": {"maximum": 6}, "else": {"const": 1}}

@@ -60,7 +60,7 @@ def _value_rule(lark: Lark, depth: int, schema: Schema) -> str:
             item = _value_rule(lark, depth + 1, schema.item())
             return lark.rule(f'"[" ({item} ("," {item})*)? "]"')
     quoted = lark.unquoted(
-        schema if schema.keywords else Schema({"type": "string"}), GEMMA_QUOTE, GEMMA_QUOTE
+        schema if schema.keywords else Schema({"type": "string"}), GEMMA_QUOTE, GEMMA_QUOTE, with_null=False
     )
     if quoted and schema.types() == {"string"}:
         return lark.rule(quoted)

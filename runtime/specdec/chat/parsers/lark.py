@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from specdec.chat.parsers.tools import Schema, Tool
+from specdec.chat.parsers.tools import Schema, Tool, json_type
 from specdec.errors import InvalidRequest
 
 SPACE = "SPACE?"
@@ -15,6 +15,7 @@ MAX_SCHEMA_WORK = 2_000_000
 """Characters of schemas read and written. An argument with a "$ref" brings its tool's whole schema along."""
 
 _MAX_SPELLED_DEPTH = 8
+_LISTING = {"type", "enum", "const"}
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
 
 
@@ -118,15 +119,22 @@ class Lark:
         }
         return self.any_of([self.json(schema), *(w for kind in sorted(kinds) for w in words.get(kind, ()))])
 
-    def unquoted(self, schema: Schema, opening: str, closer: str, padding: str = "") -> str | None:
-        """A string between two markers, if the schema takes any text or lists its choices."""
+    def unquoted(
+        self, schema: Schema, opening: str, closer: str, padding: str = "", *, with_null: bool = True
+    ) -> str | None:
+        """A string between two markers, if the schema takes any text or lists its choices.
+
+        `with_null` says that null stands between the same markers.
+        """
         if schema.is_text():
             return f"{self.markup(opening + padding)} {self.text_before(closer)}"
-        branch, *others = schema.branches()
-        if not others and branch.keywords <= {"type", "enum"} and branch.types() == {"string"}:
-            texts = [literal(padding + text + padding) for text in branch.get("enum", list)]
-            return f"{self.markup(opening)} {self.any_of(texts)} {self.markup(closer)}"
-        return None
+        if not (choices := _listed_strings(schema)):
+            return None
+        texts = [text for text in choices if text is not None]
+        if with_null and None in choices:
+            texts += ["null", "None"]
+        listed = self.any_of([literal(padding + text + padding) for text in texts])
+        return f"{self.markup(opening)} {listed} {self.markup(closer)}"
 
     def arguments(
         self, tool: Tool, member: Callable[[str, Schema], str], between: str, sort: bool = False
@@ -158,6 +166,25 @@ class Lark:
 
 def is_plain_object(schema: Schema) -> bool:
     return schema.get("type", str) == "object" and schema.keywords <= _PLAIN_OBJECT
+
+
+def _listed_strings(schema: Schema) -> list[str | None]:
+    """All values of a schema that lists some strings, and perhaps allows null. Empty for any other schema."""
+    if not (schema.keywords <= _LISTING or schema.keywords in ({"$ref"}, {"anyOf"})):
+        return []
+    values = []
+    for branch in schema.branches():
+        match sorted(branch.keywords - {"type"}):
+            case ["enum"]:
+                listed = branch.get("enum", list)
+            case ["const"]:
+                listed = [branch.node["const"]]
+            case [] if branch.types() == {"null"}:
+                listed = [None]
+            case _:
+                return []
+        values += [value for value in listed if not branch.types() or json_type(value) in branch.types()]
+    return values if set(map(json_type, values)) - {"null"} == {"string"} else []
 
 
 def literal(text: str) -> str:
