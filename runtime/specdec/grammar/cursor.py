@@ -62,7 +62,7 @@ class Cursor:
         self._unchanged = min(self._unchanged, length)
 
     def close(self) -> None:
-        """End the thread and the workers now. The traceback of a failed mask may keep this object for long."""
+        """End the thread and the workers now. A failed mask's traceback may keep this object for long."""
         if self._jobs is None:
             self._follower.close()
         else:
