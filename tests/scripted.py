@@ -313,12 +313,20 @@ class Loop:
     def step(self):
         loop.step(self.round)
 
-    def submit(self, prompt, *, rng=None, rule=None, boundaries=(), **options):
+    def submit(self, prompt, *, rng=None, rule=None, boundaries=(), between_messages=None, **options):
         request = Request()
         sampler = Sampler(Options(**options), prompt, self.target.vocab_size, rule, rng, self.end_tokens)
         context = self.target.context_length
         request.sequence = Sequence(
-            prompt, sampler, Letters(), self.end_tokens, context, request, self.clock(), boundaries
+            prompt,
+            sampler,
+            Letters(),
+            self.end_tokens,
+            context,
+            request,
+            self.clock(),
+            boundaries,
+            between_messages,
         )
         self.scheduler.submit(request.sequence)
         return request

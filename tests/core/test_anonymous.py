@@ -1,5 +1,7 @@
 """Anonymous callers reuse whole messages, prompts and answers, and cannot test a text piece by piece."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -122,7 +124,7 @@ def test_random_traffic_gets_its_own_text_and_reuses_only_up_to_earlier_boundari
     rng = np.random.default_rng(seed)
     loop = Loop(model(LOGITS, 6, context_length=200), budget=500)
     plain = Loop(ScriptedModel(LOGITS, 6), prefix_cache=False)
-    texts, ends, reused = [[]], set(), 0
+    texts, ends, reused = [[]], Counter([()]), 0
     for _ in range(20):
         requests = []
         for _ in range(3):
@@ -131,17 +133,55 @@ def test_random_traffic_gets_its_own_text_and_reuses_only_up_to_earlier_boundari
                 rng.integers(1, 40), rng.integers(99)
             )
             boundaries = sorted(rng.integers(len(prompt), size=2).tolist())
-            ends |= {tuple(prompt[:length]) for length in (0, *boundaries, len(prompt))}
-            requests.append(
-                (prompt, loop.submit(prompt, max_tokens=6, anonymous=True, boundaries=boundaries))
-            )
+            own = Counter({tuple(prompt[:length]) for length in (*boundaries, len(prompt))})
+            ends += own
+            request = loop.submit(prompt, max_tokens=6, anonymous=True, boundaries=boundaries)
+            requests.append((prompt, own, request))
         loop.drain()
-        for prompt, request in requests:
+        for prompt, own, request in requests:
             answer, count = request.outcome.token_ids, request.outcome.stats.cached_tokens
             assert answer == plain.generate(prompt, max_tokens=6).token_ids
+            # It may get less than that, if the end is evicted or has no snapshot.
+            assert count <= max(len(end) for end in ends - own if end == tuple(prompt[: len(end)]))
             texts.append(prompt + answer)
-            ends.add(tuple(prompt + answer[:-1]))
-            # A hybrid goes back from a boundary to its last snapshot.
-            assert model is StatefulModel or tuple(prompt[:count]) in ends or count == len(prompt) - 1
+            ends[tuple(prompt + answer[:-1])] += 1
             reused += count
     assert reused > 100
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "preempted", "finished"])
+def test_an_answer_is_shared_only_once_it_is_whole(ending):
+    loop = Loop(ScriptedModel(LOGITS, 6))
+    sequence = loop.submit(SYSTEM, max_tokens=40, anonymous=True, speculate="off").sequence
+    for _ in range(30):
+        loop.step()
+    sequence.cancelled = ending == "cancelled"
+    if ending == "preempted":
+        loop.scheduler._preempt(sequence)
+    start = list(sequence.tokens)
+    loop.drain()
+    assert len(start) == 80 and cached(loop, start) == 50
+    assert cached(loop, sequence.tokens + [0]) == (80 if ending == "cancelled" else 89)
+
+
+def test_a_chat_takes_no_prefix_that_ends_inside_one_of_its_messages():
+    loop = Loop(ScriptedModel(LOGITS, 6))
+    cached(loop, SYSTEM + SECRET[:40], [50])
+    assert cached(loop, SYSTEM + SECRET, [50], between_messages=[]) == 50
+
+
+def test_a_strangers_block_does_not_hide_the_end_of_a_public_prefix():
+    loop = Loop(ScriptedModel(LOGITS, 6))
+    loop.pin(SYSTEM, public=True)
+    loop.drain()
+    cached(loop, SYSTEM + SECRET)
+    assert [cached(loop, SYSTEM + guess(right)) for right in (1, 30)] == [50, 50]
+
+
+@pytest.mark.parametrize("model", [ScriptedModel, StatefulModel])
+def test_after_a_restart_a_chat_goes_on_from_its_last_turn(tmp_path, model):
+    with started(tmp_path, model) as loop:
+        answer = loop.generate(SYSTEM + SECRET, max_tokens=41, anonymous=True, boundaries=[50]).token_ids
+    with started(tmp_path, model) as loop:
+        count = cached(loop, SYSTEM + SECRET + answer + SYSTEM, [50, 120, 165], between_messages=[160])
+    assert count == 160

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from specdec.core.sequence import Sequence, State
-from specdec.kv_cache import Anonymous, BlockTable, ModelCache, common_prefix
+from specdec.kv_cache import BlockTable, ModelCache, common_prefix
 from specdec.kv_cache.block_pool import PUBLIC, Block
 from specdec.kv_cache.matching import DiskTier
 from specdec.kv_cache.prefix_cache import MIN_REUSED
@@ -108,7 +108,15 @@ class KVCacheManager:
         }
         sequence.num_computed_tokens = 0
         sequence.state = State.WAITING
-        blocks = self.target.close(self._tables.pop(sequence), length, pins)
+        table = self._tables.pop(sequence)
+        # A preempted or cancelled answer ends anywhere, so a boundary there would show a piece of it.
+        if (
+            table.boundaries
+            and sequence.finish_reason in ("stop", "length")
+            and length > sequence.prompt_length
+        ):
+            table.boundaries = table.boundaries.extended(sequence.tokens[:length])
+        blocks = self.target.close(table, length, pins)
         if blocks:
             self._pins[sequence] = blocks
         elif pins:
@@ -161,7 +169,7 @@ class KVCacheManager:
         if needed <= in_pool or needed > in_tables:
             return needed <= in_tables
         # The last match may be only a part of its block, which is then copied.
-        cached = self.target.cached_blocks(sequence.owner, sequence.reusable_tokens)[:-1]
+        cached = self.target.cached_blocks(sequence.owner, sequence.reusable_tokens, sequence.boundaries)[:-1]
         return needed - sum(1 for block in cached if block.users) <= in_pool
 
     def _blocks_needed(self, sequence: Sequence) -> int:
@@ -175,7 +183,7 @@ class KVCacheManager:
             return
         wanted = sequence.reusable_tokens
         shared = {
-            other: min(_reusable_length(other, wanted), len(wanted) - 1)
+            other: min(_reusable_length(other, sequence), len(wanted) - 1)
             for other in self._tables
             if other.state is State.PREFILLING and other.owner in (sequence.owner, PUBLIC)
         }
@@ -193,9 +201,10 @@ class KVCacheManager:
         sequence.num_computed_tokens = length
 
 
-def _reusable_length(leader: Sequence, tokens: list[int]) -> int:
-    """How many of these tokens could be reused of the leader's. A wait for more would show what it reads."""
-    length = common_prefix(leader.tokens, tokens)
-    if not isinstance(leader.owner, Anonymous):
+def _reusable_length(leader: Sequence, follower: Sequence) -> int:
+    """How many of the leader's tokens the follower could reuse. A wait for more would show what it reads."""
+    length = common_prefix(leader.tokens, follower.reusable_tokens)
+    if not (leader.boundaries and follower.boundaries):
         return length
-    return max((boundary for boundary in leader.boundaries if boundary <= length), default=0)
+    ends = filter(follower.boundaries.takes, leader.boundaries.lengths)
+    return max((end for end in ends if end <= length), default=0)

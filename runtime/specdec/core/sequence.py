@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from specdec.errors import ProviderError, SpecdecError
-from specdec.kv_cache import Anonymous, Owner
+from specdec.kv_cache import Anonymous, Boundaries, Owner
 from specdec.results import Chunk, Result, Stats, TokenLogprobs
 from specdec.sampling.sampler import Sampler
 
@@ -52,7 +52,8 @@ class Sequence:
         context_length: int,
         listener: Callable[[Event], None],
         arrival: float,
-        message_boundaries: Iterable[int] = (),
+        message_ends: Iterable[int] = (),
+        between_messages: Collection[int] | None = None,
     ) -> None:
         self.tokens = list(prompt)
         """The prompt and what has been committed."""
@@ -64,8 +65,9 @@ class Sequence:
         key = self.options.cache_key
         self.owner: Owner = Anonymous(key) if self.options.anonymous else key
         """Whose cached blocks it may use, beside the public ones, and whose its own become."""
-        self.boundaries = [*message_boundaries, len(self.tokens)] if self.options.anonymous else []
-        """If it is anonymous: the only lengths up to which others may reuse its prompt."""
+        self._boundaries = (
+            Boundaries(list(self.tokens), message_ends, between_messages) if self.options.anonymous else None
+        )
         self.pins_prompt = False
         """Its prompt stays in the cache after it has ended."""
         self.end_tokens = () if self.options.ignore_eos else end_tokens
@@ -90,6 +92,11 @@ class Sequence:
         self._origins: list[str] = []
         self._logprobs: list[TokenLogprobs] = []
         self._published = 0
+
+    @property
+    def boundaries(self) -> Boundaries | None:
+        """If its owner is anonymous: how much of its prompt it may share."""
+        return self._boundaries if isinstance(self.owner, Anonymous) else None
 
     @property
     def scoring(self) -> bool:

@@ -17,6 +17,7 @@ The backend holds the memory. core/kv_cache_manager.py decides which sequences g
 from specdec.kv_cache.batch import SequenceInput
 from specdec.kv_cache.block_pool import PUBLIC, Anonymous, Owner, common_prefix
 from specdec.kv_cache.block_table import BlockTable
+from specdec.kv_cache.boundaries import Boundaries
 from specdec.kv_cache.disk import DiskCache
 from specdec.kv_cache.model_cache import ModelCache
 from specdec.kv_cache.scorer import Scorer
@@ -25,6 +26,7 @@ __all__ = [
     "PUBLIC",
     "Anonymous",
     "BlockTable",
+    "Boundaries",
     "DiskCache",
     "ModelCache",
     "Owner",

@@ -23,6 +23,13 @@ class Anonymous(NamedTuple):
     cache_key: str | None
 
 
+class Seal(NamedTuple):
+    """Stands for the first tokens of an anonymous text, up to a boundary."""
+
+    length: int
+    digest: bytes
+
+
 PUBLIC: Final = _Everyone.PUBLIC
 """The owner of a prefix that the operator has given to all callers. No `cache_key` can equal it."""
 Owner = str | None | Anonymous | _Everyone
@@ -38,6 +45,11 @@ def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
 
 
+def sealed(hash: bytes, seal: Seal | None) -> bytes:
+    """What a full block is found by."""
+    return hash + seal.digest if seal else hash
+
+
 @dataclass(slots=True, eq=False)
 class Block:
     id: int
@@ -51,6 +63,8 @@ class Block:
     parent: bytes = ROOT
     hash: bytes | None = None
     """Only a full block has one."""
+    seal: Seal | None = None
+    """Only an anonymous owner's full block has one."""
     snapshots: dict[int, range] = field(default_factory=dict)
     """For a hybrid: the place of each state that hangs on it, and the lengths that this can resume at."""
     boundaries: set[int] = field(default_factory=set)
@@ -72,9 +86,7 @@ class BlockPool:
         self._on_discard = on_discard
         self._retained_blocks = num_blocks if retained_blocks is None else min(retained_blocks, num_blocks)
         self._last_id = SCRATCH_BLOCK
-        self._empty: list[
-            int
-        ] = []  # a heap: the lowest ids come first, so a text's blocks tend to be in a row
+        self._empty: list[int] = []  # a heap, so that a text's blocks tend to be in a row
         self._idle: dict[Block, None] = {}  # published and unused, the least recently used first
         self._by_hash: dict[tuple[Owner, bytes], Block] = {}
         self._by_parent: dict[tuple[Owner, bytes], list[Block]] = {}  # each list is sorted by tokens
@@ -108,7 +120,13 @@ class BlockPool:
             self._discard(block)
 
     def publish(
-        self, block: Block, owner: Owner, parent: bytes, tokens: list[int], hash: bytes | None
+        self,
+        block: Block,
+        owner: Owner,
+        parent: bytes,
+        tokens: list[int],
+        hash: bytes | None,
+        seal: Seal | None = None,
     ) -> None:
         """Make a block findable by its tokens. A partly filled one may be published again with more."""
         self._unlist(block)
@@ -116,9 +134,10 @@ class BlockPool:
         block.parent = parent
         block.tokens = tokens
         block.hash = hash
+        block.seal = seal
         bisect.insort(self._by_parent.setdefault((owner, parent), []), block, key=_TOKENS)
         if hash is not None:
-            self._by_hash[owner, hash] = block
+            self._by_hash[owner, sealed(hash, seal)] = block
 
     def forget(self, block: Block) -> None:
         """Nobody can find the block from now on. Its users keep it."""
@@ -128,9 +147,9 @@ class BlockPool:
             del self._idle[block]
             self._discard(block)
 
-    def find(self, owner: Owner, hash: bytes) -> Block | None:
+    def find(self, owner: Owner, hash: bytes, seal: Seal | None = None) -> Block | None:
         public = self._by_hash.get((PUBLIC, hash))
-        return public if public and public.serves(owner) else self._by_hash.get((owner, hash))
+        return public if public and public.serves(owner) else self._by_hash.get((owner, sealed(hash, seal)))
 
     def children(self, owner: Owner, parent: bytes) -> list[Block]:
         """The owner's blocks that follow `parent`, in the order of their tokens."""
@@ -151,7 +170,7 @@ class BlockPool:
         if not siblings:
             del self._by_parent[key]
         if block.hash is not None:
-            del self._by_hash[block.owner, block.hash]
+            del self._by_hash[block.owner, sealed(block.hash, block.seal)]
         block.tokens = []
         block.hash = None
 

@@ -1,19 +1,21 @@
 """One sequence's part of one model's cache."""
 
 from array import array
-from collections.abc import Iterable
 
 from specdec.kv_cache.block_pool import ROOT, Block, BlockPool, Owner
+from specdec.kv_cache.boundaries import Boundaries
 
 
 class BlockTable:
     """Position p of the sequence lies in `blocks[p // block_size]`."""
 
-    def __init__(self, pool: BlockPool, slot: int, owner: Owner, boundaries: Iterable[int] = ()) -> None:
+    def __init__(
+        self, pool: BlockPool, slot: int, owner: Owner, boundaries: Boundaries | None = None
+    ) -> None:
         self.slot = slot
         self.owner = owner
-        self.boundaries = sorted({length for length in boundaries if length > 0})
-        """For an anonymous owner: the lengths at which a message ends, and lastly the prompt."""
+        self.boundaries = boundaries
+        """Only an anonymous owner's text has them."""
         self.tokens: list[int] = []
         """What the blocks hold, draft tokens included. This is the only record of the cached length."""
         self.blocks: list[Block] = []

@@ -1,20 +1,20 @@
 """Finds the cached blocks of a text by their hashes, in memory or on disk."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import takewhile
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from specdec.kv_cache.block_pool import (
     PUBLIC,
     ROOT,
-    Anonymous,
     Block,
     BlockPool,
     Owner,
+    Seal,
     block_hash,
     common_prefix,
+    sealed,
 )
-from specdec.kv_cache.boundaries import last_boundary
+from specdec.kv_cache.boundaries import Boundaries
 from specdec.kv_cache.disk import DiskCache
 
 
@@ -27,6 +27,7 @@ class Hit(NamedTuple):
     """The length of the text that is known with it."""
     hash: bytes | None
     """None if only the first tokens of the block match."""
+    seal: Seal | None = None
 
 
 class DiskTier(NamedTuple):
@@ -34,8 +35,8 @@ class DiskTier(NamedTuple):
     model_key: str
     """Stands for all that a block's bytes depend on beside the text: weights, type, layout and rounding."""
 
-    def name(self, owner: Owner, hash: bytes, kind: str) -> str:
-        return DiskCache.name(self.model_key, owner, hash, kind)
+    def name(self, owner: Owner, hash: bytes, seal: Seal | None, kind: str) -> str:
+        return DiskCache.name(self.model_key, owner, sealed(hash, seal), kind)
 
 
 class PrefixMatcher:
@@ -48,82 +49,79 @@ class PrefixMatcher:
         self,
         owner: Owner,
         tokens: list[int],
+        boundaries: Boundaries | None,
         first: int = 0,
         parent: bytes = ROOT,
         most_loaded: int | None = None,
-        boundaries: Sequence[int] = (),
     ) -> list[Hit]:
         """The cached blocks of a text, from index `first` on. Its last token is left out, to be scored.
 
-        The match ends early once `most_loaded` of its blocks are only on disk. `boundaries` are the text's
-        own, by which the disk is asked where an anonymous caller may stop.
+        The match ends early once `most_loaded` of its blocks are only on disk. An anonymous owner's text has
+        `boundaries`.
         """
-        found: Iterable[Hit] = self._hits(owner, tokens, first, parent)
-        if isinstance(owner, Anonymous):
-            hits = list(found)
-            public = list(takewhile(lambda hit: hit.block and hit.block.owner is PUBLIC, hits))
-            whole = self._up_to_boundary(owner, tokens, first, parent, hits, boundaries)
-            found = max(whole, public, key=lambda hits: hits[-1].end if hits else 0)
-        hits = []
+        size = self._block_size
+        hits: list[Hit] = []
         on_disk = 0
-        for hit in found:
+        for start in range(first * size, len(tokens) - 1, size):
+            wanted = tokens[start : min(start + size, len(tokens) - 1)]
+            hit = self._full(owner, parent, wanted, start + size, boundaries) if len(wanted) == size else None
+            if not (hit and hit.hash):
+                return hits + self._partial(owner, parent, wanted, start, boundaries)
             hits.append(hit)
+            parent = hit.hash
             on_disk += hit.block is None
             if on_disk == most_loaded:
                 break
         return hits
 
-    def on_disk(self, owner: Owner, hash: bytes, kind: str) -> bool:
-        return self._disk is not None and self._disk.cache.has(self._disk.name(owner, hash, kind))
+    def on_disk(self, owner: Owner, hit: Hit, kind: str) -> bool:
+        disk = self._disk
+        return bool(disk and hit.hash and disk.cache.has(disk.name(owner, hit.hash, hit.seal, kind)))
 
-    def _hits(self, owner: Owner, tokens: list[int], first: int, parent: bytes) -> Iterator[Hit]:
-        """Full blocks, and lastly one of which only the first tokens match."""
-        size = self._block_size
-        for start in range(first * size, len(tokens) - 1, size):
-            wanted = tokens[start : min(start + size, len(tokens) - 1)]
-            if len(wanted) == size:
-                hash = block_hash(parent, wanted)
-                block = self._pool.find(owner, hash)
-                if block or self.on_disk(owner, hash, "block"):
-                    yield Hit(block, start + size, hash)
-                    parent = hash
-                    continue
-            # A stranger's block must not even hide a public one, which would show that it matches better.
-            candidates = [] if isinstance(owner, Anonymous) else self._pool.neighbours(owner, parent, wanted)
-            candidates += [b for b in self._pool.neighbours(PUBLIC, parent, wanted) if b.serves(owner)]
-            shared = {block: common_prefix(block.tokens, wanted) for block in candidates}
-            best = max(shared, key=lambda block: (shared[block], bool(block.snapshots)), default=None)
-            if best and shared[best]:
-                yield Hit(best, start + shared[best], None)
-            return
+    def _full(
+        self, owner: Owner, parent: bytes, wanted: list[int], end: int, boundaries: Boundaries | None
+    ) -> Hit | None:
+        hash = block_hash(parent, wanted)
+        if block := self._pool.find(owner, hash):
+            return Hit(block, end, hash)
+        for block in self._pool.children(owner, parent) if boundaries else ():
+            if boundaries and block.seal and block.tokens == wanted and boundaries.opens(block.seal):
+                return Hit(block, end, hash, block.seal)
+        if not self._disk:
+            return None
+        files = (
+            Hit(None, end, hash, seal) for seal in (boundaries.likely_seals(end) if boundaries else [None])
+        )
+        return next((hit for hit in files if self.on_disk(owner, hit, "block")), None)
 
-    def _up_to_boundary(
-        self,
-        owner: Anonymous,
-        tokens: list[int],
-        first: int,
-        parent: bytes,
-        hits: list[Hit],
-        boundaries: Sequence[int],
+    def _partial(
+        self, owner: Owner, parent: bytes, wanted: list[int], start: int, boundaries: Boundaries | None
     ) -> list[Hit]:
-        """The hits up to the last place at which an earlier text, equal so far, had a boundary."""
-        size = self._block_size
-        parents = [parent, *(hit.hash for hit in hits if hit.hash)]
-        full = hits[: len(parents) - 1]
-        unasked = list(boundaries) if self._disk else []
-        for count, parent in reversed(list(enumerate(parents))):
-            start = (first + count) * size
-            wanted = tokens[start : start + size]
-            if found := last_boundary(self._pool, owner, parent, wanted):
-                block, length = found
-                end = min(start + length, len(tokens) - 1)
-                if end == start + size:
-                    return full[: count + 1]
-                return [*full[:count], Hit(block, end, None)] if end > start else full[:count]
-            while unasked and unasked[-1] > start:
-                length = unasked.pop() - start
-                if length <= len(wanted) and self.on_disk(
-                    owner, block_hash(parent, wanted[:length]), "boundary"
-                ):
-                    return full[: (start + length) // size - first]  # the disk has only full blocks
-        return []
+        """The block whose first tokens match best, if there is one."""
+        blocks = [block for block in self._pool.neighbours(PUBLIC, parent, wanted) if block.serves(owner)]
+        blocks += [] if boundaries else self._pool.neighbours(owner, parent, wanted)
+        hits = [Hit(block, start + common_prefix(block.tokens, wanted), None) for block in blocks]
+        if boundaries:
+            limit = start + min(len(wanted), self._block_size - 1)
+            hits += (
+                Hit(block, min(end, limit), None)
+                for block, end in self._whole_messages(owner, parent, start, boundaries)
+            )
+        best = max(hits, key=_worth, default=None)
+        return [best] if best and best.end > start else []
+
+    def _whole_messages(
+        self, owner: Owner, parent: bytes, start: int, boundaries: Boundaries
+    ) -> Iterator[tuple[Block, int]]:
+        """The blocks after `parent` that equal the text up to a boundary of theirs, with that length."""
+        for block in self._pool.children(owner, parent):
+            for count in block.boundaries:
+                end = start + count
+                if boundaries.takes(end) and block.tokens[:count] == boundaries.tokens[start:end]:
+                    yield block, end
+
+
+def _worth(hit: Hit) -> tuple[int, bool, int]:
+    """Lastly the id decides, since the order of the blocks would show how a stranger's text goes on."""
+    assert hit.block
+    return hit.end, any(served.start <= hit.end for served in hit.block.snapshots.values()), hit.block.id

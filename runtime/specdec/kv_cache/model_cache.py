@@ -1,12 +1,13 @@
 """One model's cache. Every pass of the model goes through here, so the tables always say what it holds."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from specdec.kv_cache.batch import SequenceInput, make_batch
-from specdec.kv_cache.block_pool import PUBLIC, Block, BlockPool, Owner
+from specdec.kv_cache.block_pool import PUBLIC, Anonymous, Block, BlockPool, Owner
 from specdec.kv_cache.block_table import BlockTable
+from specdec.kv_cache.boundaries import Boundaries
 from specdec.kv_cache.matching import DiskTier, PrefixMatcher
 from specdec.kv_cache.prefix_cache import PrefixCache
 from specdec.kv_cache.snapshots import Snapshots
@@ -38,17 +39,21 @@ class ModelCache:
         self._matcher = PrefixMatcher(self.pool, self.block_size, disk)
         self._prefixes = PrefixCache(self.pool, model.storage, self._matcher, self._snapshots, disk)
 
-    def cached_blocks(self, owner: Owner, tokens: list[int]) -> list[Block]:
+    def cached_blocks(
+        self, owner: Owner, tokens: list[int], boundaries: Boundaries | None = None
+    ) -> list[Block]:
         """The blocks in memory that hold a start of these tokens. The last may hold other tokens too."""
-        hits = self._matcher.match(owner, tokens) if self.keeps_prefixes else []
+        hits = self._matcher.match(owner, tokens, boundaries) if self.keeps_prefixes else []
         return [hit.block for hit in hits if hit.block]
 
     def open(
-        self, owner: Owner, tokens: list[int], in_steps: bool = False, boundaries: Iterable[int] = ()
+        self, owner: Owner, tokens: list[int], in_steps: bool = False, boundaries: Boundaries | None = None
     ) -> BlockTable:
         """Start a text in a free slot, with the longest prefix of it that is cached. Never its last token."""
+        assert isinstance(owner, Anonymous) == (boundaries is not None)
         free = [slot for slot in range(self.model.slots) if slot not in self.tables]
-        slot = self.model.storage.choose_slot(free, [block.id for block in self.cached_blocks(owner, tokens)])
+        cached = self.cached_blocks(owner, tokens, boundaries)
+        slot = self.model.storage.choose_slot(free, [block.id for block in cached])
         table = self.tables[slot] = BlockTable(self.pool, slot, owner, boundaries)
         try:
             self.reuse(table, tokens, in_steps)
@@ -117,6 +122,7 @@ class ModelCache:
 
     def commit(self, table: BlockTable, length: int, partial: bool = False) -> None:
         """The table's first `length` tokens are final, so that other sequences may reuse their blocks."""
+        length = _shareable(table, length)
         has_news = partial or length >= len(table.hashes) * self.block_size
         if has_news and self.keeps_prefixes and not table.has_nan:
             self._prefixes.publish(table, length, partial)
@@ -124,7 +130,7 @@ class ModelCache:
     def close(self, table: BlockTable, length: int, pin: bool = False) -> list[Block]:
         """End a text, whose first `length` tokens stay findable. Returns their blocks if they are pinned."""
         try:
-            return self._keep(table, min(length, len(table.tokens)), pin)
+            return self._keep(table, _shareable(table, min(length, len(table.tokens))), pin)
         finally:  # a device's error must not cost the slot
             del self.tables[table.slot]
             try:
@@ -138,9 +144,7 @@ class ModelCache:
         if self.keeps_prefixes and not table.has_nan:
             if self._snapshots:
                 self._snapshots.take(table, length)
-            if table.boundaries and length > table.boundaries[-1]:  # the end of the answer
-                table.boundaries.append(length)
-            self._prefixes.publish(table, length, partial=True)
+            self._prefixes.publish(table, length, partial=True, save=False)  # `leave` saves a few at a time
             pinned = table.blocks[: blocks_for(length, self.block_size)] if pin else []
         for block in pinned:
             self.pool.acquire(block)
@@ -256,6 +260,11 @@ class _Pass:
             raise
         self._cache._finish(self._tables, scores)
         return scores
+
+
+def _shareable(table: BlockTable, length: int) -> int:
+    """An anonymous answer is shared only once it is whole."""
+    return min(length, len(table.boundaries.tokens)) if table.boundaries else length
 
 
 def _abandon(tables: list[BlockTable]) -> None:

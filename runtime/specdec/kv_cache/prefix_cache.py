@@ -3,9 +3,8 @@
 import time
 from itertools import islice
 
-from specdec.kv_cache.block_pool import Block, BlockPool, block_hash
+from specdec.kv_cache.block_pool import Block, BlockPool, Seal, block_hash
 from specdec.kv_cache.block_table import BlockTable
-from specdec.kv_cache.boundaries import record_boundaries
 from specdec.kv_cache.matching import DiskTier, Hit, PrefixMatcher
 from specdec.kv_cache.snapshots import Snapshots
 from specdec.model import BlockStorage, blocks_for
@@ -47,7 +46,7 @@ class PrefixCache:
             blocks_for(LOADED_AT_ONCE, self._block_size) if in_steps and not self._snapshots else None
         )
         found = self._matcher.match(
-            table.owner, tokens, first, table.hashes[-1], most_loaded, table.boundaries
+            table.owner, tokens, table.boundaries, first, table.hashes[-1], most_loaded
         )
         hits = self._reachable(table, first, found)
         matched = hits[-1].end if hits else 0
@@ -69,23 +68,21 @@ class PrefixCache:
         due = {*table.snapshots_due, length, on_disk}
         table.snapshots_due = sorted(point for point in due if point > len(table.tokens))
 
-    def publish(self, table: BlockTable, length: int, partial: bool) -> None:
+    def publish(self, table: BlockTable, length: int, partial: bool, save: bool = True) -> None:
         """The first `length` tokens are final. With `partial`, an unfilled last block is published too."""
         size = self._block_size
         for index in range(len(table.hashes) - 1, length // size):
             tokens = table.tokens[index * size : (index + 1) * size]
             hash = block_hash(table.hashes[-1], tokens)
-            if original := self._pool.find(table.owner, hash):
-                self._merge(table, index, original)
-            else:
-                self._pool.publish(table.blocks[index], table.owner, table.hashes[-1], tokens, hash)
+            seal = table.boundaries.seal_of_block((index + 1) * size) if table.boundaries else None
+            self._publish_full(table, index, tokens, hash, seal)
             table.hashes.append(hash)
-            if self._disk:
+            if self._disk and save:
                 self._save(table, index)
         index = length // size
         if partial and length % size > len(table.blocks[index].tokens if length % size else ()):
             self._publish_partial(table, index, table.tokens[index * size : length])
-        record_boundaries(table, length, size)
+        self._note_boundaries(table, length)
 
     def withdraw(self, table: BlockTable) -> None:
         """Nobody is to find the blocks that this table has computed."""
@@ -94,7 +91,7 @@ class PrefixCache:
                 continue
             if self._disk and block.hash:
                 for kind in ("block", "state"):
-                    self._disk.cache.remove(self._disk.name(table.owner, block.hash, kind))
+                    self._disk.cache.remove(self._disk.name(table.owner, block.hash, block.seal, kind))
             self._pool.forget(block)
 
     def leave(self, table: BlockTable) -> None:
@@ -109,8 +106,6 @@ class PrefixCache:
         missing = (i for i in range(len(table.hashes) - 1) if disk.wants(self._name_at(table, i, "block")))
         for index in islice(missing, 0 if table.has_nan else _MOST_SAVED_LATE):
             self._save(table, index)
-        if not table.has_nan:
-            self._save_boundaries(table)
         del self._saving_since[table.slot]
 
     def copy_on_write(self, table: BlockTable, length: int) -> bool:
@@ -136,7 +131,7 @@ class PrefixCache:
         spare = self._pool.num_free + len(table.blocks) - first
         for index, hit in enumerate(hits, first):
             if hit.block and not self._storage.reachable(table.slot, index, hit.block.id):
-                if not (hit.hash and self._matcher.on_disk(table.owner, hit.hash, "block")):
+                if not self._matcher.on_disk(table.owner, hit, "block"):
                     break
                 hit = hit._replace(block=None)
             spare -= hit.block is None or not hit.block.users
@@ -150,9 +145,9 @@ class PrefixCache:
         assert self._snapshots
         blocks: list[Block | None] = [*[None] * first, *(hit.block for hit in hits)]
         in_memory = self._snapshots.resume_point(blocks, hits[-1].end if hits else 0)
-        for _, end, hash in reversed(hits):
-            if end > in_memory and hash and self._matcher.on_disk(table.owner, hash, "state"):
-                return end
+        for hit in reversed(hits):
+            if hit.end > in_memory and self._matcher.on_disk(table.owner, hit, "state"):
+                return hit.end
         return in_memory
 
     def _install(
@@ -186,16 +181,15 @@ class PrefixCache:
 
     def _load(self, table: BlockTable, index: int, hit: Hit, tokens: list[int]) -> bool:
         assert self._disk and hit.hash
-        data = self._disk.cache.read(self._disk.name(table.owner, hit.hash, "block"))
+        data = self._disk.cache.read(self._disk.name(table.owner, hit.hash, hit.seal, "block"))
         if data is None:
             return False
         block = self._pool.allocate()
         table.put(index, block)
         self._storage.write(table.slot, index, block.id, data)
-        if original := self._pool.find(table.owner, hit.hash):  # the storage had lost it
-            self._merge(table, index, original)
-        else:
-            self._pool.publish(block, table.owner, table.hashes[-1], tokens, hit.hash)
+        self._publish_full(
+            table, index, tokens, hit.hash, hit.seal
+        )  # the pool may know it, if the storage lost it
         return True
 
     def _restore_state(self, table: BlockTable, length: int) -> int:
@@ -204,7 +198,8 @@ class PrefixCache:
         table.resumable = range(0)
         point = self._snapshots.resume_point(table.blocks, length)
         if self._disk and point < length and not length % self._block_size:
-            name = self._disk.name(table.owner, table.hashes[length // self._block_size], "state")
+            count = length // self._block_size
+            name = self._disk.name(table.owner, table.hashes[count], table.blocks[count - 1].seal, "state")
             if (data := self._disk.cache.read(name)) is not None:
                 self._snapshots.states.write(table.slot, data[_STATE_HEADER:])
                 table.resumable = range(int.from_bytes(data[:_STATE_HEADER]), length + 1)
@@ -230,21 +225,6 @@ class PrefixCache:
                 disk.write(name, memoryview(state), used)
                 break
 
-    def _save_boundaries(self, table: BlockTable) -> None:
-        """Each is a file that holds nothing. It looks older than the blocks before it, and so goes first."""
-        assert self._disk
-        disk, size = self._disk.cache, self._block_size
-        times = {}
-        for boundary in table.boundaries:
-            index = (boundary - 1) // size
-            if size <= boundary <= len(table.tokens) and index < len(table.hashes):
-                tokens = table.tokens[index * size : boundary]
-                name = self._disk.name(table.owner, block_hash(table.hashes[index], tokens), "boundary")
-                times[name] = self._saving_since[table.slot] - (index + 1) * _EARLIER_PER_BLOCK
-                if disk.wants(name):
-                    disk.write(name, memoryview(b""), times[name])
-        disk.touch(times)
-
     def _touch(self, table: BlockTable) -> int:
         """Returns the time that it gave the first block."""
         assert self._disk
@@ -256,6 +236,14 @@ class PrefixCache:
         }
         self._disk.cache.touch(times)
         return now
+
+    def _publish_full(
+        self, table: BlockTable, index: int, tokens: list[int], hash: bytes, seal: Seal | None
+    ) -> None:
+        if original := self._pool.find(table.owner, hash, seal):
+            self._merge(table, index, original)
+        else:
+            self._pool.publish(table.blocks[index], table.owner, table.hashes[index], tokens, hash, seal)
 
     def _merge(self, table: BlockTable, index: int, original: Block) -> None:
         """Another sequence has computed the same block, so it is stored once."""
@@ -274,15 +262,32 @@ class PrefixCache:
     def _publish_partial(self, table: BlockTable, index: int, tokens: list[int]) -> None:
         """An idle block that holds only the start of these tokens is of no more use."""
         block, parent = table.blocks[index], table.hashes[index]
-        for other in self._pool.neighbours(table.owner, parent, tokens):
+        start = index * self._block_size
+        if table.boundaries:  # a stranger's block must stay as it is, unless it ends where a message does
+            siblings = self._pool.children(table.owner, parent)
+            others = [other for other in siblings if table.boundaries.takes(start + len(other.tokens))]
+        else:
+            others = self._pool.neighbours(table.owner, parent, tokens)
+        for other in others:
             if not other.users and other.tokens == tokens[: len(other.tokens)]:
                 if self._snapshots:
-                    self._snapshots.inherit(other, block, index * self._block_size + len(other.tokens))
+                    self._snapshots.inherit(other, block, start + len(other.tokens))
                 block.boundaries |= other.boundaries
                 self._pool.forget(other)
         self._pool.publish(block, table.owner, parent, tokens, None)
 
+    def _note_boundaries(self, table: BlockTable, length: int) -> None:
+        """On the table's published blocks, within its first `length` tokens."""
+        for boundary in table.boundaries.lengths if table.boundaries else ():
+            if boundary > length:
+                break
+            index, last = divmod(boundary - 1, self._block_size)
+            block = table.blocks[index]
+            if block.owner == table.owner and last < len(block.tokens):
+                block.boundaries.add(last + 1)
+
     def _name_at(self, table: BlockTable, index: int, kind: str) -> str:
         """A public block has one file, which every caller's use keeps fresh."""
         assert self._disk
-        return self._disk.name(table.blocks[index].owner, table.hashes[index + 1], kind)
+        block = table.blocks[index]
+        return self._disk.name(block.owner, table.hashes[index + 1], block.seal, kind)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from specdec.core.draft import Outcome
 from specdec.core.kv_cache_manager import KVCacheManager
 from specdec.core.sequence import Sequence
-from specdec.kv_cache import BlockTable, SequenceInput, common_prefix
+from specdec.kv_cache import BlockTable, Boundaries, SequenceInput, common_prefix
 from specdec.model import Model, fitting
 from specdec.sampling.draft_token import DraftToken
 from specdec.speculation.drafters.model_offer import model_offers
@@ -70,7 +70,8 @@ class DraftModelDrafter(ModelBasedDrafter):
     def skim(self, sequence: Sequence, drafted: list[DraftToken]) -> None:
         state = self._state(sequence)
         skim(state.text, state.agreed)
-        state.table.boundaries = []  # they would now lie inside messages
+        if state.table.boundaries:  # they would now lie inside messages
+            state.table.boundaries = Boundaries([])
 
     def _state(self, sequence: Sequence) -> _State:
         if sequence not in self._states:

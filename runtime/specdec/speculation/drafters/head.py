@@ -109,7 +109,9 @@ class HeadDrafter(ModelBasedDrafter):
         """The head's own cache of this sequence, which starts from the longest cached prefix."""
         if sequence not in self._states:
             context = self._context(sequence, 0, len(sequence.tokens) - 1)
-            boundaries = [length - 1 for length in sequence.boundaries]  # n tokens give a context of n - 1
+            boundaries = sequence.boundaries and sequence.boundaries.translated(
+                context[: sequence.prompt_length - 1]
+            )
             table = self.cache.open(sequence.owner, context, boundaries=boundaries)
             self._states[sequence] = _State(table, len(table.tokens))
         return self._states[sequence].table

@@ -13,7 +13,7 @@ from functools import partial
 
 from specdec.core.kv_cache_manager import KVCacheManager
 from specdec.core.sequence import Sequence
-from specdec.kv_cache import BlockTable, SequenceInput, common_prefix
+from specdec.kv_cache import BlockTable, Boundaries, SequenceInput, common_prefix
 from specdec.model import Model, Scores, fitting, not_a_number
 from specdec.sampling.draft_token import DraftToken
 from specdec.speculation.drafters.skimming import skim
@@ -118,6 +118,8 @@ class RetokenizedDrafter(ModelBasedDrafter):
         skim(settled, read)
         state.ids[: state.settled_ids] = settled
         state.settled_ids = len(settled)
+        if state.table and state.table.boundaries:  # its blocks no longer hold that text
+            state.table.boundaries = Boundaries([])
 
     def _input(self, state: _State, unread: range, room: int) -> SequenceInput | None:
         """The draft's ids to read next: all that are unread, if they fit in `room`."""
@@ -172,7 +174,7 @@ class RetokenizedDrafter(ModelBasedDrafter):
         """Return how many ids are cached, short of the last ones, whose logits are needed."""
         if state.table is None:
             # In the draft model's ids, only the end of the text is known to be the end of a message.
-            boundaries = [state.settled_ids] if sequence.boundaries else []
+            boundaries = sequence.boundaries and Boundaries(state.ids[: state.settled_ids])
             state.table = self.cache.open(sequence.owner, state.ids, boundaries=boundaries)
         held = state.table.tokens
         read = common_prefix(held, state.ids, min(state.agreed, state.settled_ids, len(held)))
