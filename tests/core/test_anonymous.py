@@ -161,7 +161,7 @@ def test_an_answer_is_shared_only_once_it_is_whole(ending):
     start = list(sequence.tokens)
     loop.drain()
     assert len(start) == 80 and cached(loop, start) == 50
-    assert cached(loop, sequence.tokens + [0]) == (80 if ending == "cancelled" else 89)
+    assert cached(loop, [*sequence.tokens, 0]) == (80 if ending == "cancelled" else 89)
 
 
 def test_a_chat_takes_no_prefix_that_ends_inside_one_of_its_messages():

@@ -1,7 +1,7 @@
 """Invariant 7, by comparison: two engines get the same traffic but for one message, and answer others alike.
 
-The traffic is full of guesses at that message. On one engine they are right up to some token, and on the other
-they are wrong from the first.
+The traffic is full of guesses at that message. On one engine they are right up to some token, and on the
+other they are wrong from the first.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ MODELS = {
     "draft": lambda: [ScriptedModel(FORGETFUL, 6, context_length=160), ScriptedModel(FORGETFUL, 6)],
     "head": lambda: [ScriptedModel(FORGETFUL, 6, context_length=160), ScriptedHead(FORGETFUL, 6)],
 }
-DRAFTER = {"draft": "draft", "head": "head"}
+DRAFTING = {name: {"speculate": name, "draft_tokens": 2} for name in ("draft", "head")}
 """Not prompt lookup, by which the stranger's own speed depends on the stranger's own text."""
 
 
@@ -53,13 +53,15 @@ def replies(secret, seed, models, budget, folder, public):
                 loop.pin(SYSTEM[:20], public=True)
                 loop.drain()
             for turn in range(16):
-                options = {"anonymous": True, "draft_tokens": 2, "speculate": DRAFTER.get(models, "off")}
+                options = {"anonymous": True, "speculate": "off"} | DRAFTING.get(models, {})
                 requests = [loop.submit(**probes[i], **options) for i in rng.integers(12, size=turn % 3)]
                 if turn % 5 == 2:
                     victim = loop.submit(**chat(secret), max_tokens=int(rng.integers(20)), **options)
                     requests.append(loop.submit(**probes[rng.integers(12)], **options))
                     for _ in range(rng.integers(8)):
                         loop.step()
+                    if rng.random() < 0.5 and victim.sequence in loop.scheduler.running:
+                        loop.scheduler._preempt(victim.sequence)
                     victim.sequence.cancelled = rng.random() < 0.3
                 loop.drain()
                 if disk:

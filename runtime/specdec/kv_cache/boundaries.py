@@ -6,7 +6,8 @@ the prompt or of the answer. A guess then has to be right about a whole message 
 
 To hide the count is not enough. Texts that shared a block would also share its place in the order of
 eviction, and its snapshots. So each full block has a *seal*, which stands for all of its text up to the next
-boundary, and only a text that is equal so far can find it. The block in which a boundary lies notes that place.
+boundary, and only a text that is equal so far can find it. The block in which a boundary lies notes
+that place.
 """
 
 from bisect import bisect_left
