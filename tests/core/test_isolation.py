@@ -93,6 +93,27 @@ def test_a_request_with_a_late_mask_sits_rounds_out_and_keeps_its_text(target, d
     assert len(neighbour.chunks) == steps > late.outcome.stats.rounds and not rule.forced_waits
 
 
+def test_a_preempted_request_does_not_come_back_before_its_mask():
+    loop, rule = pair(), LateMasks(6, range(6), delay=20)
+    loop.submit(PROMPT, max_tokens=50, speculate="off")
+    late = loop.submit(PROMPT, rule=rule, max_tokens=3)
+    while not late.chunks:
+        loop.step()
+    loop.scheduler._preempt(late.sequence)
+    loop.drain()
+    assert late.outcome.token_ids == pair().generate(PROMPT, rule=NoRepeats(6), max_tokens=3).token_ids
+    assert not rule.forced_waits
+
+
+@pytest.mark.parametrize("method", ["unread", "propose", "on_verified", "release"])
+def test_a_panic_in_a_drafter_fails_no_request(method):
+    loop = pair()
+    break_after(loop.round.proposer._model, method, 1, Panic)
+    requests = [loop.submit(PROMPT, max_tokens=30, draft_tokens=3) for _ in range(2)]
+    loop.drain()
+    assert [r.outcome.token_ids for r in requests] == [pair().generate(PROMPT, max_tokens=30).token_ids] * 2
+
+
 def test_a_request_whose_mask_never_comes_can_be_cancelled():
     loop = pair()
     stuck = [loop.submit(PROMPT, rule=LateMasks(6, range(6), delay=1e9)) for _ in range(2)]

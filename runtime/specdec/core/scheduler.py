@@ -67,7 +67,9 @@ class Scheduler:
 
     def schedule(self) -> Batch | None:
         """The next pass, or None if no sequence is ready for one."""
-        late = self.masks.begin_round(self.running)  # it may wait, so the lock is not held
+        with self._changed:
+            preempted = [sequence for sequence in self.waiting if sequence.stats.preemptions]
+        late = self.masks.begin_round([*self.running, *preempted])  # it may wait, so the lock is not held
         with self._changed:
             self._cache.drop_ended_pins()
             for sequence in self.running:

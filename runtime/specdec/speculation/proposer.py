@@ -82,7 +82,8 @@ def _count_first_draft_token(outcome: Outcome) -> None:
 class PlannedProposer:
     """Builds each round's drafts from the drafters' offers, under the planner's control.
 
-    It implements `specdec.core.draft.Proposer`. A drafter that fails is dropped for that request.
+    It implements `specdec.core.draft.Proposer`. A drafter that fails is dropped for that request, even by a
+    panic in a Rust library such as the tokenizer, which is no `Exception`.
     """
 
     def __init__(
@@ -195,7 +196,7 @@ class PlannedProposer:
             for drafter in state.drafters:
                 try:
                     drafter.on_verified(outcome)
-                except Exception:
+                except BaseException:
                     self._drop(drafter, [state])
         if self._overlap_seconds is not None:
             self.planner.observe_overlap(
@@ -211,7 +212,7 @@ class PlannedProposer:
         for drafter in self._drafters.values():
             try:
                 drafter.release(sequence)
-            except Exception:
+            except BaseException:
                 self._drop(drafter, [])
 
     def _state(self, sequence: Sequence) -> _State:
@@ -273,7 +274,7 @@ class PlannedProposer:
         try:
             if askers:
                 self._run_model(model, askers if force else self._worth_asking(model, askers), alone, began)
-        except Exception:
+        except BaseException:
             self._drop(model, askers)
         for state in states:
             if model in state.offered:
@@ -351,7 +352,7 @@ class PlannedProposer:
             drafts = drafter.propose([s.sequence for s in states], [s.budget(steps) for s in states])
             for state, draft in zip(states, drafts, strict=True):
                 self._open(state, drafter, draft)
-        except Exception:
+        except BaseException:
             self._drop(drafter, states)
 
     def _open(self, state: _State, drafter: Drafter, draft: Iterable[Offer]) -> None:
@@ -363,7 +364,7 @@ class PlannedProposer:
                 state.offered[drafter] = offer, rest
         except (InvalidRequest, Overloaded):
             state.give_up()
-        except BaseException:  # the sampler runs here too, and a panic in a Rust library is no Exception
+        except BaseException:
             self._drop(drafter, [state])
 
     def _take(self, state: _State, taken: Offer) -> None:
