@@ -15,8 +15,9 @@ CHAT = [*say("be brief", "system"), *say("hello"), *say("good day", "assistant")
 
 def all_prefixes(ours, messages, tools=None, arguments=None):
     prompt = ours.chat_prompt(messages, tools, arguments)
-    ids = ours.encode_marked(prompt.text)
-    return [ours.decode(ids[:n], skip_special_tokens=False) for n in ours.message_boundaries(prompt, ids)]
+    ids, ends, _ = ours.encode_bounded(prompt)
+    assert ids == ours.encode_marked(prompt.text)
+    return [ours.decode(ids[:n], skip_special_tokens=False) for n in ends]
 
 
 def prefixes(ours, messages, tools=None, arguments=None):
@@ -87,9 +88,13 @@ def test_a_text_that_steers_the_template_costs_only_its_own_boundaries():
     assert not any(found.endswith(("b", "be", "be ")) for found in prefixes(ours, CHAT))
 
 
-def test_other_ids_have_no_boundaries():
+def test_an_earlier_turn_may_end_in_the_markup_or_just_before_it():
     ours = tokenizer(CHATML)
-    assert ours.message_boundaries(ours.chat_prompt(CHAT), ours.encode_chat(CHAT)[1:]) == []
+    ids, ends, between = ours.encode_bounded(ours.chat_prompt(CHAT))
+    start = ends[2]
+    end = ids.index(ours.added_ids["<|done|>"], start)
+    assert ours.decode(ids[start:end]) == "good day" and end - start > 2 and between.issuperset(ends)
+    assert between.intersection(range(start, end + 2)) == {start, end - 1, end, end + 1}
 
 
 def test_a_caller_who_writes_the_markup_gets_no_boundaries():

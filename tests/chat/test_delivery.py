@@ -140,8 +140,8 @@ def test_how_a_dropped_text_is_delivered(name, chat, expected):
 def test_joined_messages_have_no_boundary_between_them():
     ours = tokenizer(LOSSY["no system"])
     prompt = ours.chat_prompt([*say("a", "system"), *say("b")])
-    ids = ours.encode_marked(prompt.text)
-    assert [ours.decode(ids[:n]) for n in ours.message_boundaries(prompt, ids)] == ["user\n", "user\na\n\nb"]
+    ids, ends, _ = ours.encode_bounded(prompt)
+    assert [ours.decode(ids[:n]) for n in ends] == ["user\n", "user\na\n\nb"]
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,7 @@ def test_a_long_chat_takes_no_more_renderings_than_a_short_one(monkeypatch, name
     ours.render_chat(say("a"))
     monkeypatch.setattr(ChatTemplate, "render", lambda *given: rendered.append(1) or render(*given))
     prompt = ours.chat_prompt([*say("a"), *say("b", "assistant"), *say("c", "system")] * 100)
-    assert len(ours.message_boundaries(prompt, ours.encode_marked(prompt.text))) > 200
+    assert len(ours.encode_bounded(prompt).message_ends) > 200
     assert len(rendered) == count
 
 
@@ -209,6 +209,6 @@ def test_real_templates(tmp_path, model):
         assert words(ours.render_chat(chat, tools=TOOLS)) == words(json.dumps([chat, TOOLS]))
     chat = [*say("Be brief. /no_think", "system"), *say("Hi"), *say("Hello.", "assistant"), *say("Tides?")]
     prompt = ours.chat_prompt(chat, TOOLS)
-    ids = ours.encode_marked(prompt.text)
+    ids, ends, _ = ours.encode_bounded(prompt)
     assert ids == theirs.apply_chat_template(chat, TOOLS, add_generation_prompt=True)
-    assert ours.decode(ids[ours.message_boundaries(prompt, ids)[-2] :]).startswith("Tides?")
+    assert ours.decode(ids[ends[-3] :]).startswith("Tides?")

@@ -107,6 +107,14 @@ def test_with_no_name_a_chats_next_turn_reuses_the_prompt_and_the_answer(serve):
     assert cached(http, [*messages, answer, *chat("And low tide?")[1:]]) == first["usage"]["total_tokens"] - 1
 
 
+def test_with_no_name_a_schemas_instruction_is_reused_but_not_the_text_after_it(serve):
+    schema = {"type": "object", "description": "The tide, in metres. " * 5}
+    body = {"response_format": {"type": "json_schema", "json_schema": {"name": "tide", "schema": schema}}}
+    http = serve()
+    counts = [cached(http, chat(text)[1:], **body) for text in ("Code 4839.", "Nothing alike.", "Code 4811.")]
+    assert counts[0] == 0 and counts[1] == counts[2] > len(schema["description"])
+
+
 def test_only_a_named_caller_gets_drafts_from_earlier_answers_and_only_from_its_own(serve):
     http = serve()
     fresh = looked_up(http)

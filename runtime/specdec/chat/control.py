@@ -98,6 +98,10 @@ class ControlTokens:
             key = key[:1] + mark + key[1:]
         return self.marked(key, mark)
 
+    def places(self, ids: list[int]) -> list[int]:
+        """The index of each control token."""
+        return [index for index, id_ in enumerate(ids) if id_ in self._id_set]
+
     def are_the_templates(self, ids: Collection[int], prompt: Marked) -> bool:
         """Whether `ids` hold no control token beyond those that the template wrote."""
         return sum(id_ in self._id_set for id_ in ids) <= len(self._tokens.findall(prompt.text))

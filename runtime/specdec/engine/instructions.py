@@ -3,12 +3,16 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from specdec.chat.templates import ChatPrompt
+from specdec.chat.tracing import Gap
 from specdec.grammar.compiler import schema_text
 from specdec.options import Options
 
 INSTRUCTION = "Give your answer as JSON that follows this JSON Schema:"
+_AS_SHOWN = re.compile(re.escape(INSTRUCTION) + r"\n.*\n")
 _NOT_FOR_THE_MODEL = ("$schema", "x-guidance")
 
 
@@ -29,6 +33,14 @@ def with_schema(messages: Sequence[Any], options: Options) -> Sequence[Any]:
         if isinstance(message, Mapping) and message.get("role") in ("system", "developer", "user"):
             return [*messages[:index], _joined(message, instruction), *messages[index + 1 :]]
     return [{"role": "system", "content": instruction}, *messages]
+
+
+def with_instruction_apart(chat: ChatPrompt, options: Options) -> ChatPrompt:
+    """An instruction before a user's text counts as markup, so that anonymous callers can reuse it."""
+    for index, gap in enumerate(chat.gaps[:-1] if options.json_schema is not None else (), 1):
+        if found := _AS_SHOWN.match(chat.text.text, gap.end, chat.gaps[index].start):
+            return replace(chat, gaps=(*chat.gaps[:index], Gap(*found.span()), *chat.gaps[index:]))
+    return chat
 
 
 def _joined(message: Mapping[str, Any], instruction: str) -> Mapping[str, Any]:

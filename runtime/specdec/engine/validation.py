@@ -11,7 +11,7 @@ import numpy as np
 from specdec.bundle import Manifest
 from specdec.chat.templates import ChatPrompt
 from specdec.core.sequence import Event, Sequence
-from specdec.engine.instructions import with_schema
+from specdec.engine.instructions import with_instruction_apart, with_schema
 from specdec.engine.parts import with_parts
 from specdec.engine.replies import ReplyPlanner
 from specdec.errors import ContextOverflow, InvalidRequest
@@ -32,6 +32,9 @@ MAX_PROMPT_CHARACTERS = 8 << 20
 class Tokenized(NamedTuple):
     ids: list[int]
     chat: ChatPrompt | None = None
+    message_ends: Collection[int] = ()
+    between_messages: Collection[int] | None = None
+    """This and `message_ends` are found only for an anonymous caller's chat."""
 
 
 class RequestValidator:
@@ -105,7 +108,10 @@ class RequestValidator:
         chat = self._tokenizer.chat_prompt(items, options.tools, arguments, options.reasoning_effort)
         if bounded:
             self._check_characters(len(chat.text.plain))
-        return Tokenized(self._tokenizer.encode_marked(chat.text), chat)
+        if not options.anonymous:
+            return Tokenized(self._tokenizer.encode_marked(chat.text), chat)
+        ids, message_ends, between = self._tokenizer.encode_bounded(with_instruction_apart(chat, options))
+        return Tokenized(ids, chat, message_ends, between)
 
     def checked(self, prompt: Prompt, options: Options) -> Tokenized:
         is_empty = isinstance(prompt, str) and not prompt
@@ -129,11 +135,16 @@ class RequestValidator:
         sampler = Sampler(options, ids, self._vocab_size, grammar, end_tokens=self._end_tokens)
         text = TextStream(self._tokenizer, ids, options.stop, parser)
         listener = partial(with_parts, parser, text, self._replies.checked(options, listener))
-        boundaries = (
-            self._tokenizer.message_boundaries(prompt.chat, ids) if options.anonymous and prompt.chat else []
-        )
         return Sequence(
-            ids, sampler, text, self._end_tokens, self._context_length, listener, arrival, boundaries
+            ids,
+            sampler,
+            text,
+            self._end_tokens,
+            self._context_length,
+            listener,
+            arrival,
+            prompt.message_ends,
+            prompt.between_messages,
         )
 
     def close(self) -> None:

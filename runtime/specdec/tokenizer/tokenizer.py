@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -33,6 +33,19 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+
+
+class BoundedChat(NamedTuple):
+    """A chat's ids, and where its messages lie in them."""
+
+    ids: list[int]
+    message_ends: list[int]
+    """Ascending counts n for which `ids[:n]` holds only whole messages and the template's markup.
+
+    There is one just before each message's text, one just after the last, and one at the end of the prompt.
+    """
+    between_messages: set[int]
+    """The counts at which an earlier turn may have ended: in the markup, or beside a control token."""
 
 
 class Tokenizer:
@@ -110,6 +123,9 @@ class Tokenizer:
         return mine == theirs
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        return list(self._encoding(text, add_special_tokens, offsets=False).ids)
+
+    def _encoding(self, text: str, add_special_tokens: bool, offsets: bool) -> tokenizers.Encoding:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -118,11 +134,10 @@ class Tokenizer:
                 "Check the encoding of its source."
             ) from error
         try:
-            if len(text) > _LONG_TEXT:  # only the batch call lets other threads run meanwhile
-                return list(
-                    self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-                )
-            return list(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
+            if len(text) > _LONG_TEXT:  # only the batch calls let other threads run meanwhile
+                encode = self.backend.encode_batch if offsets else self.backend.encode_batch_fast
+                return encode([text], add_special_tokens=add_special_tokens)[0]
+            return self.backend.encode(text, add_special_tokens=add_special_tokens)
         except Exception as error:
             raise InvalidRequest(f"The tokenizer cannot encode this prompt: {str(error)[:200]!r}.") from error
 
@@ -140,31 +155,25 @@ class Tokenizer:
         ids = self.encode(text.plain, add_special_tokens=False)  # a template writes its own BOS
         return ids if self._control.are_the_templates(ids, text) else self._control.encode(text)[0]
 
-    def message_boundaries(self, chat: ChatPrompt, ids: list[int]) -> list[int]:
-        """Ascending counts n for which `ids[:n]` holds only whole messages and the template's markup.
-
-        `ids` are those of `encode_marked(chat.text)`. There is a count just before each message's text, one
-        just after the last, and one at the end of the prompt. A count is left out if its place is uncertain,
-        or if only white space parts it from the text before: that could as well be part of a longer message.
-        """
+    def encode_bounded(self, chat: ChatPrompt) -> BoundedChat:
+        """The ids of `encode_marked(chat.text)`, with the places of the messages."""
         cuts = [0, *(place for gap in chat.gaps for place in gap), len(chat.text.text)]
         marked = [Marked(chat.text.text[start:end], chat.text.mark) for start, end in pairwise(cuts)]
         pieces = [piece.plain for piece in marked]
-        encoding = self.backend.encode_batch([chat.text.plain], add_special_tokens=False)[0]
-        found, ends = encoding.ids, [end for _, end in encoding.offsets]
-        if found != ids:
+        encoding = self._encoding(chat.text.plain, add_special_tokens=False, offsets=True)
+        ids, ends = encoding.ids, [end for _, end in encoding.offsets]
+        if not self._control.are_the_templates(ids, chat.text):
+            ids, ends = self._control.encode(chat.text)
             pieces = [self._control.aliased(piece) for piece in marked]
-            found, ends = self._control.encode(chat.text)
-            if found != ids or "".join(pieces) != self._control.aliased(chat.text):
-                return []
-        places, ends = list(accumulate(map(len, pieces))), list(accumulate(ends, max))
-        counts = []
-        for markup, start, end in zip(pieces[1::2], places[::2], places[1::2], strict=False):
-            inside = range(bisect_right(ends, start) + 1, bisect_right(ends, end) + 1)
-            whole = [count for count in inside if markup[: ends[count - 1] - start].strip()]
-            # The prompt's end often differs from how the next turn prints it, for instance by a <think>.
-            counts += sorted({*whole[:1], *whole[-1:]}) if end == places[-1] else whole[-1:]
-        return counts
+            if "".join(pieces) != self._control.aliased(chat.text):  # a cut lies inside a control token
+                pieces = []
+        gaps = _counts_in_markup(pieces, ends)
+        # The prompt's end often differs from how the next turn prints it, for instance by a <think>.
+        message_ends = {*(gap[-1] for gap in gaps if gap), *(gap[0] for gap in gaps[-1:] if gap)}
+        # An answer's last token is never cached, and one that was cut short has no end token after it.
+        closers = [*self._control.places(ids), len(ids)]
+        between = {place + step for place in closers for step in (-1, 0, 1)}.union(*gaps)
+        return BoundedChat(ids, sorted(message_ends), between)
 
     @cached_property
     def _control(self) -> ControlTokens:
@@ -215,6 +224,18 @@ class Tokenizer:
         # After another token, so that the decoder treats a leading space as it would in mid-text.
         text: str = self._decoder.decode(["a", piece])[1:] if self._decoder else " " + piece
         return text.encode()
+
+
+def _counts_in_markup(pieces: list[str], token_ends: list[int]) -> list[range]:
+    """For each piece of markup, the counts of tokens that end in it. `pieces` are texts and markup in turn.
+
+    White space after a text is left out, since that could as well be part of a longer message.
+    """
+    places, ends = list(accumulate(map(len, pieces))), list(accumulate(token_ends, max))
+    return [
+        range(bisect_right(ends, end - len(markup.lstrip())) + 1, bisect_right(ends, end) + 1)
+        for markup, end in zip(pieces[1::2], places[1::2], strict=False)
+    ]
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
