@@ -19,7 +19,7 @@ PYTHON
 # the trace is shared, and so runs here only for the families that transformers 4 lacks.
 newer="newer or gemma4 or ministral3 or qwen3_5"
 OMP_NUM_THREADS=1 "$latest" -m pytest \
-    -k "$newer or logits or stored_tensor or extras or multimodal or by_transformers or wrong_merge" \
+    -k "$newer or logits or stored_tensor or extras or multimodal or by_transformers or (wrong_merge and llama)" \
     tests/export/trace/test_families.py \
     tests/export/checkpoint/test_adapters.py \
     tests/export/checkpoint/test_multimodal.py \

@@ -187,9 +187,8 @@ class PrefixCache:
         block = self._pool.allocate()
         table.put(index, block)
         self._storage.write(table.slot, index, block.id, data)
-        self._publish_full(
-            table, index, tokens, hit.hash, hit.seal
-        )  # the pool may know it, if the storage lost it
+        # The pool may know the block already, if the storage had lost it.
+        self._publish_full(table, index, tokens, hit.hash, hit.seal)
         return True
 
     def _restore_state(self, table: BlockTable, length: int) -> int:
