@@ -9,7 +9,7 @@ import pytest
 
 import bundles
 from specdec import Engine
-from specdec.bundle import MANIFEST, Bundle, Check, write_manifest
+from specdec.bundle import MANIFEST, Bundle, Check, SamplingDefaults, write_manifest
 from specdec.bundle.hub.card import model_card
 from specdec.bundle.hub.publication import publication_of
 from specdec.bundle.licenses import Credit, carry_license
@@ -107,3 +107,10 @@ def test_no_local_path_is_published_and_the_text_stays(tiny_bundle, tmp_path, ho
         with Engine.load(bundle, threads=1) as engine:
             texts.append(engine.generate("The sea", max_tokens=8, temperature=0).text)
     assert texts[0] == texts[1]
+
+
+def test_stop_strings_that_look_like_paths_are_published_as_they_are(tmp_path):
+    sampling = SamplingDefaults(stop_strings=("</answer></s>", "Q:\\n", "/usr/bin/env"))
+    manifest = Bundle.open(bundles.write(tmp_path)).manifest
+    write_manifest(tmp_path, dataclasses.replace(manifest, sampling=sampling))
+    assert publication_of(Bundle.open(tmp_path)).bundle.manifest.sampling == sampling

@@ -58,7 +58,8 @@ def publication_of(bundle: Bundle) -> Publication:
             tree["files"][name] |= {"size": len(cleaned), "sha256": hashlib.sha256(cleaned).hexdigest()}
         else:
             contents[name] = path
-    tree = _without_folders(tree)
+    for role in bundle.manifest.by_role:  # only these tell of a source. A stop string may look like a path
+        tree[role] = _without_folders(tree[role])
     manifest = stored if tree == json.loads(stored) else _as_json(tree)
     return Publication(Bundle(bundle.folder, parse_manifest(manifest)), {MANIFEST: manifest, **contents})
 
