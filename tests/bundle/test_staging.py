@@ -99,6 +99,16 @@ def test_a_file_that_only_has_the_manifests_name_allows_no_deletion(old, text):
     assert (old / bundles.GRAPH).read_text() == "old"
 
 
+@pytest.mark.parametrize("name", [".", "target/cpu-fp32", "my-head"])
+def test_a_read_only_folder_stops_the_writer_before_anything_moves(old, monkeypatch, name):
+    add_own_files(old)
+    access = os.access  # root may write anywhere, so chmod would not do
+    monkeypatch.setattr(os, "access", lambda path, mode: Path(path) != old / name and access(path, mode))
+    with pytest.raises(BundleError, match="is read-only"):
+        write(old, "new", force=True)
+    assert content(old) == "old" and has_own_files(old) and os.listdir(old.parent) == ["bundle"]
+
+
 def test_new_folders_empty_folders_and_links(tmp_path, old):
     (tmp_path / "empty").mkdir()
     (tmp_path / "link").symlink_to(old)

@@ -38,6 +38,7 @@ def staged(output: str | os.PathLike[str], *, force: bool = False, needs_bytes: 
             try:
                 _tidy(place, partial, old)
                 _check_place(place, name, force)
+                _check_rights(place, partial)
                 _check_space(place.parent, needs_bytes)
                 partial.mkdir()
                 yield partial
@@ -84,6 +85,18 @@ def _check_place(place: Path, name: str, force: bool) -> None:
         raise BundleError(
             f"{name} exists and is not a bundle, so it is left alone. Name a new or empty folder."
         )
+
+
+def _check_rights(place: Path, partial: Path) -> None:
+    """A read-only folder can be swapped out, but then it can be neither emptied nor moved back in."""
+    listed = listed_files(place / MANIFEST) or set()
+    ours = {parent for name in listed for parent in PurePosixPath(name).parents}
+    for folder in (place / name for name in sorted({*ours, *_strays(place, partial)})):
+        if folder.is_dir() and not folder.is_symlink() and not os.access(folder, os.W_OK):
+            raise BundleError(
+                f"{str(folder)!r} is read-only, so the bundle cannot be replaced. "
+                "Make it writable, or name another folder."
+            )
 
 
 def _check_strays(place: Path, partial: Path, name: str) -> None:
