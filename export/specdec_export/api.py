@@ -31,6 +31,7 @@ def export_bundle(
     revision: str | None = None,
     draft_revision: str | None = None,
     max_context: int | None = None,
+    long_rope: bool = False,
     allow_pickle: bool = False,
     force: bool = False,
     progress: bool = False,
@@ -50,6 +51,7 @@ def export_bundle(
         revision=revision,
         draft_revision=draft_revision,
         max_context=max_context,
+        long_rope=long_rope,
         allow_pickle=allow_pickle,
         progress=progress,
     )
@@ -66,6 +68,7 @@ def plan_jobs(
     revision: str | None = None,
     draft_revision: str | None = None,
     max_context: int | None = None,
+    long_rope: bool = False,
     allow_pickle: bool = False,
     progress: bool = False,
     optional_draft: bool = False,
@@ -81,6 +84,7 @@ def plan_jobs(
         raise BundleError(f"max_context is {max_context!r}. Give a whole number of tokens, 16 or more.")
     target_builds, draft_builds = plan_builds(providers, precision, draft_precision)
     with _needing_the_extra():  # only now, since torch takes seconds to import
+        from specdec_export.checkpoint.configuration import check_long_rope
         from specdec_export.checkpoint.head import HeadCheckpoint
         from specdec_export.checkpoint.head_config import is_head, load_head_config
         from specdec_export.checkpoint.model import Checkpoint
@@ -91,6 +95,9 @@ def plan_jobs(
         return Job(checkpoint, suit_checkpoint(builds, checkpoint.quantization, source.name), progress)
 
     job = plan(Source.find(target, revision, progress=progress), target_builds)
+    check_long_rope(
+        job.checkpoint.source.name, job.checkpoint.config, job.checkpoint.context_length, long_rope
+    )
     if draft is None:
         return [job]
     drafter: Checkpoint

@@ -73,6 +73,12 @@ class _Export(ShortErrors):
 @click.option(
     "--max-context", type=int, metavar="N", help="Export for at most N tokens. Default: the model's limit."
 )
+@click.option(
+    "--long-rope",
+    is_flag=True,
+    default=None,
+    help="Let --max-context pass LongRoPE's switch. Shorter texts then differ from transformers'.",
+)
 @click.option("--allow-pickle", is_flag=True, help="Read pytorch_model.bin where there are no safetensors.")
 @click.option("--force", is_flag=True, help="Replace the bundle at BUNDLE, once the new one is whole.")
 @click.option(

@@ -27,14 +27,12 @@ def check_job(job: Job, output: str | os.PathLike[str]) -> None:
         _check_head(job, job.head)
     if job.why_not_fused:
         _check_stock(job)
-    if switch := switch_in_context(checkpoint.config):
+    if switch_in_context(checkpoint.config) == checkpoint.context_length:
         log.warning(
-            "%r changes its rotary frequencies past %d tokens, and a cache cannot follow that. %s",
+            "%r changes its rotary frequencies past %d tokens, and a cache cannot follow that. "
+            "The context ends there. For a longer one, pass --max-context and --long-rope.",
             checkpoint.source.name,
-            switch,
-            f"The context is {checkpoint.context_length}; a --max-context above {switch} takes the long ones."
-            if checkpoint.context_length <= switch
-            else "The long ones serve at every length, so shorter texts differ a little from transformers'.",
+            checkpoint.context_length,
         )
 
 

@@ -89,6 +89,24 @@ def switch_in_context(config: Any) -> int | None:
     return switch if switch and switch < (stated_context(fields) or 0) else None
 
 
+def check_long_rope(name: str, config: Any, context: int, long_rope: bool) -> None:
+    """A target's context passes LongRoPE's switch only if the user accepts what that does to short texts."""
+    switch = switch_in_context(config)
+    passes_switch = switch is not None and context > switch
+    if passes_switch and not long_rope:
+        raise BundleError(
+            f"{name!r} changes its rotary frequencies past {switch} tokens, and a cache cannot follow that. "
+            f"Lower --max-context to {switch}. Or pass --long-rope to take the long frequencies at every "
+            "length, with which a shorter text differs from transformers'."
+        )
+    if long_rope and not passes_switch:
+        raise BundleError(
+            f"--long-rope needs a --max-context above {switch}, where {name!r} takes its long frequencies."
+            if switch
+            else f"{name!r} has one set of rotary frequencies. Leave --long-rope out."
+        )
+
+
 def _text_model(whole: dict[str, Any]) -> dict[str, Any]:
     """The configuration of the text model inside a multimodal one."""
     own = whole.get("text_config")

@@ -13,7 +13,9 @@ from specdec.files import read_text
 _TEXTS = {name: name for name in ("target", "draft", "revision", "draft_revision")}
 _LISTS = {"provider": "providers", "precision": "precision", "draft_precision": "draft_precision"}
 _NUMBERS = {"max_context": "max_context"}
-_ARGUMENTS = _TEXTS | _LISTS | _NUMBERS
+_SWITCHES = {"long_rope": "long_rope"}
+_ARGUMENTS = _TEXTS | _LISTS | _NUMBERS | _SWITCHES
+_KINDS = {int: "a whole number", bool: "true or false", str: "text in quotes"}
 _REMARKS = ("run", "note")  # notes for whoever reads the recipe
 _SHIPPED = Path(__file__).parents[1] / "recipes"
 
@@ -65,9 +67,9 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
                 f"The recipe {name} has the unknown key {written!r}. Keys are {', '.join(_ARGUMENTS)}."
             )
         items = value if key in _LISTS and isinstance(value, list) else [value]
-        if any(type(item) is not (int if key in _NUMBERS else str) for item in items):
-            kind = "a whole number" if key in _NUMBERS else "text in quotes"
-            raise BundleError(f"In the recipe {name}, {written} is {value!r:.60}. It must be {kind}.")
+        kind = int if key in _NUMBERS else bool if key in _SWITCHES else str
+        if any(type(item) is not kind for item in items):
+            raise BundleError(f"In the recipe {name}, {written} is {value!r:.60}. It must be {_KINDS[kind]}.")
         arguments[_ARGUMENTS[key]] = value
     for key in ("target", "draft"):  # a relative folder is relative to the recipe
         if key in arguments and os.path.isdir(beside := Path(path).parent / arguments[key]):

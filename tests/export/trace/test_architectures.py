@@ -15,6 +15,8 @@ from exported import decoder, drive, expected, scores, text_ids
 from specdec.errors import BundleError
 from specdec.kv_cache import SequenceInput
 from specdec_export import export_bundle
+from specdec_export.api import plan_jobs
+from specdec_export.plan.recipe import read_recipe
 
 
 @pytest.mark.parametrize(("max_context", "length"), [(None, 32), (128, 64)])
@@ -28,9 +30,10 @@ def test_phi3_on_either_side_of_the_rotary_switch(
         providers="cpu",
         precision="fp32",
         max_context=max_context,
+        long_rope=max_context is not None,
     )
     assert manifest.target.context_length == (max_context or 32)
-    assert "rotary frequencies past 32 tokens" in caplog.text
+    assert ("rotary frequencies past 32 tokens" in caplog.text) == (max_context is None)
     with decoder(tmp_path / "bundle") as ours:
         np.testing.assert_allclose(
             drive(ours, text_ids(length)), expected(model, text_ids(length)), atol=5e-4
@@ -78,8 +81,22 @@ def test_a_stock_graph_cannot_pass_the_rotary_switch(tmp_path: Path) -> None:
     source = tiny.checkpoint(
         tmp_path / "model", "phi3", hidden_act="tanh", **copy.deepcopy(families.LONGROPE)
     )
-    with pytest.raises(BundleError, match="Lower --max-context to 32"):
-        export_bundle(source, tmp_path / "bundle", providers="cpu", max_context=128)
+    with pytest.raises(BundleError, match="and no others. Lower --max-context to 32"):
+        export_bundle(source, tmp_path / "bundle", providers="cpu", max_context=128, long_rope=True)
+
+
+def test_a_target_takes_the_long_frequencies_only_by_name(tmp_path: Path) -> None:
+    phi = tiny.checkpoint(tmp_path / "phi", "phi3", **copy.deepcopy(families.LONGROPE))
+    llama = tiny.checkpoint(tmp_path / "llama")
+    with pytest.raises(BundleError, match=r"Lower --max-context to 32\. Or pass --long-rope"):
+        plan_jobs(phi, max_context=33)
+    with pytest.raises(BundleError, match="needs a --max-context above 32"):
+        plan_jobs(phi, long_rope=True)
+    with pytest.raises(BundleError, match="Leave --long-rope out"):
+        plan_jobs(llama, max_context=64, long_rope=True)
+    (tmp_path / "long.toml").write_text('target = "phi"\nmax_context = 64\nlong_rope = true')
+    assert plan_jobs(**read_recipe(tmp_path / "long.toml"))[0].checkpoint.context_length == 64
+    assert plan_jobs(llama, draft=phi, max_context=64)[1].checkpoint.context_length == 64
 
 
 def test_a_soft_cap_keeps_webgpu_off_its_fused_attention(tmp_path: Path) -> None:
