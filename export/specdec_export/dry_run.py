@@ -14,7 +14,7 @@ from specdec_export.checkpoint.source import Source
 from specdec_export.checkpoint.tokenizer import write_tokenizers
 from specdec_export.estimate import Estimate, estimate
 from specdec_export.job import Job
-from specdec_export.preflight import check_job
+from specdec_export.preflight import check_job, refuse_unchecked_defaults
 
 log = logging.getLogger("specdec.export")
 
@@ -107,6 +107,10 @@ def _warn_of_shortage(jobs: Sequence[Job], output: Path, download: int, disk: in
             log.warning("The disk of %s has %s free, and would need %s.", place, _size(free), _size(needed))
     if (have := available_memory()) < memory:
         log.warning("This machine has %s of memory, and would need about %s.", _size(have), _size(memory))
+    try:
+        refuse_unchecked_defaults(jobs[0])
+    except BundleError as error:
+        log.warning("On this machine the export would be refused. %s", error)
 
 
 def _size(count: float) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import prod
 
 from specdec.bundle import MAX_STEP, GraphKind
+from specdec_export.check.compare import checking_bytes
 from specdec_export.check.reference import CHECKED_POSITIONS
 from specdec_export.graph.lower import graph_kind
 from specdec_export.job import Job
@@ -100,9 +101,9 @@ def _export_memory(job: Job, parts: list[Part], graphs: tuple[GraphEstimate, ...
     logits = 4 * CHECKED_POSITIONS * job.checkpoint.vocab_size
     reference = 1.5 * max(matrix, table, experts) + 2 * logits
     writing = max(3 * matrix, 2 * table, experts) + logits
-    # The self-check loads a whole graph. Without a GPU, a GPU's fp16 weights are widened for the CPU.
-    widened = [g.file_bytes * (3 if g.build.precision == "fp16" else 1) for g in graphs]
-    checking = max(widened) + 2 * logits
+    # The self-check loads a whole graph, on the CPU if there is no GPU.
+    loaded = [checking_bytes(g.build.provider, g.build.precision, g.file_bytes) for g in graphs]
+    checking = max(loaded) + 2 * logits
     return int(_LIBRARIES_BYTES + max(reference, writing, checking))
 
 

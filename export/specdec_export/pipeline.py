@@ -24,7 +24,7 @@ from specdec_export.graph.lower import graph_kind, write_graph
 from specdec_export.graph.weights.fp8 import in_standard_operators
 from specdec_export.heads import check_weights_and_choose_head, head_entry
 from specdec_export.job import Job
-from specdec_export.preflight import check_job, needed_disk_bytes
+from specdec_export.preflight import check_job, needed_disk_bytes, refuse_unchecked_defaults
 from specdec_export.quantize.quantizer import Quantizer
 from specdec_export.trace.head import find_head
 from specdec_export.trace.modules import find_parts
@@ -47,6 +47,7 @@ def write_bundle(jobs: Sequence[Job], output: str | os.PathLike[str], *, force: 
     """Write the bundle of the target's job and, if there is a second one, the draft's."""
     for job in jobs:
         check_job(job, output)
+    refuse_unchecked_defaults(jobs[0])
     settings = jobs[0].checkpoint.generation_folder
     sampling = sampling_defaults(settings)
     with staged(output, force=force, needs_bytes=needed_disk_bytes(jobs, output)) as folder:

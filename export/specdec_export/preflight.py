@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from specdec.errors import BundleError
+from specdec_export.check.compare import unchecked_default, why_not_runnable
 from specdec_export.checkpoint.configuration import switch_in_context
 from specdec_export.checkpoint.head import HeadCheckpoint
+from specdec_export.estimate import estimate
 from specdec_export.job import Job
 from specdec_export.plan.extras import INSTALL_OPTIMUM, OPTIMUM_DECODERS, has_transformers_5
 from specdec_export.trace.modules import why_not_fused
@@ -34,6 +36,16 @@ def check_job(job: Job, output: str | os.PathLike[str]) -> None:
             checkpoint.source.name,
             checkpoint.context_length,
         )
+
+
+def refuse_unchecked_defaults(job: Job) -> None:
+    """The self-check would refuse these too, but only once the graphs are written."""
+    if job.why_not_fused or not any(build.needs_check for build in job.builds):
+        return
+    for build, graph in zip(job.typed_builds, estimate(job).graphs, strict=True):
+        reason = why_not_runnable(build.provider, build.precision, build.dtype, graph.file_bytes)
+        if reason and build.needs_check:
+            raise unchecked_default(build, reason)
 
 
 def needed_disk_bytes(jobs: Sequence[Job], output: str | os.PathLike[str]) -> int:

@@ -1,5 +1,6 @@
 """The self-check: a new graph, driven by the runtime's own decoder, against transformers' logits."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 import onnx
 
 from specdec.backend import PROVIDERS, LoadSettings, Provider, Role, available_memory, load_decoder
+from specdec.backend.kernels import KernelUnavailable, find_kernel
 from specdec.bundle import (
     Bundle,
     Check,
@@ -18,6 +20,7 @@ from specdec.bundle import (
     Manifest,
     ModelEntry,
     Precision,
+    ProviderName,
     SamplingDefaults,
     Variant,
 )
@@ -61,10 +64,9 @@ def check_variant(
     folder: Path, entry: ModelEntry, variant: Variant, role: Role, reference: Reference
 ) -> Check:
     """Check one graph of the unfinished bundle in `folder`. Raises if it is broken."""
-    provider = provider_for(variant)
+    provider = provider_for(variant.provider)
     bundle = unsealed(folder, entry, variant)
     if reason := why_not_checked(bundle, variant, provider):
-        log.warning("The %s's %s graph was not checked: %s.", role, variant.provider, reason)
         return Check("not run", note=reason)
     settings = LoadSettings(graph_capture=False, reproducible=False, context_length=len(reference.token_ids))
     model = load_decoder(bundle, bundle.manifest.target, provider, settings, role)
@@ -151,30 +153,54 @@ def _run_stages(model: Model, ids: Sequence[int]) -> Iterator[tuple[str, int, Ar
     yield "the steps after a rollback", start, np.concatenate(after)
 
 
-def provider_for(variant: Variant) -> Provider:
+def provider_for(name: ProviderName) -> Provider:
+    """The provider on which a graph for the provider `name` is checked."""
     # TensorRT would spend minutes on an engine for this short context alone. CUDA runs the same graph.
-    own = PROVIDERS["cuda" if variant.provider == "tensorrt" else variant.provider]
+    own = PROVIDERS["cuda" if name == "tensorrt" else name]
     return PROVIDERS["cpu"] if own.why_unavailable() else own
 
 
 def why_not_checked(bundle: Bundle, variant: Variant, provider: Provider) -> str | None:
-    folder, size = bundle.folder, sum(file.size for file in bundle.manifest.files.values())
-    if variant.kind == "in-place" and variant.cache.dtype == "bfloat16" and variant.precision != "bf16":
+    size = sum(file.size for file in bundle.manifest.files.values())
+    if reason := why_not_runnable(variant.provider, variant.precision, variant.cache.dtype, size):
+        return reason
+    if provider.on_host and variant.provider == "cuda":
+        graph = onnx.load(bundle.folder / variant.graph, load_external_data=False).graph
+        if runs_only_on_cuda(graph):
+            return "only CUDA runs experts with GELU; `specdec doctor` checks them there"
+    return None
+
+
+def why_not_runnable(provider: ProviderName, precision: Precision, dtype: str, size: int) -> str | None:
+    """The reasons that are known before a graph is written. `size` is that of its files."""
+    if provider == "tensorrt" and dtype == "bfloat16" and precision != "bf16":
         return (
             "only TensorRT runs quantised weights with bf16 activations; `specdec doctor` checks them there"
         )
-    if not provider.on_host:
+    if not provider_for(provider).on_host:
         return None
-    if variant.cache.dtype == "bfloat16":
+    if dtype == "bfloat16":
         return "bf16 needs a GPU, and this machine has none that loads"
-    if variant.provider == "cuda" and runs_only_on_cuda(
-        onnx.load(folder / variant.graph, load_external_data=False).graph
-    ):
-        return "only CUDA runs experts with GELU; `specdec doctor` checks them there"
-    needed = size * (3 if variant.precision == "fp16" else 1)  # the CPU widens fp16 weights as it loads them
-    if needed > available_memory():
+    if (needed := checking_bytes(provider, precision, size)) > available_memory():
         return f"running it takes {needed / 1e9:.0f} GB of memory, more than this machine has"
     return None
+
+
+def checking_bytes(provider: ProviderName, precision: Precision, size: int) -> int:
+    """The memory that a graph of `size` bytes takes on the CPU, whose built-in operators widen fp16."""
+    if provider == "cpu":
+        with contextlib.suppress(KernelUnavailable):
+            find_kernel()
+            return size
+    return size * (3 if precision == "fp16" else 1)
+
+
+def unchecked_default(build: Build, reason: str | None) -> BundleError:
+    return BundleError(
+        f"The target's {build.provider} graph would be in {build.precision} by default, and what that loses "
+        f"cannot be checked here: {reason}. Export on a machine that can run the graph, or take it "
+        f"unchecked with --precision {build.provider}={build.precision}."
+    )
 
 
 def check_build(
@@ -192,6 +218,9 @@ def check_build(
         log.info("The %s is far from transformers, so it is exported again in a finer precision.", name)
         return None
     if check.status == "not run":
+        if build.needs_check:
+            raise unchecked_default(build, check.note)
+        log.warning("The %s's %s graph was not checked: %s.", role, variant.provider, check.note)
         return check
     figures = (
         f"largest difference {check.max_difference:.2g}, KL {check.kl:.2g}, "

@@ -53,7 +53,7 @@ class HeadReference:
         checked = []
         for variant in entry.model.variants:
             own = next(other for other in target.variants if other.provider == variant.provider)
-            bundle, provider = unsealed(folder, target, own, entry), provider_for(own)
+            bundle, provider = unsealed(folder, target, own, entry), provider_for(own.provider)
             if reason := why_not_checked(bundle, own, provider):
                 check = Check("not run", note=reason)
             else:

@@ -128,6 +128,11 @@ class Build:
         return next((replace(self, precision=precision) for precision in wider), None)
 
     @property
+    def needs_check(self) -> bool:
+        """Whether it rounds a target's weights to a precision that nobody chose."""
+        return self.by_default and not self.is_draft and self.precision != "fp32" and not self.keeps_values
+
+    @property
     def name(self) -> str:
         return f"{self.provider}-{self.precision}"
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import shutil
 from array import array
 from pathlib import Path
 
@@ -102,6 +103,23 @@ def test_a_default_with_no_finer_precision_is_refused(tied, tmp_path, monkeypatc
         export_bundle(tied, tmp_path / "bundle", providers="cuda", max_context=32)
     manifest = export_bundle(tied, tmp_path / "bundle", providers="cuda", precision="fp16", max_context=32)
     assert manifest.target.variants[0].check.status == "lossy"
+
+
+def test_a_default_that_cannot_be_checked_is_refused_before_any_weight_is_read(tied, tmp_path, monkeypatch):
+    monkeypatch.setattr(compare, "available_memory", lambda: 1000)
+    no_weights = shutil.copytree(tied, tmp_path / "config", ignore=shutil.ignore_patterns("*.safetensors"))
+    with pytest.raises(BundleError, match=r"cannot be checked here: running it .*--precision cpu=int8"):
+        export_bundle(no_weights, tmp_path / "bundle", providers="cpu")
+    manifest = export_bundle(tied, tmp_path / "bundle", draft=tied, providers="cpu", precision="int8")
+    assert [model.variants[0].check.status for model in manifest.models] == ["not run", "not run"]
+
+
+def test_a_finer_default_that_cannot_be_checked_is_refused(tied, tmp_path, monkeypatch):
+    monkeypatch.setitem(compare.MAX_KL, "int8", 1e-12)
+    monkeypatch.setattr(compare, "checking_bytes", lambda _, precision, size: (precision == "fp16") << 60)
+    with pytest.raises(BundleError, match=r"cannot be checked here.*--precision cpu=fp16"):
+        export_bundle(tied, tmp_path / "bundle", providers="cpu", max_context=32)
+    assert not list(tmp_path.iterdir())
 
 
 class NoRollback:

@@ -81,7 +81,7 @@ def test_a_stock_graph_cannot_pass_the_rotary_switch(tmp_path: Path) -> None:
     source = tiny.checkpoint(
         tmp_path / "model", "phi3", hidden_act="tanh", **copy.deepcopy(families.LONGROPE)
     )
-    with pytest.raises(BundleError, match="and no others. Lower --max-context to 32"):
+    with pytest.raises(BundleError, match=r"and no others\. Lower --max-context to 32"):
         export_bundle(source, tmp_path / "bundle", providers="cpu", max_context=128, long_rope=True)
 
 
