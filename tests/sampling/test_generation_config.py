@@ -57,6 +57,10 @@ def test_every_field_of_transformers_has_one_place():
     assert len(HONOURED | NO_EFFECT | REFUSED.keys()) == len(HONOURED) + len(NO_EFFECT) + len(REFUSED)
 
 
+def test_leftovers_of_older_releases_of_transformers_ask_for_nothing():
+    assert read_defaults({"generation_kwargs": {}, "_name_or_path": "runs/7"}) == SamplingDefaults()
+
+
 def test_p_is_that_of_transformers_from_the_candidates_and_after_a_rewind():
     rng = np.random.default_rng(0)
     for _ in range(400):

@@ -18,7 +18,7 @@ HONOURED = frozenset(field.name for field in dataclasses.fields(SamplingDefaults
 NO_EFFECT = frozenset(
     {
         # Labels, and ids that only pad a batch or begin an empty prompt.
-        *("transformers_version", "_from_model_config", "_commit_hash"),
+        *("transformers_version", "_from_model_config", "_commit_hash", "_name_or_path"),
         *("bos_token_id", "pad_token_id", "decoder_start_token_id"),
         # How transformers computes the text.
         *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "return_legacy_cache"),
@@ -74,7 +74,7 @@ _NEUTRAL: Mapping[str, Any] = {
     "assistant_ensemble_weight": 1,
     "top_k": -1,  # vLLM's way to turn it off
 }
-"""The value with which a field asks for nothing, besides null and an empty list."""
+"""The value with which a field asks for nothing, besides null and an empty list or object."""
 
 _FILLER = {"do_sample": False, "temperature": 1, "top_k": 50, "top_p": 1, "repetition_penalty": 1}
 """What transformers has written into many a config.json by default."""
@@ -121,7 +121,7 @@ def read_defaults(config: Mapping[str, Any]) -> SamplingDefaults:
 
 
 def _without_neutral(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in config.items() if value not in (None, [], _NEUTRAL.get(name))}
+    return {name: value for name, value in config.items() if value not in (None, [], {}, _NEUTRAL.get(name))}
 
 
 def _token_sequences(given: Mapping[str, Any]) -> dict[str, list[Any]]:
