@@ -56,6 +56,11 @@ def make_config(name: str, fields: dict[str, Any]) -> Any:
     for field in ("num_hidden_layers", "vocab_size", "max_position_embeddings"):
         if type(size := getattr(config, field, 1)) is not int or size < 1:
             raise BundleError(f"In config.json of {name!r}, {field} is {size!r:.40}. Make it 1 or more.")
+    if "text_config" in fields and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise BundleError(
+            f"{name!r} ({config.model_type}) is multimodal, and a text model is taken only out of these: "
+            f"{', '.join(TEXT_MODELS)}. Save its language model by itself, and export that."
+        )
     is_encoder = any(str(kind).endswith("ForMaskedLM") for kind in config.architectures or ())
     if (
         type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
