@@ -229,7 +229,8 @@ class Bundle:
         path = (self.folder / name).resolve()
         if not path.is_relative_to(self.folder):
             raise BundleError(
-                f"{name!r} leads out of the bundle. Copy the bundle with real files, not links."
+                f"{name!r} leads out of the bundle. Copy the bundle with real files, not links: "
+                "`cp -RL` does, and so does `hf download --local-dir`."
             )
         return path
 
