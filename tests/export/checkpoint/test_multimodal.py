@@ -7,11 +7,15 @@ from typing import Any
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 import families
 import tiny
 from exported import decoder, drive, expected, text_ids
+from specdec.errors import BundleError
 from specdec_export import export_bundle
+from specdec_export.checkpoint.model import Checkpoint
+from specdec_export.checkpoint.source import Source
 from specdec_export.plan.families import TEXT_MODELS
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -68,3 +72,23 @@ def test_the_text_model_is_exported_with_a_notice(
     assert (manifest.target.architecture, manifest.end_tokens) == (TEXT_MODELS[model_type], (2, 0))
     with decoder(tmp_path / "bundle") as ours:
         np.testing.assert_allclose(drive(ours, text_ids(48)), expected(whole, text_ids(48)), atol=5e-4)
+
+
+def test_gemma4_may_store_keys_for_the_layers_that_share_them(tmp_path: Path) -> None:
+    """The published checkpoints do, and `save_pretrained` does not."""
+    text = families.model("gemma4")
+    source = tiny.save(tmp_path / "model", text)
+    stored = load_file(source / "model.safetensors")
+    last = text.config.num_hidden_layers - 1
+    for name in ("k_proj", "v_proj", "k_norm"):
+        stored[f"model.layers.{last}.self_attn.{name}.weight"] = stored["model.norm.weight"].clone()
+
+    def check() -> None:
+        published = {key.replace("model.", "model.language_model.", 1): stored[key] for key in stored}
+        save_file(published, source / "model.safetensors")
+        Checkpoint(Source.find(source)).check_weights()
+
+    check()
+    stored[f"model.layers.{last}.self_attn.x_proj.weight"] = stored["model.norm.weight"].clone()
+    with pytest.raises(BundleError, match="no place for"):
+        check()
