@@ -77,7 +77,9 @@ def train_head(
     version = source.revision or hashlib.sha256(bytes(source.folder)).hexdigest()[:12]
     settings: dict[str, Any] = {"target": source.name, "revision": version, "draft_vocab": draft_vocab}
     settings["data"] = None if data is None else Path(data).name
-    if (work / "run.json").is_file() and (before := json.loads((work / "run.json").read_text())) != settings:
+    by_path = settings | {"target": str(source.folder), "revision": None}  # as earlier releases stored it
+    before = json.loads((work / "run.json").read_text()) if (work / "run.json").is_file() else settings
+    if before not in (settings, by_path):
         raise BundleError(f"{str(place)!r} holds a run with {before}. Give the same, or name a new folder.")
     model = Target(source, config, end_tokens(source.folder, tokenizer))
     log.info("Training on %s in %s.", model.device.type, str(model.dtype).removeprefix("torch."))

@@ -168,8 +168,11 @@ def test_a_run_writes_a_head_and_resumes(checkpoint, tmp_path):
         train_head(namesake, head, data=data, minutes=1e-6, draft_vocab=128)
     with pytest.raises(SpecdecError, match="holds a run with"):
         train_head(checkpoint, head, minutes=1e-6)
+    earlier_release = {"target": str(checkpoint), "revision": None, "draft_vocab": 128, "data": data.name}
+    train_head(checkpoint, head, data=data, minutes=1e-6, draft_vocab=128, keep_state=True)
+    (head / "training/run.json").write_text(json.dumps(earlier_release))
     curve = train_head(checkpoint, head, data=data, minutes=1e-6, draft_vocab=128)
-    assert [point["steps"] for point in curve] == [1, 2]
+    assert [point["steps"] for point in curve] == [1, 2, 3]
     assert {path.name for path in head.iterdir()} == {"config.json", "curve.jsonl", "model.safetensors"}
     with pytest.raises(SpecdecError, match="no run to resume"):
         train_head(checkpoint, head)
