@@ -99,7 +99,7 @@ def test_a_configuration_of_transformers_5(model_type: str, tmp_path: Path) -> N
     )
     edit(source / "config.json", drop=gone, rope_parameters=rope, transformers_version="5.0.0")
     edit(source / "tokenizer_config.json", tokenizer_class="TokenizersBackend")
-    assert_exports_as(model, source)
+    assert_exports_as(model, source, long_rope=model_type == "phi3")
 
 
 @pytest.mark.parametrize("model_type", ["llama", pytest.param("gptj", marks=tiny.needs_optimum)])
