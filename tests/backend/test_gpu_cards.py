@@ -43,7 +43,7 @@ def bundle(tmp_path_factory):
             options = {"precision": precision}
             source = tiny.save(folder / "source", model())
         else:
-            options = {"draft": getattr(heads, name)(folder / "head"), "precision": "fp16"}
+            options = {"draft": getattr(heads, name)(folder / "head")}
             source = heads.target(folder / "source")
         with pytest.MonkeyPatch.context() as patch:  # the self-check is slow, and is tested elsewhere
             # `head` comes first: imported under the other patch, it would keep the stand-in for good.

@@ -129,8 +129,8 @@ class Build:
 
     @property
     def needs_check(self) -> bool:
-        """Whether it rounds a target's weights to a precision that nobody chose."""
-        return self.by_default and not self.is_draft and self.precision != "fp32" and not self.keeps_values
+        """Whether it quantises a target's weights although nobody chose that."""
+        return self.by_default and not self.is_draft and self.quantized and not self.keeps_values
 
     @property
     def name(self) -> str:

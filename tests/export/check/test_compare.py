@@ -114,12 +114,11 @@ def test_a_default_that_cannot_be_checked_is_refused_before_any_weight_is_read(t
     assert [model.variants[0].check.status for model in manifest.models] == ["not run", "not run"]
 
 
-def test_a_finer_default_that_cannot_be_checked_is_refused(tied, tmp_path, monkeypatch):
+def test_a_default_in_floats_needs_no_check(tied, tmp_path, monkeypatch):
     monkeypatch.setitem(compare.MAX_KL, "int8", 1e-12)
     monkeypatch.setattr(compare, "checking_bytes", lambda _, precision, size: (precision == "fp16") << 60)
-    with pytest.raises(BundleError, match=r"cannot be checked here.*--precision cpu=fp16"):
-        export_bundle(tied, tmp_path / "bundle", providers="cpu", max_context=32)
-    assert not list(tmp_path.iterdir())
+    (variant,) = export_bundle(tied, tmp_path / "bundle", providers="cpu", max_context=32).target.variants
+    assert (variant.precision, variant.check.status) == ("fp16", "not run")
 
 
 class NoRollback:
