@@ -122,6 +122,23 @@ def test_langchain(protocol, streamed):
 
 
 @both_ways
+@pytest.mark.parametrize("protocol", ["chat", "responses", "anthropic"])
+def test_langchain_gets_no_call_that_is_cut_short(protocol, streamed):
+    """It completes a stream's unfinished JSON, so it would call the tool with the port "Co"."""
+    from langchain_anthropic import ChatAnthropic
+    from langchain_openai import ChatOpenAI
+
+    written = '<tool_call>\n{"name": "tide", "arguments": {"port": "Co'
+    options = {"model": "tide", "streaming": streamed, "max_tokens": len(written)}
+    if protocol == "anthropic":
+        model = ChatAnthropic(**options)
+    else:
+        model = ChatOpenAI(**options, reasoning_effort="none", use_responses_api=protocol == "responses")
+    reply = model.bind_tools([tide]).invoke("Just call.")
+    assert (reply.tool_calls, reply.invalid_tool_calls, reply.text) == ([], [], written)
+
+
+@both_ways
 @pytest.mark.parametrize("provider", ["openai", "anthropic"])
 def test_litellm(tide_url, provider, streamed):
     import litellm

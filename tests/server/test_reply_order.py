@@ -1,7 +1,8 @@
 """However a reply is cut into rounds, each protocol gives the same items in order, whole and streamed.
 
 The engine's loop is replaced by one that plays a text back, a byte a token, in rounds of chosen lengths.
-An item is ("reasoning", text), ("text", text), ("call", arguments) or ("broken", the arguments so far).
+An item is ("reasoning", text), ("text", text), ("call", arguments) or, in the library alone,
+("broken", the arguments so far).
 """
 
 import itertools
@@ -106,19 +107,12 @@ def chat(http, streamed, limit, stop):
     tools = [{"type": "function", "function": TOOL}]
     body = {"messages": ASK, "tools": tools, "max_tokens": limit, "stop": stop, "stream": streamed}
     choices = [event["choices"][0] for event in post(http, "chat/completions", body)]
-    items, calls = [], {}
+    items = []
     for message in (choice["delta" if streamed else "message"] for choice in choices):
         items += [("reasoning", message.get("reasoning_content")), ("text", message["content"])]
-        for place, call in enumerate(message.get("tool_calls", ())):
-            index = call.get("index", place)
-            calls[index] = calls.get(index, "") + call["function"]["arguments"]
-    for arguments in calls.values():
-        try:
-            json.loads(arguments)
-            items.append(("call", arguments))
-        except json.JSONDecodeError:
-            items.append(("broken", arguments))
-            assert choices[-1]["finish_reason"] != "tool_calls"
+        items += [("call", call["function"]["arguments"]) for call in message.get("tool_calls", ())]
+    called = any(kind == "call" for kind, _ in items)
+    assert choices[-1]["finish_reason"] in ("length", "tool_calls" if called else "stop")
     return by_kind(items)
 
 
@@ -128,7 +122,8 @@ def responses(http, streamed, limit):
     items = []
     for index, item in enumerate(last.get("response", last)["output"]):
         if item["type"] == "function_call":
-            items.append(("call" if item["status"] == "completed" else "broken", item["arguments"]))
+            assert item["status"] == "completed"
+            items.append(("call", item["arguments"]))
         else:
             items.append((item["type"].replace("message", "text"), item["content"][0]["text"]))
         if streamed:
@@ -187,7 +182,7 @@ def test_the_items_do_not_depend_on_the_rounds(call_form, reasoning_form, tmp_pa
             for streamed, longest in zip((False, True), chance.sample((12, 400), k=2), strict=True):
                 player.round_length = lambda longest=longest: chance.randint(1, longest)
                 assert library(engine, limit, stop) == found
-                assert chat(http, streamed, limit, stop) == by_kind(found)
+                assert chat(http, streamed, limit, stop) == by_kind(finished)
                 assert messages(http, streamed, limit, stop) == finished
                 if ending != "stop string":  # Responses has none
-                    assert responses(http, streamed, limit) == found
+                    assert responses(http, streamed, limit) == finished

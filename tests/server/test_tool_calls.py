@@ -57,12 +57,22 @@ def test_a_tool_loop(tide_client, tide_engine, streamed):
     assert second.usage.prompt_tokens == len(tide_engine.tokenize([*ASK, past, *results], tools=[TIDE]))
 
 
-def test_arguments_stream_as_they_come(tide_client):
-    options = {"stream": True, "extra_body": {"speculate": "off"}, "parallel_tool_calls": False}
-    chunks = tide_client.chat.completions.create(model="tide", messages=ASK, tools=[TIDE], **options)
-    first, *rest = (call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ())
-    assert (first.function.name, first.type) == ("tide", "function")
-    assert len(rest) > 3 and {(call.index, call.id, call.function.name) for call in rest} == {(0, None, None)}
+@pytest.mark.parametrize(
+    ("route", "body", "sign"),
+    [
+        ("chat/completions", {"messages": ASK, "tools": [TIDE]}, ":"),
+        ("responses", {"input": ASK, "tools": [{"type": "function", **TIDE["function"]}]}, ":"),
+        (
+            "messages",
+            {"messages": ASK, "tools": [{"name": "tide", "input_schema": PARAMETERS}]},
+            "event: ping",
+        ),
+    ],
+)
+def test_a_stream_shows_life_while_a_call_is_written(tide_engine, route, body, sign):
+    with TestClient(create_app(tide_engine)) as http:
+        stream = http.post(f"/v1/{route}", json=body | {"stream": True, "speculate": "off"}).text
+    assert stream.partition("call_")[0].split("\n").count(sign) >= len('"port": "Cork"')
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ class EventStream:
         named = translator.named_events
         try:
             async for event in translator.events(generation):
-                self._put(await _encode_event(event, named))
+                self._put([b":\n\n"] if event is None else await _encode_event(event, named))
                 if generation.unfinished:  # otherwise there is nothing left to cancel
                     await self._wait_for_reader()
             if not named:

@@ -15,6 +15,7 @@ from specdec.server.errors import ApiError, invalid, unsupported
 from specdec.server.metrics import Metrics
 from specdec.server.request import GenerationRequest
 from specdec.server.settings import MAX_CHOICES, ServerSettings
+from specdec.server.whole_calls import WholeCalls
 
 Event = tuple[int, Chunk | Result]
 """A choice's index, with its next chunk or, last of all, its result."""
@@ -22,21 +23,28 @@ _Queue = asyncio.Queue[Event | Exception]
 
 
 class Generation:
-    """A request on the engine. Iterate for the events of all its choices."""
+    """A request on the engine. Iterate for the events of all its choices, in which calls come whole."""
 
     def __init__(self, choices: int) -> None:
         self.queue: _Queue = asyncio.Queue()
         self.stats: list[Stats] = []
         """Of each choice, so far."""
         self.unfinished = choices
+        self._calls = [WholeCalls() for _ in range(choices)]
+
+    @property
+    def holds_a_call(self) -> bool:
+        """While a long call is written, a stream has nothing to show, and must not look dead."""
+        return any(calls.held for calls in self._calls)
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         while self.unfinished:
             event = await self.queue.get()
             if isinstance(event, Exception):
                 raise event
-            self.unfinished -= isinstance(event[1], Result)
-            yield event
+            index, output = event
+            self.unfinished -= isinstance(output, Result)
+            yield index, self._calls[index].filter(output) if isinstance(output, Chunk) else output
 
 
 class Service:

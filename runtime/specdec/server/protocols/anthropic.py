@@ -169,8 +169,7 @@ class Messages(Translator):
             message = "This server stores no conversations, so it cannot honour 'thread'. Send all messages."
             raise ApiError(400, message, param="thread", code=NO_THREADS)
         body = self._body = MessagesBody.parse(fields)
-        # This protocol has no way to withdraw a call, and clients run what they can parse of a broken one.
-        self._blocks = Blocks(hold_calls=True)
+        self._blocks = Blocks()
         chat, options = body.chat(), body.options()
         if chat and chat[-1]["role"] == "assistant" and "tool_calls" not in chat[-1]:  # the answer's start
             options["continue_final_message"] = bool(chat[-1]["content"]) or None
@@ -193,7 +192,7 @@ class Messages(Translator):
             for step in self._blocks.steps(event):
                 for told in self._tell(step):
                     yield told | {"index": step.block.index}
-            if self._blocks.held:  # a long call must not look like a dead connection
+            if generation.holds_a_call:
                 yield {"type": "ping"}
         assert isinstance(event, Result)
         yield {"type": "message_delta", "delta": self._ending(event), "usage": _usage(event)}
@@ -219,7 +218,7 @@ class Messages(Translator):
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         if block.kind == "call":
-            given = json.loads(block.text) if block.complete else {}
+            given = json.loads(block.text or "{}")
             return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": given}
         shown = "" if self._body.thinking.display == "omitted" else block.text
         return {"type": "thinking", "thinking": shown, "signature": SIGNATURE}

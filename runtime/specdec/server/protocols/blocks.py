@@ -1,10 +1,10 @@
 """A reply as a row of blocks, and a chat's past turns from such blocks: Responses and Anthropic use both."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from specdec.results import Chunk, Result, TextDelta, ToolCallDelta
+from specdec.results import Chunk, Result, TextDelta
 from specdec.server.protocols.fields import Json
 
 Kind = Literal["reasoning", "text", "call"]
@@ -17,8 +17,8 @@ class Block:
     call_id: str | None = None
     name: str | None = None
     pieces: list[str] = field(default_factory=list)
-    complete: bool = False
-    """It has ended, and is neither broken nor cut short."""
+    cut_short: bool = False
+    """A limit ended it. A call never is."""
 
     @property
     def text(self) -> str:
@@ -33,16 +33,10 @@ class Step(NamedTuple):
 
 
 class Blocks:
-    """Cuts a choice's chunks into blocks, of which one is open at a time.
+    """Cuts a choice's chunks into blocks, of which one is open at a time."""
 
-    With `hold_calls` a call is given only once it is finished, and a broken one is left to its text.
-    """
-
-    def __init__(self, hold_calls: bool = False) -> None:
+    def __init__(self) -> None:
         self.all: list[Block] = []
-        self.held: list[ToolCallDelta] = []
-        """The pieces of a call that is still being written."""
-        self._hold_calls = hold_calls
 
     def steps(self, event: Chunk | Result) -> Iterator[Step]:
         if isinstance(event, Result):
@@ -53,27 +47,15 @@ class Blocks:
         for part in event.parts:
             if isinstance(part, TextDelta):
                 yield from self._text(part)
-            elif not self._hold_calls:
-                yield from self._call(part)
-            elif part.status == "open":
-                self.held.append(part)
             else:
-                pieces, self.held = [*self.held, part], []
-                if part.status == "finished":
-                    arguments = "".join(piece.arguments for piece in pieces)
-                    yield from self._call(replace(pieces[0], arguments=arguments, status="finished"))
+                yield from self._open("call", part.id, part.name)
+                yield from self._add(part.arguments)
 
     def _text(self, delta: TextDelta) -> Iterator[Step]:
         kind: Kind = "reasoning" if delta.kind == "reasoning" else "text"
         if not self.all or self.all[-1].kind != kind:
             yield from self._open(kind)
         yield from self._add(delta.text)
-
-    def _call(self, delta: ToolCallDelta) -> Iterator[Step]:
-        if delta.id is not None:
-            yield from self._open("call", delta.id, delta.name)
-        yield from self._add(delta.arguments)
-        self.all[-1].complete = delta.status == "finished"
 
     def _open(self, kind: Kind, call_id: str | None = None, name: str | None = None) -> Iterator[Step]:
         yield from self._close()
@@ -87,8 +69,7 @@ class Blocks:
 
     def _close(self, cut_short: bool = False) -> Iterator[Step]:
         for block in self.all[-1:]:
-            if block.kind != "call":
-                block.complete = not cut_short
+            block.cut_short = cut_short and block.kind != "call"
             yield Step("close", block)
 
 

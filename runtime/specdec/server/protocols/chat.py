@@ -115,8 +115,7 @@ class ChatCompletions(ChoicesTranslator):
 
     def _call(self, call: ToolCallDelta) -> Json:
         place = {"index": call.index} if self.request.stream else {}
-        if call.id is None or call.name is None:
-            return place | {"function": {"arguments": call.arguments}}
+        assert call.id is not None and call.name is not None
         return place | tools.past_call(call.id, call.name, call.arguments)
 
     def _logprobs(self, part: Part) -> Json:

@@ -137,14 +137,7 @@ class Part:
         self.reasoning += part.reasoning
         self.logprobs += part.logprobs
         self.finish_reason = part.finish_reason
-        for delta in part.calls:
-            if delta.index < len(self.calls):
-                call = self.calls[delta.index]
-                self.calls[delta.index] = dataclasses.replace(
-                    call, arguments=call.arguments + delta.arguments
-                )
-            else:
-                self.calls.append(delta)
+        self.calls += part.calls
         for name, items in part.trace.items():
             if name == "tokens":
                 self.trace.setdefault(name, EncodedArray(ascii_only=False)).extend(items)
@@ -172,7 +165,7 @@ class ChoicesTranslator(Translator):
             "model": self._model,
         }
 
-    async def events(self, generation: Generation) -> AsyncIterator[Json]:
+    async def events(self, generation: Generation) -> AsyncIterator[Json | None]:
         asked = self._body.stream_options
         head = self._head | {"object": self.chunk_object} | ({"usage": None} if asked.include_usage else {})
         async for index, event in generation:
@@ -180,6 +173,8 @@ class ChoicesTranslator(Translator):
             if part != Part(index):
                 usage = {"usage": self._totals(generation)} if asked.continuous_usage_stats else {}
                 yield head | {"choices": [await self._choice(part)]} | usage
+            elif generation.holds_a_call:
+                yield None
         if asked.include_usage:
             yield head | {"choices": [], "usage": self._usage(generation)}
 
@@ -197,7 +192,7 @@ class ChoicesTranslator(Translator):
     async def _part(self, index: int, event: Chunk | Result) -> Part:
         if isinstance(event, Result):
             self._reasoning_tokens += event.reasoning_tokens
-            called = event.tool_calls and not event.broken_call and event.finish_reason == "stop"
+            called = event.tool_calls and event.finish_reason == "stop"
             trace = {"stats": dataclasses.asdict(event.stats)} if self._body.trace else {}
             return Part(index, finish_reason="tool_calls" if called else event.finish_reason, trace=trace)
         self._completion_tokens += len(event.token_ids)

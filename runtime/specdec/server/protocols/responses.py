@@ -224,13 +224,15 @@ class Responses(Translator):
         assert isinstance(event, Result)
         return self._finished(event)
 
-    async def events(self, generation: Generation) -> AsyncIterator[Json]:
+    async def events(self, generation: Generation) -> AsyncIterator[Json | None]:
         for name in ("created", "in_progress"):
             yield self._event(name, response=self._response("in_progress"))
         async for _, event in generation:
             for step in self._blocks.steps(event):
                 for told in self._tell(step):
                     yield told
+            if generation.holds_a_call:
+                yield None
         assert isinstance(event, Result)
         response = self._finished(event)
         yield self._event(response["status"], response=response)
@@ -262,7 +264,7 @@ class Responses(Translator):
             if not is_call:
                 yield self._event(f"{stem}.done", **place, **logprobs, text=block.text)
                 yield self._event("content_part.done", **place, part=_part(block))
-            elif block.complete:  # a client may run the call at this event
+            else:
                 yield self._event(f"{stem}.done", **place, name=block.name, arguments=block.text)
             item = self._item(block, _status(block))
             yield self._event("output_item.done", output_index=block.index, item=item)
@@ -316,7 +318,7 @@ class Responses(Translator):
 
 
 def _status(block: Block) -> str:
-    return "completed" if block.complete else "incomplete"
+    return "incomplete" if block.cut_short else "completed"
 
 
 def _part(block: Block) -> Json:

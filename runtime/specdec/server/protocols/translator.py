@@ -34,7 +34,8 @@ class Translator(ABC):
         """Return the reply, for `encoding.encode`. This runs on the event loop, so it does no long work."""
 
     @abstractmethod
-    def events(self, generation: Generation) -> AsyncIterator[Json]: ...
+    def events(self, generation: Generation) -> AsyncIterator[Json | None]:
+        """None is sent as a comment, which keeps the connection alive and which clients skip."""
 
     @abstractmethod
     def failure(self, error: ApiError) -> list[Json]:
