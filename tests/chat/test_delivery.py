@@ -9,6 +9,8 @@ from transformers import AutoTokenizer
 
 from chats import CONTROL, past, say, tokenizer
 from specdec import InvalidRequest
+from specdec.chat import exact_json
+from specdec.chat.parsers import CALL_FORMS, ParserNames
 from specdec.chat.templates import ChatTemplate
 from specdec.tokenizer import Tokenizer
 
@@ -212,3 +214,30 @@ def test_real_templates(tmp_path, model):
     ids, ends, _ = ours.encode_bounded(prompt)
     assert ids == theirs.apply_chat_template(chat, TOOLS, add_generation_prompt=True)
     assert ours.decode(ids[ends[-3] :]).startswith("Tides?")
+
+
+NUMBERS = ["0.12345678901234567890123", "-1e-999", "1e999", "1e99999999999999999999", "9" * 2000, "9" * 5000]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        CALLS,
+        "{% for c in m.tool_calls %}{{ c.function.name + c.function.arguments }}{% endfor %}",
+        "{% for c in m.tool_calls %}{{ c.function.name }}{% for v in c.function.arguments.values() %}"
+        "{{ v if v is number or v is string else v | tojson(indent=1) }} {% endfor %}{% endfor %}",
+    ],
+    ids=["object", "text", "each value"],
+)
+def test_a_past_calls_numbers_keep_their_values(body):
+    ours = tokenizer(turns(body="{{ m.content }}" + body))
+    for number in NUMBERS:
+        prompt = ours.render_chat(past(f'{{"a": {number}, "b": [{number}], "c": 1.50}}'))
+        assert re.findall(r'"?-?[0-9][-+.0-9e]+"?', prompt) == [number, number, "1.5"]
+
+
+@pytest.mark.parametrize("form", CALL_FORMS)
+def test_a_call_that_is_written_as_text_keeps_its_numbers(form):
+    for number in NUMBERS:
+        written = ParserNames(form).call_form("").write([("f", exact_json.loads(f'{{"k": {number}}}'))])
+        assert re.findall(r'"?-?[0-9][-+.0-9e]+"?', written) == [number]

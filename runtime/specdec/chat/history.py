@@ -2,11 +2,11 @@
 
 import contextlib
 import hashlib
-import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from specdec.chat import exact_json
 from specdec.chat.parsers.form import CallForm
 from specdec.chat.parsers.parser import Layout, Parser
 from specdec.chat.parsers.reply import Reply
@@ -96,7 +96,7 @@ class Habits:
     def _reshaped_call(self, call: Mapping[str, Any]) -> Message:
         function = dict(call["function"])
         if self.wants_text:
-            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+            function["arguments"] = exact_json.dumps(function["arguments"])
         return {**call, "function": function} | ({"id": _short(call.get("id"))} if self.short_ids else {})
 
 

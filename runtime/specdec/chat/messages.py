@@ -1,9 +1,9 @@
 """Chat messages, checked and put in the form that templates expect. Every chat passes through here."""
 
-import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from specdec.chat import exact_json
 from specdec.chat.parsers.reply import OWN_CALL_ID
 from specdec.errors import InvalidRequest
 
@@ -115,7 +115,7 @@ def _tool_calls(calls: Any, where: str) -> list[Mapping[str, Any]]:
 
 def _arguments(given: Any, id_: Any, where: str) -> Mapping[str, Any]:
     try:
-        arguments = json.loads(given or "{}") if isinstance(given, str) else given
+        arguments = exact_json.loads(given or "{}") if isinstance(given, str) else given
     except (ValueError, RecursionError) as error:
         if OWN_CALL_ID.fullmatch(str(id_)):  # the model broke this call off, and should see it to mend it
             return {"invalid_json": given}

@@ -21,6 +21,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
+from specdec.chat.exact_json import LongNumber
+
 SECONDS = 2.0
 """Processor time for one rendering; a second more for each million characters of input."""
 LARGEST_VALUE = 4 << 20
@@ -48,6 +50,8 @@ class Budget:
         """About how long `value` is in print. `[a, a]` weighs twice `a`, though it is made in no time."""
         if isinstance(value, str | bytes):
             return len(value)
+        if isinstance(value, LongNumber):
+            return len(value.text)
         if isinstance(value, int):
             return _ITEM + value.bit_length() // 3
         if not isinstance(value, _CONTAINERS):

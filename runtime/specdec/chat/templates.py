@@ -1,7 +1,6 @@
 """Chat templates, rendered as transformers does it."""
 
 import contextlib
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
+from specdec.chat import exact_json
 from specdec.chat.control import ControlTokens, Marked
 from specdec.chat.delivery import RejectedChat, deliver
 from specdec.chat.history import Habits, Message, with_parts, with_thinking
@@ -61,7 +61,7 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own `tojson` escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(
+    return exact_json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
 

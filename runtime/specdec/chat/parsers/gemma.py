@@ -1,10 +1,10 @@
 """Gemma 4's calls: `<|tool_call>call:name{key:<|"|>value<|"|>}<tool_call|>`."""
 
-import json
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from specdec.chat import exact_json
 from specdec.chat.parsers.cursor import Cursor, Reading
 from specdec.chat.parsers.form import NAME, CallForm, Calls, end_call, read_arguments
 from specdec.chat.parsers.lark import Lark, is_plain_object, literal
@@ -42,7 +42,7 @@ def _write(value: Any) -> str:
         return "{" + ",".join(f"{key}:{_write(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
         return "[" + ",".join(map(_write, value)) + "]"
-    return GEMMA_QUOTE + value + GEMMA_QUOTE if isinstance(value, str) else json.dumps(value)
+    return GEMMA_QUOTE + value + GEMMA_QUOTE if isinstance(value, str) else exact_json.dumps(value)
 
 
 def _member_rule(lark: Lark, depth: int, key: str, schema: Schema) -> str:

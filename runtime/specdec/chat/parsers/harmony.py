@@ -1,10 +1,10 @@
 """gpt-oss's harmony format: a row of messages, each with a header that names its channel or a tool."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import ClassVar
 
+from specdec.chat import exact_json
 from specdec.chat.parsers.cursor import Cursor, Reading
 from specdec.chat.parsers.form import NAME, CallForm, Calls, attempt, end_call, read_arguments
 from specdec.chat.parsers.lark import Lark, literal
@@ -73,8 +73,7 @@ class HarmonyCalls(CallForm):
 
     def write(self, calls: Calls) -> str:
         return "<|call|><|start|>assistant".join(
-            f"{self.opener}{name}<|message|>{json.dumps(values, ensure_ascii=False)}"
-            for name, values in calls
+            f"{self.opener}{name}<|message|>{exact_json.dumps(values)}" for name, values in calls
         )
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:

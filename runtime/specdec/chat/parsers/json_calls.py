@@ -2,6 +2,7 @@
 
 import json
 
+from specdec.chat import exact_json
 from specdec.chat.parsers.cursor import Cursor, Malformed, Reading
 from specdec.chat.parsers.expected import Expected
 from specdec.chat.parsers.form import CallForm, Calls, attempt, end_call, read_arguments
@@ -58,7 +59,7 @@ class JsonCalls(CallForm):
             yield from _read_call(cursor, reply)
 
     def write(self, calls: Calls) -> str:
-        texts = [json.dumps({"name": name, self._key: values}, ensure_ascii=False) for name, values in calls]
+        texts = [exact_json.dumps({"name": name, self._key: values}) for name, values in calls]
         if self._in_list:
             return f"{self.opener}[{', '.join(texts)}]{self._closer}"
         return "\n".join(f"{self.opener}\n{text}\n{self._closer}".strip() for text in texts)

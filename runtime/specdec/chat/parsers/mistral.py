@@ -1,7 +1,6 @@
 """Mistral's calls since Small 3.2, `[TOOL_CALLS]name[ARGS]{...}`. Its older models write a JSON list."""
 
-import json
-
+from specdec.chat import exact_json
 from specdec.chat.parsers.cursor import Cursor, Reading
 from specdec.chat.parsers.form import NAME, CallForm, Calls, end_call, read_arguments
 from specdec.chat.parsers.lark import Lark, literal
@@ -25,7 +24,7 @@ class MistralCalls(CallForm):
         yield from end_call(cursor, reply)
 
     def write(self, calls: Calls) -> str:
-        return "".join(f"[TOOL_CALLS]{name}[ARGS]{json.dumps(v, ensure_ascii=False)}" for name, v in calls)
+        return "".join(f"[TOOL_CALLS]{name}[ARGS]{exact_json.dumps(v)}" for name, v in calls)
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:
         id_ = f"({lark.markup('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/)?"

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from specdec.chat import exact_json
 from specdec.chat.parsers.cursor import Cursor, Malformed, Reading
 from specdec.chat.parsers.expected import Expected
 from specdec.chat.parsers.reply import Reply
@@ -46,7 +47,7 @@ def as_written(schema: Schema) -> Schema:
 
 
 def unquoted(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else exact_json.dumps(value)
 
 
 def _typed(text: str, expected: Expected, in_json: bool) -> str:
