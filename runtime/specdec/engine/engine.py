@@ -7,7 +7,7 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Self, Unpack, cast
@@ -21,7 +21,7 @@ from specdec.core.scheduler import Scheduler
 from specdec.core.sequence import Event, Sequence
 from specdec.engine.assembly import assemble
 from specdec.engine.loading import Models, load_models, open_bundle
-from specdec.engine.offload import in_thread
+from specdec.engine.offload import in_thread, tokenizing_turn
 from specdec.engine.pins import Pin, as_opening, read_prefixes
 from specdec.engine.streams import AsyncStream, Listener, Stream
 from specdec.engine.threads import drain_at_exit, native_call
@@ -117,10 +117,7 @@ class Engine:
     def astream(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> AsyncStream:
         async def submit(listener: Listener) -> Sequence:
             # Queued only after the wait, so that a task cancelled meanwhile leaves nothing running.
-            # A grammar can take seconds to compile, and must not use up the threads of other requests.
-            slow = any(options.get(rule) is not None for rule in ("json_schema", "regex", "grammar", "tools"))
-            prepare = functools.partial(self._prepare, prompt, options, listener)
-            sequence = await in_thread(self._compilers if slow else None, prepare)
+            sequence = await self._aprepare(prompt, options, listener)
             self._scheduler.submit(sequence)
             return sequence
 
@@ -177,6 +174,10 @@ class Engine:
         """Raise what `generate` would raise for bad input, and run nothing."""
         self._prepare(prompt, options, lambda event: None)
 
+    async def acheck(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> None:
+        """`check` for asyncio."""
+        await self._aprepare(prompt, options, lambda event: None)
+
     def tokenize(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> list[int]:
         """The ids that `generate` would give the model for this prompt and these options."""
         resolved = self._validator.options(options)
@@ -205,11 +206,27 @@ class Engine:
         self.close()
 
     def _prepare(self, prompt: Prompt, given: RequestOptions, listener: Listener) -> Sequence:
+        return self._read(prompt, given, listener)()
+
+    async def _aprepare(self, prompt: Prompt, given: RequestOptions, listener: Listener) -> Sequence:
+        async with tokenizing_turn.get()():
+            finish = await in_thread(None, functools.partial(self._read, prompt, given, listener))
+        # A grammar can take seconds to compile, and must not use up the threads of other requests.
+        slow = any(given.get(rule) is not None for rule in ("json_schema", "regex", "grammar", "tools"))
+        return await in_thread(self._compilers if slow else None, finish)
+
+    def _read(self, prompt: Prompt, given: RequestOptions, listener: Listener) -> Callable[[], Sequence]:
+        """Check and tokenise a request. Returns the step that is left, which compiles its grammar."""
         self._check_process()
         arrival, options = time.perf_counter(), self._validator.options(given)
         with native_call():
             tokenized = self._validator.checked(prompt, options)
-            return self._validator.sequence(tokenized, options, listener, arrival)
+
+        def finish() -> Sequence:
+            with native_call():
+                return self._validator.sequence(tokenized, options, listener, arrival)
+
+        return finish
 
     def _pin(self, prompt: Prompt, public: bool, options: RequestOptions) -> Pin:
         if not self._cache.target.keeps_prefixes:

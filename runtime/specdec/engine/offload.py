@@ -1,11 +1,21 @@
 """Work that a task hands to a thread."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from concurrent.futures import Executor
+from contextvars import ContextVar
 from typing import TypeVar
 
 _Value = TypeVar("_Value")
+
+tokenizing_turn: ContextVar[Callable[[], contextlib.AbstractAsyncContextManager[None]]] = ContextVar(
+    "tokenizing_turn", default=contextlib.nullcontext
+)
+"""What a task holds while its prompt is tokenised, and not while its grammar compiles.
+
+The server sets it, to bound how many large prompts are tokenised at once.
+"""
 
 
 async def in_thread(threads: Executor | None, job: Callable[[], _Value]) -> _Value:
