@@ -145,6 +145,36 @@ def test_after_a_hang_up_a_body_counts_only_while_a_thread_has_it(
     asyncio.run(main())
 
 
+UNDECIDED = {"tools": [{"type": "function", "name": "f"}]}
+
+
+@pytest.mark.parametrize(
+    ("route", "rule"),
+    [(CHAT, {"regex": "a+"}), ("/v1/responses", UNDECIDED), ("/v1/responses/input_tokens", UNDECIDED)],
+)
+def test_a_grammar_compiles_outside_its_bodys_turn(app, library, monkeypatch, route, rule):
+    go, entered = threading.Event(), threading.Event()
+    compile_ = library._validator._grammars.compile
+
+    def held(**source):
+        entered.set()
+        go.wait(2 * PATIENCE)
+        return compile_(**source)
+
+    monkeypatch.setattr(library._validator._grammars, "compile", held)
+
+    async def main():
+        slow = Call(app, route, BODIES[route] | rule, LARGE)
+        try:
+            await until(entered.is_set)
+            assert (await Call(app, route, BODIES[route], LARGE).ended()).status == 200
+        finally:
+            go.set()
+        assert (await slow.ended()).status == 200
+
+    asyncio.run(main())
+
+
 def test_a_body_counts_while_its_request_is_on_the_engine(library, monkeypatch):
     monkeypatch.setattr(body_budget, "SIZE_CLASSES", (SizeClass(1e9, room=1, turns=1),))
     app = create_app(library, ServerSettings())

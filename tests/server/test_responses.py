@@ -1,5 +1,6 @@
 """/v1/responses through the official client. Its types come from the specification, and check every reply."""
 
+import asyncio
 import itertools
 import json
 
@@ -121,11 +122,20 @@ def test_a_tool_that_leaves_strict_out_is_strict_if_it_can_be(tide_client, stric
 
 def test_the_search_for_tools_that_can_be_strict_is_bounded():
     names = [str(number) for number in range(128)]
+
+    def search(holds):
+        trials = []
+
+        async def can_hold(tried):
+            trials.append(tried)
+            return holds(tried)
+
+        return asyncio.run(largest_strict_set(names, can_hold)), len(trials)
+
     for unfit in ("0", "77", "127"):
-        assert largest_strict_set(names, lambda tried, unfit=unfit: unfit not in tried) == {*names} - {unfit}
-    trials = []
-    assert largest_strict_set(names, lambda tried: trials.append(tried)) == set()
-    assert len(trials) == MAX_TRIALS
+        assert search(lambda tried, unfit=unfit: unfit not in tried)[0] == {*names} - {unfit}
+    assert search(lambda tried: not tried) == (set(), MAX_TRIALS + 1)
+    assert search(lambda tried: False) == (set(), 2)
 
 
 def test_fields_that_change_no_answer(tide_client):

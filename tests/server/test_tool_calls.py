@@ -8,6 +8,7 @@ import pydantic
 import pytest
 from starlette.testclient import TestClient
 
+import tide_model
 from specdec.server import create_app
 from tide_model import ANSWER, GUESS, PARAMETERS, PREAMBLE, QUESTION, THOUGHT, TIDES, tide
 
@@ -126,3 +127,24 @@ def test_tools_that_the_template_would_drop_are_refused(library, monkeypatch):
     with TestClient(create_app(library)) as http:
         reply = http.post("/v1/chat/completions", json={"messages": ASK, "tools": TOOLS[1:], "max_tokens": 1})
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "tools")
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_anthropics_route_changes_no_number(tide_engine, monkeypatch, streamed):
+    arguments = '{"a": 0.12345678901234567890123, "b": [1e-999]}'
+    prompts = set()
+
+    def answer(prompt):
+        prompts.add(prompt)
+        return f'<tool_call>{{"name": "tide", "arguments": {arguments}}}</tool_call>'
+
+    monkeypatch.setattr(tide_model, "_answer", answer)
+    call = {"type": "tool_use", "id": "1", "name": "tide", "input": "ARGUMENTS"}
+    result = {"type": "tool_result", "tool_use_id": "1"}
+    messages = [*ASK, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    body = {"messages": messages, "tools": [{"name": "tide", "input_schema": {}}], "stream": streamed}
+    text = json.dumps(body).replace('"ARGUMENTS"', arguments)
+    with TestClient(create_app(tide_engine)) as http:
+        reply = http.post("/v1/messages", content=text, headers={"content-type": "application/json"})
+    assert (f'"partial_json":{json.dumps(arguments)}' if streamed else f'"input":{arguments}') in reply.text
+    assert any(arguments in prompt for prompt in prompts)

@@ -16,7 +16,7 @@ from specdec.server.errors import ApiError
 from specdec.server.page import page_response
 from specdec.server.protocols import anthropic, chat, completions, responses, tokens
 from specdec.server.protocols.fields import Json
-from specdec.server.response import GenerationResponder, TokensResponder
+from specdec.server.response import CountResponder, GenerationResponder, TokensResponder
 from specdec.server.service import Service
 from specdec.server.settings import ServerSettings
 
@@ -33,8 +33,8 @@ def create_app(engine: Engine, settings: ServerSettings | None = None) -> FastAP
         "/v1/completions": GenerationResponder(service, completions.Completions),
         "/v1/responses": GenerationResponder(service, responses.Responses),
         "/v1/messages": GenerationResponder(service, anthropic.Messages),
-        "/v1/responses/input_tokens": TokensResponder(service, responses.count_input_tokens),
-        "/v1/messages/count_tokens": TokensResponder(service, anthropic.count_tokens),
+        "/v1/responses/input_tokens": CountResponder(service, responses.Responses, responses.token_count),
+        "/v1/messages/count_tokens": CountResponder(service, anthropic.Messages, anthropic.token_count),
         "/tokenize": TokensResponder(service, tokens.tokenize),
         "/detokenize": TokensResponder(service, tokens.detokenize),
     }

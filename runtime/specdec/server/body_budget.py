@@ -7,7 +7,7 @@ crowd out smaller ones nor make them wait.
 import asyncio
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -59,19 +59,23 @@ class HeldBody:
         self._between_turns = asyncio.Event()
         self._between_turns.set()
 
-    async def wait_for_turn(self) -> contextlib.ExitStack:
-        """Return the turn in which to parse and tokenise the body. Leaving it lets the next body in."""
-        turn = contextlib.ExitStack()
-        if self._turns is not None:
-            await self._turns.acquire()
-            turn.callback(self._turns.release)
+    @contextlib.asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """A turn in which to parse or to tokenise the body. Leaving it lets the next body in."""
+        if self._turns is None:
+            yield
+            return
+        async with self._turns:
             self._between_turns.clear()
-            turn.callback(self._between_turns.set)
-        return turn
+            try:
+                yield
+            finally:
+                self._between_turns.set()
 
     async def turn_ended(self) -> None:
         """Wait until the body has no turn. A thread cannot be stopped, so a turn outlasts a hang-up."""
-        await self._between_turns.wait()
+        while not self._between_turns.is_set():  # one turn may follow another at once
+            await self._between_turns.wait()
 
 
 class BodyBudget:

@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 PIECE_BYTES = 64 << 10
@@ -21,6 +22,13 @@ _ENCODERS = {
     ascii_only: json.JSONEncoder(ensure_ascii=ascii_only, allow_nan=False, separators=(",", ":"))
     for ascii_only in (False, True)
 }
+
+
+@dataclass(frozen=True)
+class Verbatim:
+    """JSON text that is sent as it is. Reading it and writing it again could change its numbers."""
+
+    text: str
 
 
 class EncodedArray:
@@ -64,6 +72,8 @@ def _next_piece(fragments: Iterator[bytes]) -> bytes:
 def _fragments(value: Any, encoder: json.JSONEncoder) -> Iterator[bytes]:
     if _is_small(value):
         yield encoder.encode(value).encode()
+    elif isinstance(value, Verbatim):
+        yield value.text.encode()
     elif isinstance(value, EncodedArray):
         yield b"["
         value.batches.reverse()
@@ -116,7 +126,7 @@ def _is_small(value: Any) -> bool:
             room -= len(part)
             if room >= 0:
                 unseen += part.values() if isinstance(part, dict) else part
-        elif isinstance(part, EncodedArray):
+        elif isinstance(part, (EncodedArray, Verbatim)):
             return False
         if room < 0:
             return False

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from specdec.engine.offload import in_thread
+from specdec.engine.offload import in_thread, tokenizing_turn
 from specdec.options import RequestOptions
 from specdec.server.body import parse_object
 from specdec.server.body_budget import HeldBody
@@ -60,10 +60,28 @@ class Responder(ABC):
         if answer.done():
             answer.result()
 
-    def _parse(self, body: HeldBody, scope: Scope) -> tuple[Json, RequestOptions]:
-        """The body's fields, and the options that say whose request it is."""
-        fields = parse_object(body.data)
-        return fields, caller_options(fields, scope[API_KEY], self.service.settings.single_user)
+    def _caller(self, fields: Json, scope: Scope) -> RequestOptions:
+        """The options that say whose request it is."""
+        return caller_options(fields, scope[API_KEY], self.service.settings.single_user)
+
+    async def _translate(self, protocol: type[Translator], body: HeldBody, scope: Scope) -> Translator:
+        def read() -> Translator:
+            fields = protocol.parse_body(body.data)
+            return protocol(self.service, fields, self._caller(fields, scope))
+
+        tokenizing_turn.set(body.turn)  # for the rest of this request's task
+        async with self.service.until_shutdown():
+            async with body.turn():  # megabytes of JSON take long enough to stall other clients' streams
+                translator = await in_thread(body.threads, read)
+            self.service.check(translator.request)
+            await translator.settle()
+        return translator
+
+    async def _send_tokenized(self, reply: Callable[[], Json], body: HeldBody, send: Send) -> None:
+        """`reply` may tokenise the whole body."""
+        async with self.service.until_shutdown(), body.turn():
+            pieces = await encode(await in_thread(body.threads or self.service.tokenizing, reply))
+        await _send_json(pieces, send)
 
     @abstractmethod
     async def _answer(self, body: HeldBody, scope: Scope, send: Send) -> None: ...
@@ -74,20 +92,25 @@ class GenerationResponder(Responder):
     protocol: type[Translator]
 
     async def _answer(self, body: HeldBody, scope: Scope, send: Send) -> None:
-        service = self.service
+        translator = await self._translate(self.protocol, body, scope)
         async with contextlib.AsyncExitStack() as running:
-            async with service.until_shutdown():
-                turn = running.enter_context(await body.wait_for_turn())
-                # Megabytes of JSON take long enough to stall other clients' streams.
-                translator = await in_thread(
-                    body.threads, lambda: self.protocol(service, *self._parse(body, scope))
-                )
-            generation = await running.enter_async_context(service.run(translator.request))
-            turn.close()
+            generation = await running.enter_async_context(self.service.run(translator.request))
             if translator.request.stream:
                 return await _stream(translator, generation, running, send)
             reply = await translator.whole(generation)
         await _send_json(await encode(reply), send)
+
+
+@dataclass
+class CountResponder(Responder):
+    """For the routes that count the tokens of a protocol's request."""
+
+    protocol: type[Translator]
+    reply: Callable[[int], Json]
+
+    async def _answer(self, body: HeldBody, scope: Scope, send: Send) -> None:
+        request = (await self._translate(self.protocol, body, scope)).request
+        await self._send_tokenized(lambda: self.reply(len(self.service.tokenize(request))), body, send)
 
 
 @dataclass
@@ -97,14 +120,11 @@ class TokensResponder(Responder):
     reply: Callable[[Service, Json, RequestOptions], Json]
 
     async def _answer(self, body: HeldBody, scope: Scope, send: Send) -> None:
-        service = self.service
-        threads = body.threads or service.tokenizing
-        async with service.until_shutdown():
-            with await body.wait_for_turn():
-                pieces = await encode(
-                    await in_thread(threads, lambda: self.reply(service, *self._parse(body, scope)))
-                )
-        await _send_json(pieces, send)
+        def reply() -> Json:
+            fields = parse_object(body.data)
+            return self.reply(self.service, fields, self._caller(fields, scope))
+
+        await self._send_tokenized(reply, body, send)
 
 
 async def _stream(

@@ -112,10 +112,11 @@ class Service:
 
     def tokenize(self, request: GenerationRequest) -> list[int]:
         """The ids of a chat, as `run` would read it."""
-        self._check(request)
+        self.check(request)
         return self.engine.tokenize(request.prompts[0], **request.options)
 
-    def _check(self, request: GenerationRequest) -> None:
+    def check(self, request: GenerationRequest) -> None:
+        """Refuse a request that is not for this model."""
         self.check_model(request.model)
         if request.options.get("tools") and not self.engine.tokenizer.takes_tools:
             raise unsupported("tools", "This model's chat template does not take tools. Leave them out.")
@@ -123,7 +124,7 @@ class Service:
     @contextlib.asynccontextmanager
     async def run(self, request: GenerationRequest) -> AsyncIterator[Generation]:
         """Queue every choice or none, so that a refusal precedes any reply. Leaving cancels the rest."""
-        self._check(request)
+        self.check(request)
         limit = min(MAX_CHOICES, self.engine.max_sequences + self.engine.max_queue)
         if request.choices > limit:  # a 429 would invite retries that can never succeed
             raise invalid("n", f"The request has {request.choices} choices. Split it into parts of {limit}.")

@@ -1,20 +1,22 @@
 """Anthropic's /v1/messages."""
 
-import json
 from collections.abc import AsyncIterator
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from specdec.chat import exact_json
 from specdec.options import RequestOptions
 from specdec.results import Result, Stats
+from specdec.server.body import parse_object
+from specdec.server.encoding import Verbatim
 from specdec.server.errors import NO_THREADS, ApiError
 from specdec.server.protocols import tools
 from specdec.server.protocols.blocks import Block, Blocks, Chat, Step
 from specdec.server.protocols.fields import Body, Fields, Items, Json, ToolName, Tools, string_is_part
 from specdec.server.protocols.translator import Translator
 from specdec.server.request import GenerationRequest
-from specdec.server.service import Generation, Service
+from specdec.server.service import Generation
 
 SIGNATURE = "unsigned"
 """Some clients send a thinking block back only if it has a signature. None is checked."""
@@ -164,6 +166,15 @@ _DELTAS = {
 class Messages(Translator):
     named_events = True
 
+    @staticmethod
+    def parse_body(data: bytes) -> Json:
+        """Past calls are read once more, since their numbers are no text here and would be rounded."""
+        fields = parse_object(data)
+        if calls := _past_calls(fields):
+            for call, exact in zip(calls, _past_calls(exact_json.loads(data)), strict=True):
+                call.update(exact)
+        return fields
+
     def _read(self, fields: Json) -> GenerationRequest:
         if fields.get("thread") is not None:
             message = "This server stores no conversations, so it cannot honour 'thread'. Send all messages."
@@ -218,7 +229,7 @@ class Messages(Translator):
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         if block.kind == "call":
-            given = json.loads(block.text or "{}")
+            given = Verbatim(block.text) if block.text else {}
             return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": given}
         shown = "" if self._body.thinking.display == "omitted" else block.text
         return {"type": "thinking", "thinking": shown, "signature": SIGNATURE}
@@ -246,6 +257,17 @@ class Messages(Translator):
         return {"stop_reason": reason, "stop_sequence": result.stop_string}
 
 
+def _past_calls(fields: Json) -> list[Json]:
+    """The `tool_use` blocks of a body that is not checked yet."""
+
+    def objects(parent: Json, name: str) -> list[Json]:
+        items = parent.get(name)
+        return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+
+    blocks = (block for message in objects(fields, "messages") for block in objects(message, "content"))
+    return [block for block in blocks if block.get("type") == "tool_use"]
+
+
 def _input_usage(stats: Stats) -> Json:
     return {
         "input_tokens": stats.prompt_tokens - stats.cached_tokens,
@@ -262,6 +284,6 @@ def _usage(result: Result) -> Json:
     }
 
 
-def count_tokens(service: Service, fields: Json, caller: RequestOptions) -> Json:
-    """/v1/messages/count_tokens"""
-    return {"input_tokens": len(service.tokenize(Messages(service, fields, caller).request))}
+def token_count(count: int) -> Json:
+    """The reply of /v1/messages/count_tokens."""
+    return {"input_tokens": count}

@@ -18,7 +18,7 @@ from specdec.server.protocols.fields import Body, Fields, Items, Json, ToolName,
 from specdec.server.protocols.strictness import largest_strict_set
 from specdec.server.protocols.translator import Translator
 from specdec.server.request import GenerationRequest
-from specdec.server.service import Generation, Service
+from specdec.server.service import Generation
 
 
 class Text(Fields):
@@ -199,24 +199,28 @@ class Responses(Translator):
         options = body.options()
         options["max_tokens"], options["json_schema"] = body.max_output_tokens, body.text.definition()
         options["reasoning_effort"] = body.reasoning.effort
-        body = self._body = self._with_strict_settled(body, options | self._caller)
+        self._body = body
         # Here, off the event loop, since the tools can be large.
         self._repeated = body.model_dump(include=_REPEATED, by_alias=True)
         return GenerationRequest(body.model, [body.messages()], options | body.tool_options(), body.stream)
 
-    def _with_strict_settled(self, body: ResponsesBody, options: RequestOptions) -> ResponsesBody:
+    async def settle(self) -> None:
         """A tool that leaves `strict` out is strict if it can be. The response shows what each became."""
+        body, options = self._body, self.request.options
 
-        def can_hold(names: set[str]) -> bool:
+        async def can_hold(names: set[str]) -> bool:
             tried = options | body.with_strict(names).tool_options()
             try:
-                self._engine.check([{"role": "user", "content": "Hello"}], **tried)
+                await self._engine.acheck([{"role": "user", "content": "Hello"}], **tried)
             except InvalidRequest:
                 return False
             return True
 
         undecided = [tool.name for tool in body.tools if tool.strict is None]
-        return body.with_strict(largest_strict_set(undecided, can_hold))
+        settled = body.with_strict(await largest_strict_set(undecided, can_hold))
+        options.update(settled.tool_options())
+        for shown, tool in zip(self._repeated["tools"], settled.tools, strict=True):
+            shown["strict"] = tool.strict
 
     async def whole(self, generation: Generation) -> Json:
         async for _, event in generation:
@@ -327,7 +331,6 @@ def _part(block: Block) -> Json:
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
 
 
-def count_input_tokens(service: Service, fields: Json, caller: RequestOptions) -> Json:
-    """/v1/responses/input_tokens"""
-    count = len(service.tokenize(Responses(service, fields, caller).request))
+def token_count(count: int) -> Json:
+    """The reply of /v1/responses/input_tokens."""
     return {"object": "response.input_tokens", "input_tokens": count}

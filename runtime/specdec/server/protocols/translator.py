@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from typing import ClassVar
 
 from specdec.options import RequestOptions
+from specdec.server.body import parse_object
 from specdec.server.errors import ApiError
 from specdec.server.protocols.fields import Json
 from specdec.server.request import GenerationRequest
@@ -26,8 +27,15 @@ class Translator(ABC):
         self.request = self._read(fields)
         self.request.options.update(self._caller)
 
+    @staticmethod
+    def parse_body(data: bytes) -> Json:
+        return parse_object(data)
+
     @abstractmethod
     def _read(self, fields: Json) -> GenerationRequest: ...
+
+    async def settle(self) -> None:  # noqa: B027
+        """Finish `request` with what takes compiling a grammar, for which no body's thread may wait."""
 
     @abstractmethod
     async def whole(self, generation: Generation) -> Json:
