@@ -2,21 +2,9 @@
 
 import struct
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 _PAIR = struct.Struct("=id")
-
-
-class _PackedPairs:
-    """A field that reads as a tuple of (int, float) pairs, and is stored in a ninth of their memory."""
-
-    def __get__(self, instance: Any, owner: type) -> tuple[tuple[int, float], ...]:
-        if instance is None:
-            raise AttributeError("top")  # this tells `dataclass` that the field has no default
-        return tuple(_PAIR.iter_unpack(instance._packed))
-
-    def __set__(self, instance: Any, pairs: tuple[tuple[int, float], ...]) -> None:
-        object.__setattr__(instance, "_packed", b"".join(_PAIR.pack(*pair) for pair in pairs))
 
 
 @dataclass(frozen=True)
@@ -25,8 +13,23 @@ class TokenLogprobs:
 
     token_id: int
     logprob: float
-    top: _PackedPairs = _PackedPairs()
+    top: tuple[tuple[int, float], ...]
     """(token id, log probability) of the likeliest tokens, as many as `logprobs` asked for."""
+
+    def __post_init__(self) -> None:
+        """Store `top` packed, in a ninth of the memory.
+
+        Its name there is not private, or a serialiser that reads __dict__ would skip it without a word.
+        """
+        stored = vars(self)
+        stored["packed_top"] = b"".join(_PAIR.pack(*pair) for pair in stored.pop("top"))
+
+    if not TYPE_CHECKING:  # a type checker would then accept any attribute
+
+        def __getattr__(self, name: str) -> tuple[tuple[int, float], ...]:
+            if name != "top":
+                raise AttributeError(f"TokenLogprobs has no attribute {name!r}")
+            return tuple(_PAIR.iter_unpack(self.packed_top))
 
 
 @dataclass(frozen=True)
