@@ -112,6 +112,13 @@ def test_a_call_needs_no_marker_at_the_start(form, text):
     ("text", "content", "calls"),
     [
         ("<|channel|>final<|message|>Noon.", "Noon.", []),
+        ("<|channel|>final At noon.", "At noon.", []),
+        (
+            "<|channel|>commentary At <|end|><|start|>assistant<|channel|>final<|message|>noon.",
+            "At noon.",
+            [],
+        ),
+        ("<|channel|>fin", "", []),
         (f"<|channel|>commentary to=functions.tide <|constrain|>json<|message|>{JSON}", "", BOTH[:1]),
         (f" to=functions.tide<|channel|>commentary json<|message|>{JSON}<|call|>", "", BOTH[:1]),
         (
@@ -367,7 +374,7 @@ def test_a_call_that_is_cut_anywhere_is_whole_or_content(form):
         _, content, calls = read_pieces([text[:size]], form)
         if calls:
             assert [(name, json.loads(arguments)) for name, arguments in calls] == BOTH[:1]
-        elif form != "harmony" or size >= len("to=functions."):  # a header is no text
+        else:
             assert content == text[:size]
 
 

@@ -15,6 +15,8 @@ from specdec.chat.parsers.values import ValueReader
 
 _RECIPIENT = "to=functions."
 _ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_CHANNEL = re.compile(r"<\|channel\|>(analysis|commentary|final|\w*$)? ?")
+"""A channel's name may be cut short by the end of the text."""
 _FORMAT = re.compile(r"[\w ]*")
 
 
@@ -45,8 +47,14 @@ def _read_header(cursor: Cursor, reply: Reply, calls: CallForm | None) -> Readin
     header: list[str] = []
     if not (yield from cursor.peek("<|channel|>", "to=")):
         return False
-    if (yield from cursor.until(header.append, "<|message|>", _RECIPIENT)) != _RECIPIENT:
+    start = cursor.position
+    end = yield from cursor.until(header.append, "<|message|>", _RECIPIENT, *_ENDS)
+    if end == "<|message|>":
         return "analysis" in "".join(header)
+    if end != _RECIPIENT:  # the model left the marker out, so what follows the channel is the message
+        channel = _CHANNEL.match(cursor.text, start)
+        cursor.position = channel.end() if channel else start
+        return bool(channel and channel[1] == "analysis")
     if calls is None:
         reply.content(_RECIPIENT)
     else:
