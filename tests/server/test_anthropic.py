@@ -1,12 +1,15 @@
 """/v1/messages through the official client. Its types come from the specification, and check every reply."""
 
 import itertools
+from dataclasses import replace
 
 import anthropic
 import pydantic
 import pytest
 from anthropic.types import ErrorResponse, Message, ModelInfo, RawMessageStreamEvent
+from starlette.testclient import TestClient
 
+from specdec.server import create_app
 from tide_model import ANSWER, GUESS, PARAMETERS, PREAMBLE, QUESTION, THOUGHT, TIDES, tide
 
 ASK = [{"role": "user", "content": QUESTION}]
@@ -104,6 +107,15 @@ def test_without_thinking_the_answer_is_the_only_block(claude, streamed, options
         reason,
         stop,
     )
+
+
+def test_a_limit_from_the_models_config_is_not_the_end_of_the_context(tide_engine, monkeypatch):
+    manifest = tide_engine._validator._manifest
+    limited = replace(manifest, sampling=replace(manifest.sampling, max_new_tokens=3))
+    monkeypatch.setattr(tide_engine._validator, "_manifest", limited)
+    with TestClient(create_app(tide_engine)) as http:
+        message = http.post("/v1/messages", json={"messages": ASK}).json()
+    assert (message["content"][0]["text"], message["stop_reason"]) == (GUESS[:3], "max_tokens")
 
 
 def test_the_end_of_the_context(claude, tide_engine):

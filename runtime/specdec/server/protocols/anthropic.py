@@ -248,7 +248,9 @@ class Messages(Translator):
 
     def _ending(self, result: Result) -> Json:
         if result.finish_reason != "stop":
-            as_asked = len(result.token_ids) == self._body.max_tokens
+            length = len(result.token_ids)
+            is_full = result.stats.prompt_tokens + length >= self._engine.context_length
+            as_asked = length == self._body.max_tokens or not is_full  # the model's config may set a limit
             reason = "max_tokens" if as_asked else "model_context_window_exceeded"
         elif result.stop_string is not None:
             reason = "stop_sequence"
