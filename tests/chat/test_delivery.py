@@ -241,3 +241,30 @@ def test_a_call_that_is_written_as_text_keeps_its_numbers(form):
     for number in NUMBERS:
         written = ParserNames(form).call_form("").write([("f", exact_json.loads(f'{{"k": {number}}}'))])
         assert re.findall(r'"?-?[0-9][-+.0-9e]+"?', written) == [number]
+
+
+def said(role, name, text):
+    return {"role": role, "name": name, "content": text}
+
+
+@pytest.mark.parametrize("name", ["plain", "no system", "text or calls, in turn", "parts only"])
+def test_the_model_learns_who_speaks(name):
+    ours = tokenizer((WHOLE | LOSSY)[name])
+    chat = [said("system", "Ida", "a"), said("user", "Ann", "b"), said("user", "Bob", "c")]
+    chat += [said("assistant", "Cook", "d"), *say("e")]
+    assert re.findall(r"\w+: \w", ours.render_chat(chat)) == ["Ida: a", "Ann: b", "Bob: c"]
+    chat += [said("assistant", "Mate", "f"), *say("g")]
+    assert re.findall(r"\w+: \w", ours.render_chat(chat))[3:] == ["Cook: d", "Mate: f"]
+
+
+def test_a_name_that_the_template_prints_is_left_to_it():
+    ours = tokenizer(turns(body="{{ m.name }}>{{ m.content }}"))
+    prompt = ours.chat_prompt([said("user", "Ann", "b")])
+    assert prompt.text.plain == "<|turn|>user\nAnn>b<|done|>"
+    assert prompt.gaps[0].end == prompt.text.plain.index("Ann")
+
+
+def test_results_stand_in_the_order_of_their_calls():
+    ours = tokenizer(WHOLE["plain"])
+    call, *results = past('{"k": 0}', '{"k": 1}', '{"k": 2}')
+    assert re.findall(r"r\d", ours.render_chat([call, *reversed(results)])) == ["r0", "r1", "r2"]

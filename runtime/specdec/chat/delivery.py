@@ -13,7 +13,7 @@ from itertools import groupby, takewhile
 from specdec.chat.history import Message, with_calls_in_content
 from specdec.chat.messages import InvalidMessage, Messages
 from specdec.chat.parsers.form import CallForm
-from specdec.chat.tracing import TOOLS, Gap, LabelledChat, Text, Trace, absent_from
+from specdec.chat.tracing import TOOLS, Gap, LabelledChat, Text, Trace, absent_from, named_speakers
 from specdec.errors import InvalidRequest
 
 Render = Callable[[list[Message], Messages | None], str]
@@ -65,6 +65,7 @@ def deliver(render: Render, messages: list[Message], tools: Messages | None, for
         described = _attempt(render, _with_tools_described(messages, tools or (), form), None)
         best = described if described.is_better_than(best) else best
     repairs: list[Callable[[Attempt], list[Message]]] = [
+        _names_in_texts,
         _merge_opening_instructions,
         _later_instructions_as_user,
         _join_neighbours,
@@ -124,6 +125,16 @@ def _with_tools_described(messages: list[Message], tools: Messages, form: CallFo
     if messages[0]["role"] in _SYSTEM:
         return [_joined([messages[0], note]), *messages[1:]]
     return [note, *messages]
+
+
+def _names_in_texts(attempt: Attempt) -> list[Message]:
+    """This comes first, since messages that are joined keep only one name."""
+    lost = {text.message for text in attempt.lost if text.part == "name"}
+    messages = list(attempt.messages)
+    for index in named_speakers(messages) if attempt.error else lost:
+        message = messages[index] = dict(messages[index])
+        message["content"] = f"{message.pop('name')}: {message['content']}"
+    return messages
 
 
 def _opening(messages: list[Message]) -> list[Message]:

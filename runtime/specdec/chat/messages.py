@@ -1,6 +1,7 @@
 """Chat messages, checked and put in the form that templates expect. Every chat passes through here."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from specdec.chat import exact_json
@@ -44,7 +45,20 @@ def normalize_messages(messages: Any, template_roles: Collection[str]) -> list[d
         names |= {str(c["id"]): c["function"]["name"] for c in message.get("tool_calls") or () if "id" in c}
         if "tool_call_id" in message and (name := names.get(str(message["tool_call_id"]))):
             message.setdefault("name", name)
-    return chat
+    return _results_in_order(chat)
+
+
+def _results_in_order(chat: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Most templates print no ids, so only its place shows which call a result answers."""
+    ordered: list[dict[str, Any]] = []
+    for is_result, group in groupby(chat, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if is_result and ordered:
+            places = {str(call.get("id")): i for i, call in enumerate(ordered[-1].get("tool_calls", ()))}
+            if all(str(result.get("tool_call_id")) in places for result in run):
+                run = sorted(run, key=lambda result: places[str(result.get("tool_call_id"))])
+        ordered += run
+    return ordered
 
 
 def _message(given: Mapping[str, Any], where: str, template_roles: Collection[str]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from specdec.chat.messages import Messages
 TOOLS = -1
 """Stands for the list of tools, in place of a message's index."""
 
-Part = Literal["content", "reasoning", "call", "tool"]
+Part = Literal["content", "name", "reasoning", "call", "tool"]
 
 _TAG_END = re.compile(r"[>\]]")
 
@@ -54,12 +54,15 @@ class LabelledChat:
     def __init__(self, messages: list[Message], tools: Messages | None) -> None:
         self.texts: list[Text] = []
         self._secret = str(10**15 + secrets.randbelow(9 * 10**15))  # so that no text can spell a label
+        self._named = named_speakers(messages)
         self.messages = [self._message(index, message) for index, message in enumerate(messages)]
         self.tools = tools and [self._tool(tool) for tool in tools]
 
     def _message(self, index: int, message: Message) -> Message:
         reasons = message["role"] == "assistant" and bool(_TAG_END.search(message["content"]))
         message = message | {"content": self._label(index, "content", message["content"], reasons)}
+        if index in self._named:
+            message["name"] = self._label(index, "name", message["name"])
         for field in sorted(message.keys() & {"reasoning_content", "reasoning", "thinking"}):
             message[field] = self._label(index, "reasoning", message[field])
         if "tool_calls" in message:
@@ -149,7 +152,7 @@ class Trace:
         for index, label in enumerate(self._labels):
             text = self._texts[label.text]
             # A call's arguments may be printed before its name, and only their strings have labels.
-            if index > open_until and not label.closes and text.part in ("content", "reasoning"):
+            if index > open_until and not label.closes and text.part in ("content", "name", "reasoning"):
                 indent = text.value[: len(text.value) - len(text.value.lstrip())]
                 is_kept = self._unlabelled.endswith(indent, start, label.place)
                 yield from self._gap(start, label.place - len(indent) * is_kept)
@@ -163,6 +166,17 @@ class Trace:
         elif start >= self._same_from:
             shift = len(self._prompt) - len(self._unlabelled)
             yield Gap(start + shift, end + shift)
+
+
+def named_speakers(messages: list[Message]) -> set[int]:
+    """The messages whose `name` tells the model who speaks.
+
+    A result's name only repeats its call's. An assistant's is the model's own, unless there are several.
+    """
+    named = {index: m for index, m in enumerate(messages) if m.get("name") and m["content"]}
+    assistants = {str(m["name"]) for m in named.values() if m["role"] == "assistant"}
+    roles = ["system", "developer", "user"] + ["assistant"] * (len(assistants) > 1)
+    return {index for index, message in named.items() if message["role"] in roles}
 
 
 def absent_from(prompt: str, texts: list[Text]) -> Iterator[Text]:
