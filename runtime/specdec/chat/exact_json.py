@@ -28,6 +28,9 @@ class LongNumber(Number):
     def __repr__(self) -> str:
         return self.text
 
+    def __hash__(self) -> int:
+        return hash(self.text)
+
 
 def loads(text: str | bytes) -> Any:
     return json.loads(text, parse_float=_decimal, parse_int=_integer)

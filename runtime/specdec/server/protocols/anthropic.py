@@ -229,7 +229,7 @@ class Messages(Translator):
         if block.kind == "text":
             return {"type": "text", "text": block.text}
         if block.kind == "call":
-            given = Verbatim(block.text) if block.text else {}
+            given: Verbatim | Json = Verbatim(block.text) if block.text else {}
             return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": given}
         shown = "" if self._body.thinking.display == "omitted" else block.text
         return {"type": "thinking", "thinking": shown, "signature": SIGNATURE}
