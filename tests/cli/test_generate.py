@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -257,6 +258,23 @@ def test_chat_goes_on_after_an_overlong_turn(cli, tiny_bundle, library):
     result = cli("chat", tiny_bundle, "--max-tokens", 6, stdin="ab " * 600 + "\none\n")
     assert "/reset" in result.stderr
     assert text_of(result) == library.generate(user("one"), max_tokens=6).text
+
+
+def test_chat_on_a_terminal_goes_on_after_an_answer_that_fails_its_schema(cli, tiny_bundle, monkeypatch):
+    terminal = SimpleNamespace(isatty=lambda: True)
+    monkeypatch.setattr("specdec.cli.chat.sys", SimpleNamespace(stdin=terminal, stdout=terminal))
+    flags = ("--json-schema", '{"const": "ab"}', "--stop", "b")
+    assert cli("chat", tiny_bundle, *flags, stdin="one\ntwo\n").stderr.count("does not meet") == 2
+
+
+def test_a_past_call_in_a_file_keeps_its_numbers(cli, tiny_bundle, tmp_path):
+    arguments = '{"k": 0.12345678901234567890123456789}'
+    call = '{"role": "assistant", "tool_calls": [{"name": "f", "arguments": %s}]}'
+    lines = [f'{{"messages": [{call % given}]}}' for given in (arguments, json.dumps(arguments))]
+    (tmp_path / "in.jsonl").write_text("\n".join(lines))
+    result = cli("generate", tiny_bundle, "--input", tmp_path / "in.jsonl", "--max-tokens", 0)
+    as_object, as_text = (json.loads(line)["stats"]["prompt_tokens"] for line in result.stdout.splitlines())
+    assert as_object == as_text
 
 
 def test_reasoning_goes_to_stderr_and_calls_to_stdout(cli, tiny_bundle, tmp_path):

@@ -1,5 +1,6 @@
 """`specdec generate --input`: a file of requests in, a line of JSON out for each, in order."""
 
+import contextlib
 import queue
 import sys
 import threading
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
+from specdec.chat import exact_json
 from specdec.cli.records import to_json, to_record
 from specdec.cli.requests_file import Line, parse_line
 from specdec.cli.terminal import note, write
@@ -33,6 +35,9 @@ def answer_lines(
         record: Record = {"line": number}
         try:
             entry = parse_line(text)
+            if "messages" in entry:  # a past call's arguments may hold numbers that no float does
+                with contextlib.suppress(RecursionError):  # the engine refuses such a chat
+                    entry["messages"] = exact_json.loads(text)["messages"]
             if "id" in entry:
                 record["id"] = entry.pop("id")
             prompt, options = _request(entry, wrap)

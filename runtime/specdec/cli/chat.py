@@ -10,7 +10,7 @@ import click
 from specdec.cli.answer import note_stats, stream_answer
 from specdec.cli.common import check_request, engine_options, load_engine, request_options
 from specdec.cli.terminal import note, write
-from specdec.errors import ContextOverflow, InvalidRequest
+from specdec.errors import ContextOverflow, InvalidAnswer, InvalidRequest
 
 
 @click.command()
@@ -39,7 +39,7 @@ def chat(bundle: str, system: str | None, trace: bool, request: dict[str, Any], 
                 result = stream_answer(engine, asked, request, trace)
             except ContextOverflow as error:
                 note(f"Error: {error} /reset starts a new conversation.")
-            except InvalidRequest as error:
+            except (InvalidRequest, InvalidAnswer) as error:
                 if not sys.stdin.isatty():
                     raise
                 note(f"Error: {error}")
