@@ -88,8 +88,11 @@ def started(command: Sequence[object]) -> Iterator[LiveServer]:
 
 
 @contextlib.contextmanager
-def specdec_server(bundle: Path, *flags: object, python: Path | str = sys.executable) -> Iterator[LiveServer]:
-    program = "from specdec.cli.main import main; main()"
+def specdec_server(
+    bundle: Path, *flags: object, python: Path | str = sys.executable, prelude: str = ""
+) -> Iterator[LiveServer]:
+    """`prelude` is Python code that the server's process runs first."""
+    program = f"{prelude}\nfrom specdec.cli.main import main; main()"
     with started([python, "-c", program, "serve", bundle, "--port", 0, *flags]) as server:
         address = re.compile(r"^Serving .* at http://127\.0\.0\.1:(\d+)\n", re.MULTILINE)
         server.wait_until(lambda: address.search(server.log))
