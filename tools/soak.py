@@ -32,6 +32,12 @@ BODY_LIMIT = 50_000
 MAX_BYTES_PER_REQUEST = 1000
 """Resident memory that may still be gained for each request, once the server is warm."""
 EXTRA_BATCHES = 8
+SMALL_CACHES = """
+from specdec.engine import sizing
+from specdec.speculation.drafters import history
+sizing.HOST_TOKENS = history.MAX_TOKENS = 4096
+"""
+"""At their usual sizes, cached prefixes and earlier answers would grow throughout, and look like a leak."""
 WORDS = ["river", "stone", "seven", "lamp", "quiet", "north", "naïve", "雪", "🙂", "def", "return", "42"]
 VARIETY: tuple[Json, ...] = (
     {"temperature": 0},
@@ -166,7 +172,8 @@ def soak(server: LiveServer, requests: int, clients: int, extra_batches: int = E
 @click.option("--requests", type=click.IntRange(10), default=2000)
 @click.option("--clients", type=click.IntRange(1, 24), default=12)
 def main(bundle: Path, requests: int, clients: int) -> None:
-    with specdec_server(bundle, "--max-sequences", 8, "--max-body-bytes", BODY_LIMIT) as server:
+    flags = ("--max-sequences", 8, "--max-context", 512, "--max-body-bytes", BODY_LIMIT)
+    with specdec_server(bundle, *flags, prelude=SMALL_CACHES) as server:
         report = soak(server, requests, clients)
         if report["faults"]:
             click.echo(server.log[-4000:], err=True)
