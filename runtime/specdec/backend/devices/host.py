@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import mmap
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from specdec.backend.devices.base import Meter, Pass, run_options
 from specdec.backend.graph import Types, output_types
 from specdec.backend.library import ort
 from specdec.model import Finished, PendingScores, Scores
+
+_MAP_NORESERVE = 0x4000  # Linux's flag, which Python names only from 3.13 on
 
 
 class HostMemory:
@@ -61,7 +64,11 @@ class HostMemory:
 
     def _map(self, size: int) -> int:
         # Private: the default is shared memory, which MADV_DONTNEED does not free.
-        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        if sys.platform == "linux":
+            # Not reserved, or a fork would fail once the caches of several engines exceed the memory.
+            pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        else:
+            pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         # Each attention head starts a run of its own, so huge pages would make one token cost 2 MB a head.
         if hasattr(mmap, "MADV_NOHUGEPAGE"):
             with contextlib.suppress(OSError):  # the system may have no huge pages
