@@ -5,16 +5,11 @@ among tokens that JSON grammars are known to get wrong, seeded by its prompt.
 """
 
 import zlib
-from unittest import mock
 
 import numpy as np
 import tokenizers
 
-import bundles
-from scripted import ScriptedModel
-from specdec.core.kv_cache_manager import CachePolicy
-from specdec.engine import Engine
-from specdec.engine.loading import Models
+from scripted_engine import scripted_engine
 
 TEMPLATE = (
     "{% for t in tools or () %}{{ (t.function or t).name }} {# <tool_call></tool_call> #}{% endfor %}"
@@ -40,7 +35,6 @@ def engine(folder):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
     backend.pre_tokenizer, backend.decoder = level, tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(special)
-    (folder / "template.jinja").write_text(TEMPLATE)
 
     def logits(history):
         text = backend.decode(history, skip_special_tokens=False)
@@ -54,11 +48,4 @@ def engine(folder):
         scores[len(vocab) :] = -99
         return scores
 
-    def load_models(bundle, settings):
-        model = ScriptedModel(logits, _VOCAB, reproducible=True, kernel=None)
-        return Models(bundle, "cpu", model, None, None, CachePolicy(), side_by_side=False, close=lambda: None)
-
-    with mock.patch("specdec.engine.engine.load_models", load_models):
-        return Engine.load(
-            bundles.write(folder / "bundle", backend.to_str()), chat_template=folder / "template.jinja"
-        )
+    return scripted_engine(folder, backend, TEMPLATE, logits, _VOCAB)

@@ -5,16 +5,11 @@ It reads its prompt as a trained model would, so its answer shows what the chat 
 
 import json
 import re
-from unittest import mock
 
 import numpy as np
 import tokenizers
 
-import bundles
-from scripted import ScriptedModel
-from specdec.core.kv_cache_manager import CachePolicy
-from specdec.engine import Engine
-from specdec.engine.loading import Models
+from scripted_engine import scripted_engine
 
 TEMPLATE = (
     "{% if tools %}<|im_start|>system\nTools: {{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -73,17 +68,9 @@ def engine(folder):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
     backend.pre_tokenizer, backend.decoder = level, tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(special)
-    (folder / "template.jinja").write_text(TEMPLATE)
 
     def logits(history):
         rest = _rest(backend.decode(history, skip_special_tokens=False))
         return 30.0 * (np.arange(_VOCAB) == (backend.encode(rest[0]).ids[0] if rest else _END))
 
-    def load_models(bundle, settings):
-        model = ScriptedModel(logits, _VOCAB, reproducible=True, kernel=None)
-        return Models(bundle, "cpu", model, None, None, CachePolicy(), side_by_side=False, close=lambda: None)
-
-    with mock.patch("specdec.engine.engine.load_models", load_models):
-        return Engine.load(
-            bundles.write(folder / "bundle", backend.to_str()), chat_template=folder / "template.jinja"
-        )
+    return scripted_engine(folder, backend, TEMPLATE, logits, _VOCAB)

@@ -39,7 +39,7 @@ def test_every_listed_command_exists(cli, name):
 def test_every_option_of_the_library_has_a_flag():
     flags = {option.name for option in generate.params}
     assert set(EngineOptions.__annotations__) - flags == {"max_queue"}
-    assert set(RequestOptions.__annotations__) - flags == {"choice", "group"}
+    assert set(RequestOptions.__annotations__) - flags == {"anonymous", "choice", "group"}
 
 
 @pytest.mark.parametrize(

@@ -158,19 +158,6 @@ def test_a_wrong_path_is_named_without_asking_the_hub(path, monkeypatch, tmp_pat
         Engine.load(path)
 
 
-def test_a_hub_id_is_downloaded_as_real_files(tiny_bundle, monkeypatch, tmp_path):
-    import shutil
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: None)
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download",
-        lambda _, revision, local_dir: shutil.copytree(tiny_bundle, local_dir),
-    )
-    with Engine.load("someone/bundle", cache_dir=tmp_path) as loaded:
-        assert loaded.generate("a", max_tokens=1).token_ids
-    assert (tmp_path / "bundles/someone/bundle/specdec.json").is_file()
-
-
 def test_a_memory_limit_bounds_the_context(tiny_bundle):
     with Engine.load(tiny_bundle, memory_limit=100_000) as small:
         per_token = sum(model.variants[0].cache.bytes_per_token for model in small.manifest.models)

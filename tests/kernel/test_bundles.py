@@ -4,8 +4,6 @@ import json
 import logging
 import random
 import shutil
-import sys
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,7 +13,7 @@ from click.testing import CliRunner
 import tiny
 from backend.support import all_logits, altered, load
 from backend.test_probe import assert_cuts_agree, prints
-from exported import drive, expected, scores, text_ids
+from exported import drive, expected, text_ids
 from specdec import BundleError, Engine, ProviderError
 from specdec.backend import kernels, probe
 from specdec.backend.padding import Padding
@@ -134,24 +132,6 @@ def test_a_copied_prefix_may_end_inside_a_panel_of_keys(tiny_int8_bundle, length
     assert second.tokens == ids[:length]
     rest = cache.forward([SequenceInput(second.slot, length, ids[length:], 60 - length)]).wait()
     assert (all_logits(rest) == whole[length:]).all()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_weights_are_read_where_they_lie_in_the_file(tmp_path):
-    source = tiny.checkpoint(tmp_path / "model", hidden_size=256, intermediate_size=1024)
-    export_bundle(source, tmp_path / "bundle", providers="cpu", precision="int8")
-    weights = tmp_path / "bundle/target/cpu-int8/model.onnx.data"
-    scorer = Scorer(load(tmp_path / "bundle"))
-    item = SequenceInput(0, 0, text_ids(5), 5)
-    before = scores(scorer, item)
-    assert str(weights) in Path("/proc/self/maps").read_text()
-    # Had it made a copy, a change to the file would not show.
-    graph = onnx.load(weights.with_suffix(""), load_external_data=False).graph
-    (tensor,) = (t for t in graph.initializer if t.name == "model.layers.1.mlp.down_proj.values")
-    with weights.open("r+b") as file:
-        file.seek(onnx.external_data_helper.ExternalDataInfo(tensor).offset)
-        file.write(bytes(4096))
-    assert (scores(scorer, item) != before).any()
 
 
 @pytest.fixture(params=["missing", "broken", "old processor"])

@@ -59,6 +59,7 @@ def test_a_replica_dies_under_load_and_no_request_is_lost(tiny_bundle, library, 
 
 
 @pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs the extra `ray`")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
 def test_a_replica_needs_a_key_or_the_opt_out(monkeypatch):
     from specdec.server.ray_serve import Arguments, Replica
 
