@@ -74,7 +74,7 @@ class RequestValidator:
         return options
 
     def tokenize(self, prompt: Prompt, options: Options, bounded: bool = False) -> Tokenized:
-        """With `bounded`, a prompt that cannot fit the context is refused before it is read."""
+        """With `bounded` the prompt is to run. One that cannot fit is then refused before it is read."""
         items: Any = prompt.tolist() if isinstance(prompt, np.ndarray) and prompt.ndim == 1 else prompt
         if not isinstance(items, str | list | tuple):
             raise InvalidRequest(
@@ -108,7 +108,8 @@ class RequestValidator:
         chat = self._tokenizer.chat_prompt(items, options.tools, arguments, options.reasoning_effort)
         if bounded:
             self._check_characters(len(chat.text.plain))
-        if not options.anonymous:
+        # Only a prompt that will run needs its boundaries, and each token's place takes much memory.
+        if not (options.anonymous and bounded):
             return Tokenized(self._tokenizer.encode_marked(chat.text), chat)
         ids, message_ends, between = self._tokenizer.encode_bounded(with_instruction_apart(chat, options))
         return Tokenized(ids, chat, message_ends, between)
