@@ -5,9 +5,10 @@ import threading
 from collections.abc import Callable, Collection
 
 from specdec.core.sequence import Event, for_caller
+from specdec.engine.whole_calls import WholeCalls
 from specdec.errors import InvalidAnswer
 from specdec.grammar.validator import Validator
-from specdec.results import Chunk, Result, ToolCall
+from specdec.results import Chunk, Result
 
 _CURE = "Try again, describe the rule in the prompt, or simplify the schema."
 
@@ -39,8 +40,7 @@ class AnswerCheck:
         self._names, self._needs_call, self._listener = names, needs_call, listener
         self._backlog: queue.SimpleQueue[Event] | None = None
         self._text: list[str] = []
-        self._call_name = ""
-        self._arguments: list[str] = []
+        self._calls = WholeCalls()
 
     def __call__(self, event: Event) -> None:
         if self._backlog is None and _may_need_check(event):
@@ -80,7 +80,7 @@ class AnswerCheck:
         assert self._validator is not None
         if isinstance(event, Chunk):
             self._text.append(event.text)
-            for call in self._finished_calls(event):
+            for call in self._calls.filter(event).tool_calls:
                 name = schema_name(call.name)
                 if name in self._names and (fault := self._validator.fault(name, call.arguments)):
                     return f"The model's call of {call.name!r:.80} does not meet its schema: {fault}. {_CURE}"
@@ -101,17 +101,6 @@ class AnswerCheck:
             cure = "If a stop string cut it short, leave that out." if is_cut else _CURE
             return f"The answer does not meet json_schema: {fault}. {cure}"
         return None
-
-    def _finished_calls(self, chunk: Chunk) -> list[ToolCall]:
-        finished = []
-        for delta in chunk.tool_calls:
-            if delta.name is not None:
-                self._call_name = delta.name
-                self._arguments = []
-            self._arguments.append(delta.arguments)
-            if delta.status == "finished":
-                finished.append(ToolCall("", self._call_name, "".join(self._arguments)))
-        return finished
 
 
 def _may_need_check(event: Event) -> bool:

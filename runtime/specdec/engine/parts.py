@@ -14,9 +14,10 @@ def with_parts(
     parser: Parser | None, text: TextStream, listener: Callable[[Event], None], event: Event
 ) -> None:
     """Pass an event on, taken apart. With no parser, all of its text is content."""
-    if isinstance(event, Chunk):
-        plain = Found([TextDelta("content", event.text)] if event.text else [])
-        event = _holding(event, parser.reply.take() if parser else plain)
+    if isinstance(event, Chunk) and parser:
+        event = _holding(event, parser.reply.take())
+    elif isinstance(event, Chunk):
+        event = _holding(event, Found([TextDelta("content", event.text)] if event.text else []))
     elif isinstance(event, Result):
         stop_string = text.stop_string if event.finish_reason == "stop" else None
         event = replace(event, content=event.text, stop_string=stop_string)

@@ -84,9 +84,10 @@ class PrefixMatcher:
         hash = block_hash(parent, wanted)
         if block := self._pool.find(owner, hash):
             return Hit(block, end, hash)
-        for block in self._pool.children(owner, parent) if boundaries else ():
-            if boundaries and block.seal and block.tokens == wanted and boundaries.opens(block.seal):
-                return Hit(block, end, hash, block.seal)
+        if boundaries:
+            for block in self._pool.children(owner, parent):
+                if block.seal and block.tokens == wanted and boundaries.opens(block.seal):
+                    return Hit(block, end, hash, block.seal)
         if not self._disk:
             return None
         files = (

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from specdec.engine import Engine
 from specdec.engine.streams import AsyncStream
+from specdec.engine.whole_calls import WholeCalls
 from specdec.results import Chunk, Result, Stats
 from specdec.server.body import Uploads
 from specdec.server.body_budget import BodyBudget
@@ -15,7 +16,6 @@ from specdec.server.errors import ApiError, invalid, unsupported
 from specdec.server.metrics import Metrics
 from specdec.server.request import GenerationRequest
 from specdec.server.settings import MAX_CHOICES, ServerSettings
-from specdec.server.whole_calls import WholeCalls
 
 Event = tuple[int, Chunk | Result]
 """A choice's index, with its next chunk or, last of all, its result."""
@@ -124,7 +124,6 @@ class Service:
     @contextlib.asynccontextmanager
     async def run(self, request: GenerationRequest) -> AsyncIterator[Generation]:
         """Queue every choice or none, so that a refusal precedes any reply. Leaving cancels the rest."""
-        self.check(request)
         limit = min(MAX_CHOICES, self.engine.max_sequences + self.engine.max_queue)
         if request.choices > limit:  # a 429 would invite retries that can never succeed
             raise invalid("n", f"The request has {request.choices} choices. Split it into parts of {limit}.")

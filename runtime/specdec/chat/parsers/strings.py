@@ -16,13 +16,13 @@ _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 _HIGH_SURROGATES, _LOW_SURROGATES = range(0xD800, 0xDC00), range(0xDC00, 0xE000)
 
 
-def escape(text: str) -> str:
-    """`text` as it stands between the quotes of a JSON string."""
-    return json.dumps(text, ensure_ascii=False)[1:-1]
-
-
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def escape(text: str) -> str:
+    """`text` as it stands between the quotes of a JSON string."""
+    return quoted(text)[1:-1]
 
 
 def stream_string(cursor: Cursor, emit: Emit, quote: str, python: bool) -> Reading[None]:

@@ -23,9 +23,8 @@ class Translator(ABC):
         """`caller` has the options that say whose request it is."""
         self._engine, self._model = service.engine, service.model_name
         self._created = int(time.time())
-        self._caller = caller
         self.request = self._read(fields)
-        self.request.options.update(self._caller)
+        self.request.options.update(caller)
 
     @staticmethod
     def parse_body(data: bytes) -> Json:
