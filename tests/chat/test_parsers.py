@@ -350,7 +350,20 @@ BROKEN = [
     ("json", '<tool_call>{"name": "f", "k": 1}</tool_call>'),
     ("json", r'<tool_call>{"name": "f", "arguments": "{\"k\": 1"}</tool_call>'),
     ("json", with_value("json", '"Say "' + with_value("json", "1") + '""')),
+    ("json", '<tool_call>{"name": "f", "arguments": {"k": 1}}}, "j": 2}}</tool_call>'),
+    ("json", '<tool_call>{"name": "f", "arguments": {"k": "a"}} b"}}</tool_call>'),
     ("pythonic", '[f(k="print(")")")]'),
+    ("pythonic", "[f(k=1), j=2)]"),
+    ("pythonic", "[f(k=1), j=g(2))]"),
+    ("pythonic", "[f() for f in row] is a list comprehension."),
+    ("mistral", '[TOOL_CALLS]f[ARGS]{"k": "print("} a\n{b}")", "j": 2}'),
+    ("harmony", 'to=functions.f<|message|>{"k": "print("} a")"}'),
+    ("gemma", "<|tool_call>call:f{k:1},j:2}<tool_call|>"),
+    ("gemma", "<|tool_call>call:f{k:1},j:"),
+    ("xml", with_value("xml", "a\n</parameter>\n</function>\n<parameter=j>\nb")),
+    ("xml", with_value("xml", "a</parameter></function> ends a call")),
+    ("xml", with_value("xml", "a").replace("=k>", "=j\nb\n</parameter>\n<parameter=k>")),
+    ("glm", with_value("glm", "a").replace(">k<", ">j<arg_value>b</arg_value><arg_key>k<")),
     ("mistral", '[TOOL_CALLS]f[ARGS]{"k": "print("}")"}'),
     ("harmony", 'to=functions.f<|message|>{"k": 1 "j": 2}'),
     ("gemma", '<|tool_call>call:f{k:<|"|>a}<tool_call|>'),
@@ -381,3 +394,10 @@ def test_a_call_that_is_cut_anywhere_is_whole_or_content(form):
 @pytest.mark.parametrize(("form", "text"), REPLIES)
 def test_text_after_a_call_keeps_its_space(form, text):
     assert read(f"Well.\n{text} Wait.", form) == ("", "Well. Wait.", BOTH)
+
+
+@pytest.mark.parametrize("after", ["}", ", and then {a} comes.", '\n"Done", I say.'])
+@pytest.mark.parametrize("form", ["json", "mistral"])
+def test_text_that_is_no_rest_of_a_call_leaves_it_whole(form, after):
+    text = {"json": f"<tool_call>{NOW}", "mistral": "[TOOL_CALLS]now[ARGS]{}"}[form]
+    assert read(text + after, form)[2] == BOTH[1:]

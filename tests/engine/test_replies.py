@@ -177,6 +177,19 @@ def test_a_listed_string_is_written_as_the_form_writes_strings(plan, name):
             assert read == (("", "", calls) if value in good else None), (schema, value)
 
 
+@pytest.mark.parametrize("key", ["page[size]", "first name", "dc:title", "a>b"])
+@pytest.mark.parametrize("name", ["gemma", "lfm", "xml", "glm"])
+def test_any_name_that_a_grammar_writes_is_read_back(plan, name, key):
+    offered = strict_tool(**{key: {"type": "integer"}})
+    if (name, key) == ("xml", "a>b"):
+        with pytest.raises(InvalidRequest, match=r"'a>b' cannot stand\. Rename it"):
+            plan(name, tools=offered)
+        return
+    is_quoted = name in ("gemma", "lfm") and key != "a>b"
+    text = written(name, [("tide", {json.dumps(key) if is_quoted else key: 1})])[0]
+    assert follow(plan(name, tools=offered), text) == ("", "", [("tide", {key: 1})])
+
+
 @pytest.mark.parametrize("name", SIGNS)
 def test_a_strict_tool_takes_the_keywords_that_json_schema_takes(plan, name):
     days = {"type": "integer", "if": {"minimum": 5}, "then": {"maximum": 6}, "else": {"const": 1}}

@@ -88,8 +88,8 @@ class AnswerCheck:
             return None
         if event.broken_call and schema_name(event.broken_call.name) in self._names:
             return (
-                f"The model's call of {event.broken_call.name!r:.80} repeats a name, or a stop string cut it "
-                "short. Try again, or leave out stop."
+                f"The model's call of {event.broken_call.name!r:.80} repeats a name, has a value that holds "
+                "the call's own tags, or was cut short by a stop string. Try again, or leave out stop."
             )
         if event.tool_calls:
             return None

@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 from specdec.chat.parsers.cursor import Cursor, Malformed, Reading
@@ -16,6 +17,8 @@ Calls = Sequence[tuple[str, Mapping[str, Any]]]
 """Each call's name and arguments."""
 
 NAME = re.compile(r"[^\s<>(){}\[\]]*")
+_SURPLUS = re.compile(r"[\s,;}]*")
+_FURTHER_ARGUMENT = re.compile(r"""["']|[\s}]*,\s*(?:["']|[\w.-]+\s*[:=])""")
 
 
 class CallForm(ABC):
@@ -36,6 +39,11 @@ class CallForm(ABC):
         """What begins a call anywhere in the answer."""
         return (self.opener,)
 
+    @property
+    def closers(self) -> tuple[str, ...]:
+        """The markers that may follow a call."""
+        return self.inner
+
     def bare_starts(self, name: str) -> tuple[str, ...]:
         """How a call of this tool begins with no marker. A grammar can take over from there."""
         return ()
@@ -43,6 +51,32 @@ class CallForm(ABC):
     @abstractmethod
     def read(self, cursor: Cursor, reply: Reply) -> Reading[None]:
         """Read the calls after one marker, or raise `Malformed`."""
+
+    def end_call(self, cursor: Cursor, reply: Reply, tool: Tool) -> Reading[None]:
+        """Finish a call whose last bracket has been read, unless the text after it shows that it goes on.
+
+        That happens after a bracket too many, or one in a string with unescaped quotes, such as print("}").
+        """
+        end = cursor.position
+        is_broken = not reply.is_held(tool) and (yield from self.goes_on(cursor))
+        cursor.position = end
+        if is_broken:
+            raise Malformed
+        reply.finish_call()
+
+    def goes_on(self, cursor: Cursor) -> Reading[bool]:
+        """Whether the text up to the next marker is the rest of a call. It may move the cursor.
+
+        Such a rest begins with an argument or a quote, or holds the brace that really closes the call.
+        """
+        pieces: list[str] = []
+        separator = yield from cursor.run(_SURPLUS)
+        if self.bare and (yield from cursor.peek("]", *self.bare)):  # the end of a list, or its next call
+            return False
+        yield from cursor.until(pieces.append, *self.markers, *self.closers)
+        text = "".join(pieces)
+        depths = accumulate({"{": 1, "}": -1}.get(letter, 0) for letter in text)
+        return bool(_FURTHER_ARGUMENT.match(separator + text)) or min(depths, default=0) < 0
 
     @abstractmethod
     def write(self, calls: Calls) -> str:
@@ -98,19 +132,3 @@ def read_arguments(values: ValueReader, reply: Reply, tool: Tool, closing: str =
     """Begin a call, and read its arguments from after their opening bracket."""
     reply.begin_call(tool)
     yield from values.members(reply.arguments, Expected.of(tool.parameters), closing)
-
-
-def end_call(cursor: Cursor, reply: Reply) -> Reading[None]:
-    """Finish a call whose last bracket has been read, unless a quote shows that its arguments go on.
-
-    That happens after a bracket too many, or after one in a string with unescaped quotes, such as print("}").
-    """
-    end = cursor.position
-    if (yield from cursor.peek(",")):
-        cursor.position += 1
-        yield from cursor.space()
-    goes_on = yield from cursor.peek('"', "'")
-    cursor.position = end
-    if goes_on:
-        raise Malformed
-    reply.finish_call()

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from specdec.chat import exact_json
 from specdec.chat.parsers.cursor import Cursor, Reading
-from specdec.chat.parsers.form import NAME, CallForm, Calls, attempt, end_call, read_arguments
+from specdec.chat.parsers.form import NAME, CallForm, Calls, attempt, read_arguments
 from specdec.chat.parsers.lark import Lark, literal
 from specdec.chat.parsers.reasoning import BlockState, ReasoningForm
 from specdec.chat.parsers.reply import Reply
@@ -70,6 +70,10 @@ class HarmonyCalls(CallForm):
     def markers(self) -> tuple[str, ...]:
         return (_RECIPIENT,)
 
+    @property
+    def closers(self) -> tuple[str, ...]:
+        return _ENDS
+
     def read(self, cursor: Cursor, reply: Reply) -> Reading[None]:
         tool = reply.tool((yield from cursor.run(NAME)))
         yield from cursor.run(_FORMAT)
@@ -77,7 +81,7 @@ class HarmonyCalls(CallForm):
             yield from cursor.run(_FORMAT)
         yield from cursor.expect("{")
         yield from read_arguments(ValueReader(cursor), reply, tool)
-        yield from end_call(cursor, reply)
+        yield from self.end_call(cursor, reply, tool)
 
     def write(self, calls: Calls) -> str:
         return "<|call|><|start|>assistant".join(

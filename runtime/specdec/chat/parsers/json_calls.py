@@ -5,7 +5,7 @@ import json
 from specdec.chat import exact_json
 from specdec.chat.parsers.cursor import Cursor, Malformed, Reading
 from specdec.chat.parsers.expected import Expected
-from specdec.chat.parsers.form import CallForm, Calls, attempt, end_call, read_arguments
+from specdec.chat.parsers.form import CallForm, Calls, attempt, read_arguments
 from specdec.chat.parsers.lark import SPACE, Lark, literal
 from specdec.chat.parsers.reply import Reply
 from specdec.chat.parsers.tools import Tool
@@ -44,7 +44,7 @@ class JsonCalls(CallForm):
 
     def read(self, cursor: Cursor, reply: Reply) -> Reading[None]:
         yield from cursor.take("[")
-        yield from _read_call(cursor, reply)
+        yield from self._read_call(cursor, reply)
         while (yield from cursor.comes(",", ";", "{")):
             if not (yield from attempt(self._read_next(cursor, reply), cursor, reply)):
                 return
@@ -56,7 +56,10 @@ class JsonCalls(CallForm):
         yield from cursor.take(",", ";")
         yield from cursor.space()
         if (yield from cursor.ahead(1)) and not (yield from cursor.peek("]", *self.inner)):
-            yield from _read_call(cursor, reply)
+            yield from self._read_call(cursor, reply)
+
+    def _read_call(self, cursor: Cursor, reply: Reply) -> Reading[None]:
+        yield from self.end_call(cursor, reply, (yield from _read_object(cursor, reply)))
 
     def write(self, calls: Calls) -> str:
         texts = [exact_json.dumps({"name": name, self._key: values}) for name, values in calls]
@@ -87,8 +90,8 @@ class JsonCalls(CallForm):
         return calls, f'"[" {SPACE} {calls} {SPACE} "]"', closer
 
 
-def _read_call(cursor: Cursor, reply: Reply) -> Reading[None]:
-    """Arguments stream if the name came first. Otherwise they wait for it."""
+def _read_object(cursor: Cursor, reply: Reply) -> Reading[Tool]:
+    """Read a call to its last brace. Arguments stream if the name came first, and else wait for it."""
     yield from cursor.expect("{")
     values = ValueReader(cursor)
     tool: Tool | None = None
@@ -112,7 +115,7 @@ def _read_call(cursor: Cursor, reply: Reply) -> Reading[None]:
         arguments = _held_arguments(tool, fields)
         reply.begin_call(tool)
         reply.arguments(arguments[1:-1])
-    yield from end_call(cursor, reply)
+    return tool
 
 
 def _held_arguments(tool: Tool, fields: dict[str, list[str]]) -> str:

@@ -137,18 +137,33 @@ class Lark:
         return f"{self.markup(opening)} {listed} {self.markup(closer)}"
 
     def arguments(
-        self, tool: Tool, member: Callable[[str, Schema], str], between: str, sort: bool = False
+        self,
+        tool: Tool,
+        member: Callable[[str, Schema], str],
+        between: str,
+        spell: Callable[[str], str] = str,
+        sort: bool = False,
     ) -> str:
-        """A call's arguments, in a form with a syntax of its own. `member` gets a key's expression."""
+        """A call's arguments, in a form with a syntax of its own.
+
+        `spell` says how the form writes a name, and `member` gets the expression of that.
+        """
         schema = self.parameters(tool)
         if (beyond := schema.keywords - _PLAIN_OBJECT) and tool.strict:
             raise InvalidRequest(
                 f"The parameters of the tool {tool.name!r:.80} have {min(beyond)!r:.40} at their top. This "
                 "model's calls cannot be held to that. Move it into a property, or leave strict out."
             )
-        return self.members(schema, member, between, sort)
+        return self.members(schema, member, between, sort, spell)
 
-    def members(self, schema: Schema, member: Callable[[str, Schema], str], between: str, sort: bool) -> str:
+    def members(
+        self,
+        schema: Schema,
+        member: Callable[[str, Schema], str],
+        between: str,
+        sort: bool,
+        spell: Callable[[str], str] = str,
+    ) -> str:
         properties, required = schema.get("properties", dict), schema.get("required", list)
         others = schema.node.get("additionalProperties", True)
         if not properties and not required and others is not False:
@@ -158,7 +173,7 @@ class Lark:
         # Built from the back: `first` is what may stand at the start, and `rest` what may follow a member.
         first, rest = '""', ""
         for name in reversed(sorted(names, key=str.lower) if sort else names):
-            one = self.rule(member(literal(name), schema.member(name)))
+            one = self.rule(member(literal(spell(name)), schema.member(name)))
             first = self.rule(f"{one} {rest}" + ("" if name in required else f" | {first}"))
             rest = self.rule(f"({between} {one}){'' if name in required else '?'} {rest}")
         return first

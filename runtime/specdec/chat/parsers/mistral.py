@@ -2,7 +2,7 @@
 
 from specdec.chat import exact_json
 from specdec.chat.parsers.cursor import Cursor, Reading
-from specdec.chat.parsers.form import NAME, CallForm, Calls, end_call, read_arguments
+from specdec.chat.parsers.form import NAME, CallForm, Calls, read_arguments
 from specdec.chat.parsers.lark import Lark, literal
 from specdec.chat.parsers.reply import Reply
 from specdec.chat.parsers.tools import Tool
@@ -21,7 +21,7 @@ class MistralCalls(CallForm):
         yield from cursor.take("[ARGS]")
         yield from cursor.expect("{")
         yield from read_arguments(ValueReader(cursor), reply, tool)
-        yield from end_call(cursor, reply)
+        yield from self.end_call(cursor, reply, tool)
 
     def write(self, calls: Calls) -> str:
         return "".join(f"[TOOL_CALLS]{name}[ARGS]{exact_json.dumps(v)}" for name, v in calls)

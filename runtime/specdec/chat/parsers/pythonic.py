@@ -1,14 +1,17 @@
 """Calls as Python writes them, `[name(key="value"), ...]`: LFM2, OLMo 3, and Llama if its template asks."""
 
+import re
+
 from specdec.chat.parsers.cursor import Cursor, Reading
-from specdec.chat.parsers.form import NAME, CallForm, Calls, attempt, end_call, read_arguments
+from specdec.chat.parsers.form import NAME, CallForm, Calls, attempt, read_arguments
 from specdec.chat.parsers.lark import SPACE, Lark, literal
 from specdec.chat.parsers.reply import Reply
 from specdec.chat.parsers.tools import Schema, Tool
-from specdec.chat.parsers.values import ValueReader
+from specdec.chat.parsers.values import ValueReader, as_key
 
 LFM_SIGNS = ("<|tool_call_start|>", "<|tool_list_start|>", "List of tools: [")
 OLMO_OPENER = "<function_calls>"
+_FUNCTION = re.compile(r"[^\s<>(){}\[\]=\"']*")
 
 
 class PythonicCalls(CallForm):
@@ -31,12 +34,30 @@ class PythonicCalls(CallForm):
 
     def read(self, cursor: Cursor, reply: Reply) -> Reading[None]:
         yield from cursor.take("[")
-        yield from _read_call(cursor, reply)
+        yield from self._read_call(cursor, reply)
         while not (yield from cursor.comes("]", *self.inner)):
-            if not (yield from attempt(_read_call(cursor, reply), cursor, reply)):
+            if not (yield from attempt(self._read_call(cursor, reply), cursor, reply)):
                 return
         yield from cursor.skip("]")
         yield from cursor.skip(*self.inner)
+
+    def _read_call(self, cursor: Cursor, reply: Reply) -> Reading[None]:
+        yield from cursor.space()
+        tool = reply.tool((yield from cursor.run(NAME)))
+        yield from cursor.expect("(")
+        values = ValueReader(cursor, python=not reply.is_held(tool))  # a grammar writes JSON's escapes
+        yield from read_arguments(values, reply, tool, ")")
+        yield from self.end_call(cursor, reply, tool)
+        yield from cursor.skip(",")
+
+    def goes_on(self, cursor: Cursor) -> Reading[bool]:
+        """Only another call, or the end of the list or of the text, may follow a call."""
+        yield from cursor.take(",")
+        if (yield from cursor.take("]", *self.closers)):
+            return False
+        name = yield from cursor.run(_FUNCTION)
+        following = yield from cursor.ahead(1)
+        return bool(following) and not (name and following == "(")
 
     def write(self, calls: Calls) -> str:
         texts = (f"{name}({', '.join(f'{k}={v!r}' for k, v in values.items())})" for name, values in calls)
@@ -48,7 +69,7 @@ class PythonicCalls(CallForm):
             single_quoted = r" | /'([^'\\\n]|\\[^\n])*'/" if schema.is_text() else ""
             return f'{key} "=" ({lark.python_or_json(schema)}{single_quoted})'
 
-        arguments = lark.arguments(tool, member, f'"," {SPACE}')
+        arguments = lark.arguments(tool, member, f'"," {SPACE}', spell=as_key)
         return f'{literal(tool.name + "(")} {arguments} ")"'
 
     def calls_rule(self, lark: Lark, call: str, parallel: bool) -> str:
@@ -60,13 +81,3 @@ class PythonicCalls(CallForm):
 
     def closed_rule(self, lark: Lark, call: str, parallel: bool) -> str:
         return self.calls_rule(lark, call, parallel)
-
-
-def _read_call(cursor: Cursor, reply: Reply) -> Reading[None]:
-    yield from cursor.space()
-    tool = reply.tool((yield from cursor.run(NAME)))
-    yield from cursor.expect("(")
-    values = ValueReader(cursor, python=not reply.is_held(tool))  # a grammar writes JSON's escapes
-    yield from read_arguments(values, reply, tool, ")")
-    yield from end_call(cursor, reply)
-    yield from cursor.skip(",")

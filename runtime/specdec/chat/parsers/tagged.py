@@ -1,6 +1,7 @@
 """Values between tags, in the xml and glm forms. With no quotes, only the schema tells "1" from 1."""
 
 import json
+import re
 from typing import Any
 
 from specdec.chat import exact_json
@@ -10,6 +11,8 @@ from specdec.chat.parsers.reply import Reply
 from specdec.chat.parsers.strings import escape, quoted
 from specdec.chat.parsers.tools import Schema, Tool
 from specdec.chat.parsers.values import CONSTANTS, next_key, parse
+
+_MARKUP = re.compile(r"[<>\n]")
 
 
 class TaggedArguments:
@@ -24,6 +27,8 @@ class TaggedArguments:
 
     def read(self, cursor: Cursor, name: str) -> Reading[None]:
         """One argument, from the start of its value."""
+        if _MARKUP.search(name) and name not in self._tool.parameters.get("properties", dict):
+            raise Malformed  # the name's tag was left open, so it has run on into the next
         emit, expected = self._reply.arguments, self._expected.member(name)
         emit(next_key(name, self._names))
         schema = as_written(self._tool.parameters.member(name))

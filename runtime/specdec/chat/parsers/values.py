@@ -109,6 +109,11 @@ def next_key(name: str, earlier: set[str]) -> str:
     return f"{separator}{quoted(name)}: "
 
 
+def as_key(name: str) -> str:
+    """A name as a form with bare keys must write it, for `ValueReader.key` to read it back."""
+    return name if name and _WORD.fullmatch(name) else quoted(name)
+
+
 def parse(text: str, expected: Expected, depth: int = 0) -> str | None:
     """As JSON, the one value that all of `text` spells. None if it spells none."""
     cursor = Cursor()

@@ -6,6 +6,9 @@ from specdec.chat.parsers.lark import Lark, literal
 from specdec.chat.parsers.reply import Reply
 from specdec.chat.parsers.tagged import TaggedArguments, as_written, unquoted
 from specdec.chat.parsers.tools import Schema, Tool
+from specdec.errors import InvalidRequest
+
+_AFTER_ARGUMENT = ("<parameter=", "</function>", "</tool_call>")
 
 
 class XmlCalls(CallForm):
@@ -18,11 +21,20 @@ class XmlCalls(CallForm):
         yield from cursor.expect(">")
         reply.begin_call(tool)
         arguments = TaggedArguments(reply, tool, ("\n</parameter>", "</parameter>"), "<parameter=")
-        while (yield from cursor.expect("<parameter=", "</function>", "</tool_call>")) == "<parameter=":
+        while (tag := (yield from cursor.expect(*_AFTER_ARGUMENT))) == "<parameter=":
             name = yield from cursor.before(">\n", ">")  # one line break on each side of a value is markup
             yield from arguments.read(cursor, name)
-        reply.finish_call()
+        if tag == "</function>":
+            yield from self.end_call(cursor, reply, tool)
+        else:
+            reply.finish_call()
         yield from cursor.skip("</tool_call>")
+
+    def goes_on(self, cursor: Cursor) -> Reading[bool]:
+        """After a stray `</function>`, or one inside a value, a tag of an argument comes next."""
+        tags = ("<parameter=", "</parameter>")
+        ends = ("</tool_call>", "<function=", self.opener)
+        return (yield from cursor.until(lambda text: None, *tags, *ends)) in tags
 
     def write(self, calls: Calls) -> str:
         return "\n".join(
@@ -43,4 +55,12 @@ class XmlCalls(CallForm):
             return f'"<parameter=" {key} {value} {line}'
 
         head, tail = literal(f"\n<function={tool.name}>\n"), lark.markup("</function>\n</tool_call>")
-        return f"{head} {lark.arguments(tool, member, '')} {tail}"
+        return f"{head} {lark.arguments(tool, member, '', _as_tag)} {tail}"
+
+
+def _as_tag(name: str) -> str:
+    if ">" in name:
+        raise InvalidRequest(
+            f"this model writes a name in a tag, where {name!r:.80} cannot stand. Rename it."
+        )
+    return name
