@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import onnx
 import pytest
@@ -91,6 +92,25 @@ def test_the_builders_long_phi_needs_the_checkpoints_configuration(source, tmp_p
         pack(source, tmp_path / "bundle")
     (source / "config.json").write_text(json.dumps({"model_type": "phi3", "rope_scaling": FACTORS}))
     assert pack(source, tmp_path / "bundle").target.context_length == 4096
+
+
+@pytest.mark.parametrize(
+    ("config", "softcap", "lacking"),
+    [
+        ({"attn_logit_softcapping": 50.0}, 0.0, "attn_logit_softcapping"),
+        ({"model_type": "gemma2"}, 0.0, "attn_logit_softcapping"),
+        ({"model_type": "gemma2"}, 50.0, "final_logit_softcapping"),
+        ({"model_type": "gemma2", "final_logit_softcapping": None}, 50.0, None),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, 0.0, None),
+    ],
+)
+def test_a_graph_must_have_the_soft_caps_of_its_configuration(tmp_path, config, softcap, lacking):
+    model = stock_models.graph()
+    model.graph.node[8].attribute.append(helper.make_attribute("softcap", softcap))
+    source = stock_models.save(tmp_path / "source", model)
+    (source / "config.json").write_text(json.dumps(config))
+    with pytest.raises(BundleError, match=f"{lacking}.*specdec-export") if lacking else nullcontext():
+        pack(source, tmp_path / "bundle")
 
 
 def test_the_hubs_layout_with_links_and_several_graphs(source, tmp_path):

@@ -35,15 +35,16 @@ else:
 
 log = logging.getLogger("specdec.export")
 
+# Eager attention is the reference: the faster kinds leave out Gemma 2's soft cap.
+_MODEL_SETTINGS = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
+
 
 @contextlib.contextmanager
 def without_weights(name: str) -> Iterator[dict[str, Any]]:
     """Modules that are made inside have no values. Gives the settings to make a model with."""
-    # Eager attention is the reference: the faster kinds leave out Gemma 2's soft cap.
-    settings = {"dtype": torch.float32, "attn_implementation": "eager", "trust_remote_code": False}
     try:
         with init_empty_weights(include_buffers=False), no_init_weights():
-            yield settings | ({"experts_implementation": "eager"} if has_transformers_5() else {})
+            yield _MODEL_SETTINGS | ({"experts_implementation": "eager"} if has_transformers_5() else {})
     except Exception as error:  # whatever a wrong field makes a constructor raise
         raise BundleError(
             f"config.json of {name!r} describes no valid model: {error!r:.200}. Mend it."
@@ -173,10 +174,9 @@ class Checkpoint:
         model, report = AutoModelForCausalLM.from_pretrained(
             self.base.folder,
             config=copy.deepcopy(self.config),
-            dtype=torch.float32,
             use_safetensors=is_safe,
-            trust_remote_code=False,
             output_loading_info=True,
+            **_MODEL_SETTINGS,
         )
         if report["missing_keys"]:  # transformers would fill them with random numbers
             raise self._missing(min(report["missing_keys"]))

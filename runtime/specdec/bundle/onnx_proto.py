@@ -30,6 +30,7 @@ _MESSAGES = {
     },
     "Attribute": {
         "name": (1, "string"),
+        "f": (2, "float"),
         "i": (3, "int64"),
         "t": (5, "Tensor"),
         "g": (6, "Graph"),

@@ -26,6 +26,8 @@ _HOST_INPUTS = {
     "GroupQueryAttention": (6,),
 }
 """For some operators, the inputs that decide a shape. ONNX Runtime reads those on the host."""
+_AFTER_A_CAP = {"Add", "Cast", "Clip", "Concat", "Div", "Identity", "Max", "Mul", "Reshape", "Sub", "Where"}
+"""The operators that may scale, mask or arrange scores between a soft cap's Tanh and their use."""
 _MAX_GRAPH_BYTES = 1 << 31  # the limit of protobuf
 FP8_MATMUL = "MatMulBlockQuantizedFp8Weight"
 
@@ -83,6 +85,9 @@ class Outline:
     """Each past that a GroupQueryAttention reads, and the present that it makes of it."""
     overwrites_window: bool = False
     """Its attention keeps a sliding window only, and drops what a rollback needs."""
+    caps_attention: bool = False
+    """Its attention scores pass through a soft cap, as Gemma 2's must."""
+    caps_logits: bool = False
     attention: set[AttentionShape] = field(default_factory=set)
     experts: set[ExpertsShape] = field(default_factory=set)
     waits_for_device: bool = False
@@ -124,10 +129,12 @@ def parse_outline(data: bytes) -> Outline:
     outline.outputs = {info.name: _port(info) for info in graph.output}
     _survey_graph(graph, outline)
     _survey_shapes(graph, outline)
+    _survey_caps(graph.node, outline)
     outline.waits_for_device = _waits_for_device(graph.node, outline.inputs)
-    inside = Outline(weight_files=outline.weight_files)  # of a function, only the files count
+    inside = Outline(weight_files=outline.weight_files)  # of a function, only the files and caps count
     for function in model.functions:
         _survey_nodes(function.node, inside)
+        _survey_caps(function.node, outline)
         _survey_attributes(function.attribute_proto, inside)
     outline.has_nested_weights |= inside.weight_bytes > 0
     return outline
@@ -186,6 +193,18 @@ def _survey_shapes(graph: Any, outline: Outline) -> None:
             weights = math.prod(shapes.get(inputs.get(1), ()))
             outline.largest_quantised = max(outline.largest_quantised, weights)
             outline.quantised_bits[8] += 1
+
+
+def _survey_caps(nodes: Iterable[Any], outline: Outline) -> None:
+    """A cap is an attribute of fused attention, or a Tanh. GELU's Tanh ends at the next matrix product."""
+    capped: set[str] = set()
+    for node in nodes:
+        reads_capped = not capped.isdisjoint(node.input)
+        if node.op_type == "Tanh" or (reads_capped and node.op_type in _AFTER_A_CAP):
+            capped.update(node.output)
+        is_fused = any(attribute.name == "softcap" and attribute.f > 0 for attribute in node.attribute)
+        outline.caps_attention |= is_fused or (reads_capped and node.op_type == "Softmax")
+    outline.caps_logits |= "logits" in capped
 
 
 def _waits_for_device(nodes: Iterable[Any], inputs: Mapping[str, Port]) -> bool:

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import tiny
 from exported import decoder, drive, expected, text_ids
+from specdec.bundle.pack import pack
 from specdec.errors import BundleError
 from specdec_export import export_bundle
 
@@ -111,6 +112,20 @@ def test_a_stored_head_overrules_a_configuration_that_ties_it(
     edit(source / "config.json", tie_word_embeddings=True)
     assert_exports_as(model, source)
     assert "The stored head is used" in caplog.text
+
+
+@tiny.needs_optimum
+@pytest.mark.filterwarnings("ignore")  # the tracer's
+def test_an_optimum_graph_keeps_the_cap_on_attention_or_is_not_packed(tmp_path: Path) -> None:
+    from optimum.exporters.onnx import onnx_export_from_model
+
+    model = tiny.model("gemma2", head_dim=12, query_pre_attn_scalar=12, attn_logit_softcapping=2.0)
+    assert_exports_as(model, tiny.save(tmp_path / "model", model))
+
+    model.set_attn_implementation("sdpa")  # as optimum-cli loads it
+    onnx_export_from_model(model, tmp_path / "onnx", task="text-generation-with-past", do_validation=False)
+    with pytest.raises(BundleError, match=r"lacks the soft cap .*attn_logit_softcapping"):
+        pack(tmp_path / "onnx", tmp_path / "packed")
 
 
 def store(source: Path, tensors: dict[str, torch.Tensor]) -> None:

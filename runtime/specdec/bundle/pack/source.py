@@ -16,6 +16,8 @@ logger = logging.getLogger("specdec.bundle.pack")
 _PLAIN_INPUTS = {"input_ids", "attention_mask", "position_ids"}
 _LONGROPE_TYPES = ("phi3", "phimoe", "phi3small")
 _LONGROPE_EARLIEST_SWITCH = 4096
+_ATTENTION_CAP = "attn_logit_softcapping"
+_LOGIT_CAP = "final_logit_softcapping"
 _PRECISIONS: dict[str, Precision] = {"float32": "fp32", "float16": "fp16"}
 _CURE = "Export it with `optimum-cli export onnx --task text-generation-with-past`, or use specdec-export."
 
@@ -59,6 +61,7 @@ def read_source(path: Path) -> Source:
     graph = path if path.is_file() else _find_graph(folder, decoder.get("filename"))
     outline = read_outline(graph)
     cache = _cache_shape(graph, outline, decoder)
+    _check_caps(graph, outline, settings)
     bits = [bits for bits, _ in outline.quantised_bits.most_common(1)]
     return Source(
         folder=folder,
@@ -73,6 +76,20 @@ def read_source(path: Path) -> Source:
         ),
         context_length=_context_length(graph, outline, settings, has_config=bool(config)),
     )
+
+
+def _check_caps(graph: Path, outline: Outline, settings: dict[str, Any]) -> None:
+    """Optimum traces PyTorch's fused attention, which leaves out the cap on the scores."""
+    kind = str(settings.get("model_type"))
+    has_cap = {_ATTENTION_CAP: outline.caps_attention, _LOGIT_CAP: outline.caps_logits}
+    if kind.startswith("gemma3"):  # its configuration has the field, but its attention never reads it
+        del has_cap[_ATTENTION_CAP]
+    for name, is_there in has_cap.items():
+        if settings.get(name, kind == "gemma2") and not is_there:  # Gemma 2 has both by default
+            raise BundleError(
+                f"{str(graph)!r} lacks the soft cap that its config.json asks for ({name}), "
+                "so it would compute another model. Export the checkpoint with specdec-export."
+            )
 
 
 def _context_length(graph: Path, outline: Outline, settings: dict[str, Any], has_config: bool) -> int:
