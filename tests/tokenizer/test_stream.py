@@ -98,6 +98,11 @@ def test_text_that_no_stop_string_ends_is_given_whole():
     assert read(written, ["Cork", "END"]) == (written, "Well. E", 1, None)
 
 
+def test_a_special_token_is_spelled_inside_a_value_and_nowhere_else():
+    call = CALL.replace("Cork", "Co<s>rk")
+    assert read(f"A<s>{call}<s>B", []) == (f"A{call}B", "AB", 1, None)
+
+
 def test_a_call_too_many_ends_the_text():
     text, content, calls, _ = read(f"{CALL}\n{CALL}I made both.", [], parallel=False)
     assert (text.count("Cork"), content, calls) == (1, "", 1)

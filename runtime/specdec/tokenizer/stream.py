@@ -24,6 +24,10 @@ class Reader(Protocol):
     def stop_string(self) -> str | None: ...
 
     @property
+    def in_value(self) -> bool:
+        """Whether the next token would be part of a value in a tool call."""
+
+    @property
     def settled(self) -> int: ...
 
     def stop_at(self, stop: Collection[str]) -> None: ...
@@ -40,7 +44,8 @@ class TextStream:
     marker can never be content, so it ends the text wherever it stands.
 
     A special token is no text. One that a stop string or the reader names passes the stop filter as a
-    stand-in character, so that it keeps its place behind text that is held back.
+    stand-in character, so that it keeps its place behind text that is held back. Inside a value of a tool
+    call any other is spelled out, since to drop it would change the value.
     """
 
     def __init__(
@@ -99,7 +104,8 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """The text that `token` releases, which may be none."""
-        data = self._bytes(token)
+        is_spelled = self._reader and self._reader.in_value and token not in self._stand_ins
+        data = self._tokenizer.token_bytes(token) if is_spelled else self._bytes(token)
         if self._drop_space and data:
             data, self._drop_space = data.removeprefix(b" "), False
         text = self._filter.push(self._characters.decode(data) + self._stand_ins.get(token, ""))

@@ -24,6 +24,8 @@ class Cursor:
 
     def __init__(self) -> None:
         self.text, self.position, self.ended = "", 0, False
+        self.in_value = False
+        """The reader is inside a string, or between the tags of an argument."""
 
     def peek(self, *literals: str) -> Reading[str]:
         """The longest of `literals` that stands here, or "" if none does."""
@@ -96,6 +98,13 @@ class Cursor:
                 return ""
             else:
                 yield
+
+    def value_until(self, emit: Emit, *markers: str) -> Reading[str]:
+        """As `until`, for the characters of a value."""
+        self.in_value = True
+        found = yield from self.until(emit, *markers)
+        self.in_value = False
+        return found
 
     def before(self, *markers: str) -> Reading[str]:
         """The text up to a marker that must come, which is passed too."""

@@ -53,6 +53,10 @@ class Parser:
         return self.reply.stop_string
 
     @property
+    def in_value(self) -> bool:
+        return self._cursor.in_value
+
+    @property
     def settled(self) -> int:
         """How many of the characters that were fed are certain to lie before any stop string."""
         is_open = self._seeks_stops and not self._cursor.ended

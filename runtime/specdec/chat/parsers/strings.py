@@ -32,7 +32,7 @@ def stream_string(cursor: Cursor, emit: Emit, quote: str, python: bool) -> Readi
     """
     ends = (quote,) if quote == GEMMA_QUOTE else (quote, "\\")
     read_escape = _python_escape if python or quote != '"' else _json_escape
-    while (end := (yield from cursor.until(emit, *ends))) != quote:
+    while (end := (yield from cursor.value_until(emit, *ends))) != quote:
         if not end:
             raise Malformed
         emit((yield from read_escape(cursor)))

@@ -36,12 +36,12 @@ class TaggedArguments:
         ends = (*self._closers, self._next_tag)
         if expected.types == {"string"} and not (in_json or expected.has_choices):
             emit('"')
-            if (yield from cursor.until(lambda text: emit(escape(text)), *ends)) not in self._closers:
+            if (yield from cursor.value_until(lambda text: emit(escape(text)), *ends)) not in self._closers:
                 raise Malformed
             emit('"')
         else:
             pieces: list[str] = []
-            if (yield from cursor.until(pieces.append, *ends)) not in self._closers:
+            if (yield from cursor.value_until(pieces.append, *ends)) not in self._closers:
                 raise Malformed
             emit(_typed("".join(pieces), expected, in_json))
 
