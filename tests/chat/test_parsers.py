@@ -281,6 +281,29 @@ def test_a_value_between_tags_is_a_string_unless_it_spells_another_that_fits(for
     assert repr(arguments) == repr({"k": value})
 
 
+class Counted(list):
+    """A list that counts how often it is read through."""
+
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return super().__iter__()
+
+    def __contains__(self, item):
+        self.passes += 1
+        return super().__contains__(item)
+
+
+def test_a_long_enum_is_read_once_for_a_value_however_many_references_lead_to_it():
+    choices = Counted(map(str, range(5000)))
+    references = {"anyOf": [{"$ref": "#/$defs/e"}] * 40}
+    parameters = {"properties": {"k": references}, "$defs": {"e": {"enum": choices}}}
+    tools = read_tools([{"name": "f", "parameters": parameters}])
+    assert read_pieces([with_value("glm", "4999")], "glm", tools=tools)[2] == [("f", '{"k": "4999"}')]
+    assert choices.passes == 1
+
+
 def test_under_a_grammar_a_string_with_further_rules_is_json():
     tools = offering(STRING | {"minLength": 1})
     assert read(with_value("xml", r'"a\n"'), "xml", tools=tools, demanded=True)[2] == [("f", {"k": "a\n"})]

@@ -11,6 +11,9 @@ ALL_TYPES = frozenset({"string", "boolean", "integer", "number", "array", "objec
 _MAX_PARTS = 256
 """The most parts of a schema that are looked at for one value. Beyond that, any value is expected."""
 
+_MAX_CHOICES = 1024
+"""A longer "enum" counts only for the strings that it lists, since values are read on the engine's thread."""
+
 Case = tuple[Schema, ...]
 """Parts of a schema that all hold for a value."""
 
@@ -39,11 +42,17 @@ class Expected:
 
     def lists(self, text: str) -> bool:
         """Whether an "enum" or a "const" names this string."""
-        return any(text in (_choices(part) or ()) for case in self.cases for part in case)
+        return any(text in choices for choices in self._listings)
 
     @property
     def has_choices(self) -> bool:
-        return any(_choices(part) is not None for case in self.cases for part in case)
+        return bool(self._listings)
+
+    @cached_property
+    def _listings(self) -> list[list[Any]]:
+        """Each once, though many references may lead to it."""
+        found = (_choices(part) for case in self.cases for part in case)
+        return list({id(choices): choices for choices in found if choices}.values())
 
     def member(self, name: str) -> "Expected":
         def inner(part: Schema) -> Any:
@@ -99,10 +108,16 @@ def _choices(part: Schema) -> list[Any] | None:
     return [part.node["const"]] if "const" in part.node else part.get("enum", list) or None
 
 
+def _few_choices(part: Schema) -> list[Any] | None:
+    choices = _choices(part)
+    return choices if choices and len(choices) <= _MAX_CHOICES else None
+
+
 def _types(part: Schema) -> frozenset[str]:
     named = part.get("type", list) or [part.get("type", str)]
-    if (choices := _choices(part)) is not None:
-        named = [json_type(choice) for choice in choices]
+    if choices := _few_choices(part):
+        one_of_each = dict(zip(map(type, choices), choices, strict=True))
+        named = [json_type(choice) for choice in one_of_each.values()]
     if not all(isinstance(name, str) and name in ALL_TYPES for name in named):
         return ALL_TYPES
     types = set(named)
@@ -114,5 +129,5 @@ def _types(part: Schema) -> frozenset[str]:
 
 
 def _allows(part: Schema, value: Any) -> bool:
-    choices = _choices(part)
+    choices = _few_choices(part)
     return json_type(value) in _types(part) and (choices is None or value is None or value in choices)

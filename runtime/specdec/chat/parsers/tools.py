@@ -1,5 +1,6 @@
 """The tools of a request, and what their schemas say about a value."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ ANNOTATIONS = frozenset(
 )
 """Keywords that rule out no value."""
 _MAX_BRANCHES = 64
+_INDEX = re.compile("0|[1-9][0-9]{0,8}")
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,11 @@ class Schema:
         node = self.root if start == "#" else None
         for step in steps:
             if isinstance(node, list):
-                node = {str(index): item for index, item in enumerate(node)}
-            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, Mapping) else None
+                node = node[int(step)] if _INDEX.fullmatch(step) and int(step) < len(node) else None
+            elif isinstance(node, Mapping):
+                node = node.get(step.replace("~1", "/").replace("~0", "~"))
+            else:
+                node = None
         return Schema(node, self.root)
 
     def standing_alone(self) -> dict[str, Any]:
