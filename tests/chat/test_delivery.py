@@ -176,6 +176,20 @@ def test_past_reasoning_may_be_cut():
     assert tokenizer(WHOLE["cuts reasoning"]).render_chat(chat).endswith("assistant\nc<|done|>")
 
 
+@pytest.mark.parametrize("reasoning", ["", "<think>\nHm.\n</think>\n\n", "Hm.\n</think>\n\n"])
+@pytest.mark.parametrize("answer", ["Use split('</think>')[1].", "It writes <think>\nso\n</think>\nfirst."])
+def test_an_answer_that_speaks_of_reasoning_tags_is_not_cut(reasoning, answer):
+    chat = [*say("a"), *say(reasoning + answer, "assistant")]
+    assert tokenizer(WHOLE["cuts reasoning"]).render_chat(chat).endswith(f"assistant\n{answer}<|done|>")
+
+
+def test_a_bracket_in_an_answer_excuses_no_cut():
+    with pytest.raises(InvalidRequest, match=r"drops all or part of messages\[1\]"):
+        tokenizer(turns(body="{{ m.content[-60:] }}")).render_chat(
+            [*say("a"), *say("See [1]. " + "y" * 70, "assistant")]
+        )
+
+
 @pytest.mark.parametrize(
     ("check", "expected"),
     [("", "(hm)wait"), ("{{ raise_exception('One.') if m.content and m.thinking }}", "(hm\n\nwait)")],

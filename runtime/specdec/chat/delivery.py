@@ -6,6 +6,7 @@ turn stays a prefix of the next.
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
@@ -13,12 +14,22 @@ from itertools import groupby, takewhile
 from specdec.chat.history import Message, with_calls_in_content
 from specdec.chat.messages import InvalidMessage, Messages
 from specdec.chat.parsers.form import CallForm
-from specdec.chat.tracing import TOOLS, Gap, LabelledChat, Text, Trace, absent_from, named_speakers
+from specdec.chat.tracing import (
+    TOOLS,
+    Gap,
+    LabelledChat,
+    Text,
+    Trace,
+    absent_from,
+    named_speakers,
+    split_reasoning,
+)
 from specdec.errors import InvalidRequest
 
 Render = Callable[[list[Message], Messages | None], str]
 
 _SYSTEM = ("system", "developer")
+_CLOSING_BRACKET = re.compile(r"[<\[](?=/[\w:]*(?:think|thought))", re.IGNORECASE)
 _CURE = "or give a chat_template that prints it."
 
 
@@ -58,13 +69,19 @@ class Attempt:
         return {index for index in lost if "tool_calls" in self.messages[index]}
 
 
-def deliver(render: Render, messages: list[Message], tools: Messages | None, form: CallForm) -> Attempt:
-    """A rendering that shows all of the chat. `form` is the way in which the model writes calls."""
+def deliver(
+    render: Render, messages: list[Message], tools: Messages | None, form: CallForm, mark: str
+) -> Attempt:
+    """A rendering that shows all of the chat.
+
+    `form` is the way in which the model writes calls. `mark` keeps a tag from the template: see control.py.
+    """
     first = best = _attempt(render, messages, tools)
     if best.has_lost_tools:
         described = _attempt(render, _with_tools_described(messages, tools or (), form), None)
         best = described if described.is_better_than(best) else best
     repairs: list[Callable[[Attempt], list[Message]]] = [
+        lambda attempt: _closers_as_text(attempt, mark),
         _names_in_texts,
         _merge_opening_instructions,
         _later_instructions_as_user,
@@ -127,8 +144,18 @@ def _with_tools_described(messages: list[Message], tools: Messages, form: CallFo
     return [note, *messages]
 
 
+def _closers_as_text(attempt: Attempt, mark: str) -> list[Message]:
+    """For an answer that speaks of `</think>`: templates take all before that for reasoning, and cut it."""
+    messages = list(attempt.messages)
+    for index in {text.message for text in attempt.lost if text.part == "content"}:
+        reasoning, closer, answer = split_reasoning(messages[index])
+        answer = _CLOSING_BRACKET.sub(lambda bracket: bracket[0] + mark, answer)
+        messages[index] = messages[index] | {"content": reasoning + closer + answer}
+    return messages
+
+
 def _names_in_texts(attempt: Attempt) -> list[Message]:
-    """This comes first, since messages that are joined keep only one name."""
+    """This comes early, since messages that are joined keep only one name."""
     lost = {text.message for text in attempt.lost if text.part == "name"}
     messages = list(attempt.messages)
     for index in named_speakers(messages) if attempt.error else lost:

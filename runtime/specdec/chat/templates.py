@@ -188,6 +188,8 @@ class ChatPrompt:
     reasoning_state: BlockState
     gaps: tuple[Gap, ...] = ()
     """Where `text` has the template's markup between whole messages."""
+    begun: str = ""
+    """The text of a last message that the model goes on with."""
 
 
 class ChatTemplates:
@@ -268,7 +270,7 @@ class ChatTemplates:
                 }
             render = partial(_left_open, template) if is_continued else template.render_adapted
             render = partial(render, arguments=template.effort_arguments(effort) | extra)
-            delivered = deliver(render, chat, tools, template.calls)
+            delivered = deliver(render, chat, tools, template.calls, mark)
         except InvalidRequest:
             raise
         except (RecursionError, TypeError, ValueError) as error:
@@ -279,7 +281,7 @@ class ChatTemplates:
         # A caller who sets a special token writes the markup too, and could pass any text off as markup.
         gaps = () if extra.keys() & self.special_tokens.keys() else delivered.gaps
         state = template.reasoning.state_after(text, begun) if template.reasoning else "closed"
-        return ChatPrompt(Marked(text, mark), template, state, gaps)
+        return ChatPrompt(Marked(text, mark), template, state, gaps, begun)
 
     def template(self, name: Any) -> ChatTemplate:
         if not self.sources:

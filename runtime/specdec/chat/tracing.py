@@ -21,7 +21,7 @@ TOOLS = -1
 
 Part = Literal["content", "name", "reasoning", "call", "tool"]
 
-_TAG_END = re.compile(r"[>\]]")
+_OPENING_TAG = re.compile(r"\s*([<\[])([\w:]+[>\]])")
 
 
 class Text(NamedTuple):
@@ -30,8 +30,6 @@ class Text(NamedTuple):
     message: int
     part: Part
     value: str
-    may_hold_reasoning: bool = False
-    """An assistant's text may begin with reasoning up to a closing tag, which templates cut by design."""
 
 
 class Gap(NamedTuple):
@@ -59,8 +57,9 @@ class LabelledChat:
         self.tools = tools and [self._tool(tool) for tool in tools]
 
     def _message(self, index: int, message: Message) -> Message:
-        reasons = message["role"] == "assistant" and bool(_TAG_END.search(message["content"]))
-        message = message | {"content": self._label(index, "content", message["content"], reasons)}
+        reasoning, closer, answer = split_reasoning(message)
+        content = self._label(index, "reasoning", reasoning) + closer + self._label(index, "content", answer)
+        message = message | {"content": content}
         if index in self._named:
             message["name"] = self._label(index, "name", message["name"])
         for field in sorted(message.keys() & {"reasoning_content", "reasoning", "thinking"}):
@@ -82,7 +81,7 @@ class LabelledChat:
             for key, value in tool.items()
         }
 
-    def _label(self, message: int, part: Part, value: Any, may_hold_reasoning: bool = False) -> Any:
+    def _label(self, message: int, part: Part, value: Any) -> Any:
         if isinstance(value, Mapping):
             return {key: self._label(message, part, item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -90,7 +89,7 @@ class LabelledChat:
         if not isinstance(value, str) or not (core := value.strip()):
             return value
         label = f"{self._secret}{len(self.texts):08}"
-        self.texts.append(Text(message, part, value, may_hold_reasoning))
+        self.texts.append(Text(message, part, value))
         # The labels stand inside the white space at the ends, so a template can still trim that.
         return value.replace(core, f"{label}0{core}{label}1", 1)
 
@@ -125,7 +124,7 @@ class Trace:
         found = {(label.text, label.closes) for label in self._labels}
         only_labelled = self._shown_only_with_labels()
         for index, text in enumerate(self._texts):
-            is_whole = (index, True) in found and ((index, False) in found or text.may_hold_reasoning)
+            is_whole = (index, True) in found and (index, False) in found
             if text.part != "reasoning" and (not is_whole or index == only_labelled):
                 yield text
 
@@ -138,7 +137,7 @@ class Trace:
             text = self._texts[start.text]
             is_uncertain = end.place > self._same_until and start.place < self._same_from
             if is_uncertain and (end.text, end.closes) == (start.text, True) and text.part != "reasoning":
-                shown = _essence(self._unlabelled[start.place : end.place], text)
+                shown = self._unlabelled[start.place : end.place].strip()
                 place = self._prompt.find(shown, place or min(start.place, self._same_until))
                 if place < 0:
                     return start.text
@@ -168,6 +167,20 @@ class Trace:
             yield Gap(start + shift, end + shift)
 
 
+def split_reasoning(message: Message) -> tuple[str, str, str]:
+    """The reasoning that opens an assistant's text, its closing tag, and the answer.
+
+    Templates cut such reasoning by design. Any other closing tag is part of the answer.
+    """
+    content = message["content"]
+    opener = _OPENING_TAG.match(content)
+    reasoning, closer, answer = content.partition(f"{opener[1]}/{opener[2]}" if opener else "</think>")
+    opened_by_template = "<think>" not in reasoning and answer.startswith("\n")
+    if message["role"] == "assistant" and closer and (opener or opened_by_template):
+        return reasoning, closer, answer
+    return "", "", content
+
+
 def named_speakers(messages: list[Message]) -> set[int]:
     """The messages whose `name` tells the model who speaks.
 
@@ -182,15 +195,10 @@ def named_speakers(messages: list[Message]) -> set[int]:
 def absent_from(prompt: str, texts: list[Text]) -> Iterator[Text]:
     """For a template that takes no labels: the texts that the prompt has neither plainly nor as JSON."""
     for text in texts:
-        shown = _essence(text.value, text)
+        shown = text.value.strip()
         escaped = (json.dumps(shown, ensure_ascii=ascii_only)[1:-1] for ascii_only in (False, True))
         if text.part != "reasoning" and shown not in prompt and not any(form in prompt for form in escaped):
             yield text
-
-
-def _essence(shown: str, text: Text) -> str:
-    """What no template may cut from `shown`, which is a form of `text`."""
-    return (_TAG_END.split(shown)[-1] if text.may_hold_reasoning else shown).strip()
 
 
 def _common_length(first: str, second: str) -> int:
