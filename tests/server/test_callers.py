@@ -1,5 +1,7 @@
 """Invariant 7: what a caller can learn of another's text, and who may call at all."""
 
+import re
+
 import pytest
 from click.testing import CliRunner
 from starlette.testclient import TestClient
@@ -128,6 +130,18 @@ def test_a_single_user_shares_everything_with_itself_but_not_with_a_named_caller
     assert len(looked_up(http)) > len(fresh) + 10 and looked_up(http, user="ann") == fresh
     cached(http, chat("Code 4839."))
     assert cached(http, chat("Code 4811.")) == OPENING + len("Code 48")
+
+
+def test_the_metrics_confirm_no_guess_at_an_anonymous_prompt(serve):
+    http = serve()
+
+    def counted(**caller):
+        for prompt in ("The code is 48", "The code is 4839."):
+            usage = post(http, "/v1/completions", {"prompt": prompt, "max_tokens": 0} | caller)["usage"]
+        assert usage["prompt_tokens_details"]["cached_tokens"] == len("The code is 48")
+        return float(re.search(r"^specdec_cached_tokens_total (.*)", http.get("/metrics").text, re.M)[1])
+
+    assert (counted(), counted(user="ann")) == (0, len("The code is 48"))
 
 
 def test_only_the_first_key_reads_the_metrics(serve):

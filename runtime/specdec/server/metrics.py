@@ -40,11 +40,12 @@ class Metrics:
         gauge("slots", "Choices that can run at once.").set(engine.max_sequences)
         gauge("queue_limit", "Choices that can wait.").set(engine.max_queue)
 
-    def record(self, result: Result, seconds: float) -> None:
+    def record(self, result: Result, seconds: float, counts_cached: bool) -> None:
+        """Leave out a count of cached tokens that would tell whoever reads it how the prompt begins."""
         stats = result.stats
         self.finished.labels(result.finish_reason).inc()
         self._prompt.inc(stats.prompt_tokens)
-        self._cached.inc(stats.cached_tokens)
+        self._cached.inc(stats.cached_tokens if counts_cached else 0)
         self._generated.inc(len(result.token_ids))
         self._rounds.inc(stats.rounds)
         for drafter, count in stats.drafted_by.items():

@@ -20,3 +20,10 @@ class GenerationRequest:
     @property
     def choices(self) -> int:
         return len(self.prompts) * self.n
+
+    @property
+    def may_reuse_a_guess(self) -> bool:
+        """An anonymous raw prompt takes over any earlier one that it begins with, even a stranger's guess."""
+        prompt = self.prompts[0]
+        is_chat = isinstance(prompt, list) and any(isinstance(item, dict) for item in prompt[:1])
+        return bool(self.options.get("anonymous")) and not is_chat

@@ -138,19 +138,23 @@ class Service:
                 async with self.until_shutdown():
                     await stream.start()
                 generation.stats.append(stream.stats)
-                relay = asyncio.create_task(self._relay(index, stream, generation.queue))
+                relay = asyncio.create_task(self._relay(request, index, stream, generation.queue))
                 self._relays[relay] = stream
                 relay.add_done_callback(self._relays.pop)
             yield generation
 
-    async def _relay(self, index: int, stream: AsyncStream, queue: _Queue) -> None:
+    async def _relay(
+        self, request: GenerationRequest, index: int, stream: AsyncStream, queue: _Queue
+    ) -> None:
         """Queue one choice's events. After a hang-up this goes on for a round, so that metrics count it."""
         began = time.perf_counter()
         try:
             async for chunk in stream:
                 queue.put_nowait((index, chunk))
             result = stream.result
-            self.metrics.record(result, time.perf_counter() - began)
+            self.metrics.record(
+                result, time.perf_counter() - began, counts_cached=not request.may_reuse_a_guess
+            )
             # A client that is still connected can only have been cancelled by the end of a drain.
             queue.put_nowait(_shutting_down() if result.finish_reason == "cancelled" else (index, result))
         except Exception as error:
