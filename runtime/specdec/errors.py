@@ -1,8 +1,14 @@
 """Every error that specdec raises. A message names the cause and the cure."""
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class SpecdecError(Exception):
     """The base of all errors below."""
+
+    results: Sequence[Any] = ()
+    """From `generate_batch`, once its prompts have run: each one's `Result`, or else its own error."""
 
 
 class InvalidRequest(SpecdecError):

@@ -200,6 +200,21 @@ def test_a_stream_never_holds_the_whole_of_an_invalid_call(engine, draft_tokens)
     assert "}" not in "".join(delta.arguments for delta in deltas if delta.index)
 
 
+@pytest.mark.parametrize("begun", ["{", '```json\n{"a": [1]', "["])
+def test_a_schema_cannot_go_on_with_json_that_a_message_has_begun(engine, begun):
+    options = {"json_schema": {"type": "object"}, "continue_final_message": True}
+    with pytest.raises(InvalidRequest, match="has begun JSON"):
+        engine.check([*saying("{}"), {"role": "assistant", "content": begun}], **options)
+    engine.check([*saying("{}"), {"role": "assistant", "content": "As in [1]: "}], **options)
+
+
+def test_an_invalid_answer_loses_no_other_result_of_its_batch(engine):
+    with pytest.raises(InvalidAnswer, match=r"^Prompt 1: ") as caught:
+        engine.generate_batch([saying(text) for text in ("3", "4", "1" * 12)], json_schema=ODD)
+    first, failed, last = caught.value.results
+    assert (first.content, failed.text, last.content) == ("3", "4", "1" * 12)
+
+
 def test_a_call_that_is_neither_strict_nor_demanded_is_left_alone(engine):
     tools = [{"name": "f", "parameters": {"required": ["b"]}}]
     for options in ({}, {"json_schema": {"type": "string"}}):
@@ -310,6 +325,7 @@ def prompt(engine, chat, **options):
         ({"description": "Höhe in cm"}, True),
         ({"anyOf": [{"description": "cm"}]}, True),
         ({"title": "In centimetres"}, True),
+        ({"oneOf": [{"const": 1, "title": "spring"}, {"const": 2, "title": "neap"}]}, True),
         ({"examples": [120]}, True),
         ({"title": "High Tide", "description": ""}, False),
         ({"properties": {"description": {"type": "string"}}}, False),

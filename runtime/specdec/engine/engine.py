@@ -1,5 +1,6 @@
 """The public face. `generate` is `stream`, collected."""
 
+import copy
 import functools
 import os
 import queue
@@ -29,7 +30,7 @@ from specdec.engine.validation import RequestValidator
 from specdec.errors import InvalidRequest, SpecdecError
 from specdec.kv_cache import PUBLIC
 from specdec.options import Prompt, RequestOptions
-from specdec.results import Result
+from specdec.results import Chunk, Result
 from specdec.settings import EngineOptions, EngineSettings
 from specdec.speculation.calibration import calibrate
 from specdec.speculation.drafters import Resources
@@ -124,7 +125,10 @@ class Engine:
         return AsyncStream(submit)
 
     def generate_batch(self, prompts: Iterable[Prompt], **options: Unpack[RequestOptions]) -> list[Result]:
-        """Results in the order of the prompts, which share passes. All are checked before any runs."""
+        """Results in the order of the prompts, which share passes. All are checked before any runs.
+
+        If one fails, the others still finish. The error then has them all as `results`.
+        """
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise InvalidRequest("generate_batch takes a list of prompts. For one prompt, use generate.")
         self._check_process()
@@ -140,7 +144,7 @@ class Engine:
 
         events: queue.SimpleQueue[tuple[int, Event]] = queue.SimpleQueue()
         running: dict[int, Sequence] = {}
-        results: dict[int, Result] = {}
+        results: dict[int, Result | SpecdecError] = {}
         try:
             while len(results) < len(todo):
                 # No more at once than there are slots, which leaves the queue to other callers.
@@ -152,15 +156,13 @@ class Engine:
                 if fresh:  # together, or the first would start alone
                     self._scheduler.submit(*(running[index] for index in fresh), bounded=False)
                 index, event = events.get()
-                if isinstance(event, SpecdecError):
-                    raise event
-                if isinstance(event, Result):
+                if not isinstance(event, Chunk):
                     results[index] = event
-                    del running[index]
+                    running.pop(index).cancelled = True  # a call that fails its check does not end its text
         finally:
             for sequence in running.values():
                 sequence.cancelled = True
-        return [results[index] for index in range(len(todo))]
+        return _all_or_raise([results[index] for index in range(len(todo))])
 
     def pin_prefix(self, prompt: Prompt, *, public: bool = False, **options: Unpack[RequestOptions]) -> Pin:
         """Read a prompt now, and keep it cached for every request that begins like it.
@@ -284,6 +286,16 @@ def _tokenizers(models: Models, target: Tokenizer) -> tuple[Tokenizer, Tokenizer
     if manifest.draft is None or manifest.draft.tokenizer == manifest.target.tokenizer:
         return None
     return Tokenizer.load(models.bundle.path(manifest.draft.tokenizer)), target
+
+
+def _all_or_raise(outcomes: list[Result | SpecdecError]) -> list[Result]:
+    for index, outcome in enumerate(outcomes):
+        if isinstance(outcome, SpecdecError):
+            error = copy.copy(outcome)
+            error.args = (f"Prompt {index}: {outcome}",)
+            error.results = outcomes
+            raise error from outcome
+    return [outcome for outcome in outcomes if isinstance(outcome, Result)]
 
 
 def _tag(events: "queue.SimpleQueue[tuple[int, Event]]", index: int, event: Event) -> None:

@@ -55,13 +55,15 @@ def _joined(message: Mapping[str, Any], instruction: str) -> Mapping[str, Any]:
 
 
 def _has_words(node: Any) -> bool:
-    """Whether it has a description, examples, or a title that says more than its property's name."""
+    """Whether it has a description, examples, or a title that explains a property's name or a constant."""
     if isinstance(node, list):
         return any(map(_has_words, node))
     if not isinstance(node, dict):
         return False
     description, examples, properties = node.get("description"), node.get("examples"), node.get("properties")
     if (isinstance(description, str) and description.strip()) or (isinstance(examples, list) and examples):
+        return True
+    if "const" in node and isinstance(node.get("title"), str) and _letters(node["title"]):
         return True
     for name, field in properties.items() if isinstance(properties, dict) else ():
         title = field.get("title") if isinstance(field, dict) else None

@@ -106,6 +106,8 @@ class RequestValidator:
         if options.continue_final_message:
             arguments["continue_final_message"] = True
         chat = self._tokenizer.chat_prompt(items, options.tools, arguments, options.reasoning_effort)
+        if options.continue_final_message and options.json_schema is not None:
+            _check_no_json_begun(chat)
         if bounded:
             self._check_characters(len(chat.text.plain))
         # Only a prompt that will run needs its boundaries, and each token's place takes much memory.
@@ -177,6 +179,16 @@ class RequestValidator:
                 raise InvalidRequest(
                     f"{where} holds {shown}. Token ids run from 0 to {self._vocab_size - 1}."
                 )
+
+
+def _check_no_json_begun(chat: ChatPrompt) -> None:
+    """A schema's grammar writes a whole value, so after a "{" the message would be no JSON."""
+    unclosed = sum(map(chat.begun.count, "{[")) - sum(map(chat.begun.count, "}]"))
+    if unclosed > 0 and chat.reasoning_state != "open":
+        raise InvalidRequest(
+            "The last message has begun JSON, and json_schema can only write a whole value. "
+            "Leave that beginning out."
+        )
 
 
 def _count_predicted(overlap: Overlap, total: int, listener: Callable[[Event], None], event: Event) -> None:
