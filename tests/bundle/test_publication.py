@@ -21,6 +21,10 @@ LICENSE_TEXTS = {
     "COPYING.LESSER": TERMS.encode("latin-1"),
     "Maker Community LICENSE AGREEMENT.txt": TERMS.encode("utf-16"),
     "THIRD_PARTY_NOTICES.md": TERMS.encode("utf-8-sig"),
+    "Maker_NOTICE.txt": b"Tide is provided under and subject to the Tide Terms of Use at tide.dev/a1b2c3d4",
+    "BASE_NOTICE": b"Tide 3.1 is licensed under the Tide 3.1\nCommunity License, Copyright Maker.",
+    "NOTICE.md": b"Copyright 1999-2001-2003 Lab, LLNL-CODE-123456, contract DE-AC52-07NA27344. CC-BY-SA-4.0\n"
+    b"From Tide-3-8B-Instruct-2507, md5: 9e107d9d372bb6826bd81d3542a419d6. The key is to credit us.",
 }
 PRIVATE = {
     "license.key": TERMS.encode(),
@@ -37,6 +41,14 @@ PRIVATE = {
     "DRIVER_LICENSE": b"Jane Doe",
     "COPYING": TERMS.encode() * 20_000,
     "LICENSE.lic": TERMS.encode(),
+    "LICENSE-1.txt": TERMS.encode() + b"Serial number: 20261234",
+    "LICENSE-2.txt": TERMS.encode() + b"Your license key is 0123456789abcdef0123456789abcdef01234567",
+    "LICENSE-3.txt": TERMS.encode() + b"7Q2X-99AB-K3LM-PPD4",
+    "LICENSE-4.txt": TERMS.encode() + b"Use c2VjcmV0IGxpY2VuY2Uga2V5IDEyMzQ1.",
+    "LICENSE-5.txt": TERMS.encode() + b"550e8400-e29b-41d4-a716-446655440000",
+    "LICENSE-6.txt": TERMS.encode() + b"Renew at https://example.org/renew?token=a81b22c9",
+    "LICENSE-7.txt": TERMS.encode() + b"Password: opensesame",
+    "customer_notices.txt": b"Dear Ann, under the terms of your loan you owe 4,000. Copyright Acme.",
 }
 
 
