@@ -126,3 +126,17 @@ def test_stop_strings_that_look_like_paths_are_published_as_they_are(tmp_path):
     manifest = Bundle.open(bundles.write(tmp_path)).manifest
     write_manifest(tmp_path, dataclasses.replace(manifest, sampling=sampling))
     assert publication_of(Bundle.open(tmp_path)).bundle.manifest.sampling == sampling
+
+
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "special_tokens_map.json", "chat_template.json"])
+def test_no_credential_in_a_tokenizers_settings_is_published(tmp_path, name):
+    public = {
+        "eos_token": {"content": "</s>"},
+        "extra_special_tokens": {"image_token": "<image>"},
+        "add_bos_token": True,
+        "tokenizer_class": "LlamaTokenizer",
+    }
+    private = dict.fromkeys(("token", "use_auth_token", "wandb_token", "api_key"), "made-up")
+    private["proxies"] = {"https": "http://jane:made-up@proxy"}
+    fill(tmp_path / "tokenizer", {name: json.dumps(public | private).encode()})
+    assert json.loads(published(bundles.write(tmp_path))[f"tokenizer/{name}"]) == public

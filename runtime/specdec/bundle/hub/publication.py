@@ -25,8 +25,13 @@ logger = logging.getLogger(__name__)
 _ROOT = r"(?:~?/[^\s/]+/|[A-Za-z]:[\\/]|\\\\\w|file://)"
 _PATH_IN_TEXT = re.compile(rf"(?<![\w:/.]){_ROOT}[^'\"\n]*")
 """A folder's name may hold spaces, so a path is taken to reach to the next quote or the end of the line."""
-_PATH_SETTING = re.compile(r".*_(file|path|dir|folder)")
-_TOKEN_SETTING = re.compile(r".*(token|tokens|tokens_decoder|template)")
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.json")
+_MODEL_TEXT = re.compile(
+    r"(bos|eos|unk|sep|pad|cls|mask)_token|\w+_special_tokens|added_tokens_decoder|chat_template"
+)
+_CHOICE = re.compile(
+    r"(tokenizer|processor)_class|(padding|truncation)_side|backend|errors|model_input_names"
+)
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ def publication_of(bundle: Bundle) -> Publication:
             logger.warning("%r is not a licence text, so it is not published.", name)
             del tree["files"][name]
         elif (cleaned := _cleaned(bundle, name)) is not None:
-            logger.info("%r is published without the local paths that it holds.", name)
+            logger.info("%r is published without its local paths and settings.", name)
             contents[name] = cleaned
             tree["files"][name] |= {"size": len(cleaned), "sha256": hashlib.sha256(cleaned).hexdigest()}
         else:
@@ -65,14 +70,14 @@ def publication_of(bundle: Bundle) -> Publication:
 
 
 def _cleaned(bundle: Bundle, name: str) -> bytes | None:
-    """The file without its local paths. None if it has none."""
+    """The file without its local paths and settings. None if it has none."""
     path, file = bundle.path(name), PurePosixPath(name)
     if file.suffix == ".onnx":
         return _cleaned_graph(path)
-    if file.name not in (RECORD, "tokenizer_config.json"):
+    if file.name not in (RECORD, *_TOKENIZER_SETTINGS):
         return None
     tree = read_config(path)
-    cleaned = _without_folders(tree) if file.name == RECORD else _without_path_settings(tree)
+    cleaned = _without_folders(tree) if file.name == RECORD else _public_settings(tree)
     return None if cleaned == tree else _as_json(cleaned)
 
 
@@ -87,15 +92,18 @@ def _without_folders(value: Any) -> Any:
     return value
 
 
-def _without_path_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """transformers saves where a tokenizer came from. Tokens and templates stay, whatever they look like."""
+def _public_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers saves any argument that a tokenizer was loaded with, such as a path or an access token.
+
+    So text stays only under a known name. Tokens and templates stay, whatever they look like.
+    """
     return {
         key: value
         for key, value in config.items()
-        if _TOKEN_SETTING.fullmatch(key)
-        or (
-            _without_folders(value) == value and not (_PATH_SETTING.fullmatch(key) and isinstance(value, str))
-        )
+        if not value
+        or isinstance(value, int | float)
+        or _MODEL_TEXT.fullmatch(key)
+        or (_CHOICE.fullmatch(key) and _without_folders(value) == value)
     }
 
 
