@@ -11,14 +11,14 @@ import onnx
 
 from specdec.backend import PROVIDERS
 from specdec.bundle import Check, HeadEntry, Manifest, ModelEntry, Variant, write_manifest
-from specdec.bundle.hf_config import end_tokens, sampling_defaults
+from specdec.bundle.hf_config import sampling_defaults
 from specdec.bundle.licenses import Credit, carry_license
 from specdec.bundle.staging import staged
 from specdec.tokenizer import Tokenizer
 from specdec_export.check.compare import check_build
 from specdec_export.check.head import HeadReference
 from specdec_export.check.reference import Reference, reference_logits, sample_token_ids, save_reference
-from specdec_export.checkpoint.tokenizer import write_tokenizers
+from specdec_export.checkpoint.tokenizer import checkpoint_end_tokens, write_tokenizers
 from specdec_export.graph.builder import GRAPH_FILE
 from specdec_export.graph.lower import graph_kind, write_graph
 from specdec_export.graph.weights.fp8 import in_standard_operators
@@ -48,15 +48,14 @@ def write_bundle(jobs: Sequence[Job], output: str | os.PathLike[str], *, force: 
     for job in jobs:
         check_job(job, output)
     refuse_unchecked_defaults(jobs[0])
-    settings = jobs[0].checkpoint.generation_folder
-    sampling = sampling_defaults(settings)
+    sampling = sampling_defaults(jobs[0].checkpoint.generation_folder)
     with staged(output, force=force, needs_bytes=needed_disk_bytes(jobs, output)) as folder:
         scratch = folder / "scratch"  # inside the staging folder, so that a failed export removes it too
         scratch.mkdir()
         for job in jobs:
             _carry_licenses(job, folder)
         tokenizers = write_tokenizers([job.checkpoint for job in jobs], folder, scratch)
-        ends = end_tokens(settings, Tokenizer.load(folder / tokenizers[0]))
+        ends = checkpoint_end_tokens(jobs[0].checkpoint, Tokenizer.load(folder / tokenizers[0]))
         (target, head), *draft = (
             _export_finely_enough(job, folder, scratch / job.role, tokenizer)
             for job, tokenizer in zip(jobs, tokenizers, strict=True)

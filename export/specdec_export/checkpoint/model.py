@@ -111,7 +111,7 @@ class Checkpoint:
 
     @property
     def generation_folder(self) -> Path:
-        """Where the end tokens and the sampling defaults are. An adapter may bring its own."""
+        """Where the sampling defaults are. An adapter may bring its own."""
         has_own = (self.source.folder / "generation_config.json").is_file()
         return self.source.folder if has_own else self.base.folder
 

@@ -16,12 +16,14 @@ import families
 import tiny
 from exported import decoder, drive, expected, text_ids
 from specdec.errors import BundleError
+from specdec.tokenizer import Tokenizer
 from specdec_export import export_bundle
 from specdec_export.check.reference import reference_logits
 from specdec_export.checkpoint.adapter import Adapter
 from specdec_export.checkpoint.adapter_config import lora_settings
 from specdec_export.checkpoint.model import Checkpoint
 from specdec_export.checkpoint.source import Source
+from specdec_export.checkpoint.tokenizer import checkpoint_end_tokens, write_tokenizers
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TIED = {"tie_word_embeddings": True}
@@ -183,3 +185,58 @@ def test_pissa_on_a_tied_head_is_refused(tmp_path: Path) -> None:
     train(tmp_path, tiny.model(**TIED), target_modules=["lm_head"], init_lora_weights="pissa")
     with pytest.raises(BundleError, match="tied to the embedding"):
         export_bundle(tmp_path / "adapter", tmp_path / "bundle", providers="cpu")
+
+
+def tokenizer_with(tmp_path: Path, files: dict[str, Any]) -> tuple[Tokenizer, tuple[int, ...]]:
+    """The tokenizer and the end tokens of an adapter with these files, whose base model ends at 2 and 7."""
+    base, adapter = tiny.checkpoint(tmp_path / "base", eos_token_id=[2, 7]), tmp_path / "adapter"
+    adapter.mkdir()
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(base)}
+    for name, content in (files | {"adapter_config.json": config}).items():
+        (adapter / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    checkpoint = Checkpoint(Source.find(adapter))
+    write_tokenizers([checkpoint], tmp_path / "bundle", tmp_path)
+    tokenizer = Tokenizer.load(tmp_path / "bundle/tokenizer")
+    return tokenizer, checkpoint_end_tokens(checkpoint, tokenizer)
+
+
+OWN_TEMPLATE = "### {{ messages[0].content }}{{ eos_token }}"
+BASE_PROMPT = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+OWN_END = {"eos_token": "<|endoftext|>"}
+
+
+@pytest.mark.parametrize(
+    ("files", "prompt", "ends"),
+    [
+        ({}, BASE_PROMPT, (2, 7)),
+        ({"chat_template.jinja": OWN_TEMPLATE}, "### Hi<|im_end|>", (2, 7)),
+        ({"chat_template.json": {"chat_template": OWN_TEMPLATE}}, "### Hi<|im_end|>", (2, 7)),
+        (
+            {"tokenizer_config.json": {"chat_template": OWN_TEMPLATE} | OWN_END},
+            "### Hi<|endoftext|>",
+            (2, 7, 0),
+        ),
+        ({"special_tokens_map.json": OWN_END}, BASE_PROMPT, (2, 7, 0)),
+        ({"tokenizer.json": tiny.tokenizer().backend_tokenizer.to_str()}, BASE_PROMPT, (2, 7)),
+        ({"generation_config.json": {"temperature": 0.5}}, BASE_PROMPT, (2, 7)),
+        ({"generation_config.json": {"eos_token_id": 9}}, BASE_PROMPT, (9,)),
+    ],
+)
+def test_an_adapters_own_template_and_end_token_win(
+    files: dict, prompt: str, ends: tuple, tmp_path: Path
+) -> None:
+    tokenizer, found = tokenizer_with(tmp_path, files)
+    assert (tokenizer.chat_prompt([{"role": "user", "content": "Hi"}]).text.text, found) == (prompt, ends)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"tokenizer_config.json": {"added_tokens_decoder": {"1": {"content": "<new>"}}}},
+        {"tokenizer_config.json": {"eos_token": "<new>"}},
+        {"added_tokens.json": {"<new>": 500}},
+    ],
+)
+def test_an_adapters_token_that_the_vocabulary_lacks_is_refused(files: dict, tmp_path: Path) -> None:
+    with pytest.raises(BundleError, match=r"'<new>', which does not fit .*save_pretrained"):
+        tokenizer_with(tmp_path, files)
