@@ -139,7 +139,7 @@ def main(
 def _sources(jobs: "Sequence[Job]", recipe: str | None) -> ExportRecord:
     sources = [source for job in jobs for source in job.sources]
     return ExportRecord(
-        folders=tuple(FolderSource.of(source.folder) for source in sources if source.revision is None),
+        folders=tuple(FolderSource.of(s.asked_path, s.folder) for s in sources if s.asked_path),
         hub=tuple(HubSource(HubId(s.name, s.asked_revision), s.revision) for s in sources if s.revision),
         recipe=shipped_recipe(recipe) if recipe else None,
     )

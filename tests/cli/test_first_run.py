@@ -220,7 +220,10 @@ def test_an_adapters_export_follows_its_base_model(cli, folder, tmp_path, monkey
         f"{stem}.lora_B.weight": np.zeros((64, 8), "f"),
     }
     save_file(factors, adapter / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "base_model_name_or_path": str(folder)}
+    link = tmp_path / "current"
+    link.symlink_to(folder)
+    first_version = shutil.copytree(folder, tmp_path / "first version")
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(link)}
     (adapter / "adapter_config.json").write_text(json.dumps(config))
     before = cli("generate", adapter, *ASK).stdout
     assert "Exporting" not in cli("generate", adapter, *ASK).stderr
@@ -230,6 +233,21 @@ def test_an_adapters_export_follows_its_base_model(cli, folder, tmp_path, monkey
     save_file(weights | {"lm_head.weight": -weights["lm_head.weight"]}, file, {"format": "pt"})
     os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))  # as `cp -p` and tar leave it
     assert cli("generate", adapter, *ASK).stdout != before
+
+    link.unlink()
+    link.symlink_to(first_version)
+    assert cli("generate", adapter, *ASK).stdout == before
+
+
+def test_a_record_follows_a_relative_name(exports, tmp_path, monkeypatch):
+    for name in ("here/base", "there/base", "there/acme/base"):
+        (tmp_path / name).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "here")
+    local = ExportRecord((FolderSource.of(Path("base")),), (), None)
+    remote = ExportRecord((), (HubSource(HubId("acme/base"), exports.commit),), None)
+    assert not any(record.changed_source(online=True) for record in (local, remote))
+    monkeypatch.chdir(tmp_path / "there")
+    assert all(record.changed_source(online=True) for record in (local, remote))
 
 
 def test_the_exporter_of_a_killed_run_is_waited_for(cli, exports, spawn, folder, cache):

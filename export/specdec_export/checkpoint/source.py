@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from specdec.bundle.licenses import CARD, LICENSE_FILES
@@ -37,6 +37,8 @@ class Source:
     progress: bool = False
     asked_revision: str | None = None
     """The branch, tag or commit that was asked for. None stands for the main branch."""
+    asked_path: Path | None = field(default=None, compare=False)
+    """A folder as it was named. That may be relative or a link, and so lead elsewhere later."""
 
     @classmethod
     def find(
@@ -48,7 +50,7 @@ class Source:
             if revision:
                 raise BundleError(f"{text!r} is a folder, which has no revisions. Leave the revision out.")
             folder = Path(text).resolve()
-            return cls(folder.name, folder)
+            return cls(folder.name, folder, asked_path=Path(text))
         if os.path.exists(text):
             raise BundleError(f"{text!r} is a file. Name the checkpoint's folder, the one with config.json.")
         if not isinstance(name, str) or text.startswith((".", "~")) or os.path.isabs(text) or not text:

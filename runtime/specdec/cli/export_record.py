@@ -36,15 +36,17 @@ class FolderSource:
     """A checkpoint on this machine."""
 
     path: bytes
-    """As the system has it, since a name need not be UTF-8."""
+    """As it was named, with no link resolved. In bytes, since a name need not be UTF-8."""
     state: str
 
     @classmethod
-    def of(cls, folder: Path) -> "FolderSource":
+    def of(cls, name: Path, folder: Path | None = None) -> "FolderSource":
+        """`folder` is where `name` led when it was read. By default that is where it leads now."""
+        folder = folder or Path(os.path.realpath(name))
         paths = sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()})
         # Two fine-tunes have the same sizes, and a copy can keep its date. No program can set the ctime.
         state = [(p.name, (stat := p.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for p in paths]
-        return cls(bytes(folder), _digest(ascii(state).encode()))
+        return cls(bytes(name), _digest(ascii((bytes(folder), state)).encode()))
 
     @property
     def folder(self) -> Path:
@@ -60,6 +62,8 @@ class HubSource:
 
     def has_changed(self, online: bool) -> bool:
         """Off the network, the hub's own cache answers. If nobody answers, it counts as unchanged."""
+        if os.path.isdir(self.id.repository):  # an export would now take that folder
+            return True
         if self.id.revision == self.commit:  # a commit never changes
             return False
         if not online:
