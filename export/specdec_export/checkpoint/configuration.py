@@ -1,6 +1,7 @@
 """Reads config.json, and refuses at once what cannot be decoded speculatively."""
 
 import logging
+import math
 from typing import Any
 
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, __version__
@@ -27,6 +28,7 @@ _RECURRENT = {
     "zamba2",
 }
 _RECURRENT_WORDS = ("mamba", "ssm_", "conv_kernel", "conv_L_cache", "linear_attention")
+_ORIGINAL = "original_max_position_embeddings"
 
 
 def load_config(source: Source) -> Any:
@@ -47,8 +49,12 @@ def make_config(name: str, fields: dict[str, Any]) -> Any:
     _refuse_unsupported(name, fields)
     fields.pop("quantization_config", None)  # `Tensors` gives transformers floats
     try:
-        fields = fields if has_transformers_5() else _from_transformers_5(fields)
-        config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+        if has_transformers_5() or not fields.get("rope_parameters"):
+            config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+        else:
+            config = _from_transformers_5(name, fields)
+    except BundleError:
+        raise
     except Exception as error:  # each configuration class has its own ways to fail
         raise BundleError(f"config.json of {name!r} is not valid: {str(error)[:200]!r}. Mend it.") from error
     if config.is_encoder_decoder:
@@ -78,9 +84,9 @@ def context_length(config: Any, limit: int | None) -> int:
     """The model's own limit, or the user's if that is lower. Only the user's passes LongRoPE's switch."""
     own = stated_context(config.to_dict()) or limit or UNSTATED_CONTEXT
     scaling = getattr(config, "rope_scaling", None) or {}
-    if rope_type(scaling) == "yarn" and "original_max_position_embeddings" in scaling:
+    if rope_type(scaling) == "yarn" and _ORIGINAL in scaling:
         # Qwen's way to lengthen a context adds the scaling and leaves the limit as it was.
-        own = max(own, int(scaling["original_max_position_embeddings"] * scaling.get("factor", 1)))
+        own = max(own, int(scaling[_ORIGINAL] * scaling.get("factor", 1)))
     return int(min(own, limit or switch_in_context(config) or own))
 
 
@@ -153,26 +159,53 @@ def _refuse_unsupported(name: str, fields: dict[str, Any]) -> None:
         )
 
 
-def _from_transformers_5(fields: dict[str, Any]) -> dict[str, Any]:
+def _from_transformers_5(name: str, fields: dict[str, Any]) -> Any:
     """transformers 5 gathers the rotary settings in `rope_parameters`, which 4 would silently ignore."""
     fields = dict(fields)
-    rope = dict(fields.pop("rope_parameters", None) or {})
-    if local := rope.pop("sliding_attention", None):
-        fields["rope_local_base_freq"] = local["rope_theta"]
-    rope = dict(rope.get("full_attention", rope))
+    rope = dict(fields.pop("rope_parameters"))
+    if "sliding_attention" in rope or "full_attention" in rope:
+        _check_layer_types(name, fields["model_type"], rope)
+        if local := rope.get("sliding_attention"):
+            fields["rope_local_base_freq"] = local["rope_theta"]
+        rope = dict(rope.get("full_attention") or {})
     older_names = {
         "rope_theta": ("rope_theta", "rotary_emb_base"),
         "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct"),
     }
-    for name, older in older_names.items():
-        if (value := rope.pop(name, None)) is not None:
+    for newer, older in older_names.items():
+        if (value := rope.pop(newer, None)) is not None:
             fields |= dict.fromkeys(older, value)
-    if rope_type(rope) == "longrope" and "original_max_position_embeddings" in rope:
-        fields["original_max_position_embeddings"] = rope["original_max_position_embeddings"]
-    if rope_type(rope) == "longrope" and fields["model_type"] == "phi3":  # it takes exactly three keys
-        fields["rope_scaling"] = {"type": "longrope"} | {
-            key: rope[key] for key in ("short_factor", "long_factor")
-        }
-    elif rope_type(rope) != "default":
-        fields["rope_scaling"] = rope
-    return fields
+    make = CONFIG_MAPPING[fields["model_type"]].from_dict
+    if rope_type(rope) == "default":
+        return make({"rope_scaling": None} | fields)  # left out, it would be YaRN for gpt-oss
+    if rope_type(rope) != "longrope":
+        return make(fields | {"rope_scaling": rope})
+
+    if _ORIGINAL in rope:
+        fields.setdefault(_ORIGINAL, rope[_ORIGINAL])
+    # Phi-3's constructor takes exactly these three keys, though its model reads the others too.
+    first = {"type": "longrope"} | {key: rope[key] for key in ("short_factor", "long_factor")}
+    config = make(fields | {"rope_scaling": first if fields["model_type"] == "phi3" else rope})
+    config.rope_scaling = first | rope
+    if rope.get("attention_factor") is None and rope.get("factor") is not None:
+        # transformers 5 derives it from `factor`, where 4 would take the ratio of the two context lengths.
+        original = getattr(config, _ORIGINAL, None) or config.max_position_embeddings
+        growth = math.log(max(rope["factor"], 1)) / math.log(original)
+        config.rope_scaling["attention_factor"] = math.sqrt(1 + growth)
+    return config
+
+
+def _check_layer_types(name: str, model_type: str, rope: dict[str, Any]) -> None:
+    """In transformers 4, only Gemma 3's sliding layers have a rotary setting of their own: `rope_theta`."""
+    lost = [key for key in rope if key not in ("full_attention", "sliding_attention")]
+    full, local = (dict(rope.get(kind) or {}) for kind in ("full_attention", "sliding_attention"))
+    implied = full
+    if model_type == "gemma3_text":
+        implied = {"rope_type": "default", "type": "default", "rope_theta": local.get("rope_theta")}
+        implied["partial_rotary_factor"] = full.get("partial_rotary_factor", 1.0)
+    lost += [f"sliding_attention.{key}" for key, value in local.items() if value != implied.get(key)]
+    if lost:
+        raise BundleError(
+            f"In config.json of {name!r}, rope_parameters has {lost[0]!r:.60}, which transformers "
+            f"{__version__} cannot honour. Install the exporter that can: {INSTALL_LATEST}"
+        )

@@ -16,6 +16,9 @@ from exported import decoder, drive, expected, text_ids
 from specdec.bundle.pack import pack
 from specdec.errors import BundleError
 from specdec_export import export_bundle
+from specdec_export.checkpoint.configuration import make_config
+from specdec_export.checkpoint.model import Checkpoint
+from specdec_export.checkpoint.source import Source
 
 
 def assert_exports_as(model: Any, source: Path, **options: Any) -> None:
@@ -101,6 +104,31 @@ def test_a_configuration_of_transformers_5(model_type: str, tmp_path: Path) -> N
     edit(source / "config.json", drop=gone, rope_parameters=rope, transformers_version="5.0.0")
     edit(source / "tokenizer_config.json", tokenizer_class="TokenizersBackend")
     assert_exports_as(model, source, long_rope=model_type == "phi3")
+
+
+@pytest.mark.parametrize("model_type", ["phi3", "llama"])
+@pytest.mark.parametrize(
+    ("given", "scale"),
+    [({}, 1.8**0.5), ({"factor": 2.0}, 1.2**0.5), ({"factor": 2.0, "attention_factor": 1.5}, 1.5)],
+)
+def test_longrope_keeps_the_scale_that_transformers_5_gives_it(
+    model_type: str, given: dict, scale: float, tmp_path: Path
+) -> None:
+    source = tiny.checkpoint(tmp_path / "model", model_type, original_max_position_embeddings=32)
+    rope = VERSION_5["phi3"][1] | given
+    edit(source / "config.json", drop=("rope_theta", "rope_scaling"), rope_parameters=rope)
+    checkpoint = Checkpoint(Source.find(source))
+    for model in (checkpoint.empty_model(), checkpoint.load_reference()):
+        assert model.model.rotary_emb.attention_scaling == pytest.approx(scale)
+
+
+@tiny.needs_optimum
+def test_no_other_rotary_setting_of_transformers_5_is_lost() -> None:
+    plain = {"rope_type": "default", "rope_theta": 50.0}
+    assert make_config("model", {"model_type": "gpt_oss", "rope_parameters": plain}).rope_scaling is None
+    rope = {"full_attention": plain, "sliding_attention": plain | LINEAR}
+    with pytest.raises(BundleError, match=r"'sliding_attention\.rope_type'.*export-latest"):
+        make_config("model", {"model_type": "gemma3_text", "rope_parameters": rope})
 
 
 @pytest.mark.parametrize("model_type", ["llama", pytest.param("gptj", marks=tiny.needs_optimum)])
