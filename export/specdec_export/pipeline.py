@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -17,7 +18,13 @@ from specdec.bundle.staging import staged
 from specdec.tokenizer import Tokenizer
 from specdec_export.check.compare import check_build
 from specdec_export.check.head import HeadReference
-from specdec_export.check.reference import Reference, reference_logits, sample_token_ids, save_reference
+from specdec_export.check.reference import (
+    PeakMeter,
+    Reference,
+    reference_logits,
+    sample_token_ids,
+    save_reference,
+)
 from specdec_export.checkpoint.tokenizer import checkpoint_end_tokens, write_tokenizers
 from specdec_export.graph.builder import GRAPH_FILE
 from specdec_export.graph.lower import graph_kind, write_graph
@@ -105,6 +112,13 @@ def _calibrate(
     """One forward pass of transformers both calibrates the quantiser and gives the self-check's logits."""
     checkpoint, quantizer = job.checkpoint, Quantizer(job.builds)
     calibration = tokenizer.encode(quantizer.calibration_text) if quantizer.calibration_text else []
+    meter = PeakMeter()
+
+    def listen(model: Any) -> None:
+        meter.listen(model, parts)
+        if head:
+            head.listen(model)
+
     with job.bar("reference", len(checkpoint.shapes)) as bar:
         logits = reference_logits(
             checkpoint,
@@ -113,11 +127,11 @@ def _calibrate(
             parts=parts,
             observer=quantizer,
             on_progress=bar.update,
-            listen=head.listen if head else lambda _: None,
+            listen=listen,
         )
     if head:
         head.run(quantizer)
-    return quantizer, Reference(sample, logits)
+    return quantizer, Reference(sample, logits, meter.peak)
 
 
 def _write_graphs(

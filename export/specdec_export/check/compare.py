@@ -29,7 +29,7 @@ from specdec.kv_cache import Scorer, SequenceInput
 from specdec.model import Model
 from specdec_export.check.reference import Reference
 from specdec_export.graph.experts import runs_only_on_cuda
-from specdec_export.plan.builds import Build
+from specdec_export.plan.builds import ABILITIES, Build
 from specdec_export.trace.parts import Array
 
 log = logging.getLogger("specdec.export")
@@ -52,6 +52,7 @@ MAX_ERROR: dict[Precision, float] = {
 """Beyond these, in any one stage, a graph is broken: rounding does not explain that much. The error is
 relative to the standard deviation of the logits, so it means the same for flat and sharp distributions."""
 
+_FP16_MAX = 65504
 _SINGLE_STEPS = 6
 _WIDE_STEP = 8
 
@@ -67,6 +68,7 @@ def check_variant(
     provider = provider_for(variant.provider)
     bundle = unsealed(folder, entry, variant)
     if reason := why_not_checked(bundle, variant, provider):
+        _check_range(variant, role, reference)
         return Check("not run", note=reason)
     settings = LoadSettings(graph_capture=False, reproducible=False, context_length=len(reference.token_ids))
     model = load_decoder(bundle, bundle.manifest.target, provider, settings, role)
@@ -77,6 +79,18 @@ def check_variant(
     if provider.name != variant.provider:
         check = dataclasses.replace(check, note=f"run on the {provider.name} provider")
     return check
+
+
+def _check_range(variant: Variant, role: Role, reference: Reference) -> None:
+    """Even where a graph cannot run, transformers' activations show whether it would overflow."""
+    abilities = ABILITIES[variant.provider]
+    if variant.cache.dtype == "float16" and not abilities.kernel and reference.peak > _FP16_MAX:
+        flag = "--draft-precision" if role == "draft" else "--precision"
+        wider = "bf16" if "bf16" in abilities.precisions else "fp32"
+        raise BrokenGraph(
+            f"The {role}'s activations reach {reference.peak:.3g}, and its {variant.provider} graph computes "
+            f"in fp16, which ends at {_FP16_MAX}. Export it with {flag} {variant.provider}={wider}."
+        )
 
 
 def unsealed(folder: Path, entry: ModelEntry, variant: Variant, head: HeadEntry | None = None) -> Bundle:

@@ -36,6 +36,27 @@ class Reference:
     token_ids: Sequence[int]
     logits: Array
     """[tokens, vocabulary], from transformers."""
+    peak: float = 0.0
+    """The largest activation that `PeakMeter` saw. 0 for an Optimum graph, which computes in fp32."""
+
+
+class PeakMeter:
+    """Measures what enters and leaves each part and linear layer, which a graph holds in its own type."""
+
+    def __init__(self) -> None:
+        self.peak = 0.0
+
+    def listen(self, model: Any, parts: Mapping[str, Part]) -> None:
+        linears = {linear.name for part in parts.values() for linear in linears_of(part)}
+        for path, module in model.named_modules():
+            if path in parts or path in linears:
+                module.register_forward_hook(self._measure)
+
+    def _measure(self, _: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        # Only the first of each is an activation. A later one may be a mask, whose values are huge.
+        for tensor in (*inputs[:1], output[0] if isinstance(output, tuple) else output):
+            if torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.numel():
+                self.peak = max(self.peak, float(tensor.max()), -float(tensor.min()))
 
 
 def sample_token_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[int]:

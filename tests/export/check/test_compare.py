@@ -121,6 +121,22 @@ def test_a_default_in_floats_needs_no_check(tied, tmp_path, monkeypatch):
     assert (variant.precision, variant.check.status) == ("fp16", "not run")
 
 
+@without_gpu
+def test_an_fp16_overflow_is_found_though_the_graph_cannot_run(tied, tmp_path, monkeypatch):
+    def export(source, provider):
+        manifest = export_bundle(source, tmp_path / "bundle", providers=provider, max_context=32, force=True)
+        return [(variant.precision, variant.check.status) for variant in manifest.target.variants]
+
+    monkeypatch.setattr(compare, "available_memory", lambda: 1000)
+    model = tiny.model()
+    model.model.layers[0].mlp.down_proj.weight.data *= 3e4
+    overflowing = tiny.save(tmp_path / "model", model)
+    with pytest.raises(BundleError, match=r"activations reach .*--precision cuda=bf16"):
+        export(overflowing, "cuda")
+    assert export(overflowing, "tensorrt") == [("fp32", "not run")]
+    assert export(tied, "cuda") == [("fp16", "not run")]
+
+
 class NoRollback:
     """A model that appends to its cache, wherever a batch says that it starts."""
 
