@@ -80,6 +80,22 @@ def test_force_replaces_only_what_the_manifest_lists(old, tmp_path, monkeypatch,
     assert old.stat().st_mode & 0o777 == 0o700
 
 
+def test_force_cures_damage_and_keeps_every_edit_of_a_text(old, caplog):
+    for edit in ("one", "two"):
+        (old / "tokenizer/tokenizer.json").write_text(edit)
+        (old / bundles.GRAPH).write_text("damaged")
+        write(old, "new", force=True)
+    write(old, "newer", force=True)
+    assert content(old) == "newer" and os.listdir((old / bundles.GRAPH).parent) == ["model.onnx"]
+    texts = {path.name: path.read_text() for path in (old / "tokenizer").iterdir()}
+    assert texts == {
+        "tokenizer.json": "newer",
+        "tokenizer.json.edited": "one",
+        "tokenizer.json.edited2": "two",
+    }
+    assert "tokenizer.json.edited2" in caplog.text
+
+
 @pytest.mark.parametrize(("own", "new"), [("draft/a", "draft/a"), ("draft", "draft/a"), ("draft/a", "draft")])
 def test_a_file_of_the_user_is_not_replaced_by_one_of_its_name(old, own, new):
     (old / own).parent.mkdir(exist_ok=True)

@@ -7,6 +7,8 @@ bundle with whatever its user put there, and is deleted only once all of that is
 import contextlib
 import ctypes
 import errno
+import itertools
+import logging
 import os
 import shutil
 import sys
@@ -16,8 +18,10 @@ from pathlib import Path, PurePosixPath
 import filelock
 
 from specdec.bundle.manifest import MANIFEST, Bundle
-from specdec.bundle.strays import is_taken, listed_files, strays_to_move
+from specdec.bundle.strays import edited_texts, is_taken, listed_files, strays_to_move
 from specdec.errors import BundleError
+
+logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -25,6 +29,7 @@ def staged(output: str | os.PathLike[str], *, force: bool = False, needs_bytes: 
     """An empty folder in which to write a bundle. If the block ends well, that bundle becomes `output`.
 
     `force` lets it replace the files that a manifest there lists. All other files keep their places.
+    An edited text, such as a template, is kept under another name.
     What a killed writer left is cleared first.
     """
     name = repr(os.fspath(output))
@@ -46,7 +51,10 @@ def staged(output: str | os.PathLike[str], *, force: bool = False, needs_bytes: 
                 _flush(partial)
                 _check_place(place, name, force)  # the writing may have taken minutes
                 _check_strays(place, partial, name)
+                copies = _copy_edits(place, partial)
                 _swap(partial, place, old)
+                for copy in copies:
+                    logger.warning("A file of the old bundle was edited. It is kept as %r.", str(copy))
             finally:
                 _tidy(place, partial, old)
     except OSError as error:
@@ -106,6 +114,22 @@ def _check_strays(place: Path, partial: Path, name: str) -> None:
                 f"{str(stray)!r} in {name} is no part of the bundle there, and the new one needs its name. "
                 "Move it away, or name another folder."
             )
+
+
+def _copy_edits(place: Path, partial: Path) -> list[Path]:
+    """Copy the old bundle's edited texts into the new one, unlisted. Returns where the swap puts them.
+
+    An edit cannot be told from damage, and replacing a bundle must cure damage. So neither is refused.
+    """
+    copies = []
+    for name in edited_texts(place):
+        names = (f"{name}.edited{number if number > 1 else ''}" for number in itertools.count(1))
+        free = next(n for n in names if not os.path.lexists(place / n) and not os.path.lexists(partial / n))
+        (partial / free).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(place / name, partial / free)
+        _flush((partial / free).parent)
+        copies.append(place / free)
+    return copies
 
 
 def _strays(folder: Path, destination: Path) -> list[PurePosixPath]:

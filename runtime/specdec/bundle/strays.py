@@ -5,17 +5,37 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from specdec.bundle.hashes import hash_file
 from specdec.bundle.hf_config import TOKENIZER_FILES
-from specdec.bundle.manifest import MANIFEST, MAX_MANIFEST_BYTES, Bundle
+from specdec.bundle.manifest import MANIFEST, MAX_MANIFEST_BYTES, Bundle, is_plain_path
 from specdec.errors import BundleError
+
+_MODEL_FOLDERS = ("target/", "draft/")
 
 
 def listed_files(manifest: Path) -> set[str] | None:
     """The files that a manifest of any format lists, and itself. None if it is missing or too damaged."""
+    hashes = _listed_hashes(manifest)
+    return None if hashes is None else {MANIFEST, *hashes}
+
+
+def edited_texts(folder: Path) -> list[str]:
+    """The listed files that differ from their hashes, but for graphs and weights, which nobody types into."""
+    return [
+        name
+        for name, sha256 in (_listed_hashes(folder / MANIFEST) or {}).items()
+        if is_plain_path(name)
+        and not name.startswith(_MODEL_FOLDERS)
+        and (folder / name).is_file()
+        and hash_file(folder / name) != sha256
+    ]
+
+
+def _listed_hashes(manifest: Path) -> dict[str, str] | None:
     try:
         with manifest.open("rb") as file:
             tree = json.loads(file.read(MAX_MANIFEST_BYTES))
-        return {MANIFEST, *(name for name, entry in tree["files"].items() if entry["sha256"])}
+        return {name: entry["sha256"] for name, entry in tree["files"].items() if entry["sha256"]}
     except (FileNotFoundError, ValueError, RecursionError, KeyError, TypeError, AttributeError):
         return None
 
