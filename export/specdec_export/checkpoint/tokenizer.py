@@ -45,8 +45,9 @@ def checkpoint_end_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> tuple
     if own == base or read_config(own / "generation_config.json").get("eos_token_id") not in (None, []):
         return end_tokens(own, tokenizer)
     ends = end_tokens(base, tokenizer)
-    if _settings(own).get("eos_token") and tokenizer.end_token not in (None, *ends):
-        return (*ends, tokenizer.end_token)  # its training texts ended with this one
+    own_end = tokenizer.end_token if _settings(own).get("eos_token") else None
+    if own_end is not None and own_end not in ends:
+        return (*ends, own_end)  # its training texts ended with this one
     return ends
 
 
