@@ -404,6 +404,17 @@ def test_a_broken_call_is_content_to_the_letter(form, text):
 
 
 @pytest.mark.parametrize("form", sorted(CALL_FORMS))
+def test_no_stray_end_makes_a_finished_call_that_lacks_an_argument(form):
+    calls, arguments = ParserNames(form).call_form(""), {"port": "Cork", "days": 3, "deep": True}
+    text = calls.write([("tide", arguments)]).removeprefix("<|channel|>commentary ")
+    ends = ["}", "}}", ")", "]", ")]", '"}', '"}}', "')", "')]", "}}]", '"}}]', '<|"|>}', "</function>"]
+    for place, end in itertools.product(range(len(text)), ends):
+        damaged = text[:place] + end + text[place:]
+        for _, found in read_pieces([damaged], form)[2]:
+            assert len(json.loads(found)) == len(arguments), damaged
+
+
+@pytest.mark.parametrize("form", sorted(CALL_FORMS))
 def test_a_call_that_is_cut_anywhere_is_whole_or_content(form):
     text = ParserNames(form).call_form("").write(BOTH[:1]).removeprefix("<|channel|>commentary ")
     for size in range(len(text)):

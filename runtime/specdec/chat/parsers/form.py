@@ -17,8 +17,8 @@ Calls = Sequence[tuple[str, Mapping[str, Any]]]
 """Each call's name and arguments."""
 
 NAME = re.compile(r"[^\s<>(){}\[\]]*")
-_SURPLUS = re.compile(r"[\s,;}]*")
-_FURTHER_ARGUMENT = re.compile(r"""["']|[\s}]*,\s*(?:["']|[\w.-]+\s*[:=])""")
+_SURPLUS = re.compile(r"[\s,;}\]]*")
+_FURTHER_ARGUMENT = re.compile(r"""["']|[\s}\]]*,\s*(?:["']|[\w.-]+\s*[:=])""")
 
 
 class CallForm(ABC):
@@ -69,14 +69,17 @@ class CallForm(ABC):
 
         Such a rest begins with an argument or a quote, or holds the brace that really closes the call.
         """
-        pieces: list[str] = []
         separator = yield from cursor.run(_SURPLUS)
-        if self.bare and (yield from cursor.peek("]", *self.bare)):  # the end of a list, or its next call
+        if "{" in self.bare and (yield from cursor.peek("{")):  # the next call of a row
             return False
+        text = yield from self.text_after(cursor)
+        return bool(_FURTHER_ARGUMENT.match(separator + text)) or has_unopened(text, "{", "}")
+
+    def text_after(self, cursor: Cursor) -> Reading[str]:
+        """The text up to the next marker, or to the end."""
+        pieces: list[str] = []
         yield from cursor.until(pieces.append, *self.markers, *self.closers)
-        text = "".join(pieces)
-        depths = accumulate({"{": 1, "}": -1}.get(letter, 0) for letter in text)
-        return bool(_FURTHER_ARGUMENT.match(separator + text)) or min(depths, default=0) < 0
+        return "".join(pieces)
 
     @abstractmethod
     def write(self, calls: Calls) -> str:
@@ -126,6 +129,12 @@ def attempt(reading: Reading[None], cursor: Cursor, reply: Reply, marker: str = 
             reply.content(written)
         return False
     return True
+
+
+def has_unopened(text: str, opening: str, closing: str) -> bool:
+    """Whether it closes a bracket that it has not opened."""
+    depths = accumulate((letter == opening) - (letter == closing) for letter in text)
+    return min(depths, default=0) < 0
 
 
 def read_arguments(values: ValueReader, reply: Reply, tool: Tool, closing: str = "}") -> Reading[None]:

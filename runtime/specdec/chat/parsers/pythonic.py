@@ -3,7 +3,7 @@
 import re
 
 from specdec.chat.parsers.cursor import Cursor, Reading
-from specdec.chat.parsers.form import NAME, CallForm, Calls, attempt, read_arguments
+from specdec.chat.parsers.form import NAME, CallForm, Calls, attempt, has_unopened, read_arguments
 from specdec.chat.parsers.lark import SPACE, Lark, literal
 from specdec.chat.parsers.reply import Reply
 from specdec.chat.parsers.tools import Schema, Tool
@@ -53,8 +53,8 @@ class PythonicCalls(CallForm):
     def goes_on(self, cursor: Cursor) -> Reading[bool]:
         """Only another call, or the end of the list or of the text, may follow a call."""
         yield from cursor.take(",")
-        if (yield from cursor.take("]", *self.closers)):
-            return False
+        if end := (yield from cursor.take("]", *self.closers)):
+            return end == "]" and has_unopened((yield from self.text_after(cursor)).lstrip("]"), "[", "]")
         name = yield from cursor.run(_FUNCTION)
         following = yield from cursor.ahead(1)
         return bool(following) and not (name and following == "(")
