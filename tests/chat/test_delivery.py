@@ -183,6 +183,13 @@ def test_an_answer_that_speaks_of_reasoning_tags_is_not_cut(reasoning, answer):
     assert tokenizer(WHOLE["cuts reasoning"]).render_chat(chat).endswith(f"assistant\n{answer}<|done|>")
 
 
+@pytest.mark.parametrize("text", ["<plan>Look first.</plan>", "<tool_call>Look first.</tool_call>"])
+def test_a_text_in_other_tags_is_no_reasoning_and_arrives(text):
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": {}}}
+    chat = [*say("a"), {"role": "assistant", "content": text, "tool_calls": [call]}]
+    assert text in tokenizer(LOSSY["text or calls"]).render_chat(chat)
+
+
 def test_a_bracket_in_an_answer_excuses_no_cut():
     with pytest.raises(InvalidRequest, match=r"drops all or part of messages\[1\]"):
         tokenizer(turns(body="{{ m.content[-60:] }}")).render_chat(

@@ -15,6 +15,7 @@ from specdec.chat.history import Message, with_calls_in_content
 from specdec.chat.messages import InvalidMessage, Messages
 from specdec.chat.parsers.form import CallForm
 from specdec.chat.tracing import (
+    REASONING_TAG,
     TOOLS,
     Gap,
     LabelledChat,
@@ -29,7 +30,7 @@ from specdec.errors import InvalidRequest
 Render = Callable[[list[Message], Messages | None], str]
 
 _SYSTEM = ("system", "developer")
-_CLOSING_BRACKET = re.compile(r"[<\[](?=/[\w:]*(?:think|thought))", re.IGNORECASE)
+_CLOSING_BRACKET = re.compile(rf"[<\[](?=/{REASONING_TAG})")
 _CURE = "or give a chat_template that prints it."
 
 

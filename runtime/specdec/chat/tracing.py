@@ -21,7 +21,9 @@ TOOLS = -1
 
 Part = Literal["content", "name", "reasoning", "call", "tool"]
 
-_OPENING_TAG = re.compile(r"\s*([<\[])([\w:]+[>\]])")
+REASONING_TAG = r"(?i:[\w:]{0,32}(?:think|thought|reason)\w{0,32})"
+"""The name of a tag around reasoning, such as think, THINK or seed:think."""
+_OPENING_TAG = re.compile(rf"\s*([<\[])({REASONING_TAG}[>\]])")
 
 
 class Text(NamedTuple):
