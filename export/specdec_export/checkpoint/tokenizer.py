@@ -13,6 +13,7 @@ from specdec.bundle.hf_config import copy_tokenizer, end_tokens, read_config
 from specdec.chat.sources import find_templates
 from specdec.errors import BundleError, InvalidRequest
 from specdec.tokenizer import Tokenizer
+from specdec.tokenizer.tokenizer import read_settings
 from specdec_export.checkpoint.model import Checkpoint
 
 log = logging.getLogger("specdec.export")
@@ -84,9 +85,10 @@ def _with_tokenizer_json(name: str, folder: Path, converted: Path) -> Path:
 
 
 def _settings(folder: Path) -> dict[str, Any]:
-    """Both files of settings as one. As in transformers, the older kind wins unless the other is recent."""
-    config, older = read_config(folder / _SETTINGS), read_config(folder / _OLDER_SETTINGS)
-    return older | config if "added_tokens_decoder" in config else config | older
+    try:
+        return read_settings(folder)
+    except InvalidRequest as error:
+        raise BundleError(str(error)) from error
 
 
 def _merge_settings(name: str, own: Path, base: Path, destination: Path) -> None:

@@ -83,7 +83,7 @@ class Tokenizer:
         replaced = None if chat_template is None else read_templates(chat_template)
         try:
             backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
-            config = _read_config(folder)
+            config = read_settings(folder)
             named = _named_tokens(config)
             _apply_config(backend, config, named)
             templates = ChatTemplates(replaced or find_templates(folder, config), named, parsers)
@@ -238,7 +238,8 @@ def _counts_in_markup(pieces: list[str], token_ends: list[int]) -> list[range]:
     ]
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
+def read_settings(folder: Path) -> dict[str, Any]:
+    """Both files of settings as one. As in transformers, the older kind wins unless the other is recent."""
     config, older = (
         read_json(path) if path.is_file() else {}
         for path in (folder / "tokenizer_config.json", folder / "special_tokens_map.json")
