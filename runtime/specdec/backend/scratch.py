@@ -15,6 +15,9 @@ FIXED_BYTES = 192 << 20
 
 _LOGIT_COPIES = 5  # the logits, and the steps from them to the softmax denominator
 _HALF, _FLOAT = 2, 4  # bytes
+_SCALE_BITS = 2  # for each quantised weight, at most
+_EXPERT_WORKSPACES = 3
+"""The arena mostly takes two. In some runs of the same graph it does not reuse one, and takes a third."""
 
 
 def scratch_bytes(
@@ -74,10 +77,11 @@ def _attention_bytes(
 
 
 def _experts_bytes(layer: ExpertsShape, expert_share: float | None) -> int:
-    weights = 3 * layer.count * layer.hidden_size * layer.intermediate_size
     # A graph that routes by itself gives the operator one row for each choice, and a `top_k` of 1.
     top_k = max(layer.top_k, math.ceil((expert_share or 0) * layer.count))
     activations = _HALF * MAX_STEP * top_k * (2 * layer.hidden_size + 3 * layer.intermediate_size)
-    # Each of the two products is timed on weights and activations of its own. The arena was seen to grow by
-    # 5/3 of the layer's weights for that, and quantised ones have their scales too.
-    return 7 * (weights * (layer.bits or 16) // 8) // 4 + 3 * activations
+    # The operator times its products in a workspace, which holds activations and the larger product's
+    # weights: the gate's and the up projection's. Quantised ones bring scales and zero points.
+    bits = layer.bits + _SCALE_BITS if layer.bits else 8 * _HALF
+    weights = 2 * layer.count * layer.hidden_size * layer.intermediate_size * bits // 8
+    return _EXPERT_WORKSPACES * (weights + activations)
