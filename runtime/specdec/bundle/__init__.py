@@ -3,6 +3,8 @@
 from specdec.bundle.manifest import (
     BLOCK_SIZE,
     FORMAT,
+    KERNEL_GRAPH,
+    KERNEL_HEAD_GRAPH,
     MANIFEST,
     MAX_MANIFEST_BYTES,
     MAX_STEP,
@@ -32,6 +34,8 @@ from specdec.options import SamplingDefaults
 __all__ = [
     "BLOCK_SIZE",
     "FORMAT",
+    "KERNEL_GRAPH",
+    "KERNEL_HEAD_GRAPH",
     "MANIFEST",
     "MAX_MANIFEST_BYTES",
     "MAX_STEP",

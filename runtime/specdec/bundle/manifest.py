@@ -28,6 +28,10 @@ PAGED_GRAPH = "paged.onnx"
 """A second graph that may lie beside a variant's own, over the same weights."""
 PAGED_HEAD_GRAPH = "paged_head.onnx"
 """The same for a head's graph. A bundle has it only together with the target's `PAGED_GRAPH`."""
+KERNEL_GRAPH = "kernel.onnx"
+"""The paged graph in specdec's own CUDA operators. It lies only beside a `PAGED_GRAPH`."""
+KERNEL_HEAD_GRAPH = "kernel_head.onnx"
+"""The same for a head's graph. A bundle has it only together with the target's `KERNEL_GRAPH`."""
 BLOCK_SIZE = 256
 """Tokens in a block of a paged cache: the least that flash attention takes for every size of head."""
 
