@@ -8,6 +8,7 @@ experts                 a mixture of experts in those, for CUDA
 weights/                linear layers and embeddings for those, in floats or quantised
 kernel/                 the parts in specdec's own operators, for the CPU
 paged                   CUDA's second graph, with a paged KV cache
+cuda_kernel             CUDA's third graph: the paged one in specdec's own operators
 tensorrt/               the graph for TensorRT
 stock/                  Optimum's own graph, for an architecture that trace/ does not know
 

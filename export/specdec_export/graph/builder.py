@@ -1,7 +1,7 @@
 """Writes an ONNX graph node by node. Weights go to disk as they come, so no whole model is in memory."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -40,10 +40,13 @@ class Graph:
         self.proto: onnx.GraphProto = onnx.GraphProto(name="decoder")
         self.extra_graphs: dict[str, onnx.GraphProto] = {}
         """Further graphs over the same weights, by the name of their file."""
+        self.replacements: set[str] = set()
+        """The names of the nodes that `replace` added."""
         self.functions: list[onnx.FunctionProto] = []
         self._weights = weights
         self._names: Counter[str] = Counter()
         self._constants: dict[tuple[object, ...], str] = {}
+        self._stored_once: dict[str, str] = {}
 
     def input(self, name: str, dtype: DTypeLike, shape: Shape) -> str:
         """Declare an input on its first use, so that a graph has none that it does not read."""
@@ -61,7 +64,8 @@ class Graph:
             node.input[:] = [name if read == value else read for read in node.input]
             if value in node.output:
                 node.output[list(node.output).index(value)] = name
-                return
+                if node.name not in self.replacements:
+                    return
         raise KeyError(value)
 
     def op(self, kind: str, *inputs: str, domain: str = "", **attributes: Any) -> str:
@@ -80,6 +84,17 @@ class Graph:
         self.proto.node.append(helper.make_node(kind, given, names, name, domain=domain, **attributes))
         return [name for name in names if name]
 
+    def replace(self, values: Sequence[str], kind: str, *inputs: str, **options: Any) -> None:
+        """Add a node that computes `values` again, as its first outputs. `options` are those of `ops`.
+
+        It is for one of the `extra_graphs`, and the caller takes it out of `proto` before saving.
+        """
+        options.setdefault("outputs", [True] * len(values))
+        self.ops(kind, *inputs, **options)
+        node = self.proto.node[-1]
+        node.output[: len(values)] = values
+        self.replacements.add(node.name)
+
     def weight(self, name: str, array: NDArray[Any]) -> str:
         """Store an array as it is. The caller chooses its type: `array.astype(graph.dtype)` for floats."""
         if array.nbytes > _INLINE_BYTES and name in self._lent and self._holds(self._lent[name], array):
@@ -92,6 +107,12 @@ class Graph:
         name = self._unique(name)
         self.proto.initializer.append(numpy_helper.from_array(array, name))
         return name
+
+    def weight_once(self, name: str, read: Callable[[], NDArray[Any]]) -> str:
+        """Store what `read` gives in the type of the activations, unless an earlier call stored that name."""
+        if name not in self._stored_once:
+            self._stored_once[name] = self.weight(name, read().astype(self.dtype, order="C", copy=False))
+        return self._stored_once[name]
 
     def weight_in_pieces(self, name: str, pieces: Iterable[NDArray[Any]]) -> str:
         """Store arrays as one, joined along their first axis. Each is written before the next is made."""

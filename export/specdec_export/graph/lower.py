@@ -5,16 +5,27 @@ Hidden states are [T, hidden size] throughout: the tokens of all sequences, conc
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
-from specdec.bundle import PAGED_GRAPH, PAGED_HEAD_GRAPH, CacheLayer, CacheShape, GraphKind, StateShape
+from specdec.bundle import (
+    KERNEL_GRAPH,
+    KERNEL_HEAD_GRAPH,
+    PAGED_GRAPH,
+    PAGED_HEAD_GRAPH,
+    CacheLayer,
+    CacheShape,
+    GraphKind,
+    StateShape,
+)
 from specdec.errors import BundleError
 from specdec.model import TOP_CANDIDATES
 from specdec_export.graph.builder import HEAD_FILE, OPSET, WEIGHTS_FILE, Graph
+from specdec_export.graph.cuda_kernel import CudaKernelOperators, can_attend
 from specdec_export.graph.head import add_features, lower_head
 from specdec_export.graph.kernel.operators import KernelOperators
 from specdec_export.graph.operators import BuiltinOperators, Operators, activate
@@ -32,6 +43,13 @@ from specdec_export.trace.nodes import NO_OPS, data_inputs, live_nodes
 from specdec_export.trace.parts import PLACEHOLDER, Activation, Attention, Head, Linear, Norm, Part
 
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Tanh"}
+
+
+class _ExtraFiles(NamedTuple):
+    """The names of CUDA's further graphs over the same weights. None is one that is not written."""
+
+    paged: str | None
+    kernel: str | None
 
 
 def graph_kind(build: Build, parts: dict[str, Part]) -> GraphKind:
@@ -59,9 +77,11 @@ def write_graph(
     head_layers = [layer.attention for layer in head.layers] if head else []
     # PagedAttention takes no mask, so it cannot attend within chunks, as Llama 4 does.
     paged = build.abilities.paged and not any(layer.chunk for layer in layers + head_layers)
+    kernel = paged and all(can_attend(layer) for layer in layers + head_layers)
     with (folder / WEIGHTS_FILE).open("wb") as weights:
         graph = Graph(weights, build.dtype)
-        operators = _choose_operators(graph, build, quantizer, cache, parts, PAGED_GRAPH if paged else None)
+        files = _ExtraFiles(PAGED_GRAPH if paged else None, KERNEL_GRAPH if kernel else None)
+        operators = _choose_operators(graph, build, quantizer, cache, parts, files)
         lowering = _Lowering(graph, parts, operators)
         logits = lowering.run(traced, on_progress)
         vocab_size = next(part.shape[0] for part in parts.values() if isinstance(part, Linear))
@@ -74,9 +94,8 @@ def write_graph(
             graph = Graph(weights, build.dtype, lender=graph)
             # GroupQueryAttention takes several sequences of different lengths only if it is causal.
             ragged = all(layer.causal for layer in head_layers)
-            operators = _choose_operators(
-                graph, build, quantizer, build.float_type, parts, PAGED_HEAD_GRAPH if paged else None, ragged
-            )
+            files = _ExtraFiles(PAGED_HEAD_GRAPH if paged else None, KERNEL_HEAD_GRAPH if kernel else None)
+            operators = _choose_operators(graph, build, quantizer, build.float_type, parts, files, ragged)
             logits = lower_head(graph, operators, head)
             _add_outputs(graph, operators, logits, head.lm_head.shape[0], head.target_ids)
             operators.finish()
@@ -101,10 +120,9 @@ def _choose_operators(
     quantizer: Quantizer,
     cache: FloatName,
     parts: dict[str, Part],
-    paged_file: str | None,
+    files: _ExtraFiles,
     ragged: bool = True,
 ) -> Operators:
-    """With a `paged_file`, the operators also write a graph of that name with a paged KV cache."""
     kind = graph_kind(build, parts)
     if build.abilities.kernel:
         return KernelOperators(graph, build, quantizer, cache)
@@ -116,9 +134,11 @@ def _choose_operators(
     elif build.quantized:
         weights = CalibratedWeights(graph, build, quantizer.conditioners)
     else:
-        weights = FloatWeights(graph)
-    if paged_file:
-        return PagedOperators(graph, build, weights, cache, paged_file, ragged=ragged)
+        weights = FloatWeights(graph, by_rows=build.provider == "cuda")
+    if files.paged and files.kernel:
+        return CudaKernelOperators(graph, build, weights, cache, files.paged, files.kernel, ragged=ragged)
+    if files.paged:
+        return PagedOperators(graph, build, weights, cache, files.paged, ragged=ragged)
     return BuiltinOperators(
         graph, build, weights, cache, fused=kind == "fused", ragged=ragged and build.abilities.ragged
     )

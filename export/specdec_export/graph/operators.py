@@ -35,6 +35,9 @@ class Operators(Protocol):
 
     def linear(self, linear: Linear, x: str) -> str: ...
 
+    def logits(self, lm_head: Linear, x: str, index: str) -> str:
+        """The LM head's output in float32, for the rows of `x` that `index` lists."""
+
     def up_projection(self, part: FeedForward, x: str) -> str:
         """The MLP up to its down projection: the up projection, the activation and any gate."""
 
@@ -78,6 +81,10 @@ class BuiltinOperators:
     def linear(self, linear: Linear, x: str) -> str:
         weights = FloatWeights(self._graph) if linear.role == "router" else self._weights
         return weights.linear(linear, x)
+
+    def logits(self, lm_head: Linear, x: str, index: str) -> str:
+        graph = self._graph
+        return graph.cast(self.linear(lm_head, graph.op("Gather", x, index)), graph.dtype, np.float32)
 
     def experts(self, part: Experts, x: str, router_logits: str) -> str:
         return builtin_experts(self._graph, self._build, part, x, router_logits)

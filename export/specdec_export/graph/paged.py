@@ -5,6 +5,7 @@ differ, the nodes of both are added, and each graph then keeps those that its ou
 """
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -34,11 +35,14 @@ class PagedOperators(BuiltinOperators):
 
     def finish(self) -> None:
         graph = self._graph
-        names = [output.name for output in graph.proto.output]
-        first = [name for name in names if not name.startswith("present_blocks.")]
-        second = [name for name in names if not name.startswith("present.")]
-        graph.extra_graphs[self._file] = _extract(graph.proto, second, self._substitutes)
+        graph.extra_graphs[self._file] = self._paged_graph()
+        first = [value.name for value in graph.proto.output if not value.name.startswith("present_blocks.")]
         graph.proto = _extract(graph.proto, first, {})
+
+    def _paged_graph(self) -> onnx.GraphProto:
+        proto = self._graph.proto
+        outputs = [value.name for value in proto.output if not value.name.startswith("present.")]
+        return _extract(proto, outputs, self._substitutes)
 
     def _attend_in_both_graphs(self, part: Attention, qkv: str) -> str:
         attended = self._contiguous(part, qkv)
@@ -52,6 +56,20 @@ class PagedOperators(BuiltinOperators):
         return gated
 
 
+class PagedInputs(NamedTuple):
+    """What one layer's paged attention reads, apart from the batch's layout. "" is a value left out."""
+
+    qkv: str
+    keys: str
+    values: str
+    block_table: str
+    cos: str
+    sin: str
+    sinks: str
+    query_norm: str = ""
+    key_norm: str = ""
+
+
 class PagedAttention(AttentionBase):
     """ONNX Runtime's operator of that name. It takes the sequences concatenated, with no padding."""
 
@@ -63,34 +81,47 @@ class PagedAttention(AttentionBase):
         fused_rotary, separate_rotary = self._split_rotary(part)
         unpacks = separate_rotary or self._must_unpack(part)
         norms = [] if unpacks else self._fusable_norms(part)
+        prepared = qkv
         if unpacks or ((part.query_norm or part.key_norm) and not norms):
-            qkv = graph.op("Concat", *self._unpack(part, qkv, separate_rotary), axis=-1)
+            prepared = graph.op("Concat", *self._unpack(part, qkv, separate_rotary), axis=-1)
         shape: list[int | str] = ["blocks", BLOCK_SIZE, part.kv_heads, part.head_size]
         sides = [f"{part.layer}.{side}" for side in ("key", "value")]
-        attended, *presents = graph.ops(
+        keys, values = (graph.input(f"past_blocks.{side}", self.dtype, shape) for side in sides)
+        table = graph.input("block_table", np.int32, ["rows", "blocks_in_a_row"])
+        cos, sin = self._rotary_tables(fused_rotary, self.dtype) if fused_rotary else ["", ""]
+        inputs = PagedInputs(prepared, keys, values, table, cos, sin, self._sinks(part, self.dtype), *norms)
+        attended, *presents = self._attend(part, qkv, inputs)
+        for side, present in zip(sides, presents, strict=True):
+            graph.output(f"present_blocks.{side}", present, self.dtype, shape)
+        return attended
+
+    def _attend(self, part: Attention, projected: str, inputs: PagedInputs) -> list[str]:
+        """The attention output, and the blocks after the pass. `inputs.qkv` was made of `projected`."""
+        graph = self.graph
+        return graph.ops(
             "PagedAttention",
-            qkv,
+            inputs.qkv,
             *["", ""],  # key and value are packed in
-            *(graph.input(f"past_blocks.{side}", self.dtype, shape) for side in sides),
+            inputs.keys,
+            inputs.values,
             graph.input("row_offsets", np.int32, ["rows + 1"]),
             graph.input("past_lengths", np.int32, ["rows"]),
-            graph.input("block_table", np.int32, ["rows", "blocks_in_a_row"]),
-            *(self._rotary_tables(fused_rotary, self.dtype) if fused_rotary else ["", ""]),
+            inputs.block_table,
+            inputs.cos,
+            inputs.sin,
             "",  # slot mapping
-            self._sinks(part, self.dtype),
-            *(norms or ["", ""]),
+            inputs.sinks,
+            inputs.query_norm,
+            inputs.key_norm,
             *["", ""],  # cache scales
             graph.input("attention_bounds", np.int32, [3]),
             outputs=[True] * 3,
             domain=CONTRIB,
-            do_rotary=int(bool(fused_rotary)),
-            qk_norm_epsilon=part.query_norm.epsilon if norms and part.query_norm else None,
+            do_rotary=int(bool(inputs.cos)),
+            qk_norm_epsilon=part.query_norm.epsilon if inputs.query_norm and part.query_norm else None,
             is_causal=None if part.causal else 0,
             **self._attributes(part),
         )
-        for side, present in zip(sides, presents, strict=True):
-            graph.output(f"present_blocks.{side}", present, self.dtype, shape)
-        return attended
 
     def _fusable_norms(self, part: Attention) -> list[str]:
         """The weights of the query's and the key's norm, if both are the operator's RMSNorm of one head."""
@@ -105,7 +136,10 @@ class PagedAttention(AttentionBase):
 def _extract(
     graph: onnx.GraphProto, outputs: Sequence[str], substitutes: Mapping[str, str]
 ) -> onnx.GraphProto:
-    """The part of `graph` that computes `outputs`, with some values read in place of others."""
+    """The part of `graph` that computes `outputs`, with some values read in place of others.
+
+    Of several nodes that compute one value, the last is taken.
+    """
     needed = set(outputs)
     nodes = []
     for node in reversed(graph.node):
@@ -113,7 +147,8 @@ def _extract(
             nodes.append(copy := onnx.NodeProto())
             copy.CopyFrom(node)
             copy.input[:] = [substitutes.get(name, name) for name in node.input]
-            needed.update(copy.input)
+            needed.difference_update(copy.output)
+            needed.update(filter(None, copy.input))
     return onnx.helper.make_graph(
         nodes[::-1],
         graph.name,

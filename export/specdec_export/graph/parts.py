@@ -47,8 +47,7 @@ def lower_part(graph: Graph, operators: Operators, part: Part, x: str, router_in
         case ShortConvolution() | DeltaNet():
             return linear(part.out, operators.recur(part, linear(part.projection, x)))
         case Linear(role="head"):
-            selected = graph.op("Gather", x, graph.input("logit_index", np.int32, ["wanted"]))
-            return graph.cast(linear(part, selected), graph.dtype, np.float32)
+            return operators.logits(part, x, graph.input("logit_index", np.int32, ["wanted"]))
         case Linear():
             return linear(part, x)
 

@@ -5,6 +5,7 @@ nodes and attention. So does a layer with experts, where a router and an Experts
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 
 import onnx
 from onnx import helper, numpy_helper
@@ -13,12 +14,16 @@ from specdec_export.graph.kernel.inputs import ExpertsInputs, LinearInputs
 
 _PRODUCTS: dict[str, type[LinearInputs] | type[ExpertsInputs]] = {
     "Linear": LinearInputs,
+    "Logits": LinearInputs,
     "Experts": ExpertsInputs,
 }
 
+TakesNorm = Callable[[onnx.NodeProto, onnx.NodeProto], bool]
+"""Whether a product can compute a norm."""
 
-def fold(graph: onnx.GraphProto) -> None:
-    folded = _fold_norms(graph) | _fold_results(graph)
+
+def fold(graph: onnx.GraphProto, takes_norm: TakesNorm = lambda product, norm: True) -> None:
+    folded = _fold_norms(graph, takes_norm) | _fold_results(graph)
     for index in reversed(range(len(graph.node))):
         if graph.node[index].name in folded:
             del graph.node[index]
@@ -28,12 +33,13 @@ def fold(graph: onnx.GraphProto) -> None:
             del graph.initializer[index]
 
 
-def _fold_norms(graph: onnx.GraphProto) -> set[str]:
+def _fold_norms(graph: onnx.GraphProto, takes_norm: TakesNorm) -> set[str]:
     """A norm that only products read is computed by each of them. Returns the names of the spare nodes."""
     readers, folded = _readers(graph), set()
     for norm in graph.node:
         uses = readers[norm.output[0]] if norm.op_type == "Norm" else []
-        if uses and all(node.op_type in _PRODUCTS and place == 0 for node, place in uses):
+        only_products = all(node.op_type in _PRODUCTS and place == 0 for node, place in uses)
+        if uses and only_products and all(takes_norm(node, norm) for node, _ in uses):
             x, weight, *bias = norm.input
             for node, _ in uses:
                 node.input[:] = _inputs(node)._replace(x=x, norm_weight=weight, norm_bias="".join(bias))
@@ -46,6 +52,7 @@ def _fold_results(graph: onnx.GraphProto) -> set[str]:
     """A product takes over a Mul by a constant, and then an Add. Returns the names of the spare nodes."""
     readers, folded = _readers(graph), set()
     producers = {name: node for node in graph.node for name in node.output}
+    constants = {tensor.name for tensor in graph.initializer}
     scalars = {t.name: float(numpy_helper.to_array(t)) for t in graph.initializer if not t.dims}
     for node in graph.node:
         if node.op_type not in ("Add", "Mul"):
@@ -56,7 +63,7 @@ def _fold_results(graph: onnx.GraphProto) -> set[str]:
                 continue
             if (inputs := _inputs(product)).residual:
                 continue
-            if node.op_type == "Add" and other in producers:  # not a constant
+            if node.op_type == "Add" and other not in constants:
                 product.input[:] = inputs._replace(residual=other)
             elif node.op_type == "Mul" and scalars.get(other) and not _is_scaled(product):
                 product.attribute.append(helper.make_attribute("scale", scalars[other]))

@@ -43,6 +43,9 @@ class KernelOperators:
     def linear(self, linear: Linear, x: str) -> str:
         return self._linear(linear, x, gated=False)
 
+    def logits(self, lm_head: Linear, x: str, index: str) -> str:
+        return self.linear(lm_head, self._graph.op("Gather", x, index))
+
     def up_projection(self, part: FeedForward, x: str) -> str:
         return self._linear(part.up, x, gated=part.gated, activation=part.activation)
 

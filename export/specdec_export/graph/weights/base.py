@@ -1,8 +1,18 @@
 """The interface that each way of storing weights implements."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from specdec_export.trace.parts import Embedding, Linear
+
+
+class Matrix(NamedTuple):
+    """The tensors of a weight, row by row, as specdec's CUDA operators take them. "" is one left out."""
+
+    values: str
+    scales: str = ""
+    factors: str = ""
+    outliers: str = ""
+    outlier_weights: str = ""
 
 
 class Weights(Protocol):
@@ -13,3 +23,6 @@ class Weights(Protocol):
 
     def embedding(self, embedding: Embedding, ids: str) -> str:
         """int32 [T] -> [T, hidden size] of `graph.dtype`, before `embedding.scale`."""
+
+    def matrix(self, part: Linear | Embedding) -> Matrix | None:
+        """Where `linear` or `embedding` stored the part. None if specdec's CUDA operators lack that form."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from specdec_export.checkpoint.integers import Integers
 from specdec_export.graph.builder import CONTRIB, Graph
+from specdec_export.graph.weights.base import Matrix
 from specdec_export.graph.weights.floats import FloatWeights, add_bias
 from specdec_export.plan.builds import Build
 from specdec_export.quantize.blocks import BLOCK, kept_integers, largest_block, pack, round_to_blocks
@@ -77,6 +78,7 @@ class BlockWeights:
         self._graph = graph
         self._build = build
         self._stored: dict[str, StoredBlocks] = {}
+        self._floats = FloatWeights(graph)  # for an embedding that cannot read the LM head's blocks
         self._has_warned = False
 
     def linear(self, linear: Linear, x: str) -> str:
@@ -89,10 +91,10 @@ class BlockWeights:
     def embedding(self, embedding: Embedding, ids: str) -> str:
         graph, columns = self._graph, embedding.shape[1]
         if embedding.tied_to is None or columns % BLOCK:
-            return FloatWeights(graph).embedding(embedding, ids)
+            return self._floats.embedding(embedding, ids)
         stored = self._store(embedding.tied_to)
         if stored.zeros or stored.inputs:
-            return FloatWeights(graph).embedding(embedding, ids)
+            return self._floats.embedding(embedding, ids)
         blocks = graph.op(
             "GatherBlockQuantized",
             stored.codes,
@@ -105,6 +107,19 @@ class BlockWeights:
             quantize_axis=2,
         )
         return graph.reshape(blocks, -1, columns)
+
+    def matrix(self, part: Linear | Embedding) -> Matrix | None:
+        if isinstance(part, Embedding) and (table := self._floats.matrix(part)):
+            return table
+        linear = part.tied_to if isinstance(part, Embedding) else part
+        stored = self._stored.get(linear.name) if linear else None
+        if stored is None or stored.zeros or stored.inputs or stored.block < BLOCK:
+            return None
+        rows, columns = stored.shape
+        # The operators read whole blocks, and the scales in pairs.
+        if columns % stored.block or rows * (columns // stored.block) % 2:
+            return None
+        return Matrix(stored.codes, stored.scales)
 
     def _store(self, linear: Linear) -> StoredBlocks:
         if linear.name not in self._stored:

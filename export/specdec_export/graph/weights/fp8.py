@@ -14,7 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from specdec.bundle.outline import FP8_MATMUL
 from specdec_export.graph.builder import CONTRIB, Graph
-from specdec_export.graph.weights.floats import FloatWeights
+from specdec_export.graph.weights.floats import FloatWeights, stored_bias
 from specdec_export.plan.builds import Build
 from specdec_export.quantize.fp8 import FP8_LARGEST, own_fp8_scales
 from specdec_export.trace.parts import Array, Linear
@@ -28,7 +28,7 @@ class Fp8Weights(FloatWeights):
     """Implements `Weights`. The embedding and the LM head stay floats."""
 
     def __init__(self, graph: Graph, build: Build) -> None:
-        super().__init__(graph)
+        super().__init__(graph, by_rows=True)
         self._build = build
         self._inputs: dict[str, list[str]] = {}
 
@@ -46,7 +46,7 @@ class Fp8Weights(FloatWeights):
                 graph.weight(f"{linear.name}.codes", codes),
                 graph.weight(f"{linear.name}.scales", scales),
                 "",  # a scale that would round the activations too
-                graph.weight(f"{linear.name}.bias", linear.bias().astype(graph.dtype)) if linear.bias else "",
+                stored_bias(graph, linear),
             ]
         return graph.op(FP8_MATMUL, x, *self._inputs[linear.name], domain=CONTRIB, block_size=block)
 
