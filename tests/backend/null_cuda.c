@@ -2,6 +2,7 @@
  *
  * Memory is the host's and copies are real, but no kernel runs. That is enough for the real CUDA provider to
  * parse its options, place every node, check every shape, and capture and replay graphs.
+ * Our own kernels are the exception: null_launches.c runs them under emulation.
  * The functions that are not here return 0, which is success: support.py writes those.
  *
  * NULL_GPU_SM is the compute capability, as in "75" (default 80). NULL_GPU_COUNT is the number of GPUs
@@ -16,16 +17,8 @@
 #include <string.h>
 #include <unistd.h>
 
-/* The driver API and the runtime API number these errors alike. */
-enum {
-    INVALID_VALUE = 1,
-    OUT_OF_MEMORY = 2,
-    INVALID_DEVICE = 101,
-    NO_CONTEXT = 201,
-    NOT_WHILE_CAPTURING = 900,
-    CAPTURE_INVALIDATED = 901,
-    CAPTURED_EVENT = 907,
-};
+#include "null_cuda.h"
+
 enum { TO_DEVICE = 1, TO_HOST = 2, ON_DEVICE = 3 };
 enum { GLOBAL_MODE = 0, RELAXED_MODE = 2 };
 enum { HEADER = 256 };
@@ -40,7 +33,7 @@ _Atomic long null_allocated, null_held, null_device, null_uploaded, null_downloa
 char null_kernels[1 << 20];
 
 static int setting(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
-static int capability(void) { return setting("NULL_GPU_SM", 80); }
+int capability(void) { return setting("NULL_GPU_SM", 80); }
 static int gpu_count(void) { return setting("NULL_GPU_COUNT", 1); }
 static size_t memory_size(void) { return (size_t)setting("NULL_GPU_GIB", 2) << 30; }
 static int handle(void **out) { *out = null_kernels; return 0; }
@@ -48,10 +41,10 @@ static int number(int *out, int value) { *out = value; return 0; }
 
 /* The sizes are those of a T4 below 8.0, of an H100 at 9.0, and otherwise of an A100. */
 static int multiprocessors(void) { return capability() < 80 ? 40 : capability() == 90 ? 132 : 108; }
-static int shared_memory(void) { return (capability() < 80 ? 64 : capability() == 90 ? 227 : 163) << 10; }
+int shared_memory(void) { return (capability() < 80 ? 64 : capability() == 90 ? 227 : 163) << 10; }
 
 /* Contexts. The primary context of GPU n is the number n + 1, and a new thread has none. */
-static _Thread_local intptr_t context;
+_Thread_local intptr_t context;
 
 int cuDevicePrimaryCtxRetain(intptr_t *out, int device) { *out = device + 1; return 0; }
 int cuCtxSetCurrent(intptr_t chosen) { context = chosen; return 0; }
@@ -61,7 +54,8 @@ int cudaGetDevice(int *out) { return number(out, context ? context - 1 : 0); }
 
 /* Captures. A call that is refused spoils the capture, as in CUDA. Two rules are stricter than CUDA's, since
  * a pass needs neither: no host callback or wait for an event, and one copy up and one down at most. */
-static _Thread_local struct { int active, mode, spoiled, copies[ON_DEVICE]; } capture;
+typedef struct Node { struct Node *next; Work *work; _Alignas(16) char details[]; } Node;
+static _Thread_local struct { int active, mode, spoiled, copies[ON_DEVICE]; Node *first, *last; } capture;
 static _Atomic int global_captures; /* these forbid allocations and waits on every thread */
 
 static int refuse_in_capture(int error) {
@@ -72,11 +66,21 @@ static int refuse_in_any_capture(void) {
     return refuse_in_capture(1) || global_captures ? NOT_WHILE_CAPTURING : 0;
 }
 
+int enqueue(Work *work, const void *details, size_t size) {
+    if (!capture.active) return work(details);
+    Node *node = calloc(1, sizeof *node + size); /* never freed */
+    node->work = work;
+    memcpy(node->details, details, size);
+    capture.last = capture.last->next = node;
+    return 0;
+}
+
 int cudaStreamBeginCapture(void *stream, int mode) {
     if (capture.active) return NOT_WHILE_CAPTURING;
     memset(&capture, 0, sizeof capture);
     capture.active = 1;
     capture.mode = mode;
+    capture.first = capture.last = calloc(1, sizeof(Node)); /* it has no work, and stands for the graph */
     global_captures += mode == GLOBAL_MODE;
     null_captures++;
     null_capturing_thread = gettid();
@@ -85,11 +89,17 @@ int cudaStreamBeginCapture(void *stream, int mode) {
 int cudaStreamEndCapture(void *stream, void **graph) {
     global_captures -= capture.active && capture.mode == GLOBAL_MODE;
     capture.active = 0;
-    return capture.spoiled ? CAPTURE_INVALIDATED : handle(graph);
+    *graph = capture.first;
+    return capture.spoiled ? CAPTURE_INVALIDATED : 0;
 }
 int cudaStreamIsCapturing(void *stream, int *out) { return number(out, capture.active); }
-int cudaGraphInstantiate(void **out) { return handle(out); }
-int cudaGraphLaunch(void) { null_replays++; return 0; }
+int cudaGraphInstantiate(Node **out, Node *graph) { *out = graph; return 0; }
+int cudaGraphLaunch(const Node *node) {
+    int error = 0;
+    null_replays++;
+    while (!error && (node = node->next)) error = node->work(node->details);
+    return error;
+}
 int cudaStreamSynchronize(void) { null_waits++; return refuse_in_any_capture(); }
 int cudaDeviceSynchronize(void) { null_waits++; return refuse_in_any_capture(); }
 int cudaStreamQuery(void) { return refuse_in_capture(NOT_WHILE_CAPTURING); }
@@ -154,6 +164,7 @@ const char *cudaGetErrorString(int error) {
     case OUT_OF_MEMORY: return "out of memory";
     case NO_CONTEXT: return "invalid device context";
     case NOT_WHILE_CAPTURING: case CAPTURED_EVENT: return "operation not permitted during capture";
+    case LAUNCH_FAILED: return "an emulated kernel failed";
     case CAPTURE_INVALIDATED: return "operation failed due to a previous error during capture";
     default: return "invalid argument";
     }
@@ -174,6 +185,7 @@ int cudaMalloc(char **out, size_t size) {
     if (posix_memalign((void **)out, HEADER, HEADER + size)) return OUT_OF_MEMORY;
     *(size_t *)*out = size;
     *out += HEADER;
+    note_allocation(*out, size);
     null_allocated += size;
     null_held += size;
     null_device = context ? context - 1 : 0;
@@ -181,6 +193,7 @@ int cudaMalloc(char **out, size_t size) {
 }
 int cudaFree(char *memory) {
     if (!memory) return 0;
+    note_release(memory);
     null_held -= *(size_t *)(memory - HEADER);
     free(memory - HEADER);
     return 0;
@@ -189,26 +202,39 @@ int cudaMallocHost(void **out, size_t size) { return posix_memalign(out, HEADER,
 int cudaHostAlloc(void **out, size_t size) { return cudaMallocHost(out, size); }
 int cudaFreeHost(void *memory) { free(memory); return 0; }
 
+typedef struct { char *to; const char *from; size_t to_pitch, from_pitch, width, height; } Rows;
+typedef struct { void *to; int value; size_t size; } Fill;
+
+static int copy_rows(const void *details) {
+    const Rows *rows = details;
+    for (size_t row = 0; row < rows->height; row++)
+        memmove(rows->to + row * rows->to_pitch, rows->from + row * rows->from_pitch, rows->width);
+    return 0;
+}
+static int fill(const void *details) {
+    const Fill *asked = details;
+    memset(asked->to, asked->value, asked->size);
+    return 0;
+}
+
 int cudaMemcpy2DAsync(char *to, size_t to_pitch, const char *from, size_t from_pitch, size_t width,
                       size_t height, int direction) {
     if (direction == TO_DEVICE || direction == TO_HOST) {
         if (capture.active && capture.copies[direction]++) return refuse_in_capture(NOT_WHILE_CAPTURING);
         *(direction == TO_DEVICE ? &null_uploaded : &null_downloaded) += width * height;
     }
-    for (size_t row = 0; row < height; row++) memmove(to + row * to_pitch, from + row * from_pitch, width);
-    return 0;
+    return enqueue(copy_rows, &(Rows){to, from, to_pitch, from_pitch, width, height}, sizeof(Rows));
 }
 int cudaMemcpyAsync(void *to, const void *from, size_t size, int direction) {
     return cudaMemcpy2DAsync(to, size, from, size, size, 1, direction);
 }
-int cudaMemsetAsync(void *to, int value, size_t size) { memset(to, value, size); return 0; }
+int cudaMemsetAsync(void *to, int value, size_t size) { return enqueue(fill, &(Fill){to, value, size}, sizeof(Fill)); }
 int cudaMemcpy(void *to, const void *from, size_t size, int direction) {
     null_waits++;
     return refuse_in_any_capture() ? NOT_WHILE_CAPTURING : cudaMemcpyAsync(to, from, size, direction);
 }
 
 /* The driver API, which cuda-bindings calls. Unlike the runtime API, it gives a thread no context unasked. */
-#define IN_CONTEXT(call) (context ? (call) : NO_CONTEXT)
 
 /* One side of a CUDA_MEMCPY3D. Its `kind` is 1 for the host's memory. */
 typedef struct {
@@ -242,8 +268,8 @@ int cuStreamCreate(void **out) { return IN_CONTEXT(handle(out)); }
 int cuStreamSynchronize(void) { return IN_CONTEXT(cudaStreamSynchronize()); }
 int cuStreamBeginCapture_v2(void *stream, int mode) { return IN_CONTEXT(cudaStreamBeginCapture(stream, mode)); }
 int cuStreamEndCapture(void *stream, void **graph) { return IN_CONTEXT(cudaStreamEndCapture(stream, graph)); }
-int cuGraphInstantiateWithFlags(void **out) { return IN_CONTEXT(handle(out)); }
-int cuGraphLaunch(void) { return IN_CONTEXT(cudaGraphLaunch()); }
+int cuGraphInstantiateWithFlags(Node **out, Node *graph) { return IN_CONTEXT(cudaGraphInstantiate(out, graph)); }
+int cuGraphLaunch(const Node *graph) { return IN_CONTEXT(cudaGraphLaunch(graph)); }
 int cuGraphDestroy(void) { return 0; }
 int cuGraphExecDestroy(void) { return 0; }
 
@@ -261,7 +287,6 @@ int cudaGetDriverEntryPointByVersion(const char *name, void **out, int version, 
 }
 
 /* Launches. A kernel is known by the address of its stub on the host. */
-typedef struct { unsigned x, y, z; } Dimensions;
 static struct { const void *stub; const char *name; } kernels[1 << 16];
 static int kernel_count;
 static _Thread_local Dimensions pushed;
@@ -278,14 +303,14 @@ int __cudaGetKernel(const char **kernel, const void *stub) {
 }
 int __cudaPushCallConfiguration(Dimensions grid) { pushed = grid; return 0; }
 int __cudaPopCallConfiguration(Dimensions *grid) { *grid = pushed; return 0; }
-int __cudaLaunchKernel(const char *name, Dimensions grid) {
+void note_launch(const char *name, Dimensions grid) {
     static _Atomic size_t logged;
     const size_t used = null_kernels[0] ? logged : 0, room = sizeof null_kernels - used;
     if (strlen(name) + 40 < room)
         logged = used + snprintf(null_kernels + used, room, "%u %u %u %s\n", grid.x, grid.y, grid.z, name);
     null_launches++;
-    return 0;
 }
+int __cudaLaunchKernel(const char *name, Dimensions grid) { note_launch(name, grid); return 0; }
 int cudaLaunchKernel(const void *stub, Dimensions grid) {
     const char *name;
     __cudaGetKernel(&name, stub);

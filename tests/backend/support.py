@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import numpy as np
 import pytest
 
 import tiny
+from cuda import emulation
 from specdec.backend import PROVIDERS, LoadSettings, Provider, load_decoder
 from specdec.backend.providers import nvidia
 from specdec.bundle import Bundle, write_manifest
@@ -93,15 +95,25 @@ def build_null_driver(folder: Path, work: Path) -> Path:
         "".join(f"__attribute__((weak)) int {n}(void) {{ return 0; }}\n" for n in rest)
     )
     # One library holds all the code and the state. Each of NVIDIA's names is an empty one that links to it.
-    shared, source = folder / "libnull_cuda.so", Path(__file__).parent / "null_cuda.c"
-    warnings = ["-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
-    subprocess.check_call(
-        ["cc", "-O1", "-shared", "-fPIC", *warnings, "-o", shared, source, "rest.c", "-ldl"], cwd=work
-    )
+    shared, here = folder / "libnull_cuda.so", Path(__file__).parent
+    build = ["cc", "-O1", "-shared", "-fPIC", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
+    sources = [here / "null_cuda.c", here / "null_launches.c", "rest.c"]
+    subprocess.check_call([*build, "-o", shared, *sources, "-ldl"], cwd=work)
+    # Without NVRTC, a model runs on ONNX Runtime's operators. So this one is found only when it is asked for.
+    (folder / "nvrtc").mkdir()
+    subprocess.check_call([*build, "-o", folder / "nvrtc/libnvrtc.so.13", here / "null_nvrtc.c"])
     for name in (*LIBRARIES, *nvidia.TENSORRT_LIBRARIES):
         link = f"-Wl,-soname,{name},--default-symver,--no-as-needed"
         subprocess.check_call(["cc", "-shared", "-o", folder / name, link, shared])
     return folder
+
+
+def emulating(null_driver: Path) -> dict[str, str]:
+    """The environment in which the null driver also runs our own kernels, and so computes real logits."""
+    return {
+        "LD_LIBRARY_PATH": f"{null_driver}:{null_driver / 'nvrtc'}",
+        "NULL_GPU_COMPILER": shlex.join([sys.executable, "-S", emulation.__file__]),
+    }
 
 
 def python_with_gpu_wheel(*arguments, **environment):
@@ -115,6 +127,8 @@ def null_jobs(
 ) -> list[dict]:
     """The script's reports, on a null GPU whose compute capability is `sm` / 10."""
     arguments = (Path(__file__).parent / script, json.dumps(jobs, default=str))
-    done = python_with_gpu_wheel(*arguments, LD_LIBRARY_PATH=null_driver, NULL_GPU_SM=sm, **environment)
+    done = python_with_gpu_wheel(
+        *arguments, **{"LD_LIBRARY_PATH": null_driver, "NULL_GPU_SM": sm} | environment
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout)
