@@ -103,8 +103,10 @@ def test_the_self_check_runs_on_the_cpu_and_leaves_cudas_operator_in_the_bundle(
     assert products == {
         "model.onnx": of_target,
         "paged.onnx": of_target,
+        "kernel.onnx": of_target,
         "head.onnx": 4,
         "paged_head.onnx": 4,
+        "kernel_head.onnx": 4,
     }
     assert read_outline(bundle / HOME / GRAPH_FILE).largest_quantised == 2 * 256 * heads.SIZE
 

@@ -44,7 +44,7 @@ class Abilities:
     kernel: bool = False
     """Whether its graphs are written for our own operators, whose activations are always fp32."""
     paged: bool = False
-    """Whether it gets a second graph, with a paged cache."""
+    """Whether it gets graphs with a paged cache too: in built-in operators, and in our own for CUDA."""
     heads: bool = False
     """Whether it runs a drafting head."""
     draft_precision: Precision | None = None
