@@ -39,3 +39,5 @@ if(NOT WIN32)
 endif()
 set_target_properties(specdec_kernel PROPERTIES PREFIX lib)
 install(TARGETS specdec_kernel LIBRARY DESTINATION specdec/backend/kernels)
+# The CUDA kernels ship as source, which NVRTC compiles at load for the card at hand.
+install(DIRECTORY cuda/ DESTINATION specdec/backend/kernels/cuda/source FILES_MATCHING PATTERN "*.cuh")

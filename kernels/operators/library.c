@@ -20,12 +20,23 @@ EXPORT const char *specdec_variant_name(int index) { return variant_name(index);
 
 EXPORT void specdec_choose_variant(const char *name) { chosen = find_variant(name); }
 
+// The CUDA operators are the runtime's own, but ONNX Runtime takes operators only from a library. So the
+// runtime can have this thread's next registration handed on to it.
+typedef OrtStatus *Registrar(OrtSessionOptions *, const OrtApi *);
+static _Thread_local Registrar *registrar;
+
+EXPORT void specdec_choose_registrar(Registrar *function) { registrar = function; }
+
+// Their KernelDestroy. It cannot be Python's, since a session may end after the interpreter has.
+EXPORT void specdec_destroy_nothing(void *kernel) {}
+
 // For ONNX Runtime. A domain must outlive its sessions and nothing tells when they end, so its kilobyte
 // stays.
 EXPORT OrtStatus *RegisterCustomOps(OrtSessionOptions *options, const OrtApiBase *base) {
     const OrtApi *api = base->GetApi(ORT_VERSION);
     if (!api)
         return base->GetApi(1)->CreateStatus(ORT_FAIL, "specdec's kernel needs ONNX Runtime 1.24 or later");
+    if (registrar) return registrar(options, api);
     const Variant *variant = chosen ? chosen : find_variant(variant_name(0));
     OrtCustomOpDomain *domain;
     OrtStatus *status = api->CreateCustomOpDomain("specdec", &domain);

@@ -49,6 +49,9 @@ class EngineSettings:
     )
     graph_capture: bool = option(True, "Replay captured GPU graphs.")
     paged_cache: bool = option(True, "Use a paged cache wherever the card and the bundle allow it.")
+    cuda_kernel: bool | None = option(
+        None, "Run specdec's own CUDA operators. Default: on, wherever the card and the bundle allow it."
+    )
     chat_template: FilePath | None = option(
         None, "A Jinja or JSON file that replaces the bundle's template.", syntax="file"
     )
@@ -101,6 +104,7 @@ class EngineOptions(TypedDict, total=False):
     public_prefixes: FilePath | None
     graph_capture: bool
     paged_cache: bool
+    cuda_kernel: bool | None
     chat_template: FilePath | None
     tool_call_parser: str
     reasoning_parser: str

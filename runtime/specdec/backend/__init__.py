@@ -6,8 +6,9 @@ layouts/          how a graph is told about a batch and its KV cache: paged, or 
 states/           what a pass keeps beside keys and values: recurrent states, and a head's hidden states
 providers/        what differs between ONNX Runtime's execution providers, and why one is unavailable
 load, session     from a bundle's entry to a runner; a graph opened on a provider
+graph_choice      which of a variant's graphs is run
 graph             the names and shapes of a graph's inputs and outputs
-kernels           our own operators for the CPU
+kernels           our own operators for the CPU, and for CUDA
 padding, probe    the sizes of pass that round alike on this machine
 """
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from specdec.backend import machine
 from specdec.backend.kernels import library_path
+from specdec.backend.kernels.cuda import support
 from specdec.backend.library import installed, ort
 from specdec.backend.providers import nvidia
 from specdec.backend.runner import ModelRunner
@@ -19,8 +20,13 @@ def fingerprint(model: ModelRunner, files: dict[str, File], settings: LoadSettin
     facts: dict[str, Any] = {
         "weights": sorted(file.sha256 for file in files.values()),
         "cache": [model.cache_dtype, model.layout.name, model.storage.block_size],
-        "kernel": model.kernel and hashlib.sha256(library_path().read_bytes()).hexdigest(),
     }
+    if model.kernel == support.NAME:
+        # The card and the compiler decide how our source rounds, and ONNX Runtime how its few nodes do.
+        card = nvidia.gpus()[settings.device_id].capability
+        facts["kernel"] = [support.source_hash(), card, installed("nvidia-cuda-nvrtc"), ort().__version__]
+    else:
+        facts["kernel"] = model.kernel and hashlib.sha256(library_path().read_bytes()).hexdigest()
     if not model.width_invariant:  # our kernel alone gives the same bits on every processor and thread count
         provider = model.provider
         facts |= {

@@ -1,7 +1,7 @@
 """The names and shapes of a graph's inputs and outputs, as docs/bundle.md gives them, and a check of them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from specdec.bundle import BLOCK_SIZE, CacheShape, ModelEntry, StateShape, Variant
 from specdec.errors import BundleError
@@ -17,7 +17,10 @@ _REQUIRED = {
     "in-place": {"seqlens_k", "key_positions", *RAGGED_INPUTS},
     "standard": {"past_length"},
     "paged": {"row_offsets", "past_lengths", BLOCK_TABLE, "attention_bounds"},
+    "kernel": {"position_ids", "cells", "parents", "runs", BLOCK_TABLE},
 }
+RUN_FIELDS = 4
+"""A run of tokens is its first token, their number, its row of the block table, and its fork."""
 TYPE_NAMES = {"float32": "float", "float16": "float16", "bfloat16": "bfloat16", "int32": "int32"}
 
 Types = Mapping[str, tuple[tuple[int, ...], str]]
@@ -157,6 +160,32 @@ class PagedShape(NamedTuple):
         }
 
 
+class CudaKernelShape(NamedTuple):
+    """The dimensions of a pass of the graph for our CUDA kernel."""
+
+    tokens: int
+    runs: int
+    rows: int
+    table_width: int
+    num_logits: int
+    span: range = range(0)
+    """The slots whose recurrent states are bound."""
+    captured: bool = False
+
+    def inputs(self) -> Types:
+        return {
+            **_token_inputs(self.tokens, self.num_logits),
+            "cells": ((self.tokens,), "int32"),
+            "parents": ((self.tokens,), "int32"),
+            "runs": ((self.runs, RUN_FIELDS), "int32"),
+            BLOCK_TABLE: ((self.rows, self.table_width), "int32"),
+        }
+
+
+PagedKind = Literal["paged", "kernel"]
+"""CUDA's two graphs with a paged cache: for PagedAttention, and for our kernel."""
+
+
 def _token_inputs(tokens: int, num_logits: int) -> Types:
     return {
         "input_ids": ((1, tokens), "int32"),
@@ -177,7 +206,12 @@ def output_types(num_logits: int, vocab_size: int) -> Types:
 
 
 def check_graph(
-    session: Any, entry: ModelEntry, variant: Variant, name: str, paged: bool = False, is_head: bool = False
+    session: Any,
+    entry: ModelEntry,
+    variant: Variant,
+    name: str,
+    paged_kind: PagedKind | None = None,
+    is_head: bool = False,
 ) -> set[str]:
     """The graph's inputs, cache apart. Buffers are bound by address, so their sizes must be right."""
 
@@ -197,6 +231,7 @@ def check_graph(
     inputs = {argument.name: argument for argument in session.get_inputs()}
     outputs = {argument.name: argument for argument in session.get_outputs()}
     cache = variant.cache
+    paged = paged_kind is not None
     if sum(key.startswith(("past_key_values.", "past_blocks.")) for key in inputs) != 2 * cache.layers:
         raise mismatch(f"its cache does not have {cache.layers} layers")
     state = cache.state
@@ -207,11 +242,16 @@ def check_graph(
     pairs = cache_names(cache.layers, paged) + [(tensor.past, tensor.present) for tensor in states]
     results = output_types(1, entry.vocab_size)
     pasts = {past for past, _ in pairs} | ({FEATURES} if is_head else set())
+    of_kind = {
+        "paged": PagedShape(1, 1, 1, 1).inputs(),
+        "kernel": CudaKernelShape(1, 1, 1, 1, 1).inputs(),
+        None: Shape(range(1), 0, 1, 1, 1).inputs(),
+    }
     known = {
-        **(PagedShape(1, 1, 1, 1) if paged else Shape(range(1), 0, 1, 1, 1)).inputs(),
+        **of_kind[paged_kind],
         **(StateSizes(1, 1, 1, 1).inputs(1, 1) if state else {}),
     }
-    missing = (_COMMON_INPUTS | _REQUIRED["paged" if paged else variant.kind] | pasts) - inputs.keys()
+    missing = (_COMMON_INPUTS | _REQUIRED[paged_kind or variant.kind] | pasts) - inputs.keys()
     missing |= {*results, *(present for _, present in pairs)} - outputs.keys()
     if missing:
         raise mismatch(f"it lacks {min(missing)!r}")

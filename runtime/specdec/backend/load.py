@@ -4,19 +4,21 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterator
-from pathlib import PurePosixPath
 from typing import Any
 
+from specdec.backend import graph_choice
 from specdec.backend.devices.cuda import CudaDevice
 from specdec.backend.devices.cuda_stream import Stream
 from specdec.backend.devices.host import HostDevice
 from specdec.backend.devices.opaque import OpaqueDevice
 from specdec.backend.devices.tensorrt import EngineDevice, EngineSession
-from specdec.backend.graph import BLOCK_TABLE, check_graph
+from specdec.backend.graph import BLOCK_TABLE, PagedKind, check_graph
 from specdec.backend.kernels import Kernel, KernelUnavailable, find_kernel, is_width_invariant, uses_kernel
+from specdec.backend.kernels.cuda import support
 from specdec.backend.kernels.paging import with_block_table
 from specdec.backend.layouts.base import Layout
 from specdec.backend.layouts.contiguous import ContiguousLayout, batch_size
+from specdec.backend.layouts.cuda_kernel import CudaKernelLayout
 from specdec.backend.layouts.kernel import KernelLayout
 from specdec.backend.layouts.optimum import OptimumLayout, updates_in_place
 from specdec.backend.layouts.paged_attention import PagedAttentionLayout
@@ -29,7 +31,7 @@ from specdec.backend.settings import LoadSettings, Role
 from specdec.backend.states.base import State
 from specdec.backend.states.hidden import HeadInputs, HiddenStateCache
 from specdec.backend.states.recurrent import RecurrentStates
-from specdec.bundle import PAGED_GRAPH, PAGED_HEAD_GRAPH, Bundle, ModelEntry, Variant
+from specdec.bundle import Bundle, ModelEntry, Variant
 from specdec.bundle.outline import read_outline
 from specdec.bundle.watch import unchanged
 from specdec.errors import ProviderError
@@ -45,7 +47,7 @@ def load_decoder(
 ) -> ModelRunner:
     """Open the entry's graph for this provider, give it a cache, and run its first passes."""
     variant = pick_variant(entry, provider)
-    check_device(provider, settings.device_id, variant)
+    check_card(bundle, entry, provider, settings)
     files = bundle.files_of(variant)
     with contextlib.ExitStack() as on_failure:
         with unchanged(bundle, files):
@@ -67,6 +69,13 @@ def load_decoder(
     with _closed_on_failure(model):
         model.prepare(first_passes)
     return model
+
+
+def check_card(bundle: Bundle, entry: ModelEntry, provider: Provider, settings: LoadSettings) -> None:
+    """Refuse a device that is not there, or that cannot run the entry's graph."""
+    variant = pick_variant(entry, provider)
+    own_kernels = provider.paged and graph_choice.rests_on_own_kernels(bundle, entry, settings)
+    check_device(provider, settings.device_id, variant, own_kernels)
 
 
 def head_variant(bundle: Bundle, provider: Provider) -> Variant | None:
@@ -91,18 +100,6 @@ def load_head(bundle: Bundle, target: ModelRunner, settings: LoadSettings) -> tu
     )
 
 
-def paged_graph(bundle: Bundle, variant: Variant, provider: Provider, settings: LoadSettings) -> str | None:
-    """The variant's graph for PagedAttention, if it has one that is to be used here."""
-    head = bundle.manifest.head
-    file = PAGED_HEAD_GRAPH if head and variant in head.model.variants else PAGED_GRAPH
-    name = PurePosixPath(variant.graph).with_name(file).as_posix()
-    if not (provider.paged and settings.paged_cache and name in bundle.manifest.files):
-        return None
-    capability = nvidia.gpus()[settings.device_id].version
-    head_size = max(layer.head_size for layer in variant.cache.each_layer)
-    return name if cuda_operators.has_flash_attention(capability, head_size) else None
-
-
 @dataclasses.dataclass
 class _Loader:
     bundle: Bundle
@@ -117,10 +114,21 @@ class _Loader:
     def __post_init__(self) -> None:
         head = self.bundle.manifest.head
         self.name = model_name(self.entry, self.variant, self.role)
-        self.paged_graph = paged_graph(self.bundle, self.variant, self.provider, self.settings)
-        self.outline = read_outline(self.bundle.path(self.paged_graph or self.variant.graph))
-        self.kernel = _kernel_for(self.name) if uses_kernel(self.outline) else None
-        self.width_invariant = self.kernel is not None and is_width_invariant(self.outline)
+        choice = (self.bundle, self.variant, self.provider, self.settings)
+        kernel_graph = graph_choice.kernel_graph(*choice)
+        self.on_cuda_kernel = kernel_graph is not None
+        self.paged_graph = kernel_graph or graph_choice.paged_graph(*choice)
+        path = self.bundle.path(self.paged_graph or self.variant.graph)
+        self.outline = read_outline(path)
+        self.kernel = None
+        """The CPU's."""
+        if self.on_cuda_kernel:
+            support.check_indices(path, self.name)
+            self.width_invariant = support.is_width_invariant(self.outline)
+        else:
+            self._report_missing_cuda_kernel()
+            self.kernel = _kernel_for(self.name) if uses_kernel(self.outline) else None
+            self.width_invariant = self.kernel is not None and is_width_invariant(self.outline)
         self.causal = not (self.role == "head" and head and head.block)
         # Over a contiguous cache a captured pass is padded, and a block's tokens would attend to the padding.
         self.capture = (
@@ -147,6 +155,7 @@ class _Loader:
             except Exception as error:  # no room for the cache, most likely
                 raise translate(error, self.name, provider, "load") from error
             on_failure.pop_all()
+        cpu_kernel = self.kernel.variant if self.kernel else None
         return ModelRunner(
             self.name,
             session,
@@ -157,20 +166,38 @@ class _Loader:
             vocab_size=self.entry.vocab_size,
             slots=self.settings.slots,
             cache_dtype=self.variant.cache.dtype,
-            kernel=self.kernel.variant if self.kernel else None,
+            kernel=support.NAME if self.on_cuda_kernel else cpu_kernel,
             width_invariant=self.width_invariant,
         )
+
+    def _report_missing_cuda_kernel(self) -> None:
+        settings = self.settings
+        cause = self.provider.paged and graph_choice.why_no_kernel(self.bundle, self.variant, settings)
+        if not cause:
+            return
+        if settings.cuda_kernel and self.role == "target":
+            raise ProviderError(
+                f"The {self.name} cannot run with cuda_kernel=True: {cause}\n"
+                "Leave cuda_kernel out, and ONNX Runtime's operators serve where specdec's cannot."
+            )
+        is_stored = graph_choice.stored_kernel_graph(self.bundle, self.variant)
+        if is_stored and not graph_choice.why_kernel_is_off(settings):
+            logger.warning("The %s runs more slowly, without specdec's CUDA kernel: %s", self.name, cause)
 
     def _session(self, stream: Stream | None) -> Any:
         content = None
         if self.kernel and self.provider.on_host and self.settings.paged_cache:
             content = with_block_table(self.bundle.path(self.variant.graph).read_bytes())
+        cuda_ops = None
+        if self.on_cuda_kernel:
+            cuda_ops = support.custom_ops(self.variant.cache.dtype, self.settings)
         return open_session(
             *(self.bundle, self.entry, self.variant, self.outline, self.provider, self.settings, self.role),
             graph=self.paged_graph,
             content=content,
             capture=self.capture,
             kernel=self.kernel,
+            cuda_ops=cuda_ops,
             stream=stream,
         )
 
@@ -194,9 +221,11 @@ class _Loader:
         if variant.kind == "stock":
             slots = self._slots(device, group=1)
             return OptimumLayout(session, slots, self.outline, self.name, entry, variant, provider, settings)
-        inputs = check_graph(session, entry, variant, self.name, bool(self.paged_graph), self.role == "head")
-        if self.paged_graph and isinstance(device, CudaDevice):
-            return PagedAttentionLayout(device.memory, variant.cache, entry, settings, self.causal)
+        kind: PagedKind | None = "kernel" if self.on_cuda_kernel else "paged" if self.paged_graph else None
+        inputs = check_graph(session, entry, variant, self.name, kind, self.role == "head")
+        if kind and isinstance(device, CudaDevice):
+            layout = CudaKernelLayout if self.on_cuda_kernel else PagedAttentionLayout
+            return layout(device.memory, variant.cache, entry, settings, self.causal)
         if BLOCK_TABLE in inputs and isinstance(device, HostDevice):
             return KernelLayout(device.memory, variant.cache, entry, provider, settings, self.width_invariant)
         return ContiguousLayout(

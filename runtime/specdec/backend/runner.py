@@ -52,7 +52,7 @@ class ModelRunner:
         self.slots = slots
         self.cache_dtype = cache_dtype
         self.kernel = kernel
-        """The variant of our CPU kernel that it runs on, or None on ONNX Runtime's built-in operators."""
+        """Our kernel that it runs on: "cuda", or a variant of the CPU's. None on built-in operators."""
         self.width_invariant = width_invariant
         """Every operator of its graph gives the same bits in a pass of any size, so nothing is probed."""
         self.reproducible = False

@@ -6,6 +6,8 @@ has allocated and never joins two allocations, so passes of rising width would e
 
 import math
 
+from specdec.backend.kernels.cuda import support
+from specdec.backend.kernels.cuda.attention import WIDEST_SPLIT, segments
 from specdec.backend.providers.cuda_operators import has_flash_attention
 from specdec.bundle import MAX_STEP, ModelEntry, Variant
 from specdec.bundle.outline import AttentionShape, ExpertsShape, Outline
@@ -14,6 +16,7 @@ FIXED_BYTES = 192 << 20
 """cuBLAS's workspace, the kernels' code, the captured graphs, and one dense layer's activations."""
 
 _LOGIT_COPIES = 5  # the logits, and the steps from them to the softmax denominator
+_KERNEL_LOGIT_COPIES = 2  # the logits, and more than our reduction needs beside them
 _HALF, _FLOAT = 2, 4  # bytes
 _SCALE_BITS = 2  # for each quantised weight, at most
 _EXPERT_WORKSPACES = 3
@@ -31,22 +34,29 @@ def scratch_bytes(
     slots: int,
     capacity: int,
     num_logits: int,
+    on_kernel: bool = False,
 ) -> int:
     """The bytes that a model needs on an NVIDIA card, and 0 on other providers.
 
     A pass holds up to `slots` sequences of up to `capacity` positions, and scores up to `num_logits` tokens.
     `outline` may be that of the variant's own graph or of its paged twin; `paged` says which of them runs.
+    `on_kernel`: it is that of the graph for our CUDA kernel, with the attention shapes of either.
     """
     if provider_name not in ("cuda", "tensorrt"):
         return 0
     total = FIXED_BYTES + outline.weight_bytes // 100
-    total += _LOGIT_COPIES * _FLOAT * num_logits * entry.vocab_size
+    only_ours = on_kernel and not support.needs_built_in_kernels(outline)
+    total += (_KERNEL_LOGIT_COPIES if only_ours else _LOGIT_COPIES) * _FLOAT * num_logits * entry.vocab_size
     # A quantised weight is repacked at load, or expanded to 16 bits in a wide pass.
     total += _HALF * outline.largest_quantised
     if state := variant.cache.state:  # each recurrent layer's inputs may be held until the pass ends
         total += _HALF * state.layers * (MAX_STEP + slots * state.history) * state.channels
     # Layers of one shape reuse the same scratch. Those of another shape may not fit into it.
-    total += sum(_attention_bytes(layer, paged, capability, slots, capacity) for layer in outline.attention)
+    for layer in outline.attention:
+        if on_kernel:
+            total += _kernel_attention_bytes(layer, capacity)
+        else:
+            total += _attention_bytes(layer, paged, capability, slots, capacity)
     total += sum(_experts_bytes(layer, entry.expert_share) for layer in outline.experts)
     if variant.kind == "in-place":
         # TensorRT copies one layer's keys and values. The CUDA provider also transposes that copy.
@@ -74,6 +84,14 @@ def _attention_bytes(
         # Without flash attention, the keys and the values are copied, with a head for each query head.
         total += 2 * _HALF * rows * capacity * layer.heads * layer.head_size
     return total
+
+
+def _kernel_attention_bytes(layer: AttentionShape, capacity: int) -> int:
+    # Each segment gives a float32 result, with its largest score and its sum.
+    partial_results = _FLOAT * WIDEST_SPLIT * layer.heads * segments(capacity) * (layer.head_size + 2)
+    projections = _HALF * MAX_STEP * 2 * (layer.heads + layer.kv_heads) * layer.head_size
+    # The arena may cut a small tensor out of one layer's freed scratch, and then takes more for the next.
+    return 2 * partial_results + projections
 
 
 def _experts_bytes(layer: ExpertsShape, expert_share: float | None) -> int:

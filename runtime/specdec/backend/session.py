@@ -1,8 +1,10 @@
 """Opens a graph on a provider, or fails with the reason: nothing falls back to the CPU in silence."""
 
 import contextlib
+import functools
 import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,12 +12,14 @@ from specdec.backend import weights
 from specdec.backend.devices.cuda_stream import Stream
 from specdec.backend.devices.tensorrt import EngineSession, build_engine
 from specdec.backend.kernels import Kernel
+from specdec.backend.kernels.cuda.custom_ops import FAILURE, CustomOps
 from specdec.backend.library import ort
 from specdec.backend.machine import default_threads, return_freed_memory
 from specdec.backend.providers import CPU, PROVIDERS, TENSORRT, Provider, cuda_operators, nvidia, webgpu
 from specdec.backend.providers.engine_cache import built_once, engine_cache, engine_folder
 from specdec.backend.providers.tensorrt import in_place_profile
 from specdec.backend.settings import LoadSettings, Role
+from specdec.backend.side_thread import SideThread
 from specdec.bundle import Bundle, ModelEntry, Variant
 from specdec.bundle.outline import Outline
 from specdec.errors import BundleError, ProviderError, SpecdecError
@@ -38,6 +42,7 @@ HEAVY_OPERATORS = frozenset(
         "GatedDeltaNet",
         "VarlenCausalConvWithState",
         "Linear",
+        "Logits",
         "MatMul",
         "MatMulNBits",
         "FusedMatMul",
@@ -75,6 +80,7 @@ def open_session(
     graph: str | None = None,
     capture: bool = False,
     kernel: Kernel | None = None,
+    cuda_ops: CustomOps | None = None,
     stream: Stream | None = None,
     content: bytes | None = None,
 ) -> Any:
@@ -106,7 +112,8 @@ def open_session(
             elif provider.device != "cuda" or variant.kind == "stock":
                 # Of our own graphs for CUDA, all weights go to the GPU, so they need no room on the host.
                 stack.enter_context(weights.copied(config, path.parent, outline.weight_files))
-            session = _create(path, content, config, provider, settings, options)
+            create = functools.partial(_create, path, content, config, provider, settings, options)
+            session = _with_custom_ops(cuda_ops, config, create) if cuda_ops else create()
             session.lent_weights = lent
             _check_placement(session, provider, name)
     except Exception as error:  # ONNX Runtime's errors share no narrower base
@@ -133,6 +140,11 @@ def translate(error: Exception, name: str, provider: Provider, action: str = "ru
         return ProviderError(
             f"The {name} ran out of memory on {provider.name}.\nLower max_context or max_sequences, "
             "export in int8 or int4, move the draft with draft_provider=cpu, or raise memory_limit."
+        )
+    if FAILURE in text:
+        return ProviderError(
+            f"The {name} cannot {action}: {' '.join(text[text.index(FAILURE) :].split())}\n"
+            "cuda_kernel=False (--no-cuda-kernel) takes ONNX Runtime's operators instead."
         )
     # Source positions and C++ signatures come first, and the cause last.
     cause = " ".join(text.split())
@@ -213,6 +225,19 @@ def _create(
     )
 
 
+def _with_custom_ops(operators: CustomOps, config: Any, create: Callable[[], Any]) -> Any:
+    """The session that `create` opens with `config`. No signal's handler runs on the thread that opens it."""
+
+    def register_and_create() -> Any:
+        operators.register(config)
+        return create()
+
+    with contextlib.closing(SideThread()) as thread:
+        session = thread.submit(register_and_create).result()
+    session.custom_ops = operators  # which then live as long as it does
+    return session
+
+
 def _check_weight_files(bundle: Bundle, variant: Variant, outline: Outline, name: str) -> None:
     """A graph names its weight files itself. Only those that the manifest lists beside it are read."""
     listed, folder = bundle.files_of(variant), PurePosixPath(variant.graph).parent
@@ -229,7 +254,8 @@ def _check_weight_files(bundle: Bundle, variant: Variant, outline: Outline, name
             )
 
 
-def check_device(provider: Provider, device_id: int, variant: Variant) -> None:
+def check_device(provider: Provider, device_id: int, variant: Variant, own_kernels: bool = False) -> None:
+    """`own_kernels`: the graph needs none of ONNX Runtime's."""
     listings = {"cuda": nvidia.gpus, "webgpu": webgpu.adapters}
     if provider.device in listings and not 0 <= device_id < (count := len(listings[provider.device]())):
         raise ProviderError(
@@ -237,7 +263,8 @@ def check_device(provider: Provider, device_id: int, variant: Variant) -> None:
         )
     if provider.device == "cuda":
         is_engine = provider.name == TENSORRT.name and variant.kind == "in-place"
-        fault = nvidia.unfit(nvidia.gpus()[device_id], variant.cache.dtype, ort_kernels=not is_engine)
+        gpu = nvidia.gpus()[device_id]
+        fault = nvidia.unfit(gpu, variant.cache.dtype, ort_kernels=not (is_engine or own_kernels))
         if fault:
             raise ProviderError(f"The {provider.name} provider cannot load: {fault}")
 

@@ -26,6 +26,8 @@ class LoadSettings:
     """Where TensorRT engines and the results of checks are kept. None: the user's cache folder."""
     graph_capture: bool = True
     paged_cache: bool = True
+    cuda_kernel: bool | None = None
+    """None: wherever it can run, if graphs are captured. True: the target fails to load without it."""
     drafts_by_token: bool | None = None
     """How CUDA's paged graph verifies: see layouts/paged_attention.py. None: whichever is faster here."""
     reproducible: bool | None = None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from specdec.backend import ModelRunner, pick_variant
+from specdec.backend.graph_choice import stored_kernel_graph
 from specdec.backend.kernels import uses_kernel
 from specdec.backend.session import nodes_left_over
 from specdec.bundle import Bundle, ModelEntry, Variant
@@ -74,6 +75,8 @@ def _check_model(bundle: Bundle, entry: ModelEntry, model: ModelRunner, role: st
     yield _check_nodes(model, f"{role} nodes")
     if model.provider.name == "cpu" and variant.kind == "fused":
         yield _check_kernel(bundle, variant, model, f"{role} kernel")
+    elif model.provider.paged:
+        yield _check_cuda_kernel(bundle, variant, model, f"{role} kernel")
     text = reference.tokens if reference else _sample(bundle, entry)
     scorer = Scorer(model)
     if model.slots > 1 and model.context_length > 2:
@@ -102,6 +105,15 @@ def _check_kernel(bundle: Bundle, variant: Variant, model: ModelRunner, check: s
         return Finding(check, "warning", "runs on built-in operators, which is slower", data)
     advice = "its graph is not written for specdec's kernel. A new export with --provider cpu runs faster."
     return Finding(check, "note", advice, data)
+
+
+def _check_cuda_kernel(bundle: Bundle, variant: Variant, model: ModelRunner, check: str) -> Finding:
+    data = {"variant": model.kernel}
+    if model.kernel:
+        return Finding(check, "ok", f"runs on specdec's kernel ({model.kernel})", data)
+    if stored_kernel_graph(bundle, variant):
+        return Finding(check, "warning", "runs on built-in operators, which is slower", data)
+    return Finding(check, "note", "the bundle has no graph for specdec's CUDA kernel", data)
 
 
 def _sample(bundle: Bundle, entry: ModelEntry) -> list[int]:

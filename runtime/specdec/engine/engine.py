@@ -51,7 +51,7 @@ class Engine:
         self.reproducible: bool = target.reproducible
         """Greedy and seeded texts do not depend on speculation, on other requests, or on timing."""
         self.kernel: str | None = target.kernel
-        """The variant of specdec's CPU kernel that runs the target. None: ONNX Runtime's own operators."""
+        """Which of specdec's kernels runs the target: "cuda", or a CPU variant. None: ONNX Runtime's own."""
         self.max_sequences: int = target.slots
         self.max_queue = settings.max_queue
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from specdec import backend
 from specdec.backend.fingerprint import fingerprint
+from specdec.backend.graph_choice import rests_on_own_kernels
 from specdec.bundle import Bundle, ModelEntry
 from specdec.bundle.hub.download import HubId, download
 from specdec.bundle.strays import refuse_stray_tokenizer_files
@@ -56,9 +57,13 @@ def open_bundle(name: str | os.PathLike[str], settings: EngineSettings, check_ha
     return bundle
 
 
-def _provider_for(entry: ModelEntry, name: str) -> backend.Provider:
+def _provider_for(
+    bundle: Bundle, entry: ModelEntry, name: str, settings: backend.LoadSettings
+) -> backend.Provider:
     has_engine = any(variant.kind == "in-place" for variant in entry.variants)
-    return backend.choose_provider(name, [variant.provider for variant in entry.variants], has_engine)
+    own_kernels = name in ("auto", "cuda") and rests_on_own_kernels(bundle, entry, settings)
+    available = [variant.provider for variant in entry.variants]
+    return backend.choose_provider(name, available, has_engine, own_kernels)
 
 
 def load_models(bundle: Bundle, settings: EngineSettings) -> Models:
@@ -77,12 +82,21 @@ def load_models(bundle: Bundle, settings: EngineSettings) -> Models:
 def _load_models(bundle: Bundle, settings: EngineSettings) -> Models:
     target = bundle.manifest.target
     draft = bundle.manifest.draft
-    provider = _provider_for(target, settings.provider)
+    shared = backend.LoadSettings(
+        threads=settings.threads,
+        device_id=settings.device_id,
+        cache_dir=settings.cache_dir,
+        graph_capture=settings.graph_capture,
+        paged_cache=settings.paged_cache,
+        cuda_kernel=settings.cuda_kernel,
+        reproducible=settings.reproducible,
+    )
+    provider = _provider_for(bundle, target, settings.provider, shared)
     placed = [(target, provider)]
     draft_provider = provider
     if draft is not None:
         if settings.draft_provider is not None:
-            draft_provider = _provider_for(draft, settings.draft_provider)
+            draft_provider = _provider_for(bundle, draft, settings.draft_provider, shared)
         placed.append((draft, draft_provider))
     elif settings.draft_provider is not None:
         raise InvalidRequest(
@@ -94,14 +108,6 @@ def _load_models(bundle: Bundle, settings: EngineSettings) -> Models:
     elif bundle.manifest.head:
         log.warning("The bundle's head has no graph for %s, so it is left out.", provider.name)
 
-    shared = backend.LoadSettings(
-        threads=settings.threads,
-        device_id=settings.device_id,
-        cache_dir=settings.cache_dir,
-        graph_capture=settings.graph_capture,
-        paged_cache=settings.paged_cache,
-        reproducible=settings.reproducible,
-    )
     size = size_caches(bundle, placed, settings, shared)
     shared = replace(shared, slots=size.slots, context_length=size.context, snapshots=size.snapshots)
 

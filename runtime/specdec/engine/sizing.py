@@ -1,19 +1,16 @@
 """How many sequences and tokens the KV caches hold, given the memory that they may take."""
 
-import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from specdec import backend
 from specdec.backend.devices.cuda_stream import free_memory
-from specdec.backend.load import paged_graph
+from specdec.backend.graph_choice import kernel_graph, outline_of, paged_graph
+from specdec.backend.load import check_card
 from specdec.backend.providers import nvidia
 from specdec.backend.scratch import scratch_bytes
-from specdec.backend.session import check_device
 from specdec.bundle import BLOCK_SIZE, MAX_STEP, Bundle, ModelEntry
-from specdec.bundle.outline import Outline, read_outline
 from specdec.errors import InvalidRequest, ProviderError
 from specdec.settings import EngineSettings
 
@@ -63,7 +60,7 @@ def size_caches(
     bundle: Bundle, placed: Placed, limits: EngineSettings, settings: backend.LoadSettings
 ) -> CacheSize:
     target, provider = placed[0]
-    check_device(provider, settings.device_id, backend.pick_variant(target, provider))
+    check_card(bundle, target, provider, settings)
     placed = [(entry, where) for entry, where in placed if where.device == provider.device]
     variants = [backend.pick_variant(*model) for model in placed]
     per_token = sum(v.cache.bytes_per_token * (2 if v.kind in ("standard", "stock") else 1) for v in variants)
@@ -90,7 +87,10 @@ def footprint(
 ) -> int:
     """The memory that a model takes beside its cache."""
     variant = backend.pick_variant(entry, provider)
-    outline = _outline(bundle.path(variant.graph), bundle.manifest.files[variant.graph].sha256)
+    outline = outline_of(bundle, variant.graph)
+    on_kernel = kernel_graph(bundle, variant, provider, settings)
+    if on_kernel:  # only the built-in operators tell the sizes of attention
+        outline = replace(outline_of(bundle, on_kernel), attention=outline.attention)
     weights = outline.weight_bytes or sum(file.size for file in bundle.files_of(variant).values())
     if provider.device != "cuda":
         return weights
@@ -105,13 +105,8 @@ def footprint(
         slots=settings.slots,
         capacity=settings.capacity_of(entry),
         num_logits=settings.max_logits(paged),
+        on_kernel=on_kernel is not None,
     )
-
-
-@functools.lru_cache(maxsize=2)
-def _outline(path: Path, sha256: str) -> Outline:
-    """Sizing tries many sizes for the same two graphs."""
-    return read_outline(path)
 
 
 def _beside_states(

@@ -92,7 +92,7 @@ class CudaDevice:
         self.in_flight = 0
 
     def bind(self, inputs: Types, num_logits: int, bind_cache: Callable[[Any], None], captured: bool) -> Pass:
-        return _CudaPass(self, inputs, num_logits, bind_cache, captured)
+        return CudaPass(self, inputs, num_logits, bind_cache, captured)
 
     def new_binding(self, captured: bool) -> Any:
         return self.session.io_binding()
@@ -107,7 +107,7 @@ class CudaDevice:
         return offsets, end
 
     def input_buffer(self, size: int) -> int:
-        """Each pass uploads all its inputs, so those of about one size share a buffer."""
+        """Each pass uploads all that it reads, so those of about one size share a buffer."""
         size = _size_class(size)
         if size not in self._input_buffers:
             self._input_buffers[size] = self.stream.allocate(size)
@@ -154,7 +154,7 @@ class CudaDevice:
         self.stream.close()
 
 
-class _CudaPass:
+class CudaPass:
     def __init__(
         self,
         device: CudaDevice,
@@ -165,6 +165,8 @@ class _CudaPass:
     ) -> None:
         self._device = device
         self._to_capture = captured
+        self.idle_bytes = 0
+        """So many bytes at the end of the inputs are not read by the next pass, and so not uploaded."""
         place = ("cuda", device.stream.device_id)
         binding = device.new_binding(captured)
 
@@ -199,7 +201,8 @@ class _CudaPass:
     def launch(self, chained: int) -> None:
         device = self._device
         stream = device.stream
-        device.begin(self._inputs, self._inputs_address, bool(chained))
+        inputs = self._inputs[: -self.idle_bytes] if self.idle_bytes else self._inputs
+        device.begin(inputs, self._inputs_address, bool(chained))
         if chained:  # `top_ids` comes first among the candidates
             pitch = min(TOP_CANDIDATES, device.vocab_size) * _ITEM_BYTES
             stream.copy_2d(

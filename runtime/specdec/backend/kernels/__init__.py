@@ -1,6 +1,7 @@
 """specdec's CPU kernel: the library of custom operators that is built from `kernels/` on installation.
 
 A graph also spells each of them out in stock operators, so it runs without the library, more slowly.
+The operators for CUDA are in cuda/.
 """
 
 import ctypes
@@ -23,7 +24,7 @@ SWITCH = "SPECDEC_KERNEL"
 _FILE = "libspecdec_kernel.dll" if sys.platform == "win32" else "libspecdec_kernel.so"
 _REFERENCE = "reference"
 _REINSTALL = "Install specdec again with `pip install -v`, which shows why a build fails."
-_EXACT_OPERATORS = frozenset({"Add", "Sub", "Mul", "Div", "Cast", "Concat", "Gather", "Reshape", "Split"})
+EXACT_OPERATORS = frozenset({"Add", "Sub", "Mul", "Div", "Cast", "Concat", "Gather", "Reshape", "Split"})
 """Stock operators that only move numbers, or round each one on its own as IEEE 754 prescribes."""
 
 
@@ -38,7 +39,7 @@ class Kernel:
     """The instruction set that it uses."""
 
     def register(self, session_options: Any) -> None:
-        _open(self.path).specdec_choose_variant(self.variant.encode())
+        open_library(self.path).specdec_choose_variant(self.variant.encode())
         session_options.register_custom_ops_library(str(self.path))
 
 
@@ -48,13 +49,18 @@ def uses_kernel(graph: Outline) -> bool:
 
 def is_width_invariant(graph: Outline) -> bool:
     """Whether, on the kernel, a token's scores have the same bits in a pass of any shape."""
-    return all(domain == DOMAIN or kind in _EXACT_OPERATORS for domain, kind in graph.operators)
+    return all(domain == DOMAIN or kind in EXACT_OPERATORS for domain, kind in graph.operators)
+
+
+def is_switched_off() -> bool:
+    """Whether the environment turns our operators off, those for CUDA too."""
+    return _asked_for() == "off"
 
 
 def find_kernel() -> Kernel:
     """The fastest variant for this processor, or the one that the environment asks for."""
-    asked = os.environ.get(SWITCH, "").strip().lower()
-    if asked == "off":
+    asked = _asked_for()
+    if is_switched_off():
         raise KernelUnavailable(f"{SWITCH} is off. Unset it.")
     path = library_path()
     names = variants(path)
@@ -74,14 +80,18 @@ def library_path() -> Path:
 
 def variants(path: Path) -> list[str]:
     """Those that this processor can run, the fastest first."""
-    names = map(_open(path).specdec_variant_name, itertools.count())
+    names = map(open_library(path).specdec_variant_name, itertools.count())
     return [name.decode() for name in itertools.takewhile(bool, names)]
 
 
-def _open(path: Path) -> ctypes.CDLL:
+def open_library(path: Path) -> ctypes.CDLL:
     try:
         library = ctypes.CDLL(str(path))
         library.specdec_variant_name.restype = ctypes.c_char_p
     except (OSError, AttributeError) as error:
         raise KernelUnavailable(f"its library does not load ({error}). {_REINSTALL}") from error
     return library
+
+
+def _asked_for() -> str:
+    return os.environ.get(SWITCH, "").strip().lower()

@@ -1,25 +1,26 @@
-"""The paged cache on CUDA: ONNX Runtime's PagedAttention, over tensors of [blocks, positions, heads, size].
-
-Sequences are told apart by their block tables alone, and a whole pass is padded to one of a few sizes. So a
-few dozen shapes serve every batch and every prefill, and all are captured at load.
-"""
+"""The paged cache on CUDA, as ONNX Runtime's PagedAttention reads it."""
 
 import itertools
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from specdec.backend.devices.base import ONNX_TYPES, Device, Memory, Pass, item_size
-from specdec.backend.devices.blocks import Blocks
-from specdec.backend.graph import BLOCK_TABLE, PagedShape, Types, cache_tensors
-from specdec.backend.layouts.base import Layout, PagedStorage, Rehearse, Step
+from specdec.backend.devices.base import Device, Memory, Pass
+from specdec.backend.graph import BLOCK_TABLE, PagedShape, Types
+from specdec.backend.layouts.base import Rehearse, Step
+from specdec.backend.layouts.paged_cuda import (
+    LONGEST_DRAFT,
+    NO_SEQUENCES,
+    PagedCudaLayout,
+    PagedCudaStep,
+    next_of,
+)
 from specdec.backend.padding import Padding
 from specdec.backend.settings import LoadSettings
 from specdec.bundle import BLOCK_SIZE, CacheShape, ModelEntry
-from specdec.kv_cache.batch import make_batch
 from specdec.model import SCRATCH_BLOCK, ForwardBatch, blocks_for
 
 WIDTHS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
@@ -28,15 +29,9 @@ PREFILL_WIDTHS = (64, 128, 192, 256)
 NARROW = 8
 """A pass of more tokens fills the GPU by itself, so it needs fewer shapes for short contexts."""
 TIMED_CONTEXT = 4096
-LONGEST_DRAFT = 32
-"""A sequence that brings more tokens is in a prefill."""
-STEADY_PADDINGS = (Padding(ladder=(16, 64, 256)), Padding(ladder=(64, 256)), Padding(ladder=(64,)))
-"""For repeatable bits, the cheapest first. Which sizes agree depends on the matrix kernels."""
-
-_NO_SEQUENCES = make_batch([], [], {})
 
 
-class PagedAttentionLayout(Layout):
+class PagedAttentionLayout(PagedCudaLayout):
     """A pass is shown to the operator in one of two ways. In both, padding goes to the scratch block.
 
     By token: each token is a row of its own, with its sequence's block table. The operator stores all new
@@ -58,24 +53,11 @@ class PagedAttentionLayout(Layout):
         settings: LoadSettings,
         causal: bool = True,
     ) -> None:
-        self.context_length = settings.context_of(entry)
-        self.max_batch_sequences = settings.slots
-        self.chains_passes = causal and cache.state is None
+        super().__init__(memory, cache, entry, settings, causal)
         self.drafts_by_token = causal and settings.drafts_by_token is not False
         """Whether a pass with draft tokens goes by token, as one with a token for each sequence does."""
         self._causal = causal
-        self._settings = settings
-        self._cache = cache
         self._bounds = context_bounds(self.context_length)
-        # A hybrid's pass works through every state that it is given, so a lone request has shapes of its own.
-        self._spans = sorted({range(1), range(settings.slots)}, key=len) if cache.state else [range(0)]
-        self.storage = PagedStorage(
-            BLOCK_SIZE, settings.pool_blocks(entry, BLOCK_SIZE), zeroes_discarded=True
-        )
-        self._tensors = cache_tensors(cache, paged=True)
-        shapes = [(1, BLOCK_SIZE * heads * size * item_size(cache.dtype)) for _, heads, size in self._tensors]
-        self._blocks = Blocks.allocate(memory, 1 + self.storage.num_blocks, shapes)
-        self.storage.tensors.append(self._blocks)
         self.set_padding(Padding())
 
     def set_padding(self, padding: Padding) -> None:
@@ -88,41 +70,25 @@ class PagedAttentionLayout(Layout):
         self._sequence_widths = padding.ladder or (PREFILL_WIDTHS if self.drafts_by_token else WIDTHS[1:])
         self._list_captured_widths()
 
-    def paddings_to_try(self, force: bool) -> Iterator[Padding]:
-        return iter(STEADY_PADDINGS if force else ())
-
-    def padded(self, num_tokens: int) -> int:
-        """A sequence is never padded, only a pass."""
-        return num_tokens
-
     def shape_of(self, batch: ForwardBatch) -> PagedShape:
         tokens = len(batch.tokens)
-        span = self._spans[-1 if max(batch.slots) else 0]
+        span = self._span_of(batch)
         is_decoding = max(batch.lengths) <= (LONGEST_DRAFT if self.drafts_by_token else 1)
         if is_decoding and self._token_widths and tokens <= self.max_logits:
-            return self._by_token(_next_of(self._token_widths, tokens), max(batch.positions) + 1, span)
-        width = _next_of(self._sequence_widths, tokens)
+            return self._by_token(next_of(self._token_widths, tokens), max(batch.positions) + 1, span)
+        width = next_of(self._sequence_widths, tokens)
         return self._by_sequence(width, len(batch.slots) == 1 and len(batch.logit_indices) <= 1, span)
 
     def open(
         self, shape: PagedShape, device: Device, inputs: Types, bind_states: Callable[[Any], None]
     ) -> Step:
-        def bind_cache(binding: Any) -> None:
-            kind = (*self._blocks.memory.place, ONNX_TYPES[self._cache.dtype])
-            for (names, heads, size), buffer in zip(self._tensors, self._blocks.buffers, strict=True):
-                tensor = (*kind, (1 + self.storage.num_blocks, BLOCK_SIZE, heads, size), buffer.address)
-                for past, present in names:
-                    binding.bind_input(past, *tensor)
-                    binding.bind_output(present, *tensor)
-            bind_states(binding)
-
-        buffers = device.bind(inputs, shape.num_logits, bind_cache, shape.captured)
+        buffers = self._bind(shape, device, inputs, bind_states)
         return (_TokenStep if shape.by_token else _SequenceStep)(shape, buffers)
 
     def warm_up(self, rehearse: Rehearse) -> None:
         """Time the choices that depend on the card, and run every shape that is left on padding alone."""
         # The widest pass comes first, so that all others fit in its scratch memory.
-        rehearse(self._by_sequence(self.max_batch_tokens, False, self._spans[-1]), _NO_SEQUENCES)
+        rehearse(self._by_sequence(self.max_batch_tokens, False, self._spans[-1]), NO_SEQUENCES)
         if self._token_widths and self._settings.drafts_by_token is None:
             self._choose_shapes(rehearse)
         by_sequence = itertools.product(self._sequence_widths, (False, True), self._spans)
@@ -132,7 +98,7 @@ class PagedAttentionLayout(Layout):
             *itertools.starmap(self._by_token, by_token),
         ]
         for shape in dict.fromkeys(shapes):
-            rehearse(shape, _NO_SEQUENCES)
+            rehearse(shape, NO_SEQUENCES)
 
     def _choose_shapes(self, rehearse: Rehearse) -> None:
         def seconds(shape: PagedShape, batch: ForwardBatch) -> float:
@@ -152,9 +118,7 @@ class PagedAttentionLayout(Layout):
         self.drafts_by_token = by_token < seconds(self._by_sequence(NARROW, False, span), draft)
         self.set_padding(self.padding)
         # Some quantised kernels take longer for one token than for two.
-        one, two = (
-            seconds(self._by_token(width, 1, span), _NO_SEQUENCES) for width in self._token_widths[:2]
-        )
+        one, two = (seconds(self._by_token(width, 1, span), NO_SEQUENCES) for width in self._token_widths[:2])
         if two < 0.97 * one:
             del self._token_widths[0]
             self._list_captured_widths()
@@ -185,27 +149,13 @@ class PagedAttentionLayout(Layout):
         )
 
 
-class _PagedStep(Step):
+class _PagedStep(PagedCudaStep):
     def __init__(self, shape: PagedShape, buffers: Pass) -> None:
         super().__init__(shape, buffers)
         buffers.arrays["attention_bounds"][:] = shape.attention_bounds
-        self._tokens = self.view("input_ids")
-        self._positions = self.view("position_ids")
         self._past_lengths = self.view("past_lengths")
-        self._logit_indices = self.view("logit_index")
-        self._inverse_temperatures = buffers.arrays["inverse_temperature"][:, 0]
         self._table = buffers.arrays[BLOCK_TABLE]
         self._table_width = shape.table_width
-
-    def _write_tokens(self, batch: ForwardBatch) -> None:
-        count = len(batch.tokens)
-        self.offsets = batch.offsets
-        self._tokens[:count] = batch.tokens
-        self._positions[:count] = batch.positions
-        self._logit_indices[: len(batch.logit_indices)] = batch.logit_indices
-        self._inverse_temperatures[: len(batch.logit_indices)] = batch.inverse_temperatures
-        if count < len(self._tokens):
-            self.buffers.arrays["position_ids"][0, count:] = 0
 
     def _write_table(self, rows: slice, blocks: Sequence[int]) -> None:
         """What lies in a row after its sequence's blocks is never read."""
@@ -246,7 +196,3 @@ def context_bounds(context: int) -> list[int]:
     while bounds[-1] < context:
         bounds.append(4 * bounds[-1])
     return [*bounds[:-1], context]
-
-
-def _next_of(widths: Sequence[int], tokens: int) -> int:
-    return widths[bisect_left(widths, tokens)]

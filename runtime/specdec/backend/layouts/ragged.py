@@ -45,7 +45,7 @@ class RaggedLayout(Layout):
         self.max_batch_tokens = len(self._padded_tokens) - 1
         self.max_logits = min(len(self._padded_logits) - 1, self.max_batch_tokens)
         self.max_batch_sequences = 1 if padding.fixed or padding.alone else self._max_sequences
-        # Only our CPU kernel scores an alternative, and with the bits of a plain step.
+        # Of these graphs only our CPU kernel's scores an alternative, and with the bits of a plain step.
         self.takes_alternatives = self._width_invariant and self.provider.on_host and padding == Padding()
 
     def paddings_to_try(self, force: bool) -> Iterator[Padding]:

@@ -23,18 +23,28 @@ logger = logging.getLogger(__name__)
 PROVIDERS: dict[str, Provider] = {provider.name: provider for provider in (CPU, CUDA, TENSORRT, WEBGPU)}
 
 
-def choose_provider(name: str, available: Iterable[str] = tuple(PROVIDERS), engine: bool = True) -> Provider:
+def choose_provider(
+    name: str, available: Iterable[str] = tuple(PROVIDERS), engine: bool = True, own_kernels: bool = False
+) -> Provider:
     """The provider of that name, if it can load. "auto" takes the best that has a graph in `available`.
 
     Without `engine`, TensorRT's graph is one that ONNX Runtime has to run, so it needs code for the card.
+    With `own_kernels`, CUDA's graph needs no such code.
     """
     if name == "auto":
-        return _best(set(available), engine)
+        return _best(set(available), engine, own_kernels)
     if not isinstance(name, str) or name not in PROVIDERS:
         raise ProviderError(f"There is no provider {name!r}. Choose auto, {', '.join(PROVIDERS)}.")
-    if reason := PROVIDERS[name].why_unavailable():
+    if reason := why_unavailable(PROVIDERS[name], own_kernels):
         raise ProviderError(f"The {name} provider cannot load: {reason}")
     return PROVIDERS[name]
+
+
+def why_unavailable(provider: Provider, own_kernels: bool) -> str | None:
+    reason = provider.why_unavailable()
+    if reason and own_kernels and provider.name == CUDA.name:
+        return nvidia.why_cuda_is_unavailable(ort_kernels=False)
+    return reason
 
 
 def pick_variant(entry: ModelEntry, provider: Provider) -> Variant:
@@ -49,12 +59,12 @@ def pick_variant(entry: ModelEntry, provider: Provider) -> Variant:
     )
 
 
-def _best(available: set[str], engine: bool) -> Provider:
+def _best(available: set[str], engine: bool, own_kernels: bool) -> Provider:
     # CUDA comes first, since it batches and builds no engines. WebGPU may be software, slower than the CPU.
     candidates = [CUDA, TENSORRT] if "cpu" in available else [CUDA, TENSORRT, WEBGPU]
     reasons = []
     for provider in (candidate for candidate in candidates if candidate.name in available):
-        reason = provider.why_unavailable()
+        reason = why_unavailable(provider, own_kernels)
         if provider is TENSORRT and not engine:
             reason = reason or nvidia.why_cuda_is_unavailable()
         if reason is None:

@@ -83,7 +83,7 @@ def gpus() -> tuple[Gpu, ...]:
 def unfit(gpu: Gpu, dtype: str = "float16", *, ort_kernels: bool = True) -> str | None:
     """Why this card cannot run a graph with activations of that type: the cause, and then the cure.
 
-    `ort_kernels` is False for a TensorRT engine, which brings its own kernels.
+    `ort_kernels` is False for a TensorRT engine, or a graph of our operators alone, which bring their own.
     """
     card = f"the {gpu.name} has compute capability {gpu.capability}"
     cure = "Choose another GPU with device_id, or take the cpu provider."
@@ -114,9 +114,9 @@ def tensorrt_version() -> int | None:
     return int(library.getInferLibVersion()) if library else None
 
 
-def why_cuda_is_unavailable() -> str | None:
+def why_cuda_is_unavailable(*, ort_kernels: bool = True) -> str | None:
     faults = _wheel_faults("gpu") or _driver_faults() + _cuda_faults(CUDA_LIBRARIES, "gpu")
-    return _explain(faults) or _no_card_fits(ort_kernels=True)
+    return _explain(faults) or _no_card_fits(ort_kernels=ort_kernels)
 
 
 def why_tensorrt_is_unavailable() -> str | None:
