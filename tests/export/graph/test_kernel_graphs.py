@@ -1,4 +1,4 @@
-"""The graph for our CUDA operators: which nodes it has, and that it costs no weights."""
+"""The graph for our CUDA operators: which nodes it has, what it computes, and that it adds no weights."""
 
 import dataclasses
 from collections import Counter
@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+from backend.support import exporting
 from gpu_check.blueprints import blueprint, families
 from specdec.backend.kernels import DOMAIN
 from specdec.bundle import KERNEL_GRAPH, KERNEL_HEAD_GRAPH, PAGED_GRAPH
@@ -18,6 +19,7 @@ from specdec_export.graph.weights import blocks, calibrated
 from specdec_export.plan.builds import Build
 from specdec_export.quantize.quantizer import Quantizer
 from specdec_export.trace.parts import Attention, FeedForward, linears_of
+from twins import assert_twins
 
 FP16 = Build("cuda", "fp16")
 LLAMA = {"Embedding": 2, "Linear": 8, "Attention": 2, "Norm": 1, "Logits": 1, "ReduceLogits": 1}
@@ -189,3 +191,44 @@ def test_other_providers_keep_matmul_and_get_no_such_graph(tmp_path, provider):
     write(tmp_path / "graphs", blueprint("qwen2"), Build(provider, "fp16"))
     assert {path.name for path in (tmp_path / "graphs").iterdir()} == {GRAPH_FILE, WEIGHTS_FILE}
     assert "Gemm" not in count_nodes(tmp_path / "graphs" / GRAPH_FILE)[1]
+
+
+def assert_right(folder, model, precision="fp32"):
+    """With activations in fp32, which only tests can have on CUDA, the tolerance can be tight."""
+    with exporting("cuda", quantized_activations=("float32",)):
+        cache = write(folder, model, Build("cuda", precision))
+    assert_twins(folder / GRAPH_FILE, folder / KERNEL_GRAPH, cache, id_limit=1000)
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen2", "qwen3", "smollm3", "granite", "olmo2", "gpt2", "gpt_neox", "glm4"]
+)
+def test_the_logits_are_those_of_the_fused_graph(tmp_path, family):
+    assert_right(tmp_path / "graphs", blueprint(family))
+
+
+@pytest.mark.parametrize(("family", "precision"), [("llama", "int4"), ("gpt2", "int8")])
+def test_quantised_weights_and_a_tied_head_with_outliers(tmp_path, monkeypatch, family, precision):
+    """GPT-2's head is padded too."""
+    monkeypatch.setattr(calibrated, "_MIN_WEIGHTS", 0)
+    assert_right(tmp_path / "graphs", blueprint(family), precision)
+    (head,) = (node for node in read(tmp_path / "graphs" / KERNEL_GRAPH).node if node.op_type == "Logits")
+    assert LinearInputs(*head.input).outliers
+    assert set(count_nodes(tmp_path / "graphs" / KERNEL_GRAPH)[1]) <= {"Reshape", "Add"}
+
+
+def test_our_products_beside_onnx_runtimes(tmp_path):
+    assert_right(tmp_path / "graphs", changed(blueprint("llama"), FeedForward, narrow_mlp))
+
+
+def test_a_layer_that_reads_the_keys_and_values_of_another(tmp_path):
+    def change(part):
+        """As in Gemma 4, which normalises its values too."""
+        size, qkv = part.sizes[0], part.qkv
+        if part.layer == 0:
+            return dataclasses.replace(part, value_norm=dataclasses.replace(part.key_norm, name="values"))
+        query = dataclasses.replace(qkv, shape=(size, qkv.shape[1]), weight=lambda: qkv.weight()[:size])
+        return dataclasses.replace(part, qkv=query, key_norm=None, shares=0)
+
+    assert_right(tmp_path / "graphs", changed(blueprint("qwen3"), Attention, change))
+    assert set(count_nodes(tmp_path / "graphs" / KERNEL_GRAPH)[1]) <= WITHOUT_SUMS
