@@ -184,7 +184,7 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
             prefetch(a.values + entry, 2 * HEAD);
         }
         wait_for_last_kernel();
-        share_out<THREADS, QUERIES, PIECES>([&](int query, int piece, int, int) {
+        Share<THREADS, QUERIES, PIECES>::for_each([&](int query, int piece, int, int) {
             const u16 *from = a.attended + index_of(smaller(query, queries - 1)) * HEAD + 8 * piece;
             copy_16(&shared.queries[query][piece], from);
         });
@@ -199,7 +199,7 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
         };
         if (first < stop && first + STEP <= run_.fork) {
             const u64 entry = entry_of(chain_cell(first));
-            share_out<THREADS, STEP, PIECES>(
+            Share<THREADS, STEP, PIECES>::for_each(
                 [&](int key, int piece, int, int) { copy(key, piece, entry + key * a.kv_heads * HEAD); });
         } else if (first < stop) {
             ROLLED for (int i = thread_index(); i < STEP * PIECES; i += THREADS) {

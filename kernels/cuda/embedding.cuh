@@ -3,8 +3,8 @@
 
 #include <weights.cuh>
 
-// A thread takes eight numbers. The grid is [parts of a row, tokens].
-template <typename Number, int BITS> struct Embedding {
+// A thread takes eight numbers. BLOCK of them share a scale, if BITS is under 16. The grid is [parts of a row, tokens].
+template <typename Number, int BITS, int BLOCK> struct Embedding {
     static constexpr int THREADS = 128, RESIDENT_BLOCKS = 1;
 
     struct Arguments {
@@ -13,7 +13,6 @@ template <typename Number, int BITS> struct Embedding {
         const u16 *scales;
         Piece *y;
         int rows, size;
-        int block_shift;  // the base-2 logarithm of the numbers that share a scale
     };
 
     static DEVICE void run(const Arguments &a) {
@@ -26,7 +25,7 @@ template <typename Number, int BITS> struct Embedding {
         if constexpr (BITS == 16) {
             y = ((const Piece *)a.values)[source];
         } else {
-            const u32 scale = a.scales[8 * source >> a.block_shift];
+            const u32 scale = a.scales[source / (BLOCK / 8)];
             y = expand_weights<Number, BITS>(a.values + source * (BITS / 4), scale << 16 | scale);
         }
     }

@@ -23,8 +23,8 @@ struct Tile {
     static constexpr bool SPLIT = SPLIT_;
 };
 
-// The grid is [tiles of tokens, tiles of rows].
-template <typename Number, int BITS, bool SCALES_INPUT, typename T> struct Linear {
+// BLOCK inputs share a scale, if BITS is under 16. The grid is [tiles of tokens, tiles of rows].
+template <typename Number, int BITS, int BLOCK, bool SCALES_INPUT, typename T> struct Linear {
     using Arguments = LinearArguments;
     static constexpr int SLICE_WARPS = T::SPLIT ? SLICES : 1;
     static constexpr int WARPS = T::ROW_WARPS * T::TOKEN_WARPS * SLICE_WARPS, THREADS = WARPS * WARP;
@@ -32,7 +32,8 @@ template <typename Number, int BITS, bool SCALES_INPUT, typename T> struct Linea
     static constexpr int RESIDENT_BLOCKS = T::SPLIT && T::ROW_TILES * T::TOKEN_TILES <= 4 && WARPS <= 8 ? 2 : 1;
     static constexpr int ROWS = 16 * T::ROW_TILES * T::ROW_WARPS, TOKENS = 8 * T::TOKEN_TILES * T::TOKEN_WARPS;
     static constexpr int UNITS = SLICE_WARPS * T::DEPTH;  // of one step
-    static constexpr int UNIT_BYTES = UNIT * BITS / 8;
+    static constexpr int STRIDE = T::SPLIT ? 1 : SLICES;  // from one unit of a step to its next
+    static constexpr int UNIT_BYTES = UNIT * BITS / 8, UNIT_PIECES = UNIT_BYTES / 16;
     static_assert(T::SPLIT || !SCALES_INPUT, "the squares are summed in the order of the inputs");
 
     // Rows are padded, so that the lanes of one load meet different banks of shared memory.
@@ -52,6 +53,12 @@ template <typename Number, int BITS, bool SCALES_INPUT, typename T> struct Linea
         float token_scales[TOKENS];
     };
 
+    struct Cursor {
+        int step = 0, stage = 0;
+        int unit = 0;   // the step's first
+        int slice = 0;  // unless the tile is split
+    };
+
     using Sums = float[T::ROW_TILES][T::TOKEN_TILES][4];
     using Squares = float[divide_up(TOKENS, WARPS)];
     using Factors = Piece[T::DEPTH];
@@ -59,110 +66,126 @@ template <typename Number, int BITS, bool SCALES_INPUT, typename T> struct Linea
     const Arguments &a;
     Stage *const stages = (Stage *)shared_memory();
     const int lane = thread_index() % WARP, warp = thread_index() / WARP;
-    const int own_slice = warp % SLICE_WARPS;
-    const int own_row = warp / SLICE_WARPS % T::ROW_WARPS * 16 * T::ROW_TILES + lane / 4;
-    const int own_tokens = warp / SLICE_WARPS / T::ROW_WARPS * 8 * T::TOKEN_TILES;
+    const int own_slice = T::SPLIT ? kept(warp % SLICES) : 0;
+    const int own_rows = kept(warp / SLICE_WARPS % T::ROW_WARPS * 16 * T::ROW_TILES);
+    const int own_tokens = kept(warp / SLICE_WARPS / T::ROW_WARPS * 8 * T::TOKEN_TILES);
     const int first_token = block_x() * TOKENS, tokens = smaller(TOKENS, a.tokens - first_token);
     const int outputs = a.gated ? ROWS / 2 : ROWS, first_output = block_y() * outputs;
     const int units = a.input_size / UNIT;
     const int rounds = divide_up(units, SLICES * T::DEPTH);  // steps that one slice takes
     const int steps = T::SPLIT ? rounds : SLICES * rounds;
 
+    // Where this thread's copies come from in the first step.
+    const Share<THREADS, ROWS, UNITS * UNIT_PIECES> weight_sources{[this](int row, int piece) {
+        return (weight_row(row) * units + piece / UNIT_PIECES * STRIDE) * UNIT_PIECES + piece % UNIT_PIECES;
+    }};
+    const Share<THREADS, BITS < 16 ? ROWS : 1, UNITS> scale_sources{[this](int row, int) { return first_scale(row); }};
+    const Share<THREADS, TOKENS, UNITS * 8> x_sources{[this](int token, int piece) {
+        return ((first_token + token) * units + piece / 8 * STRIDE) * 8 + piece % 8;
+    }};
+
     static DEVICE void run(const Arguments &arguments) { Linear{arguments}.compute(); }
 
     DEVICE void compute() const {
         // Weights do not depend on the kernel before, so they are asked for while it still runs.
-        UNROLL for (int step = 0; step < T::STAGES - 1; step++) copy_weights(step, stages[step]);
+        Cursor ahead;
+        ROLLED for (; ahead.step < T::STAGES - 1; advance(ahead)) copy_weights(ahead);
         prefetch_weights();
         Factors factors;
         if constexpr (SCALES_INPUT) load_factors(0, factors);
         wait_for_last_kernel();
-        UNROLL for (int step = 0; step < T::STAGES - 1; step++) {
-            copy_x(step, stages[step]);
+        ROLLED for (Cursor first; first.step < T::STAGES - 1; advance(first)) {
+            copy_x(first);
             commit_copies();
         }
 
         Sums sums = {}, slice_sums = {};
         Squares squares = {};
-        int current = 0, vacant = T::STAGES - 1;
-        for (int step = 0; step < steps; step++) {
-            if (step == larger(0, steps - 1 - a.lead_steps)) let_next_kernel_start();
+        ROLLED for (Cursor now; now.step < steps; advance(ahead)) {
+            if (now.step == larger(0, steps - 1 - a.lead_steps)) let_next_kernel_start();
             wait_for_copies<T::STAGES - 2>();
             if constexpr (SCALES_INPUT) {
-                scale_x(step, stages[current], factors, squares);
-                load_factors(step + 1, factors);
+                scale_x(now, factors, squares);
+                load_factors(now.step + 1, factors);
             }
             barrier();
-            copy_weights(step + T::STAGES - 1, stages[vacant]);
-            copy_x(step + T::STAGES - 1, stages[vacant]);
+            if (ahead.step < steps) {
+                copy_weights(ahead);
+                copy_x(ahead);
+            }
             commit_copies();
             UNROLL for (int depth = 0; depth < T::DEPTH; depth++) {
-                const int place = depth * SLICE_WARPS + own_slice, unit = unit_of(step, place);
-                if (unit < units) multiply(stages[current], place, unit, slice_sums);
+                multiply(now, depth * SLICE_WARPS + own_slice, slice_sums);
             }
-            if (!T::SPLIT && (step + 1) % rounds == 0) end_slice(slice_sums, sums);
-            vacant = current;
-            current = current + 1 == T::STAGES ? 0 : current + 1;
+            const int slice = now.slice;
+            advance(now);
+            if (now.slice != slice) end_slice(slice_sums, sums);
         }
 
+        wait_for_copies<0>();
         barrier();
-        Results &results = *(Results *)shared_memory();
+        Results &results = *(Results *)stages;
         share_sums(T::SPLIT ? slice_sums : sums, squares, results);
         barrier();
         write_outputs(results);
     }
 
-    // The unit at one place of a step's stage. It is `units` or more if that place stays empty.
-    DEVICE int unit_of(int step, int place) const {
-        if constexpr (T::SPLIT) return step * UNITS + place;
-        else return step < steps ? step / rounds + SLICES * (step % rounds * T::DEPTH + place) : units;
+    DEVICE void advance(Cursor &cursor) const {
+        cursor.step++;
+        cursor.stage = cursor.stage + 1 == T::STAGES ? 0 : cursor.stage + 1;
+        cursor.unit += SLICES * T::DEPTH;
+        if (!T::SPLIT && cursor.unit >= rounds * SLICES * T::DEPTH) {
+            cursor.slice++;
+            cursor.unit = cursor.slice < SLICES ? cursor.slice : units;
+        }
     }
 
+    // The last step of a slice may lack units. Their places are filled with zeros.
+    DEVICE bool has_unit(const Cursor &cursor, int place) const { return place * STRIDE < units - cursor.unit; }
+
     // The row of the weights for a row of the tile. A gated tile has its gates first, and then what they gate.
-    DEVICE int weight_row(int row) const {
+    DEVICE u32 weight_row(int row) const {
         const bool is_gated = row >= outputs;
         const int output = smaller(first_output + row - (is_gated ? outputs : 0), a.output_size - 1);
         return is_gated ? a.output_size + output : output;
     }
 
-    DEVICE const u8 *weights_of(int row) const { return a.values + (u64)weight_row(row) * units * UNIT_BYTES; }
-
-    DEVICE u32 scale_index(int row, int input) const {
-        return (u32)weight_row(row) * (a.input_size >> a.block_shift) + (input >> a.block_shift);
+    // A unit has one scale or two, which then lie in one word. This is the index of its first.
+    DEVICE u32 scale_index(u32 first_of_row, u32 unit) const {
+        return first_of_row + (BLOCK < UNIT ? 2 * unit : unit / larger(1, BLOCK / UNIT));
     }
+    DEVICE u32 first_scale(int row) const { return weight_row(row) * scale_index(0, units); }
 
-    DEVICE void copy_weights(int step, Stage &stage) const {
-        constexpr int PIECES = UNIT_BYTES / 16;
-        share_out<THREADS, ROWS, UNITS * PIECES>([&](int row, int piece, int, int) {
-            const int unit = unit_of(step, piece / PIECES);
-            if (unit >= units) return;
-            const u8 *from = weights_of(row) + unit * UNIT_BYTES + piece % PIECES * 16;
-            if (T::SPLIT && blocks_in_x() == 1) copy_16_once(&stage.weights[row][16 * piece], from);
-            else copy_16(&stage.weights[row][16 * piece], from);
+    DEVICE void copy_weights(const Cursor &cursor) const {
+        Stage &stage = stages[cursor.stage];
+        const Piece *values = a.values + cursor.unit * UNIT_PIECES;
+        weight_sources.for_each([&](int row, int piece, int turn, int part) {
+            const Piece *from = values + weight_sources.numbers[turn][part];
+            const bool is_real = has_unit(cursor, piece / UNIT_PIECES);
+            if (T::SPLIT) copy_16_once(&stage.weights[row][16 * piece], from, is_real);
+            else copy_16(&stage.weights[row][16 * piece], from, is_real);
         });
-        // A unit has one scale or two, which then lie in one word.
         if constexpr (BITS < 16) {
-            share_out<THREADS, ROWS, UNITS>([&](int row, int place, int, int) {
-                const int unit = unit_of(step, place);
-                if (unit < units) copy_4(&stage.scales[row][place], a.scales + scale_index(row, unit * UNIT) / 2);
+            scale_sources.for_each([&](int row, int place, int turn, int part) {
+                const u32 index = scale_index(scale_sources.numbers[turn][part], cursor.unit + place * STRIDE);
+                copy_4(&stage.scales[row][place], a.scales + index / 2, has_unit(cursor, place));
             });
         }
     }
 
     // The stages hold too little to keep the memory busy between two kernels. The L2 cache holds more.
     DEVICE void prefetch_weights() const {
-        const int staged = (T::STAGES - 1) * ROW_BYTES;
-        const int bytes = smaller(a.prefetch_bytes, units * UNIT_BYTES - staged);
-        if (bytes > 0 && thread_index() < ROWS) prefetch(weights_of(thread_index()) + staged, bytes);
+        const int staged = (T::STAGES - 1) * UNITS * UNIT_PIECES, pieces = units * UNIT_PIECES;
+        const int bytes = smaller(a.prefetch_bytes, 16 * (pieces - staged));
+        if (bytes > 0 && thread_index() < ROWS) prefetch(a.values + weight_row(thread_index()) * pieces + staged, bytes);
         if (SCALES_INPUT && block_y() == 0 && thread_index() == 0) prefetch(a.scaling.factors, 2 * a.input_size);
     }
 
-    // A token that the pass lacks is not copied. Its sums hold anything, and are never written.
-    DEVICE void copy_x(int step, Stage &stage) const {
-        share_out<THREADS, TOKENS, UNITS * 8>([&](int token, int piece, int, int) {
-            const int unit = unit_of(step, piece / 8);
-            const u16 *from = a.x + (u64)(first_token + token) * a.input_size + unit * UNIT + piece % 8 * 8;
-            if (unit < units && token < tokens) copy_16(&stage.x[token][piece], from);
+    DEVICE void copy_x(const Cursor &cursor) const {
+        const Piece *x = a.x + cursor.unit * 8;
+        x_sources.for_each([&](int token, int piece, int turn, int part) {
+            const bool is_real = has_unit(cursor, piece / 8) && token < tokens;
+            copy_16(&stages[cursor.stage].x[token][piece], x + x_sources.numbers[turn][part], is_real);
         });
     }
 
@@ -172,46 +195,59 @@ template <typename Number, int BITS, bool SCALES_INPUT, typename T> struct Linea
         }
     }
 
-    // Each thread scales the pieces that it has copied itself, so no barrier is needed first.
-    DEVICE void scale_x(int step, Stage &stage, const Factors &factors, Squares &squares) const {
-        share_out<THREADS, TOKENS, UNITS * 8>([&](int token, int piece, int turn, int depth) {
-            Piece &x = stage.x[token][piece];
-            if (unit_of(step, piece / 8) < units && token < tokens)
-                x = scale_piece<Number>(a.scaling, x, factors[depth], squares[turn]);
+    // Each thread scales the pieces that it has copied itself, so no barrier is needed first. Zeros stay zeros.
+    DEVICE void scale_x(const Cursor &cursor, const Factors &factors, Squares &squares) const {
+        x_sources.for_each([&](int token, int piece, int turn, int depth) {
+            Piece &x = stages[cursor.stage].x[token][piece];
+            if (token < tokens) x = scale_piece<Number>(a.scaling, x, factors[depth], squares[turn]);
         });
     }
 
-    // Lane 4 g + t takes inputs 16 t to 16 t + 15 of a unit, in two halves. `mma` expects others there, but a
-    // product is the same as long as weights and x agree, and these lie together in memory.
-    DEVICE Piece load_weights(const Stage &stage, int row, int place, int unit, int half) const {
-        const u8 *own = &stage.weights[row][place * UNIT_BYTES + lane % 4 * (UNIT_BYTES / 4)];
+    // A unit is multiplied in two halves, each with two `mma`s. Floats are loaded in the order that those expect.
+    // Of quantised weights, lane 4 g + t takes inputs 16 t to 16 t + 15, which lie together and share a scale.
+    // The product is the same, since x is loaded to match.
+
+    DEVICE Piece load_x(const Stage &stage, int token, int place, int half) const {
+        if constexpr (BITS < 16) return stage.x[token + lane / 4][8 * place + lane % 4 * 2 + half];
+        Piece x;
+        load_matrices(x.words, &stage.x[token + lane % 8][8 * place + 4 * half + lane / 8]);
+        return x;
+    }
+
+    DEVICE void load_weights(const Cursor &cursor, int row, int place, int half, u32 (&weights)[2][4]) const {
+        const Stage &stage = stages[cursor.stage];
         if constexpr (BITS == 16) {
-            return ((const Piece *)own)[half];
+            UNROLL for (int k = 0; k < 2; k++) {
+                const int piece = 8 * place + 4 * half + 2 * k + lane / 16;
+                load_matrices(weights[k], &stage.weights[row + lane % 16][16 * piece]);
+            }
         } else {
             struct alignas(2 * BITS) Codes {
                 u32 words[BITS / 2];
             };
-            const Codes codes = *(const Codes *)own;
-            const bool is_second = scale_index(row, unit * UNIT + lane % 4 * 16) % 2;
-            const u32 scales = pick_bytes(stage.scales[row][place], 0, is_second ? 0x3232 : 0x1010);
-            return expand_weights<Number, BITS>(codes.words + half * BITS / 4, scales);
+            UNROLL for (int lower = 0; lower < 2; lower++) {
+                const int own = row + 8 * lower + lane / 4;
+                const Codes codes = ((const Codes *)stage.weights[own])[4 * place + lane % 4];
+                const u32 is_second = BLOCK < UNIT ? lane % 4 / 2 : scale_index(first_scale(own), cursor.unit + place * STRIDE) % 2;
+                const u32 scales = pick_bytes(stage.scales[own][place], 0, 0x1010 + 0x2222 * is_second);
+                const Piece piece = expand_weights<Number, BITS>(codes.words + half * BITS / 4, scales);
+                UNROLL for (int i = 0; i < 4; i++) weights[i / 2][i % 2 * 2 + lower] = piece.words[i];
+            }
         }
     }
 
-    DEVICE void multiply(const Stage &stage, int place, int unit, Sums &sums) const {
+    DEVICE void multiply(const Cursor &cursor, int place, Sums &sums) const {
         UNROLL for (int half = 0; half < 2; half++) {
             Piece x[T::TOKEN_TILES];
             UNROLL for (int j = 0; j < T::TOKEN_TILES; j++) {
-                x[j] = stage.x[own_tokens + 8 * j + lane / 4][8 * place + lane % 4 * 2 + half];
+                x[j] = load_x(stages[cursor.stage], own_tokens + 8 * j, place, half);
             }
             UNROLL for (int i = 0; i < T::ROW_TILES; i++) {
-                const Piece upper = load_weights(stage, own_row + 16 * i, place, unit, half);
-                const Piece lower = load_weights(stage, own_row + 16 * i + 8, place, unit, half);
-                UNROLL for (int k = 0; k < 4; k += 2) {
-                    const u32 weights[4] = {upper.words[k], lower.words[k], upper.words[k + 1],
-                                            lower.words[k + 1]};
+                u32 weights[2][4];
+                load_weights(cursor, own_rows + 16 * i, place, half, weights);
+                UNROLL for (int k = 0; k < 2; k++) {
                     UNROLL for (int j = 0; j < T::TOKEN_TILES; j++) {
-                        Number::mma(sums[i][j], weights, x[j].words[k], x[j].words[k + 1]);
+                        Number::mma(sums[i][j], weights[k], x[j].words[2 * k], x[j].words[2 * k + 1]);
                     }
                 }
             }
@@ -236,7 +272,7 @@ template <typename Number, int BITS, bool SCALES_INPUT, typename T> struct Linea
     DEVICE void share_sums(const Sums &sums, const Squares &squares, Results &results) const {
         for_each_sum([&](int i, int j, int k) {
             const int token = own_tokens + 8 * j + lane % 4 * 2 + k % 2;
-            results.sums[own_slice][token][own_row + 16 * i + k / 2 * 8] = sums[i][j][k];
+            results.sums[own_slice][token][own_rows + 16 * i + k / 2 * 8 + lane / 4] = sums[i][j][k];
         });
         if constexpr (SCALES_INPUT) {
             UNROLL for (int turn = 0; turn < divide_up(TOKENS, WARPS); turn++) {

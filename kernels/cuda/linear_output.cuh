@@ -6,8 +6,7 @@
 enum Activation { NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU };
 
 struct LinearArguments {
-    const u16 *x;
-    const u8 *values;
+    const Piece *x, *values;
     const u32 *scales;  // in pairs
     const u16 *bias;
     const u16 *residual;
@@ -18,7 +17,6 @@ struct LinearArguments {
     const u16 *outlier_weights;
     InputScaling scaling;
     int tokens, input_size, output_size, outlier_count;
-    int block_shift;  // the base-2 logarithm of the inputs that share a scale
     int gated;        // if so, row n of the weights is the gate of row output_size + n
     int activation;
     int is_float32;  // the type of y, if not that of x

@@ -35,17 +35,29 @@ DEVICE float sum_over_warp(float value) {
 }
 
 // Shares a table of ROWS by COLUMNS out among a block's threads, with neighbouring lanes along a row.
-// Calls `visit(row, column, turn, part)` for this thread's cells. It is the thread's row number `turn`, and its
-// cell number `part` of that row. Both are known at compile time, so they can index registers.
-template <int THREADS, int ROWS, int COLUMNS, typename Visit> DEVICE void share_out(Visit visit) {
-    constexpr int LANES = COLUMNS > 16 ? 32 : COLUMNS > 8 ? 16 : COLUMNS > 4 ? 8 : COLUMNS > 2 ? 4 : COLUMNS;
-    constexpr int ROWS_AT_ONCE = THREADS / LANES;
-    UNROLL for (int turn = 0; turn < divide_up(ROWS, ROWS_AT_ONCE); turn++) {
-        UNROLL for (int part = 0; part < divide_up(COLUMNS, LANES); part++) {
-            const int row = turn * ROWS_AT_ONCE + thread_index() / LANES;
-            const int column = part * LANES + thread_index() % LANES;
-            if ((ROWS % ROWS_AT_ONCE == 0 || row < ROWS) && (COLUMNS % LANES == 0 || column < COLUMNS))
-                visit(row, column, turn, part);
+template <int THREADS, int ROWS, int COLUMNS> struct Share {
+    static constexpr int LANES = COLUMNS > 16 ? 32 : COLUMNS > 8 ? 16 : COLUMNS > 4 ? 8 : COLUMNS > 2 ? 4 : COLUMNS;
+    static constexpr int ROWS_AT_ONCE = THREADS / LANES;
+    static constexpr int TURNS = divide_up(ROWS, ROWS_AT_ONCE), PARTS = divide_up(COLUMNS, LANES);
+
+    // Calls `visit(row, column, turn, part)` for this thread's cells: it is the thread's row number `turn`, and its
+    // cell number `part` of that row. Those two are known at compile time, so they can index registers.
+    template <bool ALSO_OUTSIDE = false, typename Visit> static DEVICE void for_each(Visit visit) {
+        UNROLL for (int turn = 0; turn < TURNS; turn++) {
+            UNROLL for (int part = 0; part < PARTS; part++) {
+                const int row = turn * ROWS_AT_ONCE + thread_index() / LANES;
+                const int column = part * LANES + thread_index() % LANES;
+                const bool is_inside =
+                    (ROWS % ROWS_AT_ONCE == 0 || row < ROWS) && (COLUMNS % LANES == 0 || column < COLUMNS);
+                if (ALSO_OUTSIDE || is_inside) visit(row, column, turn, part);
+            }
         }
     }
-}
+
+    // Keeps `number_of(row, column)` for each of this thread's cells.
+    template <typename Compute> DEVICE explicit Share(Compute number_of) {
+        for_each<true>([&](int row, int column, int turn, int part) { numbers[turn][part] = kept(number_of(row, column)); });
+    }
+
+    u32 numbers[TURNS][PARTS];
+};

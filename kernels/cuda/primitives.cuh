@@ -20,14 +20,23 @@ typedef unsigned long long u64;
 
 // Threads. A block has one dimension, and a grid has two.
 
-DEVICE int thread_index() { return threadIdx.x; }
+DEVICE int thread_index() {
+    const int index = threadIdx.x;
+    __builtin_assume(index >= 0 && index < 1024);
+    return index;
+}
 DEVICE int block_x() { return blockIdx.x; }
 DEVICE int block_y() { return blockIdx.y; }
 DEVICE int blocks_in_x() { return gridDim.x; }
 
+// The same value, from a shuffle that the compiler cannot see through. So it keeps the value in a register, where
+// it would compute it anew in every turn of a loop. All 32 lanes call it.
+DEVICE u32 kept(u32 value) { return __shfl_sync(0xffffffff, value, threadIdx.x % 32); }
+
+// All 32 lanes call it.
 DEVICE u8 *shared_memory() {
     extern __shared__ __align__(128) u8 memory[];
-    return memory;
+    return (u8 *)__cvta_shared_to_generic(kept((u32)__cvta_generic_to_shared(memory)));
 }
 
 DEVICE void barrier() { __syncthreads(); }
@@ -73,25 +82,25 @@ DEVICE void prefetch(const void *address, u32 bytes) {
 
 DEVICE u32 shared_address(const void *pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-DEVICE void copy_4(void *to, const void *from) {
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
-                 : "memory");
+#define COPY(instruction, operands, policy)                                                                    \
+    asm volatile("{ .reg .pred zeros; setp.eq.u32 zeros, %2, 0; " instruction " [%0], [%1], " operands "; }" \
+                 :                                                                                       \
+                 : "r"(shared_address(to)), "l"(from), "r"((u32)real), "l"(policy)                  \
+                 : "memory")
+
+DEVICE void copy_4(void *to, const void *from, bool real = true) {
+    COPY("cp.async.ca.shared.global.L2::128B", "4, zeros", 0ull);
 }
 
 DEVICE void copy_16(void *to, const void *from, bool real = true) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(real ? 16 : 0)
-                 : "memory");
+    COPY("cp.async.cg.shared.global.L2::128B", "16, zeros", 0ull);
 }
 
 // For what is read only once, and so should be the first to leave the L2 cache.
-DEVICE void copy_16_once(void *to, const void *from) {
+DEVICE void copy_16_once(void *to, const void *from, bool real = true) {
     u64 policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                     shared_address(to)),
-                 "l"(from), "l"(policy)
-                 : "memory");
+    COPY("cp.async.cg.shared.global.L2::cache_hint.L2::128B", "16, zeros, %3", policy);
 }
 
 // Closes a group of this thread's copies, which may be empty.
@@ -127,6 +136,13 @@ DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
 
 // Each of the four low nibbles of `choice` picks one of the eight bytes of `low` and `high`.
 DEVICE u32 pick_bytes(u32 low, u32 high, u32 choice) { return __byte_perm(low, high, choice); }
+
+// (word & mask) | bits, for which the compiler would take two instructions.
+DEVICE u32 mask_and_set(u32 word, u32 mask, u32 bits) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
+    return result;
+}
 
 // To about 22 bits. It is exactly 1 at 0, and 0 far below.
 DEVICE float power_of_two(float exponent) {

@@ -16,8 +16,8 @@ template <typename Number, int BITS> DEVICE Piece expand_weights(const u32 *code
     UNROLL for (int pair = 0; pair < 4; pair++) {
         u32 integers;
         if constexpr (BITS == 4) {
-            const u32 nibbles = pick_bytes(codes[0], codes[0] >> 4, 0x0400 + 0x0101 * pair) & 0x000f000f;
-            integers = Number::fma_pairs(nibbles | bases, ones, offsets);
+            const u32 nibbles = pick_bytes(codes[0], codes[0] >> 4, 0x0400 + 0x0101 * pair);
+            integers = Number::fma_pairs(mask_and_set(nibbles, 0x000f000f, bases), ones, offsets);
         } else if constexpr (Number::MANTISSA_BITS >= BITS) {
             const u32 bytes = pick_bytes(codes[pair / 2], bases, 0x5150 + 0x0202 * (pair % 2));
             integers = Number::fma_pairs(bytes, ones, offsets);

@@ -6,6 +6,7 @@
 
 #define DEVICE inline
 #define UNROLL
+#define ROLLED
 #define UNROLL_BY_4
 #define __device__
 
@@ -34,7 +35,6 @@ using emulation::commit_copies;
 using emulation::pick_bytes;
 using emulation::power_of_two;
 using emulation::prefetch;
-using emulation::shared_memory;
 using emulation::thread_index;
 using emulation::wait_for_last_kernel;
 using emulation::warp_barrier;
@@ -49,9 +49,13 @@ DEVICE u32 take_ticket(u32 *counter) { return emulation::count_in_shared(counter
 DEVICE u32 arrive(u32 *counter) { return emulation::count_in_global(counter); }
 DEVICE void let_next_kernel_start() {}
 
-DEVICE void copy_4(void *to, const void *from) { emulation::copy(to, from, 4, true); }
+DEVICE u32 kept(u32 value) { return emulation::shuffle_xor(value, 0); }
+DEVICE u8 *shared_memory() { return emulation::shared_memory() + kept(0); }
+DEVICE u32 mask_and_set(u32 word, u32 mask, u32 bits) { return (word & mask) | bits; }
+
+DEVICE void copy_4(void *to, const void *from, bool real = true) { emulation::copy(to, from, 4, real); }
 DEVICE void copy_16(void *to, const void *from, bool real = true) { emulation::copy(to, from, 16, real); }
-DEVICE void copy_16_once(void *to, const void *from) { copy_16(to, from); }
+DEVICE void copy_16_once(void *to, const void *from, bool real = true) { copy_16(to, from, real); }
 template <int PENDING>
 DEVICE void wait_for_copies() {
     emulation::wait_for_copies(PENDING);

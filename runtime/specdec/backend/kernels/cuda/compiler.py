@@ -14,6 +14,7 @@ from specdec.errors import ProviderError
 
 OPTIONS = (
     "--std=c++17",
+    "--device-as-default-execution-space",
     # A multiplication and an addition that the compiler fused on its own could round differently in each tile.
     "--fmad=false",
 )

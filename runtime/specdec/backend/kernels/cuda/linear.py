@@ -35,7 +35,7 @@ class _LinearArguments(ctypes.Structure):
     _fields_ = fields(
         (c_void_p, "x values scales bias residual y token_scales unscaled_x outliers outlier_weights"),
         (_InputScaling, "scaling"),
-        (c_int, "tokens input_size output_size outlier_count block_shift gated activation is_float32"),
+        (c_int, "tokens input_size output_size outlier_count gated activation is_float32"),
         (c_float, "scale"),
         (c_int, "prefetch_bytes lead_steps"),
     )
@@ -51,6 +51,7 @@ def _plan(call: Call) -> list[Launch]:
     outputs, gated = attributes["output_size"], bool(attributes["gated"])
     rows = 2 * outputs if gated else outputs
     require(size % tiles.UNIT == 0, f"the inputs are no multiple of {tiles.UNIT}")
+    require(max(tokens, rows) * size < 1 << 32, "x or the weights are too large")
     require(rows == matrix.rows if gated else 0 < rows <= matrix.rows, "the weights do not fit the outputs")
     # The kernel copies scales two at a time.
     require(not scales or math.prod(scales.shape) % 2 == 0, "the number of scales is odd")
@@ -67,7 +68,6 @@ def _plan(call: Call) -> list[Launch]:
         tokens=tokens,
         input_size=size,
         output_size=outputs,
-        block_shift=matrix.block_shift,
         gated=gated,
         activation=_ACTIVATIONS.index(attributes["activation"]),
         scale=attributes["scale"] or 1,
@@ -91,16 +91,15 @@ def _plan(call: Call) -> list[Launch]:
     scales_inside = bool(scaling.factors) and schedule.scales_input
     scales_before = bool(scaling.factors) and not schedule.scales_input
     scratch = call.output(1, (tokens * (2 * size + 4) if scales_before else 0,))
-    number = FLOAT_TYPES[dtype]
     launches = []
     if scales_before:
         arguments.x = scratch.address
         arguments.token_scales = scratch.address + 2 * tokens * size
         before = _ScaleInputArguments(x.address, arguments.x, arguments.token_scales, scaling, size)
         launches.append(
-            Launch(Kernel("input_scaling.cuh", f"ScaleInput<{number}>"), (tokens, 1), 32, 0, before)
+            Launch(Kernel("input_scaling.cuh", f"ScaleInput<{FLOAT_TYPES[dtype]}>"), (tokens, 1), 32, 0, before)
         )
-    kernel = Kernel("linear.cuh", f"Linear<{number}, {matrix.bits}, {int(scales_inside)}, {tile.name}>")
+    kernel = Kernel("linear.cuh", f"Linear<{matrix.format}, {int(scales_inside)}, {tile.name}>")
     grid = divide_up(tokens, tile.tokens), divide_up(rows, tile.rows)
     return [*launches, Launch(kernel, grid, tile.threads, tile.shared_bytes(matrix.bits), arguments)]
 

@@ -14,8 +14,13 @@ class Matrix(NamedTuple):
     dtype: str
     rows: int
     bits: int
-    block_shift: int
-    """The base-2 logarithm of the columns that share a scale."""
+    block: int
+    """The columns that share a scale."""
+
+    @property
+    def format(self) -> str:
+        """As a kernel's first template arguments."""
+        return f"{FLOAT_TYPES[self.dtype]}, {self.bits}, {self.block}"
 
 
 def read_matrix(values: Tensor | None, scales: Tensor | None, columns: int) -> Matrix:
@@ -34,5 +39,5 @@ def read_matrix(values: Tensor | None, scales: Tensor | None, columns: int) -> M
     require(rows * blocks < 1 << 32, "there are too many scales")
     scales = checked(scales, "scales", dtype, rows, blocks)
     return Matrix(
-        values.address, scales.address, dtype, rows, 8 * block_bytes // block, block.bit_length() - 1
+        values.address, scales.address, dtype, rows, 8 * block_bytes // block, block
     )

@@ -21,7 +21,7 @@ _PIECE = 8  # numbers that a thread moves at once
 
 
 class _EmbeddingArguments(ctypes.Structure):
-    _fields_ = fields((c_void_p, "ids values scales y"), (c_int, "rows size block_shift"))
+    _fields_ = fields((c_void_p, "ids values scales y"), (c_int, "rows size"))
 
 
 class _NormArguments(ctypes.Structure):
@@ -38,9 +38,9 @@ def _plan_embedding(call: Call) -> list[Launch]:
     y = call.output(0, (tokens, size))
     require(y.dtype == matrix.dtype, "the output has another type than the weights")
     arguments = _EmbeddingArguments(
-        ids.address, matrix.values, matrix.scales, y.address, matrix.rows, size, matrix.block_shift
+        ids.address, matrix.values, matrix.scales, y.address, matrix.rows, size
     )
-    kernel = Kernel("embedding.cuh", f"Embedding<{FLOAT_TYPES[matrix.dtype]}, {matrix.bits}>")
+    kernel = Kernel("embedding.cuh", f"Embedding<{matrix.format}>")
     return [Launch(kernel, (divide_up(size, 128 * _PIECE), tokens), 128, 0, arguments)]
 
 
