@@ -10,6 +10,7 @@ import pytest
 from backend.support import exporting
 from gpu_check.blueprints import blueprint, families
 from specdec.backend.kernels import DOMAIN
+from specdec.backend.kernels.cuda.operators import OPERATORS
 from specdec.bundle import KERNEL_GRAPH, KERNEL_HEAD_GRAPH, PAGED_GRAPH
 from specdec_export.checkpoint.integers import Integers
 from specdec_export.graph import lower
@@ -85,6 +86,21 @@ def test_every_sum_of_a_dense_model_or_a_head_is_ours(tmp_path, name):
     for file in [KERNEL_GRAPH, KERNEL_HEAD_GRAPH] if name in HEADS else [KERNEL_GRAPH]:
         _, others = count_nodes(tmp_path / "graphs" / file)
         assert set(others) <= WITHOUT_SUMS
+
+
+@pytest.mark.parametrize("name", ["granite", "gemma2", "gpt2", HEADS[1]])
+def test_each_node_fits_its_operator(tmp_path, name):
+    """ONNX Runtime would pass over an attribute that the operator does not have."""
+    write(tmp_path / "graphs", blueprint(name))
+    operators = {operator.name: operator for operator in OPERATORS}
+    nodes = [node for path in (tmp_path / "graphs").glob("kernel*") for node in read(path).node]
+    for node in (node for node in nodes if node.domain == DOMAIN):
+        operator = operators[node.op_type]
+        assert operator.required_inputs <= len(node.input) <= len(operator.inputs)
+        assert len(node.output) == len(operator.outputs) and all(node.output)
+        for attribute in node.attribute:
+            declared = onnx.helper.make_attribute(attribute.name, operator.attributes[attribute.name])
+            assert attribute.type == declared.type
 
 
 def test_the_graph_takes_only_its_own_inputs_and_the_others_have_none_of_our_nodes(tmp_path):

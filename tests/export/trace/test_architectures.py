@@ -127,7 +127,7 @@ def test_on_a_gpu_it_has_ten_and_three_that_pad_the_batch(tiny_bundle: Path, tmp
     graph = onnx.load(tmp_path / "bundle/target/cuda-fp16/model.onnx", load_external_data=False).graph
     assert Counter(node.op_type for node in graph.node if node.name.startswith("model.layers.1.")) == {
         "SkipSimplifiedLayerNormalization": 2,
-        "MatMul": 4,
+        "Gemm": 4,
         "GroupQueryAttention": 1,
         "Split": 1,
         "QuickGelu": 1,
