@@ -24,6 +24,9 @@ def poisoned(shape, dtype):
 class Emulated:
     """`place` the arrays, then `run` the launches. After that, the writable arrays hold the results."""
 
+    card = Card((9, 0), 4, 227 << 10)
+    """Few multiprocessors mean few idle blocks, and that a block takes several tiles even in a small test."""
+
     def __init__(self):
         self._arrays, self._regions = [], []
 

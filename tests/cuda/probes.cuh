@@ -2,7 +2,7 @@
 #include <primitives.cuh>
 
 struct Probe {
-    static constexpr int THREADS = 64, RESIDENT_BLOCKS = 1, INPUTS = 16, OUTPUTS = 40;
+    static constexpr int THREADS = 64, RESIDENT_BLOCKS = 1, INPUTS = 16, OUTPUTS = 42;
     struct Arguments {
         const u32 *inputs;  // [THREADS, INPUTS]
         u32 *outputs;       // [blocks, THREADS, OUTPUTS]
@@ -23,9 +23,9 @@ struct EachPrimitive : Probe {
         prefetch(in, 64);
         copy_16(rows + 4 * thread, in);
         commit_copies();
-        copy_16_once(once + 4 * thread, in + 4);
+        copy_16_once(once + 4 * thread, in + 4, thread % 3);
         copy_16(maybe + 4 * thread, in + 8, thread % 2);
-        copy_4(words + thread, in + 15);
+        copy_4(words + thread, in + 15, thread % 5);
         commit_copies();
         commit_copies();
         if (thread == 0) *tickets = 0;
@@ -63,6 +63,8 @@ struct EachPrimitive : Probe {
         out[37] = take_ticket(tickets);
         out[38] = thread ? 0 : arrive(arguments.counter);
         out[39] = T::MANTISSA_BITS;
+        out[40] = kept(in[14]);
+        out[41] = mask_and_set(in[14], in[15], in[0]);
     }
 };
 

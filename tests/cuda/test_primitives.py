@@ -12,7 +12,7 @@ from cuda.emulation import KernelFault
 from cuda.machines import poisoned
 from specdec.backend.kernels.cuda.call import FLOAT_TYPES, Kernel, Launch
 
-THREADS, INPUTS, OUTPUTS = 64, 16, 40
+THREADS, INPUTS, OUTPUTS = 64, 16, 42
 
 
 class Probe(Kernel):
@@ -72,9 +72,9 @@ def test_each_primitive_does_what_the_header_says(machine, dtype):
     matrices = as_type(inputs[threads * 5 % THREADS, :4], np.uint16).reshape(2, 4, 8, 8)
     for got, expected in ((out[:, :4], matrices), (out[:, 4:8], matrices.swapaxes(2, 3))):
         equal(got, as_type(expected, np.uint32).transpose(0, 2, 3, 1).reshape(THREADS, 4))
-    equal(out[:, 8:12], inputs[:, 4:8])
+    equal(out[:, 8:12], inputs[:, 4:8] * (threads % 3 > 0)[:, None])
     equal(out[:, 12:16], inputs[:, 8:12] * (threads % 2)[:, None])
-    equal(out[:, 16], inputs[:, 15])
+    equal(out[:, 16], inputs[:, 15] * (threads % 5 > 0))
 
     # The axes are the warp, g, t, which 8 of the 16 products, which 8 of the rows, and the half of a pair.
     a, b = pairs[:, :8].reshape(2, 8, 4, 2, 2, 2), pairs[:, 8:].reshape(2, 8, 4, 2, 2)
@@ -103,6 +103,8 @@ def test_each_primitive_does_what_the_header_says(machine, dtype):
     equal(np.sort(out[:, 37]), threads)
     equal(np.sort(blocks[:, 0, 38]), range(6))
     equal(out[:, 39], ml_dtypes.finfo(dtype).nmant)
+    equal(out[:, 40], inputs[:, 14])
+    equal(out[:, 41], inputs[:, 14] & inputs[:, 15] | inputs[:, 0])
 
 
 @pytest.mark.gpu

@@ -84,6 +84,7 @@ struct History {
 Launch launch;
 int x, y, current, living, at_barrier;
 u32 now, last_barrier;  // the time goes up at each barrier of a block or a warp
+bool any_has_waited;
 u8 *shared;
 const Region *recent_regions[64];
 void *host_fiber;
@@ -158,8 +159,7 @@ bool is_last_at(Instruction instruction) {
 
 void run_thread() {
     launch.module->run(launch.arguments);
-    // Otherwise this kernel could end before the last one, and the next would wait for too little.
-    if (!threads[current].has_waited) fail("it ends without wait_for_last_kernel");
+    any_has_waited |= threads[current].has_waited;
     if (--living == 0) switch_fiber(&threads[current].fiber, host_fiber);
     stop_running();
     open_barrier_if_full();
@@ -281,6 +281,7 @@ void run_grid() {
         now = 0;
         memset(histories, 0, sizeof histories);
     }
+    any_has_waited = false;
     const long blocks = (long)launch.grid_x * launch.grid_y;
     for (long turn = 0; turn < blocks && !*complaint; turn++) {
         const long block = launch.backwards ? blocks - 1 - turn : turn;
@@ -289,6 +290,8 @@ void run_grid() {
         run_block();
     }
     free(shared);
+    // It could then end before the last kernel, and the next would wait for too little.
+    if (!*complaint && !any_has_waited) strcpy(complaint, "the kernel ends without wait_for_last_kernel");
 }
 
 }  // namespace
