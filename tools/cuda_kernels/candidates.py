@@ -1,0 +1,61 @@
+"""The schedules that a sweep tries."""
+
+import itertools
+from collections.abc import Iterator
+
+from specdec.backend.kernels.cuda import attention
+from specdec.backend.kernels.cuda.call import Card
+from specdec.backend.kernels.cuda.tiles import Schedule, Tile
+
+# Each is (row tiles, token tiles, row warps, token warps), by the tokens that it takes.
+_SPLIT = {
+    8: [(1, 1, 1, 1), (1, 1, 2, 1), (2, 1, 1, 1), (2, 1, 2, 1), (1, 1, 4, 1), (4, 1, 2, 1)],
+    16: [(1, 2, 1, 1), (1, 2, 2, 1), (2, 2, 1, 1), (2, 2, 2, 1), (1, 2, 4, 1), (4, 2, 2, 1)],
+    32: [(1, 4, 1, 1), (1, 4, 2, 1), (2, 2, 1, 2), (2, 4, 2, 1), (4, 4, 2, 1)],
+    64: [(2, 4, 1, 2), (1, 8, 2, 1), (2, 8, 2, 1), (4, 4, 1, 2)],
+}
+_UNSPLIT = {
+    32: [(1, 4, 4, 1), (1, 4, 8, 1), (2, 4, 4, 1)],
+    64: [(1, 8, 4, 1), (1, 8, 8, 1), (2, 8, 4, 1), (2, 4, 2, 2), (2, 4, 4, 2), (1, 4, 4, 2), (2, 8, 8, 1)],
+    128: [(4, 4, 2, 4), (2, 8, 4, 2), (2, 8, 2, 2), (2, 4, 2, 4), (1, 8, 4, 2), (2, 4, 4, 4)],
+}
+_MOST_STAGES = 8
+_WIDEST_SCALING = 32  # tokens, for a kernel that applies the norm itself
+
+
+def linear_schedules(tokens: int, bits: int, has_norm: bool, card: Card) -> Iterator[Schedule]:
+    for split, shapes in ((True, _SPLIT), (False, _UNSPLIT)):
+        widths = [width for width in shapes if min(tokens / 4, 64) <= width <= max(tokens, 8)]
+        widths = [width for width in widths if width >= min(tokens, 16)]
+        depths = (1, 2, 4) if bits == 4 and tokens <= 16 else (1, 2)
+        for shape, depth in itertools.product([s for width in widths for s in shapes[width]], depths):
+            for tile in _with_stages(Tile(*shape, split, depth, 2), bits, card):
+                yield Schedule(tile)
+                if has_norm and split and tokens <= _WIDEST_SCALING:
+                    yield Schedule(tile, scales_input=True)
+
+
+def overlaps(schedule: Schedule) -> Iterator[Schedule]:
+    """The same tile, with other ways to overlap the kernels around it."""
+    for prefetch_bytes, lead_steps in itertools.product(
+        (0, 1 << 15, 1 << 16, 1 << 17, 1 << 18), (0, 2, 5, 1000)
+    ):
+        yield schedule._replace(prefetch_bytes=prefetch_bytes, lead_steps=lead_steps)
+
+
+def attention_schedules(tokens: int, head_size: int, card: Card) -> Iterator[attention.Schedule]:
+    splits = (True, False) if tokens <= attention.WIDEST_SPLIT else (False,)
+    for choice in itertools.product((1, 2, 4), (1, 2, 3, 4), splits, (1, 2, 3)):
+        schedule = attention.Schedule(*choice)
+        if schedule.shared_bytes(head_size) <= card.shared_bytes and schedule.query_warps <= tokens:
+            yield schedule
+
+
+def _with_stages(tile: Tile, bits: int, card: Card) -> Iterator[Tile]:
+    """With as many stages as leave room for one, two and three blocks on a multiprocessor."""
+    deeper = [tile._replace(stages=stages) for stages in range(3, _MOST_STAGES + 1)]
+    chosen = set()
+    for blocks in (1, 2, 3):
+        fitting = [each for each in deeper if blocks * (each.shared_bytes(bits) + 1024) <= card.shared_bytes]
+        chosen.update(fitting[-1:])
+    yield from sorted(chosen)
