@@ -29,7 +29,7 @@ def run(bundle, provider="cuda", passes=(), options=None, tuning=None, head=Fals
 
     # Otherwise it would ask the null TensorRT for plugins before it has read its options.
     ort().capi._pybind_state.register_tensorrt_plugins_as_custom_ops = lambda *_: None
-    load = LoadSettings(reproducible=False, **settings)
+    load = LoadSettings(reproducible=False, **{"cuda_kernel": False} | settings)
     try:
         model, loading = counted(lambda: load_decoder(opened, opened.manifest.target, chosen, load, "target"))
         scorer = Scorer(model)

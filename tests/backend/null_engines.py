@@ -1,4 +1,4 @@
-"""Jobs as in null_jobs.py, which drive an engine with its default settings.
+"""Jobs as in null_jobs.py, which drive an engine with its default settings, on built-in operators.
 
 The null driver gives no logits, so the models follow a script of tools/gpu_check.
 """
@@ -24,7 +24,7 @@ PROMPT = 300
 
 
 def _load(bundle, **options):
-    loaded = ScriptedEngine(Bundle.open(bundle), **options)
+    loaded = ScriptedEngine(Bundle.open(bundle), **{"cuda_kernel": False} | options)
     # The lowest ids end a text.
     loaded.script.target = loaded.script.drafter = [[3 + token for token in random_text(400, 512)]]
     return loaded
