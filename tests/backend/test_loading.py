@@ -217,3 +217,20 @@ def test_a_limit_on_the_address_space_bounds_the_memory(monkeypatch):
     limits = {resource.RLIMIT_AS: (5000, resource.RLIM_INFINITY)}
     monkeypatch.setattr(resource, "getrlimit", limits.get)
     assert available_memory() == 5000
+
+
+@pytest.mark.parametrize(
+    ("on_the_path", "preloads"),
+    [
+        ((), [True]),
+        (nvidia.CUDA_LIBRARIES, [False]),
+        ((*nvidia.CUDA_LIBRARIES, nvidia.CUDNN), []),
+    ],
+)
+def test_cudnn_comes_from_its_wheel_even_beside_a_cuda_toolkit(monkeypatch, on_the_path, preloads):
+    """Each preload takes cuDNN. It takes CUDA's libraries too only if the system lacks them."""
+    calls = []
+    monkeypatch.setattr(nvidia, "_load", lambda name: name in on_the_path)
+    monkeypatch.setattr(ort(), "preload_dlls", lambda cuda: calls.append(cuda))
+    nvidia._cuda_faults(nvidia.CUDA_LIBRARIES, "gpu")
+    assert calls == preloads

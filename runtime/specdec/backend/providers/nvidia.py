@@ -164,9 +164,10 @@ def _driver_faults() -> _Faults:
 
 def _cuda_faults(libraries: tuple[str, ...], extra: str) -> _Faults:
     missing = [name for name in libraries if not _load(name)]
-    if missing:
+    # A CUDA toolkit on the system's path has no cuDNN, without which attention takes slower kernels.
+    if missing or not _load(CUDNN):
         with contextlib.redirect_stdout(io.StringIO()):  # it prints what it cannot find
-            ort().preload_dlls()
+            ort().preload_dlls(cuda=any(name != CUDNN for name in missing))
         missing = [name for name in missing if not _load(name)]
     cure = f"install specdec with the `{extra}` extra"
     faults = [(f"the CUDA library {missing[0]} is missing", cure)] if missing else []
