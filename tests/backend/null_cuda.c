@@ -6,7 +6,8 @@
  * The functions that are not here return 0, which is success: support.py writes those.
  *
  * NULL_GPU_SM is the compute capability, as in "75" (default 80). NULL_GPU_COUNT is the number of GPUs
- * (default 1), and NULL_GPU_GIB the memory that they share (default 2).
+ * (default 1), and NULL_GPU_GIB the memory that they share (default 2). NULL_GPU_MULTIPROCESSORS replaces
+ * the number that goes with the capability.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -40,7 +41,9 @@ static int handle(void **out) { *out = null_kernels; return 0; }
 static int number(int *out, int value) { *out = value; return 0; }
 
 /* The sizes are those of a T4 below 8.0, of an H100 at 9.0, and otherwise of an A100. */
-static int multiprocessors(void) { return capability() < 80 ? 40 : capability() == 90 ? 132 : 108; }
+static int multiprocessors(void) {
+    return setting("NULL_GPU_MULTIPROCESSORS", capability() < 80 ? 40 : capability() == 90 ? 132 : 108);
+}
 int shared_memory(void) { return (capability() < 80 ? 64 : capability() == 90 ? 227 : 163) << 10; }
 
 /* Contexts. The primary context of GPU n is the number n + 1, and a new thread has none. */

@@ -21,6 +21,7 @@ typedef struct {
     const void *arguments;
     const Region *regions;
     int region_count, argument_bytes, grid_x, grid_y, threads, shared_bytes, backwards;
+    int finds_races; /* That is slow, and is left to the tests of the operators. */
 } Launch;
 
 /* A kernel may touch what was allocated on the device, and nothing of the host's. */
@@ -109,6 +110,10 @@ static int run(const void *details) {
     if (fault) fprintf(stderr, "%s: %s\n", queued->function->name, fault);
     return fault ? LAUNCH_FAILED : 0;
 }
+
+/* Puts a function of the host on the stream, as if it were a kernel. See built_in_operators.py. */
+static int call(const void *details) { return (*(int (*const *)(void))details)(); }
+int null_enqueue(int (*function)(void)) { return enqueue(call, &function, sizeof function); }
 
 /* CUlaunchAttribute and CUlaunchConfig. */
 typedef struct { int id, padding, value[16]; } Attribute;

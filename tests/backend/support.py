@@ -112,14 +112,17 @@ def emulating(null_driver: Path) -> dict[str, str]:
     """The environment in which the null driver also runs our own kernels, and so computes real logits."""
     return {
         "LD_LIBRARY_PATH": f"{null_driver}:{null_driver / 'nvrtc'}",
+        "NULL_GPU_MULTIPROCESSORS": "3",  # idle blocks take time too
         "NULL_GPU_COMPILER": shlex.join([sys.executable, "-S", emulation.__file__]),
     }
 
 
-def python_with_gpu_wheel(*arguments, **environment):
+def python_with_gpu_wheel(*arguments, timeout=120, **environment):
     command = [WHEEL / "bin/python", *map(str, arguments)]
     environment = {"LD_LIBRARY_PATH": "", "PYTHONPATH": ""} | {k: str(v) for k, v in environment.items()}
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=120)
+    return subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=timeout
+    )
 
 
 def null_jobs(

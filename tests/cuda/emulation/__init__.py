@@ -15,7 +15,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
 CACHE = ROOT / "build" / "emulation"
-INCLUDES = [HERE, Path(os.environ.get("SPECDEC_TEST_CUDA_SOURCES", ROOT / "kernels" / "cuda"))]
+INCLUDES = [HERE, ROOT / "kernels" / "cuda"]
 """In the order of the search, so that the emulated primitives hide the card's."""
 
 FLAGS = "-std=c++17 -shared -fPIC -pipe -Wall -Wextra -Werror -ffp-contract=off -fno-strict-aliasing"
@@ -46,7 +46,7 @@ class _Launch(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("module", "arguments", "regions")),
         *((name, ctypes.c_int) for name in ("region_count", "argument_bytes", "grid_x", "grid_y")),
-        *((name, ctypes.c_int) for name in ("threads", "shared_bytes", "backwards")),
+        *((name, ctypes.c_int) for name in ("threads", "shared_bytes", "backwards", "finds_races")),
     )
 
 
@@ -123,6 +123,7 @@ def run(launch, regions, backwards=False):
         launch.threads,
         launch.shared_bytes,
         backwards,
+        True,
     )
     if complaint := _emulate()(ctypes.byref(described)):
         raise KernelFault(f"{launch.kernel.name}: {complaint.decode()}")

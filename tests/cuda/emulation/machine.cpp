@@ -33,6 +33,7 @@ struct Launch {
     const Region *regions;
     int region_count, argument_bytes, grid_x, grid_y, threads, shared_bytes;
     int backwards;  // the order of the blocks, of a block's warps, and of a warp's lanes
+    int finds_races;
 };
 
 namespace {
@@ -70,12 +71,12 @@ struct Warp {
     } operands[32];
 };
 
-// When something happened to a byte of shared memory, and which thread did it. Threads may also be these:
+// When something happened to a place in shared memory, and which thread did it. Threads may also be these:
 constexpr u16 SEVERAL_LANES = 1 << 14, SEVERAL_WARPS = 1 << 15;
 struct Touch {
     u32 time;
     u16 thread;
-    bool atomic;
+    u16 atomic;
 };
 struct History {
     Touch write, read;
@@ -199,31 +200,31 @@ bool is_unordered(Touch earlier) {
     return !same_warp(earlier.thread) || earlier.time >= warps[current / 32].synchronised_at;
 }
 
+void note_touch(History &history, Touch touch, bool writes, long offset) {
+    const Touch write = history.write, read = history.read;
+    if (is_unordered(write) && !(touch.atomic && write.atomic))
+        fail("a race: thread %d wrote byte %ld of shared memory since the barrier", write.thread, offset);
+    if (writes && is_unordered(read))
+        fail("a race: another thread read byte %ld of shared memory since the barrier", offset);
+    if (!writes && is_unordered(read)) touch.thread |= same_warp(read.thread) ? SEVERAL_LANES : SEVERAL_WARPS;
+    (writes ? history.write : history.read) = touch;
+}
+
 // `by_warp` says that the whole warp reads at once.
 void touch_shared(const void *address, u64 bytes, bool writes, bool atomic = false, bool by_warp = false) {
     const long offset = (const u8 *)address - shared;
     if (!within(address, bytes, shared, launch.shared_bytes))
         fail("byte %ld is outside the %d of shared memory", offset, launch.shared_bytes);
+    if (!launch.finds_races) return;
     const Touch touch = {now, (u16)(by_warp ? current | SEVERAL_LANES : current), atomic};
-    // Kernels keep nothing smaller than two bytes there.
-    for (History *history = histories + offset / 2; history < histories + (offset + bytes + 1) / 2;
-         history++) {
-        const Touch write = history->write, read = history->read;
-        if (is_unordered(write) && !(atomic && write.atomic))
-            fail("a race: it %s byte %ld of shared memory, which thread %d wrote with no barrier between",
-                 writes ? "writes" : "reads", offset, write.thread);
-        if (writes) {
-            if (is_unordered(read))
-                fail(
-                    "a race: it writes byte %ld of shared memory, which another thread read with no barrier "
-                    "between",
-                    offset);
-            history->write = touch;
-        } else {
-            history->read = touch;
-            if (is_unordered(read))
-                history->read.thread |= same_warp(read.thread) ? SEVERAL_LANES : SEVERAL_WARPS;
-        }
+    // A history is that of two bytes. Mostly, all those of one access are alike.
+    History *const first = histories + offset / 2, *const end = histories + (offset + bytes + 1) / 2;
+    const History before = *first;
+    note_touch(*first, touch, writes, offset);
+    const History after = *first;
+    for (History *history = first + 1; history < end; history++) {
+        if (memcmp(history, &before, sizeof before)) note_touch(*history, touch, writes, offset);
+        else *history = after;
     }
 }
 
