@@ -1,7 +1,7 @@
 #!/bin/sh
-# What tests/kernel needs from Debian: compilers with sanitisers, and emulators for other instruction sets.
+# What tests/kernel and tests/cuda need from Debian: compilers with sanitisers, and emulators for other instruction sets.
 set -eu
-packages="gcc gcc-aarch64-linux-gnu libc6-dev-arm64-cross libsimde-dev qemu-user"
+packages="gcc g++ gcc-aarch64-linux-gnu libc6-dev-arm64-cross libsimde-dev qemu-user"
 # shellcheck disable=SC2086
 if ! dpkg --status $packages >/dev/null 2>&1; then
     apt-get update -qq

@@ -97,3 +97,22 @@ struct Mistaken : Probe {
         if (thread % 32 == 0) arguments.outputs[THREADS + thread / 32] = arrive(arguments.counter);
     }
 };
+
+// It holds more numbers at once than so many threads have registers for.
+struct Spilling : Probe {
+    static constexpr int THREADS = 1024, RESIDENT_BLOCKS = 2, COUNT = 64;
+
+    static DEVICE void run(const Arguments &arguments) {
+        u32 words[COUNT];
+        UNROLL for (int i = 0; i < COUNT; i++) words[i] = arguments.outputs[i * THREADS + thread_index()];
+        barrier();
+        UNROLL for (int i = 0; i < COUNT; i++) arguments.outputs[thread_index() * COUNT + i] = words[i];
+    }
+};
+
+#ifdef __CUDACC_RTC__
+template <int>
+struct Careless : Probe {
+    static DEVICE void run(const Arguments &) { int unused; }
+};
+#endif
