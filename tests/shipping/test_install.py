@@ -100,6 +100,9 @@ def test_the_wheel_has_every_file_of_both_packages(built):
     }
     with zipfile.ZipFile(built["wheel"]) as wheel:
         names = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    sources |= {
+        f"specdec/backend/kernels/cuda/source/{path.name}" for path in ROOT.glob("kernels/cuda/*.cuh")
+    }
     assert names == sources | {f"specdec/backend/kernels/{library_path().name}"}
     assert "-py3-none-" in built["wheel"].name
     assert {"specdec/py.typed", "specdec_export/py.typed"} <= sources
