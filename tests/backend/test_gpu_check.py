@@ -206,9 +206,9 @@ def test_each_goal_is_judged_by_its_own_figure():
     def met(*values):
         return [goal["met"] for goal in rounds.goals(figures(*values))]
 
-    assert met(2.3, 344, 1.3, 1.29, 0.29) == [True, False, True, False, True]
-    assert met(2.29, 345, 1.29, 1.3, 0.3) == [False, True, False, True, False]
-    assert met(3, 400, 2, 2, 0.1, 16) == [True, True, True, False, True]
+    assert met(2.3, 449, 1.3, 1.29, 0.29) == [True, False, True, False, True]
+    assert met(2.29, 450, 1.29, 1.3, 0.3) == [False, True, False, True, False]
+    assert met(3, 500, 2, 2, 0.1, 16) == [True, True, True, False, True]
 
 
 @pytest.mark.parametrize(("gap", "passes"), [(0.1, True), (2.0, False)])

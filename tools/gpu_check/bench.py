@@ -8,9 +8,11 @@ from specdec.bundle import Bundle, Precision, ProviderName
 from specdec_export.plan.builds import Build
 
 from .bundles import Model, bundle
-from .internals import BareModel, ScriptedEngine
+from .internals import BareModel, ScriptedEngine, runs_on_our_operators
 
 Figures = dict[str, Any]
+
+OURS, BUILT_IN = "specdec's operators", "built-in operators"
 
 
 class Failure(Exception):
@@ -52,8 +54,17 @@ class Bench:
         """A number of tokens or of repeats, cut down in a small run."""
         return max(count // 10, 2) if self.small else count
 
+    def judged(self, goals: list[Figures]) -> list[Figures]:
+        """The goals are for the 8B on an H100, so small models neither meet nor miss them."""
+        return [goal | {"met": None} if self.small else goal for goal in goals]
+
     def bundle(self, *models: Model) -> Bundle:
         return bundle(self.work, *models)
+
+    def operators(self, model: Model, provider: str | None = None) -> dict[str, dict[str, Any]]:
+        """The sets of operators that can run the model here, each with its settings. The default is first."""
+        has_ours = runs_on_our_operators(self.bundle(model), provider or self.provider)
+        return ({OURS: {"cuda_kernel": True}} if has_ours else {}) | {BUILT_IN: {"cuda_kernel": False}}
 
     def bare_model(self, model: Model, provider: str | None = None, **settings: Any) -> BareModel:
         own = {"reproducible": False, "cache_dir": self.work / "cache"}
@@ -67,3 +78,21 @@ class Bench:
 
 def rounded(value: float) -> float:
     return float(f"{value:.4g}")
+
+
+def at_least(measure: str, measured: float, goal: float) -> Figures:
+    return {
+        "measure": measure,
+        "measured": rounded(measured),
+        "goal": f"{goal} or more",
+        "met": measured >= goal,
+    }
+
+
+def at_most(measure: str, measured: float, goal: float) -> Figures:
+    return {
+        "measure": measure,
+        "measured": rounded(measured),
+        "goal": f"{goal} or less",
+        "met": measured <= goal,
+    }

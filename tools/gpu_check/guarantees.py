@@ -3,7 +3,7 @@
 from typing import Any
 
 from . import card
-from .bench import Bench, Failure, Figures
+from .bench import OURS, Bench, Failure, Figures
 from .bundles import Model
 from .internals import bytes_beside_the_cache
 from .script import random_text, with_errors
@@ -15,11 +15,19 @@ _SAMPLINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def same_text(bench: Bench, models: list[Model]) -> Figures:
-    """With reproducible=True, neither draft tokens nor neighbours change a token or a log probability."""
-    loaded = bench.engine(models, reproducible=True, max_sequences=4, max_context=CONTEXT)
+def same_text(bench: Bench, models: list[Model], **load: Any) -> Figures:
+    """Neither draft tokens nor neighbours change a token or a log probability.
+
+    Our operators must keep this under the defaults, and the built-in ones with `reproducible=True`.
+    """
+    if load.get("cuda_kernel") is False or OURS not in bench.operators(models[0]):
+        load["reproducible"] = True
+    requests = 4 if bench.small else 32
+    loaded = bench.engine(models, max_sequences=requests, max_context=CONTEXT, **load)
     prompt, other = (random_text(loaded.vocab_size, bench.scaled(4000), seed) for seed in (2, 3))
-    figures: Figures = {"prompt": len(prompt)}
+    prompts = [other[index : index + 77 + 37 * index] for index in range(requests)]
+    prompts[1] = prompt
+    figures: Figures = {"prompt": len(prompt), "requests": requests, "kernel": loaded.engine.kernel, **load}
     with loaded.engine as engine:
         for name, sampling in _SAMPLINGS.items():
             options: dict[str, Any] = sampling | {"max_tokens": bench.scaled(200), "logprobs": 1}
@@ -27,7 +35,7 @@ def same_text(bench: Bench, models: list[Model]) -> Figures:
             loaded.script.drafter = [with_errors(prompt + plain.token_ids, 0.7, loaded.vocab_size)]
             drafting: dict[str, Any] = options | {"speculate": "draft", "draft_tokens": 4}
             alone = engine.generate(prompt, **drafting)
-            together = engine.generate_batch([other[:77], prompt, other[:333]], cache_key=name, **drafting)[1]
+            together = engine.generate_batch(prompts, cache_key=name, **drafting)[1]
             figures[name] = {
                 "tokens": len(plain.token_ids),
                 "accepted draft tokens": alone.stats.accepted,

@@ -13,7 +13,9 @@ from unittest import mock
 from specdec import Engine
 from specdec.backend import PROVIDERS, LoadSettings, ModelRunner, load_decoder
 from specdec.backend.devices.tensorrt import build_engine
+from specdec.backend.graph_choice import kernel_graph
 from specdec.backend.layouts.paged_attention import PagedAttentionLayout
+from specdec.backend.layouts.paged_cuda import PagedCudaLayout
 from specdec.backend.providers.tensorrt import in_place_profile
 from specdec.bundle import PAGED_GRAPH, Bundle
 from specdec.bundle.outline import read_outline
@@ -75,6 +77,7 @@ class BareModel:
         self.context_length = self._model.context_length
         self.max_batch_tokens = self._model.max_batch_tokens
         self.max_logits = self._model.max_logits
+        self.width_invariant = self._model.width_invariant
         layout = self._model.layout
         self.drafts_by_token = layout.drafts_by_token if isinstance(layout, PagedAttentionLayout) else None
 
@@ -120,7 +123,7 @@ class ScriptedEngine:
         self.vocab_size = target.vocab_size
         self.cache_tokens = target.storage.num_blocks * target.storage.block_size
         self.side_by_side = models.side_by_side
-        self.paged = isinstance(target.layout, PagedAttentionLayout)
+        self.paged = isinstance(target.layout, PagedCudaLayout)
         tokenizer = Tokenizer.load(bundle.path(bundle.manifest.target.tokenizer))
         with _caches_made() as self._caches:
             self.engine = Engine(models, tokenizer, settings)
@@ -215,6 +218,12 @@ class _Scripted(NamedTuple):
 
 def has_paged_graph(bundle: Bundle, provider: str) -> bool:
     return PROVIDERS[provider].paged and any(file.endswith(PAGED_GRAPH) for file in bundle.manifest.files)
+
+
+def runs_on_our_operators(bundle: Bundle, provider: str) -> bool:
+    """Whether the target does so by default."""
+    variant = bundle.manifest.target.variants[0]
+    return kernel_graph(bundle, variant, PROVIDERS[provider], LoadSettings()) is not None
 
 
 def weight_bytes(bundle: Bundle) -> int:

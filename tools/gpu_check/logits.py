@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from specdec_export.plan.builds import ABILITIES, Build
 
-from .bench import Bench, Failure, Figures
+from .bench import BUILT_IN, Bench, Failure, Figures
 from .blueprints import has_experts
 from .bundles import Model
 from .internals import BareModel, Input, has_paged_graph
@@ -28,8 +28,8 @@ BUILDS = [
 TENSORRT_BUILD = Build("tensorrt", "fp16")
 LENGTH = 640
 _FORMS: dict[str, dict[str, Any]] = {
-    "paged by token": {"drafts_by_token": True},
-    "paged by sequence": {"drafts_by_token": False},
+    "paged by token": {"cuda_kernel": False, "drafts_by_token": True},
+    "paged by sequence": {"cuda_kernel": False, "drafts_by_token": False},
     "contiguous": {"paged_cache": False},
 }
 
@@ -53,6 +53,7 @@ def against_the_cpu(bench: Bench, models: list[Model], provider: str | None = No
     """The largest error at each stage, against the CPU provider, with each cache that the provider has.
 
     With experts it is the median: where two nearly tie, rounding picks the other, which is far off.
+    Where a graph promises the same bits in any pass, they must be those of a plain prefill.
     """
     figures: Figures = {}
     faults = []
@@ -65,14 +66,17 @@ def against_the_cpu(bench: Bench, models: list[Model], provider: str | None = No
         first, second = (random_text(reference.vocab_size, LENGTH, seed) for seed in (0, 1))
         texts = [first, second, first[:300] + second[300:]]
         expected = [_read_whole(reference, text) for text in texts]
-        for form, settings in _FORMS.items() if paged else [("contiguous", {})]:
+        forms = {name: each for name, each in bench.operators(model, provider).items() if name != BUILT_IN}
+        for form, settings in (forms | _FORMS if paged else {"contiguous": {}}).items():
             tested = bench.bare_model(model, provider, slots=3, context_length=LENGTH, threads=1, **settings)
+            label = f"{build.name} in {build.dtype}, {form}"
+            own = [_read_whole(tested, text) for text in texts] if tested.width_invariant else None
             by_stage: dict[str, list[float]] = {}
             for stage, inputs, found in every_kind_of_pass(tested, texts):
-                right = [expected[slot][: start + len(tokens)][-n:] for slot, start, tokens, n in inputs]
-                by_stage.setdefault(stage, []).extend(errors(found, np.concatenate(right)))
+                by_stage.setdefault(stage, []).extend(errors(found, _scored_by(inputs, expected)))
+                if own and found.tobytes() != _scored_by(inputs, own).tobytes():
+                    faults.append(f"{stage} ({label}), whose bits are not those of a prefill")
             tested.close()
-            label = f"{build.name} in {build.dtype}, {form}"
             figures[label] = {stage: round(float(summary(each)), 4) for stage, each in by_stage.items()}
             faults += [f"{stage} ({label})" for stage, error in figures[label].items() if error > limit]
     if faults:
@@ -129,6 +133,12 @@ def errors(found: Logits, right: Logits) -> list[float]:
     """Of each position, as a share of the logits' spread."""
     with np.errstate(invalid="ignore"):
         return list(map(float, np.nan_to_num(np.std(found - right, axis=1) / np.std(right, axis=1), nan=1e9)))
+
+
+def _scored_by(inputs: list[Input], of_each_text: list[Logits]) -> Logits:
+    return np.concatenate(
+        [of_each_text[slot][: start + len(tokens)][-n:] for slot, start, tokens, n in inputs]
+    )
 
 
 def _chunks(whole: Input, size: int) -> Iterator[Input]:

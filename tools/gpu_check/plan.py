@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from specdec.backend.kernels.cuda import compiler
 from specdec.bundle import Precision
 from specdec_export.plan.builds import ABILITIES, Build
 from specdec_export.plan.families import FAMILIES
 
 from . import guarantees, logits, passes, race, real, repeats, rounds, rtx
-from .bench import Bench, Figures
+from .bench import OURS, Bench, Figures
 from .blueprints import families, has_experts
 from .bundles import Model
 
@@ -42,6 +43,8 @@ def checks(bench: Bench) -> Iterator[Check]:
     if "bundle" in bench.not_arrived:
         no_bundle = "the kit's item 'bundle'"
     yield Check("real checkpoint", real.answers, [], missing=None if bench.real_bundle else no_bundle)
+    if bench.on_gpu and (cause := compiler.why_unavailable()):  # The other checks then pass without them.
+        yield Check(OURS, passes.of_both_operators, [], missing=cause)
     yield from _on_tiny_models(bench)
     yield from _at_full_size(bench)
     if bench.on_gpu:
@@ -76,7 +79,8 @@ def _at_full_size(bench: Bench) -> Iterator[Check]:
     target, draft = bench.target(), bench.draft()
     for head in ("EAGLE-3", "DFlash"):
         yield Check(f"head: {head}", rounds.with_a_head, [bench.target(head=head)])
-    yield Check("passes: target fp16", passes.by_size, [target])
+    yield Check("head: EAGLE-3, int8", rounds.with_a_head, [bench.target("int8", "EAGLE-3")])
+    yield Check("passes: target fp16", passes.of_both_operators, [target])
     yield Check("rounds: draft fp16", partial(rounds.with_a_draft_model, thorough=True), [target, draft])
     yield Check("same text", guarantees.same_text, [target, draft])
     yield Check("memory limit", guarantees.memory_limit, [bench.target("int4"), draft])
@@ -92,9 +96,9 @@ def _at_full_size(bench: Bench) -> Iterator[Check]:
 
     precision: Precision
     for precision in ("fp16", "int4"):
-        yield Check(f"passes: draft {precision}", passes.by_size, [bench.draft(precision)])
+        yield Check(f"passes: draft {precision}", passes.of_both_operators, [bench.draft(precision)])
     for precision in _quantized(bench):
-        yield Check(f"passes: target {precision}", passes.by_size, [bench.target(precision)])
+        yield Check(f"passes: target {precision}", passes.of_both_operators, [bench.target(precision)])
     yield Check("rounds: draft int4", rounds.with_a_draft_model, [target, bench.draft("int4")])
 
 
@@ -102,12 +106,17 @@ def _with_one_default_off(bench: Bench) -> Iterator[Check]:
     target = bench.target()
     beside = partial(rounds.with_a_draft_model, draft_provider="cpu")
     yield Check("setting: draft on the CPU", beside, [target, bench.draft("int8", "cpu")])
-    yield Check("setting: no capture", partial(passes.by_size, graph_capture=False), [target])
-    yield Check("setting: no cuDNN attention", passes.by_size, [target], environment=_NO_CUDNN)
+    with_a_head = partial(rounds.with_a_head, cuda_kernel=False)
+    yield Check("setting: built-in operators, head", with_a_head, [bench.target(head="EAGLE-3")])
+    same_text = partial(guarantees.same_text, cuda_kernel=False)
+    yield Check("setting: built-in operators, same text", same_text, [target, bench.draft()])
+    built_in = partial(passes.by_size, cuda_kernel=False)
+    yield Check("setting: no capture", partial(built_in, graph_capture=False), [target])
+    yield Check("setting: no cuDNN attention", built_in, [target], environment=_NO_CUDNN)
     precision: Precision
     for precision in ("int8", "int4"):
         name, off = f"setting: no fpa_intb_gemm, {precision}", {"ep.cuda.fpa_intb_gemm": "0"}
-        yield Check(name, passes.by_size, [bench.target(precision)], tuning=off)
+        yield Check(name, built_in, [bench.target(precision)], tuning=off)
 
 
 def _logits(name: str, models: list[Model]) -> Check:

@@ -62,6 +62,7 @@ def answers(bench: Bench, _: object) -> Figures:
     provider = "auto" if bench.on_gpu else "cpu"
     with Engine.load(bench.real_bundle, provider=provider, cache_dir=cache_dir) as engine:
         figures: Figures = {"model": engine.manifest.target.source, "provider": engine.provider}
+        figures |= {"kernel": engine.kernel, "reproducible": engine.reproducible}
         if engine.provider != bench.provider:
             raise Failure(f"the default provider is {engine.provider}, not {bench.provider}", figures)
         results = [engine.generate(each.prompt, max_tokens=_TOKENS, temperature=0) for each in expected]

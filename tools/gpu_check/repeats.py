@@ -7,14 +7,19 @@ import numpy as np
 
 from specdec.errors import ProviderError
 
-from .bench import Bench, Failure, Figures
+from .bench import BUILT_IN, Bench, Failure, Figures
 from .bundles import Model
 from .card import HostProgram
 from .internals import BareModel, Input
 from .logits import LENGTH, LIMITS, Logits, Pass, checked_logits, errors, every_kind_of_pass
 from .script import random_text
 
-_MODES = {"fast": False, "reproducible": True}
+
+def _modes(bench: Bench, model: Model) -> dict[str, dict[str, Any]]:
+    """Our operators if they run here, and the built-in ones at full speed and with `reproducible=True`."""
+    operators = bench.operators(model)
+    built_in = operators.pop(BUILT_IN)
+    return operators | {"fast": built_in, "reproducible": built_in | {"reproducible": True}}
 
 
 def replays(bench: Bench, models: list[Model], host_program: bool = True) -> Figures:
@@ -24,9 +29,9 @@ def replays(bench: Bench, models: list[Model], host_program: bool = True) -> Fig
     if host_program and bench.on_gpu:
         neighbour.start()
     try:
-        for mode, reproducible in _MODES.items():
-            replay, second_replay = _twice(bench, models[0], graph_capture=True, reproducible=reproducible)
-            plain, second_plain = _twice(bench, models[0], graph_capture=False, reproducible=reproducible)
+        for mode, settings in _modes(bench, models[0]).items():
+            replay, second_replay = _twice(bench, models[0], graph_capture=True, **settings)
+            plain, second_plain = _twice(bench, models[0], graph_capture=False, **settings)
             differing[f"{mode}, replay against plain"] = _differing(replay, plain)
             differing[f"{mode}, replay against replay"] = _differing(replay, second_replay)
             differing[f"{mode}, plain against plain"] = _differing(plain, second_plain)
@@ -43,9 +48,9 @@ def one_pass_many_times(bench: Bench, models: list[Model]) -> Figures:
     """How many of 100 runs of one pass differ from the first. A kernel that adds in any order shows here."""
     figures: Figures = {}
     refusals: Figures = {}
-    for mode, reproducible in _MODES.items():
+    for mode, settings in _modes(bench, models[0]).items():
         try:
-            model = bench.bare_model(models[0], context_length=LENGTH, reproducible=reproducible)
+            model = bench.bare_model(models[0], context_length=LENGTH, **settings)
         except ProviderError as error:
             if "cannot run with reproducible=True" not in str(error):
                 raise
@@ -64,14 +69,17 @@ def one_pass_many_times(bench: Bench, models: list[Model]) -> Figures:
 
 def after_the_loading_thread(bench: Bench, models: list[Model]) -> Figures:
     """Captured graphs still work when the thread that loaded them has ended, and taken its cuDNN plans."""
-    with ThreadPoolExecutor(1) as thread:
-        orphan = thread.submit(_load, bench, models[0]).result()
-    # The second model is loaded before the first runs, so that it takes any memory that the thread freed.
-    usual = _load(bench, models[0])
-    pairs = zip(_run(orphan), _run(usual), strict=True)
-    figures = {"largest error": max(max(errors(found.logits, right.logits)) for found, right in pairs)}
-    orphan.close()
-    usual.close()
+    largest = 0.0
+    for settings in bench.operators(models[0]).values():
+        with ThreadPoolExecutor(1) as thread:
+            orphan = thread.submit(_load, bench, models[0], **settings).result()
+        # The second model is loaded before the first runs, so that it takes any memory that the thread freed.
+        usual = _load(bench, models[0], **settings)
+        pairs = zip(_run(orphan), _run(usual), strict=True)
+        largest = max(largest, *(max(errors(found.logits, right.logits)) for found, right in pairs))
+        orphan.close()
+        usual.close()
+    figures = {"largest error": largest}
     if figures["largest error"] > LIMITS["float16"]:
         raise Failure("wrong logits after the loading thread ended", figures)
     return figures

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .bench import Bench, Failure, Figures, rounded
+from .bench import Bench, Failure, Figures, at_least, rounded
 from .bundles import Model
 from .internals import ScriptedEngine
 from .script import acceptance_for, random_text
@@ -69,9 +69,9 @@ class Requests:
         return figures | {"host, ms": rounded(1000 * (seconds - busy - script.seconds) / rounds)}
 
 
-def with_a_head(bench: Bench, models: list[Model]) -> Figures:
+def with_a_head(bench: Bench, models: list[Model], **load: Any) -> Figures:
     """One, 8 and 32 requests against plain decoding. The planner chooses the length of each draft."""
-    loaded, acceptance = bench.engine(models), acceptance_for(TOKENS_A_ROUND, CHAIN)
+    loaded, acceptance = bench.engine(models, **load), acceptance_for(TOKENS_A_ROUND, CHAIN)
     requests = Requests(bench, loaded)
     with loaded.engine:
         figures = _about(loaded) | {"scripted acceptance": acceptance}
@@ -82,20 +82,19 @@ def with_a_head(bench: Bench, models: list[Model]) -> Figures:
             raise Failure("no draft token of the head was accepted", figures)
         for count in (8, 32):
             figures[f"{count} requests"] = _against_plain(requests, count, acceptance)
-    # The goals are for the 8B on an H100, so small models neither meet nor miss them.
-    return figures | {"goals": [goal | {"met": None} if bench.small else goal for goal in goals(figures)]}
+    return figures | {"goals": bench.judged(goals(figures, models[0][1].bits))}
 
 
-def goals(figures: Figures) -> list[Figures]:
-    """The figures of `with_a_head`, against what specdec aims for with an 8B in fp16 on an H100."""
+def goals(figures: Figures, bits: int = 16) -> list[Figures]:
+    """The figures of `with_a_head`, against what specdec aims for with an 8B on an H100."""
     alone = figures["1 request"]
     rows = [
-        _at_least("1 request, times plain", alone["speed-up"], 2.3),
-        _at_least("1 request, tokens/s", alone["speculative"]["tokens/s"], 345),
+        at_least("1 request, times plain", alone["speed-up"], 2.3),
+        at_least("1 request, tokens/s", alone["speculative"]["tokens/s"], 450 if bits == 16 else 700),
     ]
     for count in (8, 32):
         batch = figures[f"{count} requests"]
-        row = _at_least(f"{count} requests, times plain", batch["speed-up"], 1.3)
+        row = at_least(f"{count} requests, times plain", batch["speed-up"], 1.3)
         if (at_once := batch["plain"].get("requests at once", 1)) < count:
             row |= {"measure": f"{row['measure']} (only {at_once} fit)", "met": False}
         rows.append(row)
@@ -132,6 +131,7 @@ def _about(loaded: ScriptedEngine) -> Figures:
     engine = loaded.engine
     return {
         "paged": loaded.paged,
+        "kernel": engine.kernel,
         "slots": engine.max_sequences,
         "context": engine.context_length,
         "reproducible": engine.reproducible,
@@ -143,7 +143,3 @@ def _against_plain(requests: Requests, count: int, acceptance: float) -> Figures
     speculative = requests.measure(count, 600 if count == 1 else 192, acceptance)
     speed_up = rounded(speculative["tokens/s"] / plain["tokens/s"])
     return {"plain": plain, "speculative": speculative, "speed-up": speed_up}
-
-
-def _at_least(measure: str, measured: float, goal: float) -> Figures:
-    return {"measure": measure, "measured": measured, "goal": f"{goal} or more", "met": measured >= goal}
