@@ -86,7 +86,8 @@ def plan_jobs(
     with _needing_the_extra():  # only now, since torch takes seconds to import
         from specdec_export.checkpoint.configuration import check_long_rope
         from specdec_export.checkpoint.head import HeadCheckpoint
-        from specdec_export.checkpoint.head_config import is_head, load_head_config
+        from specdec_export.checkpoint.head_config import load_head_config
+        from specdec_export.checkpoint.head_formats import is_head
         from specdec_export.checkpoint.model import Checkpoint
         from specdec_export.job import Job
 

@@ -70,6 +70,9 @@ def test_an_incomplete_prediction_layer_is_reported_and_left_out(tmp_path, caplo
         ({"speculators_model_type": "medusa"}, {}, "'medusa', which specdec does not run"),
         ({"hidden_size": 96, "speculators_config": {"verifier": {"name_or_path": "a/b"}}}, {}, "for 'a/b'"),
         ({"dflash_config": {}}, {}, "lacks a field"),
+        ({"dflash_config": {"projector_type": "domino"}}, {}, "'domino', which specdec does not run"),
+        ({"dflash_config": {"attention_value_scale": 0.5}}, {}, "'attention_value_scale' = 0.5"),
+        ({"eagle_config": {"use_last_layernorm": False}}, {}, "'use_last_layernorm' = False"),
         ({}, {"draft_precision": "int4"}, "takes the target's precision"),
         ({}, {"providers": "tensorrt"}, "cannot run on tensorrt"),
     ],
@@ -113,3 +116,46 @@ def test_a_hub_model_refuses_a_head_of_its_shape_that_names_another(target, tmp_
     assert "is supported: eagle3" in report(plan("maker/tiny-1b"), None, False)
     with pytest.raises(BundleError, match="made for 'maker/other-1b', not for 'mirror/Tiny-1B-FP8'"):
         plan("maker/other-1b")
+
+
+def configured(target, head):
+    return plan_jobs(target, draft=head, providers="cpu")[0].head.options
+
+
+@pytest.mark.parametrize(
+    ("fields", "taps"),
+    [
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}}, (2, 3, 4)),  # SpecForge
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 3, 4]}}, (2, 3, 4)),  # NVIDIA
+        ({"eagle_aux_hidden_state_layer_ids": [1, 2, 3]}, (1, 2, 3)),  # speculators
+        ({"target_layer_ids": [-1, 1, 2]}, (0, 2, 3)),  # DeepSpec
+        ({"eagle_config": {"use_aux_hidden_state": False}}, (heads.DEPTH + 1,)),
+    ],
+)
+def test_layers_are_numbered_as_each_trainer_numbers_them(target, tmp_path, fields, taps):
+    assert configured(target, heads.eagle3(tmp_path / "head", **fields)).taps == taps
+
+
+@pytest.mark.parametrize(
+    ("fields", "scale"),
+    [({}, 8), ({"input_embedding_scale": 3}, 3), ({"speculators_model_type": "dflash"}, 1)],
+)
+def test_gemmas_embedding_is_scaled_as_each_trainer_scales_it(tmp_path, fields, scale):
+    gemma = heads.target(tmp_path / "target", model_type="gemma3_text")
+    assert configured(gemma, heads.dflash(tmp_path / "head", **fields)).embedding_scale == scale
+
+
+def test_scales_a_cap_and_causal_blocks_reach_the_graph(target, tmp_path):
+    fields = {"input_embedding_scale": 3, "output_multiplier": 2, "final_logit_softcapping": 1.5}
+    head = heads.dflash(tmp_path / "head", is_causal=True, **fields)
+    options = configured(target, head)
+    assert (options.logit_scale, options.logit_cap, options.is_causal(None)) == (2, 1.5, True)
+    manifest = export_bundle(target, tmp_path / "bundle", draft=head, providers="cpu", precision="fp32")
+    assert manifest.head.model.variants[0].check.status == "passed"
+
+
+def test_a_tensor_that_has_no_place_is_refused_by_name(target, tmp_path):
+    head = heads.eagle3(tmp_path / "head")
+    heads.add_tensors(head, {"fc.bias": np.ones(heads.SIZE, np.float32)})
+    with pytest.raises(BundleError, match=r"no place .* 'fc\.bias'"):
+        export_bundle(target, tmp_path / "bundle", draft=head, providers="cpu")

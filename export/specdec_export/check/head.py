@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from specdec.backend import LoadSettings, Provider, load_decoder, load_head
@@ -42,10 +43,9 @@ class HeadReference:
         options, model, ids = self.checkpoint.options, streamed_model(self.checkpoint), self._heard[""]
         if len(ids) > 1:
             watch(model, self.head.own_parts, observer, slice(ids.shape[1], None))
-        scored = options.guesses if options.block else _SCORED
-        model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: (inputs[0][0, -scored:],))
         with torch.no_grad():
-            self._logits = model(ids, [self._heard[path] for path in self.head.taps]).numpy()
+            logits = model(ids, [self._heard[path] for path in self.head.taps]).numpy()
+        self._logits = np.array(logits[-1] if options.block else logits[-_SCORED:, 0])
         self._ids, self._heard = ids[0].tolist(), {}
 
     def check(self, folder: Path, target: ModelEntry, entry: HeadEntry) -> HeadEntry:

@@ -1,7 +1,6 @@
 """A drafting head's weights: in a checkpoint of their own, or among the target's."""
 
 import copy
-import logging
 import re
 from collections.abc import Collection
 from functools import cached_property
@@ -21,8 +20,6 @@ from specdec_export.checkpoint.model import Checkpoint, without_weights
 from specdec_export.checkpoint.source import Source
 from specdec_export.checkpoint.tensors import Tensors
 from specdec_export.plan.families import FAMILIES
-
-log = logging.getLogger("specdec.export")
 
 _EMBEDDING, _LM_HEAD = "head.embed_tokens.weight", "head.lm_head.weight"
 _STORED_AS: dict[str, tuple[tuple[str, str], ...]] = {
@@ -46,6 +43,8 @@ _STORED_AS: dict[str, tuple[tuple[str, str], ...]] = {
     ),
 }
 """For each kind of head, how checkpoints spell our names. `last` is the layer after the target's last."""
+_WITHOUT_EFFECT = re.compile(r"^(model\.)?(verifier_|d2t$|t2d$)|\.inv_freq$")
+"""Stored tensors on which a head's logits do not depend."""
 
 
 class HeadCheckpoint(Checkpoint):
@@ -81,13 +80,14 @@ class HeadCheckpoint(Checkpoint):
         return {key for name in own for key in self._keys(name)} | set(filter(None, optional))
 
     def check_weights(self, others: Collection[str] = ()) -> None:
-        unused = self._tensors.files.keys() - self.used_keys
+        unused = {
+            key for key in self._tensors.files.keys() - self.used_keys if not _WITHOUT_EFFECT.search(key)
+        }
         if unused and not self._is_inside:
-            log.warning(
-                "The head %r stores tensors that are left out: %s. The text stays exact, but fewer draft "
-                "tokens may be accepted.",
-                self.base.name,
-                some(unused),
+            raise BundleError(
+                f"The head {self.base.name!r} stores tensors that its config.json gives no place in a head "
+                f"of the kind {self.options.kind!r}: {some(unused)}. Without them it would not run as it was "
+                "trained. Take another head, or mend its config.json."
             )
 
     def tapped_modules(self) -> tuple[str, ...]:

@@ -1,11 +1,15 @@
 """A drafting head in torch, made of transformers' own layers. It calibrates and checks the head's graph."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from specdec_export.checkpoint.head_config import HeadConfig
+
+_BLOCKS_OVER_A_TOKEN = 2
+"""About how many blocks overlap. More measure the acceptance more closely, and take more memory."""
 
 
 class HeadModel(torch.nn.Module):
@@ -20,7 +24,12 @@ class HeadModel(torch.nn.Module):
             return type(decoder.norm)(width, eps=decoder.config.rms_norm_eps)
 
         decoder.lm_head = torch.nn.Linear(size, config.vocab_size, bias=False)
-        decoder.fc = torch.nn.Linear(2 * size if config.kind == "mtp" else count * tap_size, size, bias=False)
+        if config.projects_taps:
+            inputs = 2 * size if config.kind == "mtp" else count * tap_size
+            decoder.fc = torch.nn.Linear(inputs, size, bias=False)
+        for layer, kind in zip(decoder.layers, config.layers.get("layer_types") or (), strict=False):
+            if kind == "sliding_attention":  # Llama's own layers would pass over it
+                layer.self_attn.sliding_window = config.layers.get("sliding_window")
         decoder.hidden_norm = norm()
         if config.kind == "mtp":
             decoder.embedding_norm = norm()
@@ -43,18 +52,35 @@ class HeadModel(torch.nn.Module):
         return self.head.lm_head
 
     def forward(self, ids: Any, taps: Sequence[Any]) -> Any:
-        """From texts [rows, T] and the target's hidden states, the logits of the head's positions."""
+        """From texts [rows, T] and the target's hidden states, the logits of the first text's drafts.
+
+        They are [anchors, draft tokens, vocabulary]. The other texts only calibrate the layers.
+        """
         head, options = self.head, self.options
         if options.norm_each_tap:
             taps = [norm(tap) for norm, tap in zip(head.fc_norm, taps, strict=True)]
         features = torch.cat(list(taps), dim=-1)[:, :-1]
-        if options.kind != "mtp":
+        if options.kind != "mtp" and options.projects_taps:
             features = head.fc(head.input_norm(features) if options.norm_taps_together else features)
         if options.kind == "dflash":
             hidden = self._blocks(ids, head.hidden_norm(features))
         else:
             hidden = self._steps(ids[:, 1:], features)
-        return head.lm_head(head.norm(hidden))
+        drafts = len(self.anchors(ids.shape[1])), max(options.block, 1)
+        logits = self._logits(head.norm(hidden), math.prod(drafts))
+        return logits.unflatten(0, drafts)[:, -options.guesses :]
+
+    def anchors(self, length: int) -> Any:
+        """The positions of the tokens that `forward` drafts after. The last is the text's last."""
+        return torch.arange(length - 1, 0, -max(self.options.block // _BLOCKS_OVER_A_TOKEN, 1)).flip(0)
+
+    def _logits(self, hidden: Any, count: int) -> Any:
+        """Of the first text's last `count` rows."""
+        # Hooks that were added before this one, which calibrate the LM head, still see every text.
+        with self.head.lm_head.register_forward_pre_hook(lambda _, inputs: (inputs[0][0, -count:],)):
+            logits = self.head.lm_head(hidden).mul_(self.options.logit_scale)
+        cap = self.options.logit_cap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def _steps(self, next_ids: Any, features: Any) -> Any:
         head, positions = self.head, torch.arange(next_ids.shape[1])
@@ -74,17 +100,18 @@ class HeadModel(torch.nn.Module):
     def _blocks(self, ids: Any, context: Any) -> Any:
         """Many blocks follow the context, each seeing itself and the context before its anchor."""
         length, size = context.shape[1], self.options.block
-        anchors = torch.arange(length, 0, -size).flip(0)
+        anchors = self.anchors(ids.shape[1])
         block_ids = torch.full((len(ids), len(anchors), size), self.options.mask_token)
         block_ids[:, :, 0] = ids[:, anchors]
         hidden = self.head.embed_tokens(torch.cat([ids[:, :-1], block_ids.flatten(1)], dim=1))
+        hidden = hidden * self.options.embedding_scale
         positions = torch.cat([torch.arange(length), (anchors[:, None] + torch.arange(size)).flatten()])
         anchor = torch.cat([torch.arange(length), anchors.repeat_interleave(size)])
         is_context = torch.arange(len(positions)) < length
         visible = torch.where(is_context, positions < anchor[:, None], anchor == anchor[:, None])
         for layer in self.head.layers:
             inputs = torch.cat([context, layer.input_layernorm(hidden)[:, length:]], dim=1)
-            causal = self.options.causal_windows and layer.self_attn.sliding_window
+            causal = self.options.is_causal(layer.self_attn.sliding_window)
             seen = visible & (positions <= positions[:, None]) if causal else visible
             hidden = self._layer(layer, hidden, inputs, positions, seen)
         return hidden

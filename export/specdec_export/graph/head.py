@@ -18,7 +18,7 @@ def add_features(graph: Graph, operators: Operators, head: Head, taps: Sequence[
     features = graph.op("Concat", *taps, axis=-1)
     if head.input_norm:
         features = operators.normalize(head.input_norm, features)
-    if head.kind != "mtp":
+    if head.fc and head.kind != "mtp":
         features = operators.linear(head.fc, features)
     if head.kind == "dflash":
         features = operators.normalize(head.hidden_norm, features)
@@ -34,11 +34,11 @@ def lower_head(graph: Graph, operators: Operators, head: Head) -> str:
         last_id = graph.constant(head.embedding.shape[0] - 1, np.int32)
         is_context = graph.reshape(graph.op("Greater", ids, last_id), -1, 1)
         ids = graph.op("Min", ids, last_id)
-    hidden = embedded = operators.embedding(head.embedding, ids)
+    hidden = embedded = lower_part(graph, operators, head.embedding, ids)
     if head.kind == "eagle3":
         normed = norm(head.hidden_norm, features)
         hidden = normed if head.norm_before_residual else features
-    elif head.embedding_norm:
+    elif head.fc and head.embedding_norm:
         both = norm(head.embedding_norm, embedded), norm(head.hidden_norm, features)
         hidden = operators.linear(head.fc, graph.op("Concat", *both, axis=-1))
 
@@ -57,6 +57,11 @@ def lower_head(graph: Graph, operators: Operators, head: Head) -> str:
     graph.scope = "head"
     final = norm(head.norm, hidden)
     logits = lower_part(graph, operators, head.lm_head, final)
+    if head.logit_scale != 1:
+        logits = graph.op("Mul", logits, graph.constant(head.logit_scale, np.float32))
+    if head.logit_cap:
+        cap = graph.constant(head.logit_cap, np.float32)
+        logits = graph.op("Mul", graph.op("Tanh", graph.op("Div", logits, cap)), cap)
     if head.kind != "dflash":
         graph.output(
             "hidden_states", final if head.norm_output else hidden, graph.dtype, ["tokens", head.size]

@@ -30,7 +30,7 @@ def find_head(checkpoint: HeadCheckpoint, target: dict[str, Part]) -> Head:
         attention = dataclasses.replace(
             attention,
             qkv=dataclasses.replace(attention.qkv, role="other"),  # it has no say in the target's cache
-            causal=options.kind != "dflash" or bool(options.causal_windows and _has_window(modules, path)),
+            causal=options.is_causal(getattr(modules[f"{path}.self_attn"], "sliding_window", None)),
         )
         (mlp,) = find_feed_forward(modules, path, index).values()
         norms = (modules.norm(f"{path}.{name}_layernorm") for name in ("input", "post_attention"))
@@ -40,9 +40,9 @@ def find_head(checkpoint: HeadCheckpoint, target: dict[str, Part]) -> Head:
         taps=checkpoint.tapped_modules(),
         tap_norms=tuple(filter(None, (norm(f"fc_norm.{index}") for index in range(len(options.taps))))),
         input_norm=norm("input_norm"),
-        fc=modules.linear(["head.fc"], "other", None),
+        fc=modules.linear(["head.fc"], "other", None) if options.projects_taps else None,
         hidden_norm=modules.norm("head.hidden_norm"),
-        embedding=dataclasses.replace(embedding, scale=1.0),
+        embedding=dataclasses.replace(embedding, scale=options.embedding_scale),
         embedding_norm=norm("embedding_norm"),
         layers=tuple(layers),
         norm=modules.norm("head.norm"),
@@ -50,8 +50,6 @@ def find_head(checkpoint: HeadCheckpoint, target: dict[str, Part]) -> Head:
         target_ids=checkpoint.target_ids(),
         norm_before_residual=options.norm_before_residual,
         norm_output=options.norm_output,
+        logit_scale=options.logit_scale,
+        logit_cap=options.logit_cap,
     )
-
-
-def _has_window(modules: ModuleReader, layer: str) -> bool:
-    return bool(modules[f"{layer}.self_attn"].sliding_window)

@@ -228,7 +228,7 @@ class Head:
     """The paths of the target's modules whose inputs it reads."""
     tap_norms: tuple[Norm, ...]
     input_norm: Norm | None
-    fc: Linear
+    fc: Linear | None
     hidden_norm: Norm
     embedding: Embedding
     embedding_norm: Norm | None
@@ -239,15 +239,17 @@ class Head:
     """The target's token for each of its logits. None if the two have one vocabulary."""
     norm_before_residual: bool
     norm_output: bool
+    logit_scale: float
+    logit_cap: float | None
 
     @property
     def size(self) -> int:
-        return self.fc.shape[0]
+        return self.norm.size
 
     @property
     def own_parts(self) -> dict[str, Part]:
         """Those with linear layers, less an LM head that is the target's."""
-        parts: dict[str, Part] = {self.fc.name: self.fc}
+        parts: dict[str, Part] = {self.fc.name: self.fc} if self.fc else {}
         for layer in self.layers:
             parts |= {f"{layer.name}.attention": layer.attention, f"{layer.name}.mlp": layer.mlp}
         return parts | ({self.lm_head.name: self.lm_head} if self.lm_head.name.startswith("head.") else {})
