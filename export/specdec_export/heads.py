@@ -3,8 +3,10 @@
 import logging
 from pathlib import PurePosixPath
 
-from specdec.bundle import Check, HeadEntry, ModelEntry, Variant
+from specdec.bundle import Acceptance, Check, HeadEntry, ModelEntry, Variant
 from specdec.errors import BundleError
+from specdec_export.check.acceptance import agreement, beats_chance
+from specdec_export.check.reference import Reference
 from specdec_export.checkpoint.head import HeadCheckpoint
 from specdec_export.graph.builder import HEAD_FILE
 from specdec_export.graph.lower import head_cache
@@ -35,7 +37,34 @@ def check_weights_and_choose_head(job: Job) -> HeadCheckpoint | None:
     return job.head
 
 
-def head_entry(job: Job, target: ModelEntry, checkpoint: HeadCheckpoint, head: Head) -> HeadEntry:
+def is_worth_keeping(job: Job, measured: Acceptance, target: Reference) -> bool:
+    """A head that is no better than chance stops the export, or is left out if nobody asked for it."""
+    figures = (
+        f"its first draft token is accepted at {measured.rate:.0%} of {measured.positions} positions of the "
+        f"self-check's text, and chance gives {measured.chance:.0%}"
+    )
+    if beats_chance(measured):
+        log.info("The head drafts for its target: %s.", figures)
+        return True
+    # A head learns from text that its target can read. On any other, a sound head may fail too.
+    if not beats_chance(agreement(target.logits[:-1].argmax(axis=1).tolist(), target.token_ids[1:])):
+        log.info(
+            "The head cannot be judged, since the target itself predicts no better than chance: %s.", figures
+        )
+        return True
+    if job.head:
+        raise BundleError(
+            f"The head {job.head.source.name!r} drafts no better than chance for its target: {figures}. "
+            "It was trained for another model, too briefly, or otherwise than its config.json says. "
+            "Take another head, or make one with `specdec-export train-head`."
+        )
+    log.warning("The multi-token-prediction layer is no better than chance, and is left out: %s.", figures)
+    return False
+
+
+def head_entry(
+    job: Job, target: ModelEntry, checkpoint: HeadCheckpoint, head: Head, acceptance: Acceptance
+) -> HeadEntry:
     """With its checks not yet run."""
     variants = []
     for build, beside in zip(job.typed_builds, target.variants, strict=True):
@@ -55,4 +84,6 @@ def head_entry(job: Job, target: ModelEntry, checkpoint: HeadCheckpoint, head: H
         tokenizer=target.tokenizer,
         variants=tuple(variants),
     )
-    return HeadEntry(model, head.kind, head.size, options.block, options.guesses, options.mask_token)
+    return HeadEntry(
+        model, head.kind, head.size, options.block, options.guesses, options.mask_token, acceptance
+    )

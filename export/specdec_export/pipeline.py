@@ -29,7 +29,7 @@ from specdec_export.checkpoint.tokenizer import checkpoint_end_tokens, write_tok
 from specdec_export.graph.builder import GRAPH_FILE
 from specdec_export.graph.lower import graph_kind, write_graph
 from specdec_export.graph.weights.fp8 import in_standard_operators
-from specdec_export.heads import check_weights_and_choose_head, head_entry
+from specdec_export.heads import check_weights_and_choose_head, head_entry, is_worth_keeping
 from specdec_export.job import Job
 from specdec_export.preflight import check_job, needed_disk_bytes, refuse_unchecked_defaults
 from specdec_export.quantize.quantizer import Quantizer
@@ -88,6 +88,8 @@ def _export_model(job: Job, folder: Path, scratch: Path, tokenizer_name: str) ->
             head = HeadReference(head_checkpoint, find_head(head_checkpoint, parts))
         traced = trace(checkpoint, parts, scratch, checkpoint.read_buffers())
         quantizer, reference = _calibrate(job, parts, tokenizer, sample, head)
+        if head and not is_worth_keeping(job, head.acceptance(reference), reference):
+            head = None
         variants = _write_graphs(job, folder, traced, parts, quantizer, head.head if head else None)
         shares = [part.top_k / len(part.experts) for part in parts.values() if isinstance(part, Experts)]
     with in_standard_operators(_fp8_graphs_without_a_gpu(folder, variants)):
@@ -95,7 +97,8 @@ def _export_model(job: Job, folder: Path, scratch: Path, tokenizer_name: str) ->
         entry = dataclasses.replace(entry, expert_share=max(shares, default=None))
         if head is None:
             return entry, None
-        return entry, head.check(folder, entry, head_entry(job, entry, head.checkpoint, head.head))
+        unchecked = head_entry(job, entry, head.checkpoint, head.head, head.acceptance(reference))
+        return entry, head.check(folder, entry, unchecked)
 
 
 def _fp8_graphs_without_a_gpu(folder: Path, variants: Sequence[Variant]) -> list[Path]:

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 
 from specdec.backend import LoadSettings, Provider, load_decoder, load_head
-from specdec.bundle import Bundle, Check, HeadEntry, ModelEntry
+from specdec.bundle import Acceptance, Bundle, Check, HeadEntry, ModelEntry
 from specdec.kv_cache import Scorer, SequenceInput
+from specdec_export.check.acceptance import agreement
 from specdec_export.check.compare import all_logits, grade, provider_for, unsealed, why_not_checked
-from specdec_export.check.reference import Observer, watch
+from specdec_export.check.reference import Observer, Reference, watch
 from specdec_export.checkpoint.head import HeadCheckpoint
 from specdec_export.checkpoint.streaming import streamed_model
 from specdec_export.trace.parts import Array, Head
@@ -33,6 +34,8 @@ class HeadReference:
         self._heard: dict[str, Any] = {}
         self._ids: list[int] = []
         self._logits: Array
+        self._anchors: list[int] = []
+        self._drafted: list[int] = []  # the first draft token after each anchor
 
     def listen(self, target: Any) -> None:
         for path in ("", *self.head.taps):  # the model's own input is the ids
@@ -45,8 +48,15 @@ class HeadReference:
             watch(model, self.head.own_parts, observer, slice(ids.shape[1], None))
         with torch.no_grad():
             logits = model(ids, [self._heard[path] for path in self.head.taps]).numpy()
-        self._logits = np.array(logits[-1] if options.block else logits[-_SCORED:, 0])
+        self._logits = np.array(logits[-(options.guesses if options.block else _SCORED) :])
+        self._anchors = model.anchors(ids.shape[1]).tolist()
+        best, target_ids = logits[: len(self._anchors)].argmax(axis=1), self.head.target_ids
+        self._drafted = (best if target_ids is None else target_ids[best]).tolist()
         self._ids, self._heard = ids[0].tolist(), {}
+
+    def acceptance(self, target: Reference) -> Acceptance:
+        """Against the target's greedy tokens on the sample. It comes after `run`."""
+        return agreement(self._drafted, target.logits.argmax(axis=1)[self._anchors].tolist())
 
     def check(self, folder: Path, target: ModelEntry, entry: HeadEntry) -> HeadEntry:
         """Returns the entry with the result of each graph's check. Raises if one is broken."""

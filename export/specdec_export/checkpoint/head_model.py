@@ -1,6 +1,5 @@
 """A drafting head in torch, made of transformers' own layers. It calibrates and checks the head's graph."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,7 +53,8 @@ class HeadModel(torch.nn.Module):
     def forward(self, ids: Any, taps: Sequence[Any]) -> Any:
         """From texts [rows, T] and the target's hidden states, the logits of the first text's drafts.
 
-        They are [anchors, draft tokens, vocabulary]. The other texts only calibrate the layers.
+        Those of each anchor's first draft token come first, and then the rest of the last anchor's block. The
+        other texts only calibrate the layers.
         """
         head, options = self.head, self.options
         if options.norm_each_tap:
@@ -66,18 +66,20 @@ class HeadModel(torch.nn.Module):
             hidden = self._blocks(ids, head.hidden_norm(features))
         else:
             hidden = self._steps(ids[:, 1:], features)
-        drafts = len(self.anchors(ids.shape[1])), max(options.block, 1)
-        logits = self._logits(head.norm(hidden), math.prod(drafts))
-        return logits.unflatten(0, drafts)[:, -options.guesses :]
+        end, blocks_after = hidden.shape[1], torch.arange(len(self.anchors(ids.shape[1]))).flip(0)
+        firsts = end - options.guesses - blocks_after * max(options.block, 1)
+        return self._logits(
+            head.norm(hidden), torch.cat([firsts, torch.arange(end - options.guesses + 1, end)])
+        )
 
     def anchors(self, length: int) -> Any:
         """The positions of the tokens that `forward` drafts after. The last is the text's last."""
         return torch.arange(length - 1, 0, -max(self.options.block // _BLOCKS_OVER_A_TOKEN, 1)).flip(0)
 
-    def _logits(self, hidden: Any, count: int) -> Any:
-        """Of the first text's last `count` rows."""
+    def _logits(self, hidden: Any, rows: Any) -> Any:
+        """Of these rows of the first text."""
         # Hooks that were added before this one, which calibrate the LM head, still see every text.
-        with self.head.lm_head.register_forward_pre_hook(lambda _, inputs: (inputs[0][0, -count:],)):
+        with self.head.lm_head.register_forward_pre_hook(lambda _, inputs: (inputs[0][0, rows],)):
             logits = self.head.lm_head(hidden).mul_(self.options.logit_scale)
         cap = self.options.logit_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits

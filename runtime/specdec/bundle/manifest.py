@@ -152,6 +152,16 @@ class ModelEntry:
 
 
 @dataclass(frozen=True)
+class Acceptance:
+    """How often a head's first draft token was the target's greedy token, on the self-check's text."""
+
+    rate: float
+    chance: float
+    """The rate of the same draft tokens in a shuffled order."""
+    positions: int
+
+
+@dataclass(frozen=True)
 class HeadEntry:
     """A drafter that reads the target's hidden states. Each of its graphs lies beside the target's."""
 
@@ -165,6 +175,8 @@ class HeadEntry:
     guesses: Annotated[int, msgspec.Meta(gt=0, le=64)] = 1
     """How many a pass gives: those of a block's last positions."""
     mask_token: TokenId = 0
+    acceptance: Acceptance | None = None
+    """None in a bundle from before it was measured."""
 
 
 @dataclass(frozen=True)
