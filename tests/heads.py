@@ -7,10 +7,13 @@ import numpy as np
 
 import tiny
 from specdec.speculation import proposer
+from specdec.speculation.drafters import head as head_drafters
 from specdec.speculation.drafters.head import HeadDrafter
 from specdec.speculation.planner import Planner
 
 DEPTH, SIZE, DRAFT_VOCAB, MASK = 4, 64, 64, 5
+RANK = 8
+BLOCK_OPTIONS = {"mask_token_id": MASK, "target_layer_ids": [0, 2]}
 TARGET_IDS = 3 + 7 * np.arange(DRAFT_VOCAB)
 FEW_TOKENS = {"logit_bias": dict.fromkeys(TARGET_IDS[:4].tolist(), 100)}
 """With only these tokens to choose from, even a random head is often right."""
@@ -76,8 +79,78 @@ def dflash(folder, **fields):
     shapes |= {"fc": (SIZE, 2 * SIZE), "hidden_norm": (SIZE,), "norm": (SIZE,)}
     config = {"architectures": ["DFlashDraftModel"], "model_type": "qwen3", "num_hidden_layers": 2}
     config |= LAYERS | {"block_size": 5, "num_target_layers": DEPTH}
-    config |= {"dflash_config": {"mask_token_id": MASK, "target_layer_ids": [0, 2]}}
+    config |= {"dflash_config": BLOCK_OPTIONS}
     return save(folder, config | fields, random_weights(shapes))
+
+
+def _with_more(folder, config, shapes, **tensors):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    add_tensors(folder, random_weights(shapes) | tensors)
+    return folder
+
+
+def _random(*shape):
+    return np.random.default_rng(shape).normal(scale=0.5, size=shape).astype(np.float32)
+
+
+def dspark(folder, **fields):
+    """In SpecForge's layout, with a recurrent Markov head."""
+    options = {"projector_type": "dspark", "markov_rank": RANK, "markov_head_type": "rnn"}
+    config = {"architectures": ["DSparkDraftModel"], "dflash_config": BLOCK_OPTIONS | options}
+    shapes = {f"markov_head.markov_w{index}": (tiny.VOCAB_SIZE, RANK) for index in (1, 2)}
+    shapes |= {"markov_head.joint_proj": (3 * RANK, 2 * RANK + SIZE), "confidence_head.proj": (1, SIZE)}
+    bias = {"markov_head.joint_proj.bias": _random(3 * RANK)}
+    return _with_more(dflash(folder), config | fields, shapes, **bias)
+
+
+def dflash2(folder, **fields):
+    options = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": RANK, "selector_top_k": 64}
+    config = {"architectures": ["DFlash2DraftModel"], "dflash_config": BLOCK_OPTIONS | options}
+    config |= {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 12,
+        "is_causal": False,
+    }
+    paths = [f"layers.{layer}.{name}_conv" for layer in (0, 1) for name in ("attention", "mlp")]
+    shapes = {f"{path}.kernel_projection": (16, SIZE) for path in paths}
+    shapes["candidate_selector.hidden_projection"] = (RANK, SIZE)
+    tensors = {f"{path}.base_kernel": _random(2, 2, SIZE) for path in paths}
+    codebook = _random(tiny.VOCAB_SIZE, RANK)
+    tensors["candidate_selector.predecessor_codebook"] = codebook
+    tensors["candidate_selector.successor_codebook"] = codebook[::-1].copy()
+    return _with_more(dflash(folder), config | fields, shapes, **tensors)
+
+
+def peagle(folder, **fields):
+    config = {"ptd_token_id": MASK} | fields
+    return _with_more(eagle3(folder), config, {}, mask_hidden=_random(1, 1, 3 * SIZE))
+
+
+def silence_layers(folder):
+    """From now on the layers of this model or head add nothing, and its final norm has no gain."""
+    from safetensors.numpy import load_file
+
+    stored = load_file(folder / "model.safetensors")
+    silent = {key: 0 * value for key, value in stored.items() if "o_proj" in key or "down_proj" in key}
+    norms = {key: np.ones_like(stored[key]) for key in ("norm.weight", "model.norm.weight") if key in stored}
+    add_tensors(folder, silent | norms)
+    return folder
+
+
+def markov_twin(folder, silent_target):
+    """A DSpark head whose block scores every token alike, and whose Markov head has the target's logits."""
+    from safetensors.numpy import load_file
+
+    stored = load_file(silent_target / "model.safetensors")
+    table = stored["model.embed_tokens.weight"]
+    tensors = {
+        "norm.weight": np.zeros(SIZE, np.float32),
+        "markov_head.markov_w1.weight": table / np.sqrt(np.mean(table**2, axis=1, keepdims=True) + 1e-6),
+        "markov_head.markov_w2.weight": stored["lm_head.weight"],
+    }
+    options = BLOCK_OPTIONS | {"projector_type": "dspark", "markov_rank": SIZE}
+    return _with_more(dflash(folder), {"dflash_config": options}, {}, **tensors)
 
 
 def glm_with_mtp(folder):
@@ -134,7 +207,8 @@ def listen(monkeypatch):
             first = positions.stop
             if positions:
                 text = list(sequences[item.slot].tokens)
-                drafted = self.cache.tables[item.slot].tokens[len(text) - 1 :]
+                state = self._states[sequences[item.slot]]
+                drafted = state.drafted or state.table.tokens[len(text) - 1 :]
                 logits = np.array([scores.logits(index) for index in positions])
                 heard.append(Heard(text, drafted, logits, scores.top_ids[positions, 0].tolist()))
         return [scores]
@@ -144,4 +218,23 @@ def listen(monkeypatch):
     monkeypatch.setattr(Planner, "worth_verifying", lambda self, stats, *_: stats.num_tokens < 4)
     monkeypatch.setattr(Planner, "add_alternatives", lambda self, chances: len(chances))
     monkeypatch.setattr(proposer, "LEAST_CHANCE", 0)
+    return heard
+
+
+def listen_to_transitions(monkeypatch):
+    """A record of each position that a block head rescored, after the draft tokens that it was given."""
+    heard = []
+    conditioned = head_drafters._conditioned
+
+    def recording(block, sequence, length):
+        def record(path):
+            scores = block(path)
+            heard.append(
+                Heard(list(sequence.tokens), path[1:], scores.logits(0), scores.top_ids[0, :1].tolist())
+            )
+            return scores
+
+        return conditioned(record, sequence, length)
+
+    monkeypatch.setattr(head_drafters, "_conditioned", recording)
     return heard

@@ -48,7 +48,7 @@ class _Export(ShortErrors):
     epilog="To train a head that drafts for TARGET, see `specdec-export train-head --help`.",
 )
 @click.argument("target", required=False)
-@click.option("--draft", metavar="DRAFT", help="A small model, or an EAGLE-3 or DFlash head, that drafts.")
+@click.option("--draft", metavar="DRAFT", help="A small model, or a trained head, that drafts.")
 @click.option("-o", "--output", metavar="BUNDLE", help="The folder to write. Required, but for --dry-run.")
 @click.option(
     "--provider",

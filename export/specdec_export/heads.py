@@ -1,7 +1,9 @@
 """Which drafting head a target's bundle gets, and that head's entry in the manifest."""
 
 import logging
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
+
+import numpy as np
 
 from specdec.bundle import Acceptance, Check, HeadEntry, ModelEntry, Variant
 from specdec.errors import BundleError
@@ -11,7 +13,8 @@ from specdec_export.checkpoint.head import HeadCheckpoint
 from specdec_export.graph.builder import HEAD_FILE
 from specdec_export.graph.lower import head_cache
 from specdec_export.job import Job
-from specdec_export.trace.parts import Head
+from specdec_export.trace.parts import AnyHead
+from specdec_export.trace.transitions import read_tables
 
 log = logging.getLogger("specdec.export")
 
@@ -63,7 +66,7 @@ def is_worth_keeping(job: Job, measured: Acceptance, target: Reference) -> bool:
 
 
 def head_entry(
-    job: Job, target: ModelEntry, checkpoint: HeadCheckpoint, head: Head, acceptance: Acceptance
+    job: Job, target: ModelEntry, checkpoint: HeadCheckpoint, head: AnyHead, acceptance: Acceptance
 ) -> HeadEntry:
     """With its checks not yet run."""
     variants = []
@@ -85,5 +88,27 @@ def head_entry(
         variants=tuple(variants),
     )
     return HeadEntry(
-        model, head.kind, head.size, options.block, options.guesses, options.mask_token, acceptance
+        model,
+        options.kind,
+        head.size,
+        options.block,
+        options.guesses,
+        options.mask_token,
+        acceptance,
+        options.transitions,
+    )
+
+
+def write_transitions(job: Job, checkpoint: HeadCheckpoint, folder: Path) -> None:
+    """The tables that a head's graphs for all providers share, if it has any."""
+    if not (entry := checkpoint.options.transitions):
+        return
+    dtype = np.float32 if any(build.precision == "fp32" for build in job.builds) else np.float16
+    tables = read_tables(checkpoint, entry)
+    np.savez(
+        folder / entry.file,
+        predecessors=tables.predecessors.astype(dtype),
+        successors=tables.successors.astype(dtype),
+        gates=tables.gates,
+        token_ids=tables.token_ids,
     )

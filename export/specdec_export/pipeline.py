@@ -29,13 +29,18 @@ from specdec_export.checkpoint.tokenizer import checkpoint_end_tokens, write_tok
 from specdec_export.graph.builder import GRAPH_FILE
 from specdec_export.graph.lower import graph_kind, write_graph
 from specdec_export.graph.weights.fp8 import in_standard_operators
-from specdec_export.heads import check_weights_and_choose_head, head_entry, is_worth_keeping
+from specdec_export.heads import (
+    check_weights_and_choose_head,
+    head_entry,
+    is_worth_keeping,
+    write_transitions,
+)
 from specdec_export.job import Job
 from specdec_export.preflight import check_job, needed_disk_bytes, refuse_unchecked_defaults
 from specdec_export.quantize.quantizer import Quantizer
 from specdec_export.trace.head import find_head
 from specdec_export.trace.modules import find_parts
-from specdec_export.trace.parts import Experts, Head, Part
+from specdec_export.trace.parts import AnyHead, Experts, Part
 from specdec_export.trace.tracer import trace
 
 log = logging.getLogger("specdec.export")
@@ -97,6 +102,7 @@ def _export_model(job: Job, folder: Path, scratch: Path, tokenizer_name: str) ->
         entry = dataclasses.replace(entry, expert_share=max(shares, default=None))
         if head is None:
             return entry, None
+        write_transitions(job, head.checkpoint, folder)
         unchecked = head_entry(job, entry, head.checkpoint, head.head, head.acceptance(reference))
         return entry, head.check(folder, entry, unchecked)
 
@@ -143,7 +149,7 @@ def _write_graphs(
     traced: onnx.GraphProto,
     parts: dict[str, Part],
     quantizer: Quantizer,
-    head: Head | None,
+    head: AnyHead | None,
 ) -> list[Variant]:
     variants = []
     for build in job.typed_builds:

@@ -191,6 +191,10 @@ class Model(Protocol):
         """Launch one pass. With `background`, a model with CPU threads of its own returns at once too."""
 
 
+BlockScores = Callable[[Sequence[int]], Scores]
+"""Given the text's last token and a block's first draft tokens, the scores of the one position after them."""
+
+
 class Head(NamedTuple):
     """A drafting head. Beside each token, its model reads the target's hidden state at that position.
 
@@ -207,6 +211,11 @@ class Head(NamedTuple):
     mask_token: int = 0
     context_offset: int = 0
     """Added to the ids before a block, of which only the hidden states are read."""
+    kind: str = ""
+    """As in the manifest."""
+    condition: Callable[[Scores, range, float], BlockScores] | None = None
+    """Set if a block's draft tokens depend on one another. It takes the scores of the last pass, one block's
+    indices in them, and the temperature."""
 
 
 def fitting(model: Model, num_tokens: int, room: int) -> int:

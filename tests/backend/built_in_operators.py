@@ -38,6 +38,8 @@ def wrap(path):
             types |= {name: activations if dtype == "T" else dtype for name, dtype in declared}
             continue
         dtype = "bool" if node.op_type in _COMPARISONS else types[node.input[node.op_type == "Where"]]
+        if node.op_type == "Cast":
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(node.attribute[0].i).name
         types |= dict.fromkeys(node.output, dtype)
         if node.op_type != "Reshape":  # it only copies, which the null driver does
             wrapped.add(node.op_type)

@@ -68,6 +68,10 @@ def head_logits(bundle, texts, provider="cuda"):
                 block = [7] + [head.mask_token] * (head.block - 1)
                 for slot, text in enumerate(texts):
                     found += _logits(scorer, (slot, len(text), block, head.block))
+                    if head.condition:  # one more row starts with the best score after two draft tokens
+                        scores = scorer.forward([SequenceInput(slot, len(text), block, head.block)])
+                        rescored = head.condition(scores, range(1, head.block), 1.0)([7, 8, 9])
+                        found.append([*rescored.top_logits[0, :1].tolist(), *found[-1][1:]])
             for step in range(0 if head.block else 3):
                 found += _logits(
                     scorer, *((n, len(text) - 1 + step, [7 + step], 1) for n, text in enumerate(texts))

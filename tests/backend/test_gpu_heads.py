@@ -81,6 +81,35 @@ def test_by_default_every_pass_is_paged_batched_and_replayed(reports, kind, mode
         assert min(report["accepted"]) > 20
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "precision"), [("dspark", "int4"), ("dflash2", "fp16"), ("dflash2", "bf16"), ("peagle", "int8")]
+)
+def test_the_further_kinds_run_whole_on_the_gpu(tmp_path, null_driver, kind, precision):
+    target, head = heads.target(tmp_path / "target"), getattr(heads, kind)(tmp_path / "head")
+    export_bundle(target, tmp_path / "bundle", draft=head, providers="cuda", precision=precision)
+    assert_runs_whole_on_the_gpu(null_driver, tmp_path / "bundle")
+
+
+def assert_runs_whole_on_the_gpu(null_driver, bundle):
+    """Over a contiguous cache, no node is left to the CPU. Over a paged one, every pass is a replay."""
+    job = {
+        "bundle": bundle,
+        "slots": 2,
+        "passes": [[(0, 0, [1] * 19, 1)]],
+        "head": True,
+        "paged_cache": False,
+    }
+    (report,) = on_null_driver(null_driver, job)
+    assert report.get("error") is None, report["error"]
+    assert report["left_over"] == {}
+    job = {"job": "serve", "requests": 4, "speculate": "head", "draft_tokens": 3, "bundle": bundle}
+    (report,) = null_engines(null_driver, job)
+    assert (report["provider"], report["layouts"]) == ("cuda", [PAGED] * 2)
+    assert min(report["largest batches"]) > 1
+    assert (report["counts"]["replays"], report["counts"]["launches"]) == (report["passes"], 0)
+
+
 def test_chained_draft_steps_take_one_wait_and_their_hidden_states_stay_on_the_gpu(reports):
     chains = reports["chains"]
     assert len(chains) > 3

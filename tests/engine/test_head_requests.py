@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import heads
+from backend.support import altered
 from exported import text_ids
 from specdec import BundleError, Engine
 from specdec.bundle import MANIFEST
@@ -17,7 +18,15 @@ from specdec.speculation.drafters.head import HeadDrafter
 from specdec_export import export_bundle
 
 
-@pytest.fixture(scope="module", params=["eagle3", "dflash"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        "eagle3",
+        "dflash",
+        "peagle",
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("dspark", "dflash2")),
+    ],
+)
 def bundle(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     head = getattr(heads, request.param)(folder / "head")
@@ -123,3 +132,21 @@ def test_a_damaged_entry_is_refused(bundle, change):
     tree["head"] |= change
     with pytest.raises(BundleError, match="damaged"):
         parse_manifest(json.dumps(tree).encode())
+
+
+def test_a_markov_head_follows_the_tokens_that_were_drawn(tmp_path):
+    """Its distribution is the target's only after the right predecessor, which is often not the likeliest."""
+    target = heads.silence_layers(heads.target(tmp_path / "target"))
+    head = heads.markov_twin(tmp_path / "head", target)
+    export_bundle(target, tmp_path / "bundle", draft=head, providers="cpu", precision="fp32")
+    options = {"max_tokens": 60, "temperature": 3, "top_k": 8, "ignore_eos": True, "draft_tokens": 5}
+    with Engine.load(tmp_path / "bundle", threads=1) as engine:
+        for seed in (None, 1):
+            stats = engine.generate(text_ids(9), speculate="head", seed=seed, **options).stats
+            assert stats.accepted == stats.drafted > 45
+
+    def spoil(copy, _):
+        np.savez(copy / "target/transitions.npz", predecessors=np.zeros(3))
+
+    with pytest.raises(BundleError, match=r"Cannot read 'target/transitions\.npz'"):
+        Engine.load(altered(tmp_path / "bundle", tmp_path / "spoilt", spoil), threads=1)

@@ -1,6 +1,5 @@
 """The export measures how often the target accepts a head's draft, and stops at a useless head."""
 
-import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file
@@ -19,14 +18,6 @@ from specdec_export.checkpoint.source import Source
 FP32 = {"providers": "cpu", "precision": "fp32"}
 
 
-def silence_layers(folder):
-    stored = load_file(folder / "model.safetensors")
-    silent = {key: 0 * value for key, value in stored.items() if "o_proj" in key or "down_proj" in key}
-    norms = {key: np.ones_like(stored[key]) for key in ("norm.weight", "model.norm.weight") if key in stored}
-    heads.add_tensors(folder, silent | norms)
-    return folder
-
-
 def reading_the_sample(folder):
     """Makes a model predict, from each token alone, one that follows it in the self-check's text."""
     ids = torch.tensor(sample_token_ids(Checkpoint(Source.find(folder)), Tokenizer.load(folder)))
@@ -34,7 +25,7 @@ def reading_the_sample(folder):
     following = torch.nn.functional.one_hot(ids[1:], tiny.VOCAB_SIZE).float()
     lm_head = torch.linalg.lstsq(table[ids[:-1]], following).solution.T
     heads.add_tensors(folder, {"lm_head.weight": lm_head.contiguous().numpy()})
-    return silence_layers(folder)
+    return heads.silence_layers(folder)
 
 
 @pytest.fixture(scope="module")
@@ -43,14 +34,14 @@ def target(tmp_path_factory):
 
 
 def test_a_head_that_computes_what_its_target_does_is_always_accepted(target, tmp_path):
-    head = silence_layers(heads.dflash(tmp_path / "head", sample_from_anchor=True))
+    head = heads.silence_layers(heads.dflash(tmp_path / "head", sample_from_anchor=True))
     export_bundle(target, tmp_path / "bundle", draft=head, **FP32)
     measured = Bundle.open(tmp_path / "bundle").manifest.head.acceptance
     assert measured.rate == 1 and measured.chance < 0.1 and measured.positions > 100
 
 
 def test_the_same_head_read_one_position_off_stops_the_export(target, tmp_path):
-    head = silence_layers(heads.dflash(tmp_path / "head"))
+    head = heads.silence_layers(heads.dflash(tmp_path / "head"))
     with pytest.raises(BundleError, match="no better than chance"):
         export_bundle(target, tmp_path / "bundle", draft=head, **FP32)
     assert not (tmp_path / "bundle").exists()
@@ -68,3 +59,8 @@ def test_always_drafting_the_commonest_token_is_chance():
     assert agreement([7] * 200, wanted) == Acceptance(0.75, 0.75, 200)
     assert not beats_chance(agreement([7] * 200, wanted))
     assert beats_chance(agreement(wanted, wanted))
+
+
+def test_a_markov_head_counts_in_the_measured_acceptance(target, tmp_path):
+    export_bundle(target, tmp_path / "bundle", draft=heads.markov_twin(tmp_path / "head", target), **FP32)
+    assert Bundle.open(tmp_path / "bundle").manifest.head.acceptance.rate == 1

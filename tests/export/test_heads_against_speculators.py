@@ -4,6 +4,7 @@ They are taken inside the engine: after rejections and alternatives, in a batch,
 .ci/speculators.sh installs the library, which needs a transformers of its own.
 """
 
+import functools
 import importlib
 import os
 
@@ -21,6 +22,8 @@ speculators = (
     importlib.import_module if os.environ.get("SPECDEC_TEST_SPECULATORS") else pytest.importorskip
 )("speculators")
 torch = pytest.importorskip("torch")
+
+WINDOW_FIRST = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True}
 
 
 def build(kind, target, layers, **options):
@@ -57,18 +60,22 @@ def taps(model, ids, layers):
     return torch.cat([states[layer] for layer in layers], dim=-1)
 
 
+def assert_close(ours, theirs):
+    np.testing.assert_allclose(ours, theirs, atol=2e-3)
+
+
 def check_in_engine(monkeypatch, bundle, expected):
     heard, prompt = heads.listen(monkeypatch), text_ids(40)
-    options = {"max_tokens": 14, "speculate": "head", "temperature": 0} | heads.FEW_TOKENS
+    options = {"max_tokens": 16, "speculate": "head", "temperature": 0} | heads.FEW_TOKENS
     with Engine.load(bundle, threads=1) as engine, torch.no_grad():
         first = engine.generate(prompt, **options)
         streams = [engine.stream(ids, **options) for ids in (prompt[:30], [*prompt, 9, 9], prompt[5:12])]
         texts = [[token for chunk in stream for token in chunk.token_ids] for stream in streams]
-        assert all(len(text) == 14 for text in texts) and first.stats.accepted < first.stats.drafted
+        assert all(len(text) == 16 for text in texts) and first.stats.accepted < first.stats.drafted
         assert len(heard) > 20
         for row in heard:
             logits, tokens = expected(row)
-            np.testing.assert_allclose(row.logits, logits, atol=2e-3)
+            assert_close(row.logits, logits)
             assert row.best == tokens.tolist()
     return heard
 
@@ -112,36 +119,109 @@ def test_eagle3(tmp_path, monkeypatch, model_type, options):
     assert {len(row.drafted) for row in heard} >= {0, 1, 2}
 
 
+def block_head(tmp_path, kind, layer_fields, **options):
+    """A bundle with a head of DFlash's family, that head, and a function that runs its block after a text."""
+    model, layers, block = tiny.model(num_hidden_layers=heads.DEPTH), [1, 3], 5
+    target = tiny.save(tmp_path / "target", model)
+    config = layers_config("qwen3", num_hidden_layers=2, sliding_window=64, **layer_fields)
+    options |= {"aux_hidden_state_layer_ids": layers, "block_size": block, "mask_token_id": heads.MASK}
+    head = build(kind, target, config, **options)
+    head.load_verifier_weights()
+    head.save_pretrained(tmp_path / "head")
+    export_bundle(target, tmp_path / "bundle", draft=tmp_path / "head", providers="cpu", precision="fp32")
+
+    @functools.cache
+    def run(*text):
+        """The final hidden states and the logits of the positions that draft."""
+        ids = torch.tensor([[*text, *[0] * block]])
+        states, anchor = taps(model, ids[0].tolist(), layers), torch.arange(ids.shape[1]) == len(text) - 1
+        arguments = (states, ids, anchor[None], states[..., : heads.SIZE], torch.zeros_like(ids))
+        first = 0 if head.config.sample_from_anchor else 1
+        return [result[0, first:] for result in head._backbone_forward(*arguments, max_anchors=1)[:2]]
+
+    return tmp_path / "bundle", head, run
+
+
 @pytest.mark.parametrize(
     ("fields", "options"),
     [
         ({}, {"draft_vocab_size": tiny.VOCAB_SIZE}),
         (
-            {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True},
+            WINDOW_FIRST,
             {"draft_vocab_size": heads.DRAFT_VOCAB, "sample_from_anchor": True},
         ),
     ],
 )
 def test_dflash(tmp_path, monkeypatch, fields, options):
-    model, layers, block = tiny.model(num_hidden_layers=heads.DEPTH), [1, 3], 5
+    bundle, head, run = block_head(tmp_path, "dflash", fields, **options)
+    check_in_engine(monkeypatch, bundle, lambda row: drafted(head, run(*row.text)[1]))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"draft_vocab_size": tiny.VOCAB_SIZE},
+        {"draft_vocab_size": heads.DRAFT_VOCAB, "markov_head_type": "gated", "sample_from_anchor": False},
+        {"draft_vocab_size": heads.DRAFT_VOCAB, "markov_head_type": "rnn"},
+    ],
+    ids=["vanilla", "gated", "rnn"],
+)
+@torch.no_grad()
+def test_dspark(tmp_path, monkeypatch, options):
+    bundle, head, run = block_head(tmp_path, "dspark", {}, markov_rank=heads.RANK, **options)
+    rescored = heads.listen_to_transitions(monkeypatch)
+    check_in_engine(monkeypatch, bundle, lambda row: drafted(head, run(*row.text)[1]))
+    assert {len(row.drafted) for row in rescored} >= {0, 1, 2}
+    for row in rescored:
+        (hidden, logits), path = run(*row.text), torch.tensor([row.text[-1:] + row.drafted])
+        bias = head.markov_head.block_bias(prev_token_ids=path, hidden_states=hidden[None, : path.shape[1]])
+        wanted, best = drafted(head, logits[len(row.drafted)] + bias[0, -1])
+        assert_close(row.logits, wanted)
+        assert row.best == [best]
+
+
+@torch.no_grad()
+def test_dflash2(tmp_path, monkeypatch):
+    options = {"draft_vocab_size": tiny.VOCAB_SIZE, "selector_rank": heads.RANK, "conv_kernel_size": 3}
+    bundle, head, run = block_head(tmp_path, "dflash2", WINDOW_FIRST, **options)
+    rescored = heads.listen_to_transitions(monkeypatch)
+    check_in_engine(monkeypatch, bundle, lambda row: drafted(head, run(*row.text)[1]))
+    assert {len(row.drafted) for row in rescored} >= {0, 1, 2}
+    for row in rescored:
+        hidden, logits = (result[len(row.drafted)] for result in run(*row.text))
+        ids, wanted = head.candidate_selector.select(
+            logits, hidden, torch.tensor((row.text + row.drafted)[-1])
+        )
+        assert np.isfinite(row.logits).nonzero()[0].tolist() == sorted(ids.tolist())
+        assert_close(row.logits[ids], wanted)
+        assert row.best == [ids[wanted.argmax()]]
+
+
+def test_peagle(tmp_path, monkeypatch):
+    model, layers = tiny.model(num_hidden_layers=heads.DEPTH), [1, 2, 3]
     target = tiny.save(tmp_path / "target", model)
-    config = layers_config("qwen3", num_hidden_layers=2, sliding_window=64, **fields)
-    options = options | {
-        "aux_hidden_state_layer_ids": layers,
-        "block_size": block,
-        "mask_token_id": heads.MASK,
-    }
-    head = build("dflash", target, config, **options)
-    head.load_verifier_weights()
+    config = layers_config("llama", num_hidden_layers=2, **WINDOW_FIRST | {"sliding_window": 12})
+    options = {"draft_vocab_size": heads.DRAFT_VOCAB, "mask_token_id": heads.MASK, "fc_norm": True}
+    head = build("peagle", target, config, eagle_aux_hidden_state_layer_ids=layers, **options)
     head.save_pretrained(tmp_path / "head")
-    export_bundle(target, tmp_path / "bundle", draft=tmp_path / "head", providers="cpu", precision="fp32")
+    manifest = export_bundle(
+        target, tmp_path / "bundle", draft=tmp_path / "head", providers="cpu", precision="fp32"
+    )
+    masks, core = manifest.head.block - 1, importlib.import_module("speculators.models.peagle.core")
+    assert masks == head.config.speculators_config.proposal_methods[0].speculative_tokens - 1
+    monkeypatch.setattr(core, "compute_metrics", lambda logits, **_: (logits, None))
 
     def expected(row):
-        ids = torch.tensor([row.text + [0] * block])
-        states, anchor = taps(model, ids[0].tolist(), layers), torch.arange(ids.shape[1]) == len(row.text) - 1
-        arguments = (states, ids, anchor[None], states[..., : heads.SIZE], torch.zeros_like(ids))
-        logits = head._backbone_forward(*arguments, max_anchors=1)[1][0]
-        return drafted(head, logits[0 if options.get("sample_from_anchor") else 1 :])
+        """Training draws the positions that get masks. Here the text's last gets them all."""
+        length, ids = len(row.text) - 1, torch.tensor([row.text[1:] + [0] * masks])
+        anchors = torch.arange(length + masks).clamp(max=length - 1)
+        depths = torch.arange(length + masks) - anchors
+        monkeypatch.setattr(core, "generate_cod_sample_indices", lambda **_: (anchors, depths))
+        states = taps(model, row.text[:-1] + [0] * masks, layers)
+        logits = head(
+            states, ids, torch.zeros_like(ids), verifier_last_hidden_states=states[..., : heads.SIZE]
+        )[1]
+        return drafted(head, logits[0, length - 1 :])
 
     check_in_engine(monkeypatch, tmp_path / "bundle", expected)
 

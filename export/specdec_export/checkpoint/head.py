@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from transformers import AutoModel
 
 from specdec.errors import BundleError
+from specdec_export.checkpoint.assistant_model import AssistantModel
 from specdec_export.checkpoint.configuration import make_config
-from specdec_export.checkpoint.head_config import HeadConfig, mtp_config
+from specdec_export.checkpoint.head_config import HeadConfig, Wiring, mtp_config
 from specdec_export.checkpoint.head_model import HeadModel
 from specdec_export.checkpoint.keys import find_expert_keys, find_key, some
 from specdec_export.checkpoint.model import Checkpoint, without_weights
@@ -22,9 +23,10 @@ from specdec_export.checkpoint.tensors import Tensors
 from specdec_export.plan.families import FAMILIES
 
 _EMBEDDING, _LM_HEAD = "head.embed_tokens.weight", "head.lm_head.weight"
-_STORED_AS: dict[str, tuple[tuple[str, str], ...]] = {
+_STORED_AS: dict[Wiring, tuple[tuple[str, str], ...]] = {
     "eagle3": ((r"^hidden_norm", "layers.0.hidden_norm"), (r"^(layers\.0\.|(?=hidden_norm))", "midlayer.")),
-    "dflash": (),
+    "dflash": ((r"^(candidate_selector\.\w+_codebook)\.weight", r"\1"),),
+    "gemma4_assistant": ((r"^lm_head", "lm_head"), (r"^lm_head", "model.embed_tokens")),
     "mtp": (
         (r"^hidden_norm", "mtp.pre_fc_norm_hidden"),  # Qwen
         (r"^embedding_norm", "mtp.pre_fc_norm_embedding"),
@@ -43,12 +45,13 @@ _STORED_AS: dict[str, tuple[tuple[str, str], ...]] = {
     ),
 }
 """For each kind of head, how checkpoints spell our names. `last` is the layer after the target's last."""
-_WITHOUT_EFFECT = re.compile(r"^(model\.)?(verifier_|d2t$|t2d$)|\.inv_freq$")
-"""Stored tensors on which a head's logits do not depend."""
+_WITHOUT_EFFECT = re.compile(r"^(model\.)?(verifier_|confidence_head\.|embed_tokens\.|d2t$|t2d$)|\.inv_freq$")
+"""Stored tensors on which a head's logits do not depend. The planner learns what DSpark's confidence head
+would tell it, and an assistant reads the target's embedding."""
 
 
 class HeadCheckpoint(Checkpoint):
-    """Its parameters are those of `HeadModel`. An embedding or LM head that it lacks is the target's."""
+    """Its parameters are those of `empty_model`. An embedding or LM head that it lacks is the target's."""
 
     def __init__(self, source: Source, options: HeadConfig, target: Checkpoint) -> None:
         self.source = self.base = source
@@ -71,7 +74,8 @@ class HeadCheckpoint(Checkpoint):
     def empty_model(self) -> Any:
         with without_weights(self.base.name) as settings:
             decoder = AutoModel.from_config(copy.deepcopy(self.config), **settings)
-            return HeadModel(decoder, self.options, self.target.config.hidden_size).eval()
+            kind = AssistantModel if self.options.shared_layers else HeadModel
+            return kind(decoder, self.options, self.target.config.hidden_size).eval()
 
     @property
     def used_keys(self) -> set[str]:
@@ -99,6 +103,15 @@ class HeadCheckpoint(Checkpoint):
         readers = [f"{layers}.{index}" for index in range(target.config.num_hidden_layers)]
         readers += [f"{prefix}.{final_norm}", target._head]
         return tuple(readers[tap] for tap in self.options.taps)
+
+    def shared_attention(self) -> tuple[str, ...]:
+        """The paths of the target's attention modules whose keys and values it reads."""
+        config, paths = self.target.config, []
+        for kind in self.options.shared_layers:
+            with_own_keys = config.layer_types[: config.num_hidden_layers - config.num_kv_shared_layers]
+            last = max(index for index, other in enumerate(with_own_keys) if other == kind)
+            paths.append(f"{self.target.base_model_prefix}.layers.{last}.self_attn")
+        return tuple(paths)
 
     @cached_property
     def shares_embedding(self) -> bool:
@@ -128,6 +141,8 @@ class HeadCheckpoint(Checkpoint):
         return np.asarray(ids, np.int32)
 
     def read_base(self, name: str, expert: int | None = None) -> Any:
+        if name.endswith(".token_ordering") and (key := self._find(name)):  # integers, but not quantised ones
+            return self._checked(name, self._tensors.raw(key).long(), self.shapes[name])
         if name not in (_EMBEDDING, _LM_HEAD) or self._find(name):
             return super().read_base(name, expert)
         tensor = self._of_target(name)
@@ -157,8 +172,10 @@ class HeadCheckpoint(Checkpoint):
         raise self._missing(name.removeprefix("head."))
 
     def _spellings(self, name: str) -> list[str]:
+        if name == _EMBEDDING and self.options.shared_layers:  # an assistant's own table is its LM head
+            return []
         own, last = name.removeprefix("head."), f"model.layers.{self.target.config.num_hidden_layers}"
-        renames = _STORED_AS[self.options.kind]
+        renames = _STORED_AS[self.options.wiring]
         spellings = [re.sub(a, b.format(last=last), own, count=1) for a, b in renames if re.match(a, own)]
         return spellings if self._is_inside else [*spellings, own, f"model.{own}"]
 

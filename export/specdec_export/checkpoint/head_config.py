@@ -3,10 +3,10 @@
 import logging
 import math
 import re
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, get_args
 
-from specdec.bundle import HeadKind
+from specdec.bundle import HeadKind, TransitionsEntry, TransitionsKind
 from specdec.bundle.hf_config import read_config
 from specdec.errors import BundleError
 from specdec_export.checkpoint.head_formats import SECTIONS, head_kind
@@ -14,6 +14,37 @@ from specdec_export.checkpoint.model import Checkpoint
 from specdec_export.checkpoint.source import Source
 
 log = logging.getLogger("specdec.export")
+
+Wiring = Literal["eagle3", "dflash", "mtp", "gemma4_assistant"]
+"""The kinds of head that the others are variants of."""
+
+_WIRINGS: dict[HeadKind, Wiring] = {
+    "eagle3": "eagle3",
+    "peagle": "eagle3",
+    "dflash": "dflash",
+    "dflash2": "dflash",
+    "dspark": "dflash",
+    "mtp": "mtp",
+    "gemma4_assistant": "gemma4_assistant",
+}
+_TRANSITIONS_FILE = "target/transitions.npz"
+_PEAGLE_BLOCK = 8
+"""The depth that P-EAGLE's trainers default to, for a config.json that names none."""
+
+
+class ConvolutionConfig(NamedTuple):
+    """DFlash 2's convolutions over a block."""
+
+    taps: int
+    group_size: int
+    """How many channels share the part of the kernel that depends on the token."""
+
+
+class ClusterConfig(NamedTuple):
+    """An assistant drafts only from the few clusters of its vocabulary that score highest."""
+
+    count: int
+    chosen: int
 
 
 @dataclass(frozen=True)
@@ -37,12 +68,21 @@ class HeadConfig:
     norm_output: bool = False
     """The hidden state that goes into the next step is the one after the final norm."""
     block: int = 0
-    """DFlash's tokens in a pass: the text's last, and then masks."""
+    """The tokens of a block: the text's last, and then masks. 0 if it drafts step by step."""
     mask_token: int = 0
     scores_anchor: bool = False
     """Each position of a block predicts the token after it, and not its own."""
     causal: bool | None = None
     """Whether the tokens of a block look only backwards. None: they do in layers with a sliding window."""
+    convolution: ConvolutionConfig | None = None
+    transitions: TransitionsEntry | None = None
+    shared_layers: tuple[str, ...] = ()
+    """For an assistant: the types of the target's layers whose keys and values it reads."""
+    clusters: ClusterConfig | None = None
+
+    @property
+    def wiring(self) -> Wiring:
+        return _WIRINGS[self.kind]
 
     def is_causal(self, window: int | None) -> bool:
         """Of a layer with this sliding window."""
@@ -86,6 +126,10 @@ def mtp_config(target: Checkpoint) -> HeadConfig:
 def _parse(kind: HeadKind, fields: dict[str, Any], target: Checkpoint) -> HeadConfig:
     if kind == "mtp":
         return mtp_config(target)
+    if kind == "gemma4_assistant":
+        return _assistant(fields, target)
+    if kind == "peagle":
+        return _peagle(fields, target)
     return (_eagle if kind == "eagle3" else _dflash)(kind, fields, target)
 
 
@@ -111,6 +155,17 @@ def _eagle(kind: HeadKind, fields: dict[str, Any], target: Checkpoint) -> HeadCo
     )
 
 
+def _peagle(fields: dict[str, Any], target: Checkpoint) -> HeadConfig:
+    options = _options(fields)
+    methods = (fields.get("speculators_config") or {}).get("proposal_methods") or [{}]
+    return replace(
+        _eagle("peagle", fields, target),
+        block=int(methods[0].get("speculative_tokens", _PEAGLE_BLOCK)),
+        mask_token=int(options["ptd_token_id" if "ptd_token_id" in options else "mask_token_id"]),
+        scores_anchor=True,
+    )
+
+
 def _eagle_taps(fields: dict[str, Any], depth: int) -> tuple[int, ...]:
     """Some trainers number a hidden state by the layer that gives it, and others by the one that reads it."""
     name = "eagle_aux_hidden_state_layer_ids"
@@ -132,9 +187,11 @@ def _dflash(kind: HeadKind, fields: dict[str, Any], target: Checkpoint) -> HeadC
         layers["use_sliding_window"] = True
     if is_speculators:  # it copies the target's table into a plain embedding
         embedding_scale = 1.0
-        causal = False if options.get("sliding_window_non_causal") else None
+        causal = False if options.get("sliding_window_non_causal", kind == "dflash2") else None
     else:
-        embedding_scale = _positive(options, "input_embedding_scale") or _embedding_scale(target)
+        # The first DFlash calls the target's embedding module. Its successors read the bare table.
+        usual_scale = _embedding_scale(target) if kind == "dflash" else 1.0
+        embedding_scale = _positive(options, "input_embedding_scale") or usual_scale
         causal = options.get("causal") if options.get("is_causal") is None else options["is_causal"]
     return HeadConfig(
         kind,
@@ -146,9 +203,59 @@ def _dflash(kind: HeadKind, fields: dict[str, Any], target: Checkpoint) -> HeadC
         logit_cap=_positive(options, "final_logit_softcapping"),
         block=int(options["block_size"]),
         mask_token=int(options["mask_token_id"]),
-        scores_anchor=bool(options.get("sample_from_anchor")),
+        scores_anchor=bool(options.get("sample_from_anchor", kind == "dspark")),
         causal=causal,
+        convolution=_convolution(options, layers["hidden_size"]) if kind == "dflash2" else None,
+        transitions=_transitions(kind, options),
     )
+
+
+def _convolution(options: dict[str, Any], hidden_size: int) -> ConvolutionConfig:
+    config = ConvolutionConfig(_count(options, "conv_kernel_size"), _count(options, "conv_group_size"))
+    if hidden_size % config.group_size:
+        raise ValueError("conv_group_size")
+    return config
+
+
+def _transitions(kind: HeadKind, options: dict[str, Any]) -> TransitionsEntry | None:
+    if kind == "dflash2":
+        sizes = _count(options, "selector_rank"), _count(options, "selector_top_k")
+        return TransitionsEntry("selector", _TRANSITIONS_FILE, *sizes)
+    if kind != "dspark" or not options.get("markov_rank"):
+        return None
+    markov = options.get("markov_head_type", "vanilla")
+    if markov not in get_args(TransitionsKind) or markov == "selector":
+        raise ValueError(f"markov_head_type {markov}")
+    return TransitionsEntry(markov, _TRANSITIONS_FILE, _count(options, "markov_rank"))
+
+
+def _assistant(fields: dict[str, Any], target: Checkpoint) -> HeadConfig:
+    layers = {"model_type": fields["model_type"].replace("assistant", "text")} | fields["text_config"]
+    layers["num_kv_shared_layers"] = layers["num_hidden_layers"]
+    clusters = None
+    if fields.get("use_ordered_embeddings"):
+        clusters = ClusterConfig(
+            _count(fields, "num_centroids"), _count(fields, "centroid_intermediate_top_k")
+        )
+        if layers["vocab_size"] % clusters.count or clusters.chosen > clusters.count:
+            raise ValueError("num_centroids or centroid_intermediate_top_k")
+    return HeadConfig(
+        "gemma4_assistant",
+        layers,
+        (target.config.num_hidden_layers + 1,),
+        layers["vocab_size"],
+        projects_taps=False,
+        embedding_scale=_embedding_scale(target),
+        causal=True,
+        shared_layers=tuple(dict.fromkeys(layers["layer_types"])),
+        clusters=clusters,
+    )
+
+
+def _count(options: dict[str, Any], name: str) -> int:
+    if type(options[name]) is not int or options[name] < 1:
+        raise ValueError(name)
+    return int(options[name])
 
 
 def _outputs_of(layers: list[int]) -> tuple[int, ...]:
@@ -169,15 +276,21 @@ def _positive(options: dict[str, Any], name: str) -> float | None:
 
 def _check_fit(name: str, config: HeadConfig, fields: dict[str, Any], target: Checkpoint) -> None:
     made_for = ((fields.get("speculators_config") or {}).get("verifier") or {}).get("name_or_path")
-    layers, depth = fields.get("transformer_layer_config", fields), target.config.num_hidden_layers
+    layers = fields.get("transformer_layer_config") or fields.get("text_config") or fields
+    depth = target.config.num_hidden_layers
+    hidden_size = (
+        fields.get("target_hidden_size") or fields.get("backbone_hidden_size") or layers["hidden_size"]
+    )
     sizes = {
-        "hidden size": (fields.get("target_hidden_size") or layers["hidden_size"], target.config.hidden_size),
+        "hidden size": (hidden_size, target.config.hidden_size),
         "vocabulary": (layers["vocab_size"], target.vocab_size),
         "number of layers": (_options(fields).get("num_target_layers", depth), depth),
     }
     reasons = [f"its target's {what} is {a}, not {b}" for what, (a, b) in sizes.items() if a != b]
     if config.kind != "mtp" and config.projects_taps and not all(0 <= tap <= depth for tap in config.taps):
         reasons.append(f"it reads the layers {list(config.taps)} of {depth}")
+    if config.shared_layers and not _shares_rotation(config, target):
+        reasons.append("it reads the keys of a Gemma 4 with its own rope_parameters")
     if not 0 <= config.mask_token < target.vocab_size or not 0 <= config.block <= 64 or config.guesses < 1:
         raise ValueError("mask_token_id or block_size")
     names = {target.source.name, target.base.name}
@@ -192,6 +305,16 @@ def _check_fit(name: str, config: HeadConfig, fields: dict[str, Any], target: Ch
             f"{target.source.name!r}: {reasons[0]}. Take a head for this target, or make one with "
             "`specdec-export train-head`."
         )
+
+
+def _shares_rotation(config: HeadConfig, target: Checkpoint) -> bool:
+    """Whether the target has each type of layer that an assistant reads, and rotates it in the same way."""
+    if not target.config.model_type.startswith("gemma4"):
+        return False
+    own, theirs = config.layers["rope_parameters"], target.config.rope_parameters
+    return all(
+        kind in target.config.layer_types and own[kind] == theirs[kind] for kind in config.shared_layers
+    )
 
 
 def _same_model(first: str, second: str) -> bool:

@@ -14,10 +14,14 @@ SECTIONS = ("eagle_config", "dflash_config")
 _READ = {
     "block_size",
     "causal",
+    "conv_group_size",
+    "conv_kernel_size",
     "eagle_aux_hidden_state_layer_ids",
     "fc_norm",
     "final_logit_softcapping",
     "input_embedding_scale",
+    "markov_head_type",
+    "markov_rank",
     "mask_token_id",
     "norm_before_fc",
     "norm_before_residual",
@@ -26,6 +30,8 @@ _READ = {
     "output_multiplier",
     "projector_type",
     "sample_from_anchor",
+    "selector_rank",
+    "selector_top_k",
     "target_layer_ids",
     "use_aux_hidden_state",
 }
@@ -50,7 +56,7 @@ def head_kind(name: str, fields: dict[str, Any]) -> HeadKind:
     if kind not in get_args(HeadKind):
         raise BundleError(
             f"{name!r} is a head of the kind {kind!r}, which specdec does not run. "
-            "Give an EAGLE-3, DFlash or MTP head, or make one with `specdec-export train-head`."
+            f"Give one of {', '.join(get_args(HeadKind))}, or make one with `specdec-export train-head`."
         )
     for section in SECTIONS:
         for option, value in _section(fields, section).items():
@@ -72,6 +78,10 @@ def _kind(fields: dict[str, Any]) -> str | None:
         return "gemma4_assistant"
     if "dflash_config" in fields and block_options.get("projector_type"):  # SpecForge's variants of DFlash
         return str(block_options["projector_type"])
+    if found := re.search(
+        r"gemma4(dspark|eagle3)", names
+    ):  # DeepSpec's heads that are made of Gemma's layers
+        return f"{found[1]} with Gemma 4's layers"
     if "dspark" in names:
         return "dspark"
     if "dflash2" in names or block_options.get("selector_rank"):

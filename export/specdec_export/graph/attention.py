@@ -155,6 +155,9 @@ def grouped_query_attention(
         batch = graph.op("Gather", qkv, inputs.spread_index)
     else:
         batch = graph.reshape(qkv, 1, -1, (heads + 2 * kv_heads) * head_size)
+    bias = _chunk_bias(graph, inputs, chunk, cache) if chunk else ""
+    if attributes.get("causal") == 0 and (window := attributes.pop("local_window_size", None)):
+        bias = _window_bias(graph, inputs, window, cache)  # the operator's own window needs `causal`
     attended, key, value = graph.ops(
         "GroupQueryAttention",
         batch,  # [B, S, query + key + value]
@@ -166,7 +169,7 @@ def grouped_query_attention(
         inputs.cos,
         inputs.sin,
         "",  # positions
-        _chunk_bias(graph, inputs, chunk, cache) if chunk else "",
+        bias,
         inputs.sinks,
         *[""] * 4,  # cache scales, fused norms
         "" if attributes.get("causal") == 0 else inputs.query_seqlens,  # refused together: one row a pass
@@ -188,10 +191,28 @@ def _chunk_bias(graph: Graph, inputs: AttentionInputs, chunk: int, dtype: DTypeL
     starts = graph.op("Sub", graph.op("Add", inputs.seqlens_k, one), inputs.query_seqlens)
     positions = graph.op("Add", graph.reshape(starts, -1, 1, 1, 1), graph.reshape(offsets, -1, 1))
     chunk_starts = graph.op("Mul", graph.op("Div", positions, size), size)
+    return _hide_before(graph, inputs, chunk_starts, dtype)
+
+
+def _window_bias(graph: Graph, inputs: AttentionInputs, window: int, dtype: DTypeLike) -> str:
+    """[1, 1, T, total length], for a pass of one sequence: hides the keys before each token's window."""
+    one = graph.constant(1, np.int32)
+    count = graph.cast(
+        graph.op("Gather", graph.op("Shape", inputs.qkv), graph.constant(0)), np.int64, np.int32
+    )
+    to_last = graph.op("Range", graph.op("Sub", one, count), one, one)
+    positions = graph.op("Add", graph.reshape(inputs.seqlens_k, 1, 1, 1, 1), graph.reshape(to_last, -1, 1))
+    return _hide_before(
+        graph, inputs, graph.op("Sub", positions, graph.constant(window - 1, np.int32)), dtype
+    )
+
+
+def _hide_before(graph: Graph, inputs: AttentionInputs, firsts: str, dtype: DTypeLike) -> str:
+    zero, one = (graph.constant(number, np.int32) for number in (0, 1))
     # Range and attention both read the total length on the host, so it never goes to the device. After any
     # node in between, CUDA would copy it back and wait, which a captured graph cannot do.
     keys = graph.op("Range", zero, inputs.total_sequence_length, one)
-    hidden = graph.op("Less", keys, chunk_starts)
+    hidden = graph.op("Less", keys, firsts)
     return graph.op("Where", hidden, graph.constant(MASKED, dtype), graph.constant(0, dtype))
 
 

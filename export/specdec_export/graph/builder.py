@@ -42,6 +42,8 @@ class Graph:
         """Further graphs over the same weights, by the name of their file."""
         self.replacements: set[str] = set()
         """The names of the nodes that `replace` added."""
+        self.projections: dict[int, str] = {}
+        """By attention layer: its query, key and value, side by side."""
         self.functions: list[onnx.FunctionProto] = []
         self._weights = weights
         self._names: Counter[str] = Counter()
@@ -143,6 +145,9 @@ class Graph:
     def split(self, value: str, *sizes: int) -> list[str]:
         """Split along the last axis."""
         return self.ops("Split", value, self.constant(sizes), outputs=[True] * len(sizes), axis=-1)
+
+    def slice(self, value: str, start: int, stop: int, axis: int = -1) -> str:
+        return self.op("Slice", value, *(self.constant([number]) for number in (start, stop, axis)))
 
     def cast(self, value: str, source: DTypeLike, to: DTypeLike) -> str:
         return value if np.dtype(source) == np.dtype(to) else self.op("Cast", value, to=_onnx_type(to))

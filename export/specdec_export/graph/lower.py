@@ -24,6 +24,7 @@ from specdec.bundle import (
 )
 from specdec.errors import BundleError
 from specdec.model import TOP_CANDIDATES
+from specdec_export.graph.assistant import add_assistant_features, lower_assistant
 from specdec_export.graph.builder import HEAD_FILE, OPSET, WEIGHTS_FILE, Graph
 from specdec_export.graph.cuda_kernel import CudaKernelOperators, can_attend
 from specdec_export.graph.head import add_features, lower_head
@@ -40,7 +41,16 @@ from specdec_export.graph.weights.fp8 import Fp8Weights
 from specdec_export.plan.builds import Build, FloatName
 from specdec_export.quantize.quantizer import Quantizer
 from specdec_export.trace.nodes import NO_OPS, data_inputs, live_nodes
-from specdec_export.trace.parts import PLACEHOLDER, Activation, Attention, Head, Linear, Norm, Part
+from specdec_export.trace.parts import (
+    PLACEHOLDER,
+    Activation,
+    AnyHead,
+    Assistant,
+    Attention,
+    Linear,
+    Norm,
+    Part,
+)
 
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Tanh"}
 
@@ -65,7 +75,7 @@ def write_graph(
     build: Build,
     quantizer: Quantizer,
     on_progress: Callable[[], object],
-    head: Head | None = None,
+    head: AnyHead | None = None,
 ) -> CacheShape:
     """Write the graph and its weights into `folder`, and any head's graph beside it.
 
@@ -87,7 +97,11 @@ def write_graph(
         vocab_size = next(part.shape[0] for part in parts.values() if isinstance(part, Linear))
         _add_outputs(graph, operators, logits, vocab_size)
         if head:
-            add_features(graph, operators, head, [lowering.input_of(path) for path in head.taps])
+            taps = [lowering.input_of(path) for path in head.taps]
+            if isinstance(head, Assistant):
+                add_assistant_features(graph, head, taps)
+            else:
+                add_features(graph, operators, head, taps)
         operators.finish()
         graph.save(folder, TENSORRT_OPSET if build.abilities.kind == "in-place" else OPSET)
         if head:
@@ -96,14 +110,17 @@ def write_graph(
             ragged = all(layer.causal for layer in head_layers)
             files = _ExtraFiles(PAGED_HEAD_GRAPH if paged else None, KERNEL_HEAD_GRAPH if kernel else None)
             operators = _choose_operators(graph, build, quantizer, build.float_type, parts, files, ragged)
-            logits = lower_head(graph, operators, head)
+            if isinstance(head, Assistant):
+                logits = lower_assistant(graph, operators, head)
+            else:
+                logits = lower_head(graph, operators, head)
             _add_outputs(graph, operators, logits, head.lm_head.shape[0], head.target_ids)
             operators.finish()
             graph.save(folder, name=HEAD_FILE)
     return _cache_shape(layers, cache, state_shape(parts.values(), build.dtype))
 
 
-def head_cache(head: Head, build: Build) -> CacheShape:
+def head_cache(head: AnyHead, build: Build) -> CacheShape:
     return _cache_shape([layer.attention for layer in head.layers], build.float_type, None)
 
 

@@ -33,7 +33,8 @@ def lower_part(graph: Graph, operators: Operators, part: Part, x: str, router_in
             qkv, gate = graph.split(linear(part.qkv, x), sum(part.sizes), part.sizes[0])
             return linear(part.out, _gate(graph, operators.attend(part, qkv), gate))
         case Attention():
-            return linear(part.out, operators.attend(part, linear(part.qkv, x)))
+            qkv = graph.projections[part.layer] = linear(part.qkv, x)
+            return linear(part.out, operators.attend(part, qkv))
         case FeedForward():
             return linear(part.down, operators.up_projection(part, x))
         case Experts():

@@ -7,7 +7,6 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from specdec.bundle import HeadKind
 from specdec_export.checkpoint.integers import Integers
 
 Array = NDArray[np.float32]
@@ -27,7 +26,7 @@ class Linear:
     """Unique in a model: the path of the first module that it merges."""
     role: Role
     """`gate_up` is the up projection alone where the feed-forward has no gate. A `router` is never
-    quantised: it is small, and an error in it picks another expert."""
+    quantised: it is small, and an error in it picks another expert, or in a head another token."""
     layer: int | None
     shape: tuple[int, int]
     """(N, K): outputs, inputs."""
@@ -211,19 +210,34 @@ Part = Embedding | Norm | Attention | FeedForward | Experts | Recurrent | Linear
 
 
 @dataclass(frozen=True)
+class BlockConvolution:
+    """DFlash 2's two causal convolutions over a block, before and after a sublayer."""
+
+    name: str
+    taps: int
+    group_size: int
+    kernels: Reader
+    """[2, taps, channels]. The first tap meets the current position."""
+    projection: Linear
+    """From the sublayer's input, gives what is added to each of the kernels' groups of channels."""
+
+
+@dataclass(frozen=True)
 class HeadLayer:
     name: str
     attention_norm: Norm
     attention: Attention
     mlp_norm: Norm
     mlp: Part
+    attention_convolution: BlockConvolution | None
+    mlp_convolution: BlockConvolution | None
 
 
 @dataclass(frozen=True)
 class Head:
     """A drafting head. checkpoint/head_model.py shows how its parts are wired."""
 
-    kind: HeadKind
+    wiring: Literal["eagle3", "dflash", "mtp"]
     taps: tuple[str, ...]
     """The paths of the target's modules whose inputs it reads."""
     tap_norms: tuple[Norm, ...]
@@ -241,6 +255,12 @@ class Head:
     norm_output: bool
     logit_scale: float
     logit_cap: float | None
+    mask_token: int | None
+    """Set if the graph must tell masks from the text's tokens. A mask then has an id of its own."""
+    mask_features: Reader | None
+    """P-EAGLE's features for a mask."""
+    transition_projection: Linear | None
+    """Gives the graph's `transition_inputs`."""
 
     @property
     def size(self) -> int:
@@ -252,7 +272,74 @@ class Head:
         parts: dict[str, Part] = {self.fc.name: self.fc} if self.fc else {}
         for layer in self.layers:
             parts |= {f"{layer.name}.attention": layer.attention, f"{layer.name}.mlp": layer.mlp}
+            for convolution in filter(None, (layer.attention_convolution, layer.mlp_convolution)):
+                parts[convolution.name] = convolution.projection
         return parts | ({self.lm_head.name: self.lm_head} if self.lm_head.name.startswith("head.") else {})
+
+
+@dataclass(frozen=True)
+class AssistantLayer:
+    name: str
+    source: int
+    """Its index in `Assistant.sources`."""
+    attention_norm: Norm
+    query_norm: Norm
+    attention: Attention
+    """Its `qkv` gives only the query, and its norms are those of the target's keys and values."""
+    attended_norm: Norm
+    mlp_norm: Norm
+    mlp: Part
+    mixed_norm: Norm
+    scale: float
+
+
+@dataclass(frozen=True)
+class Clusters:
+    """Only the tokens of the `chosen` clusters that the centroids score highest can be drafted."""
+
+    centroids: Linear
+    chosen: int
+    of_tokens: NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Assistant:
+    """Gemma 4's drafting head. checkpoint/assistant_model.py shows how its parts are wired."""
+
+    taps: tuple[str, ...]
+    sources: tuple[Attention, ...]
+    """The target's layers whose keys and values it reads."""
+    embedding: Embedding
+    pre_projection: Linear
+    layers: tuple[AssistantLayer, ...]
+    norm: Norm
+    post_projection: Linear
+    lm_head: Linear
+    clusters: Clusters | None
+    target_ids: None = None
+    """It has the target's vocabulary."""
+
+    @property
+    def feature_sizes(self) -> tuple[int, ...]:
+        """Of the target's last hidden state, and of each source's keys and values."""
+        return self.embedding.shape[1], *(sum(source.sizes[1:]) for source in self.sources)
+
+    @property
+    def size(self) -> int:
+        return sum(self.feature_sizes)
+
+    @property
+    def own_parts(self) -> dict[str, Part]:
+        """Those with linear layers that may be quantised."""
+        parts: dict[str, Part] = {
+            part.name: part for part in (self.pre_projection, self.post_projection, self.lm_head)
+        }
+        for layer in self.layers:
+            parts |= {f"{layer.name}.attention": layer.attention, f"{layer.name}.mlp": layer.mlp}
+        return parts
+
+
+AnyHead = Head | Assistant
 
 
 def linears_of(part: Part) -> tuple[Linear, ...]:

@@ -9,6 +9,7 @@ from specdec.model import TOP_CANDIDATES
 
 FEATURES, HIDDEN_STATES = "features", "hidden_states"
 """A head's input, and the output of a head or of its target that feeds it."""
+TRANSITION_INPUTS = "transition_inputs"
 BLOCK_TABLE = "block_table"
 RAGGED_INPUTS = {"query_seqlens", "spread_index", "gather_index"}
 _COMMON_INPUTS = {"input_ids", "logit_index", "inverse_temperature"}

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from specdec.backend import graph_choice
@@ -31,11 +31,13 @@ from specdec.backend.settings import LoadSettings, Role
 from specdec.backend.states.base import State
 from specdec.backend.states.hidden import HeadInputs, HiddenStateCache
 from specdec.backend.states.recurrent import RecurrentStates
+from specdec.backend.states.transition_inputs import TransitionInputs
+from specdec.backend.transitions import Transitions
 from specdec.bundle import Bundle, ModelEntry, Variant
 from specdec.bundle.outline import read_outline
 from specdec.bundle.watch import unchanged
 from specdec.errors import ProviderError
-from specdec.model import Head
+from specdec.model import BlockScores, Head, Scores
 
 logger = logging.getLogger(__name__)
 
@@ -91,12 +93,37 @@ def load_head(bundle: Bundle, target: ModelRunner, settings: LoadSettings) -> tu
     variant = head_variant(bundle, target.provider)
     assert entry and variant
     hidden_states = next(state for state in target.states if isinstance(state, HiddenStateCache))
+    transitions = None
+    if entry.transitions:
+        sizes = target.vocab_size, entry.model.vocab_size
+        transitions = Transitions.load(bundle.path(entry.transitions.file), entry.transitions, *sizes)
     model = _Loader(bundle, entry.model, variant, target.provider, settings, "head", hidden_states).load()
-    model.vocab_size = target.vocab_size * (2 if entry.block else 1)  # what it reads, not what it scores
+    # These are the ids that it reads, not those that it scores. docs/bundle.md says what each one means.
+    model.vocab_size = target.vocab_size * (2 if entry.block else 1)
+    mask_token = entry.mask_token
+    if entry.kind in ("dflash2", "peagle"):
+        mask_token = model.vocab_size
+        model.vocab_size += 1
     with _closed_on_failure(model):
         model.prepare(model.warm_up)
     return model, Head(
-        model, hidden_states.keep, entry.block, entry.guesses, entry.mask_token, target.vocab_size
+        model,
+        hidden_states.keep,
+        entry.block,
+        entry.guesses,
+        mask_token,
+        target.vocab_size,
+        entry.kind,
+        _conditioner(model, transitions) if transitions else None,
+    )
+
+
+def _conditioner(
+    model: ModelRunner, transitions: Transitions
+) -> Callable[[Scores, range, float], BlockScores]:
+    inputs = next(state for state in model.states if isinstance(state, TransitionInputs))
+    return lambda scores, indices, temperature: transitions.block(
+        scores, indices, inputs.read(indices), temperature
     )
 
 
@@ -129,7 +156,7 @@ class _Loader:
             self._report_missing_cuda_kernel()
             self.kernel = _kernel_for(self.name) if uses_kernel(self.outline) else None
             self.width_invariant = self.kernel is not None and is_width_invariant(self.outline)
-        self.causal = not (self.role == "head" and head and head.block)
+        self.causal = not (self.role == "head" and head and head.block and head.kind != "peagle")
         # Over a contiguous cache a captured pass is padded, and a block's tokens would attend to the padding.
         self.capture = (
             self.settings.graph_capture
@@ -260,6 +287,8 @@ class _Loader:
             )
         if head and self.target_hidden_states:
             states.append(HeadInputs(memory, self.target_hidden_states, settings.slots, not head.block))
+            if head.transitions:
+                states.append(TransitionInputs(memory, head.transitions.width))
         elif head and variant_of_head:
             # A head's cache has the type of the activations, except that our kernel's are always float32.
             dtype = "float32" if variant_of_head.provider == "cpu" else variant_of_head.cache.dtype

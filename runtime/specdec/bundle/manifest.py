@@ -38,9 +38,11 @@ BLOCK_SIZE = 256
 ProviderName = Literal["cpu", "cuda", "tensorrt", "webgpu"]
 Precision = Literal["fp32", "fp16", "bf16", "int8", "int4", "fp8"]
 GraphKind = Literal["fused", "in-place", "standard", "stock"]
-HeadKind = Literal["eagle3", "dflash", "mtp"]
+HeadKind = Literal["eagle3", "dflash", "mtp", "dspark", "dflash2", "peagle", "gemma4_assistant"]
+TransitionsKind = Literal["vanilla", "gated", "rnn", "selector"]
 Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
 _FORMAT_1_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_FORMAT_2_HEADS = ("eagle3", "dflash", "mtp")
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
@@ -162,6 +164,23 @@ class Acceptance:
 
 
 @dataclass(frozen=True)
+class TransitionsEntry:
+    """How a block's draft tokens depend on their predecessors: see backend/transitions.py."""
+
+    kind: TransitionsKind
+    """One of DSpark's three Markov heads, or DFlash 2's selector."""
+    file: str
+    rank: Annotated[int, msgspec.Meta(gt=0, le=1 << 14)]
+    candidates: Size | None = None
+    """How many of a position's likeliest tokens it was trained to choose among. None: all."""
+
+    @property
+    def width(self) -> int:
+        """Of the graph's `transition_inputs`. 0 if the graph has none."""
+        return self.rank * {"vanilla": 0, "rnn": 3}.get(self.kind, 1)
+
+
+@dataclass(frozen=True)
 class HeadEntry:
     """A drafter that reads the target's hidden states. Each of its graphs lies beside the target's."""
 
@@ -177,6 +196,7 @@ class HeadEntry:
     mask_token: TokenId = 0
     acceptance: Acceptance | None = None
     """None in a bundle from before it was measured."""
+    transitions: TransitionsEntry | None = None
 
 
 @dataclass(frozen=True)
@@ -194,13 +214,14 @@ class Manifest:
     def oldest_format(self) -> int:
         """An older release passes over the fields that it does not know, so the number must keep it away.
 
-        Format 2 adds in-place graphs, uneven caches, states and heads. Format 3 adds generation settings.
+        Format 2 adds in-place graphs, uneven caches, states and heads. Format 3 adds generation settings
+        and further kinds of head.
         """
         settings = vars(self.sampling)
         if any(value is not None for name, value in settings.items() if name not in _FORMAT_1_SAMPLING):
             return 3
         if self.head:
-            return 2
+            return 2 if self.head.kind in _FORMAT_2_HEADS else 3
         return max((variant.format for model in self.models for variant in model.variants), default=1)
 
     @property
@@ -336,6 +357,8 @@ def parse_manifest(data: bytes) -> Manifest:
 def _check_head(head: HeadEntry, manifest: Manifest) -> None:
     if manifest.draft or head.guesses > max(head.block, 1) or head.mask_token >= manifest.target.vocab_size:
         raise _damaged("its head does not fit the rest")
+    if head.transitions and (not head.block or head.transitions.file not in manifest.files):
+        raise _damaged("its head's transitions do not fit the rest")
     homes = {(v.provider, v.kind, PurePosixPath(v.graph).parent) for v in manifest.target.variants}
     for variant in head.model.variants:
         home = (variant.provider, "fused", PurePosixPath(variant.graph).parent)

@@ -42,6 +42,7 @@ class Sampler:
         self.temperature = 1.0 if self.greedy else float(options.temperature)
         self._prompt_length = len(prompt)
         self.position = len(prompt)
+        self._tokens = list(prompt[-1:])  # from the prompt's last up to the position
         self._processors = processors_for(options, prompt, vocab_size, grammar, end_tokens)
         self._only_lowered = all(processor.only_lowers for processor in self._processors)
         self._only_suppresses = all(isinstance(processor, SuppressTokens) for processor in self._processors)
@@ -51,13 +52,20 @@ class Sampler:
 
     def advance(self, token: int) -> None:
         self.position += 1
+        self._tokens.append(token)
         for processor in self._processors:
             processor.advance(token)
 
     def rewind(self, position: int) -> None:
         self.position = position
+        del self._tokens[position - self._prompt_length + 1 :]
         for processor in self._processors:
             processor.rewind(position - self._prompt_length)
+
+    @property
+    def last_token(self) -> int:
+        """The token before the position, which may be a draft token."""
+        return self._tokens[-1]
 
     def allows(self, token: int) -> bool:
         return token < self.vocab_size and (self.grammar is None or self.grammar.allows(token))

@@ -18,7 +18,16 @@ def export(source, folder, draft=None):
     return folder / "target/cuda-fp32", manifest
 
 
-@pytest.mark.parametrize("kind", ["eagle3", "mtp", "dflash"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "eagle3",
+        "mtp",
+        "dflash",
+        "dflash2",
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("dspark", "peagle")),
+    ],
+)
 def test_a_head_and_its_target_have_paged_twins(tmp_path, kind):
     if kind == "mtp":
         folder, manifest = export(heads.glm_with_mtp(tmp_path / "target"), tmp_path / "bundle")
@@ -32,14 +41,18 @@ def test_a_head_and_its_target_have_paged_twins(tmp_path, kind):
     for file in (PAGED_GRAPH, KERNEL_GRAPH):
         compared = assert_twins(folder / "model.onnx", folder / file, target.cache, tiny.VOCAB_SIZE)
         assert "hidden_states" in compared
-    id_limit = tiny.VOCAB_SIZE * (2 if kind == "dflash" else 1)  # the upper half marks DFlash's context
+    assert head.check.status == "passed"
+    is_stepwise = kind in ("eagle3", "mtp")
+    # The second third marks DFlash's context, and the last the masks of DFlash 2 and P-EAGLE.
+    id_limit = tiny.VOCAB_SIZE * (1 if is_stepwise else 3)
     for file in (PAGED_HEAD_GRAPH, KERNEL_HEAD_GRAPH):
         compared = assert_twins(folder / "head.onnx", folder / file, head.cache, id_limit)
-        assert ("hidden_states" in compared) == (kind != "dflash")
+        assert ("hidden_states" in compared) == is_stepwise
+        assert ("transition_inputs" in compared) == (kind in ("dspark", "dflash2"))
 
     nodes = onnx.load(folder / PAGED_HEAD_GRAPH, load_external_data=False).graph.node
     attributes = {(a.name, a.i) for node in nodes for a in node.attribute if "causal" in a.name}
-    assert attributes == ({("is_causal", 0)} if kind == "dflash" else set())
+    assert attributes == ({("is_causal", 0)} if kind in ("dflash", "dflash2", "dspark") else set())
 
 
 @pytest.mark.parametrize("case", ["qwen3_next", "lfm2", "gpt_oss", "gemma2"])

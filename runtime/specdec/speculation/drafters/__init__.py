@@ -7,7 +7,7 @@ from specdec.core.kv_cache_manager import KVCacheManager
 from specdec.model import Head, Model
 from specdec.speculation.drafters.draft_model import DraftModelDrafter
 from specdec.speculation.drafters.forced import GrammarDrafter
-from specdec.speculation.drafters.head import BlockHeadDrafter, StepHeadDrafter
+from specdec.speculation.drafters.head import head_drafter
 from specdec.speculation.drafters.history import History
 from specdec.speculation.drafters.lookup import LookupDrafter
 from specdec.speculation.drafters.predicted import PredictionDrafter
@@ -35,7 +35,7 @@ def _draft_model(resources: Resources) -> Drafter | None:
 
 def _head(resources: Resources) -> Drafter | None:
     head = resources.head
-    return head and (BlockHeadDrafter if head.block else StepHeadDrafter)(head, resources.cache)
+    return head and head_drafter(head, resources.cache)
 
 
 DRAFTERS: dict[str, Callable[[Resources], Drafter | None]] = {
