@@ -1,12 +1,12 @@
-// The second half of specdec.Attention: each query attends to the keys of its own path, through a block table.
+// The second half of specdec.Attention: each query attends to the keys of its own path.
 //
-// Every sum has one order, which depends on the keys' positions alone. The context is cut into segments at fixed
-// positions, and a segment into steps of 64 keys. Each of four warps takes its own 16 keys of every step, with a
-// running softmax. The four results are merged in order, and then so are the segments. A key that a query does
-// not see adds an exact zero, so it does not matter which other queries share the tile.
+// Every sum has one order, which depends on the keys' positions alone. The context is cut into segments at
+// fixed positions, and a segment into steps of 64 keys. Each of four warps takes its own 16 keys of every
+// step, with a running softmax. The four results are merged in order, and then so are the segments. A key
+// that a query does not see adds an exact zero, so it does not matter which other queries share the tile.
 //
-// A narrow pass gives each segment to a block of its own, and the last block to finish merges them. In a wide pass
-// one block takes all the segments of its queries. Both give the same bits.
+// A narrow pass gives each segment to a block of its own, and the last block to finish merges them. In a wide
+// pass one block takes all the segments of its queries. Both give the same bits.
 #pragma once
 
 #include <cache_update.cuh>
@@ -29,7 +29,8 @@ DEVICE int start_of(int segment) {
 
 // One query's attention over some keys, not yet divided by the softmax's denominator. Scores are in base 2.
 // Eight threads share a query. Thread n holds numbers 2 n and 2 n + 1 of every 16.
-template <int HEAD> struct Partial {
+template <int HEAD>
+struct Partial {
     static constexpr int COUNT = HEAD / 8;
     float largest = NO_SCORE, denominator = 0;
     float sums[COUNT] = {};
@@ -55,16 +56,21 @@ template <int HEAD> struct Partial {
 
     DEVICE void merge(const Partial &later) {
         const float both = fmaxf(largest, later.largest);
-        const float own_share = power_of_two(largest - both), later_share = power_of_two(later.largest - both);
+        const float own_share = power_of_two(largest - both);
+        const float later_share = power_of_two(later.largest - both);
         largest = both;
         denominator = fmaf(denominator, own_share, later.denominator * later_share);
-        UNROLL for (int i = 0; i < COUNT; i++) sums[i] = fmaf(sums[i], own_share, later.sums[i] * later_share);
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            sums[i] = fmaf(sums[i], own_share, later.sums[i] * later_share);
+        }
     }
 };
 
-// A block takes tiles of queries: those of a run's tokens, with all the heads that share one head of the cache.
-// Only the device knows how many there are, so each block takes every so-many-th. The grid is [any, kv_heads].
-template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attention {
+// A block takes tiles of queries: those of a run's tokens, with all the heads that share one head of the
+// cache. Only the device knows how many there are, so each block takes every so-many-th.
+// The grid is [any, kv_heads].
+template <typename Number, int HEAD, int QUERY_WARPS, int STAGES>
+struct Attention {
     using Arguments = AttentionArguments;
     static constexpr int THREADS = KEY_WARPS * QUERY_WARPS * WARP, RESIDENT_BLOCKS = 1;
     static constexpr int QUERIES = 16 * QUERY_WARPS;
@@ -90,7 +96,7 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
     };
 
     const Arguments &a;
-    const Run run_;
+    const Run tokens;
     const int first_position;  // of the run
     const int first_query;     // of the tile, among the run's
     Shared &shared = *(Shared *)shared_memory();
@@ -98,9 +104,9 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
     const int own_keys = thread_index() / WARP % KEY_WARPS * 16;
     const int own_queries = thread_index() / WARP / KEY_WARPS * 16;
     const int group = a.heads / a.kv_heads;
-    const int queries = smaller(QUERIES, run_.count * group - first_query);
+    const int queries = smaller(QUERIES, (tokens.count * group) - first_query);
     const int begin = first_seen(a, position_of(0)), end = last_seen(queries - 1) + 1;  // the tile's keys
-    const int *const table = a.block_table + (u64)within(run_.table_row, a.table_rows) * a.table_width;
+    const int *const table = a.block_table + (u64)within(tokens.table_row, a.table_rows) * a.table_width;
 
     static DEVICE void run(const Arguments &a) {
         let_next_kernel_start();
@@ -149,12 +155,12 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
     }
     DEVICE int position_of(int query) const { return first_position + (first_query + query) / group; }
     DEVICE int last_seen(int query) const {
-        return a.bidirectional ? first_position + run_.count - 1 : position_of(query);
+        return a.bidirectional ? first_position + tokens.count - 1 : position_of(query);
     }
     DEVICE int head_of(int query) const { return block_y() * group + (first_query + query) % group; }
     // Among all the queries of the pass.
     DEVICE u64 index_of(int query) const {
-        return (u64)(run_.first + (first_query + query) / group) * a.heads + head_of(query);
+        return (u64)(tokens.first + (first_query + query) / group) * a.heads + head_of(query);
     }
 
     DEVICE int chain_cell(int position) const {
@@ -164,8 +170,8 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
 
     // Where a position of the run's path lies in the cache, if it is at the fork or past it.
     DEVICE int branch_cell(int position) const {
-        int token = run_.first + run_.count - 1;
-        ROLLED for (int at = first_position + run_.count - 1; at > position; at--) {
+        int token = tokens.first + tokens.count - 1;
+        NO_UNROLL for (int at = first_position + tokens.count - 1; at > position; at--) {
             token = within(a.parents[token], a.tokens);
         }
         return within(a.cells[token], a.blocks * BLOCK_SIZE);
@@ -177,8 +183,8 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
     // Asks for the first keys while the kernel before still runs, and then for the queries.
     DEVICE void start(int segment) const {
         const int first = larger(begin, start_of(segment));
-        const int stop = smaller(smaller(end, run_.fork), first + BLOCK_SIZE);
-        ROLLED for (int position = first + thread_index(); position < stop; position += THREADS) {
+        const int stop = smaller(smaller(end, tokens.fork), first + BLOCK_SIZE);
+        NO_UNROLL for (int position = first + thread_index(); position < stop; position += THREADS) {
             const u64 entry = entry_of(chain_cell(position));
             prefetch(a.keys + entry, 2 * HEAD);
             prefetch(a.values + entry, 2 * HEAD);
@@ -197,14 +203,14 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
             copy_16(&stage.keys[key][piece], a.keys + entry + 8 * piece, is_seen);
             copy_16(&stage.values[key][piece], a.values + entry + 8 * piece, is_seen);
         };
-        if (first < stop && first + STEP <= run_.fork) {
+        if (first < stop && first + STEP <= tokens.fork) {
             const u64 entry = entry_of(chain_cell(first));
             Share<THREADS, STEP, PIECES>::for_each(
                 [&](int key, int piece, int, int) { copy(key, piece, entry + key * a.kv_heads * HEAD); });
         } else if (first < stop) {
-            ROLLED for (int i = thread_index(); i < STEP * PIECES; i += THREADS) {
+            NO_UNROLL for (int i = thread_index(); i < STEP * PIECES; i += THREADS) {
                 const int position = first + i / PIECES;
-                const int cell = position < run_.fork ? chain_cell(position) : branch_cell(position);
+                const int cell = position < tokens.fork ? chain_cell(position) : branch_cell(position);
                 copy(i / PIECES, i % PIECES, entry_of(cell));
             }
         }
@@ -217,7 +223,7 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
         const int stop = smaller(start_of(segment + 1), end);
         Softmax softmax;
         // The first turns only fill the stages.
-        ROLLED for (int position = first - STAGES * STEP, i = 0; position < stop; position += STEP) {
+        NO_UNROLL for (int position = first - STAGES * STEP, i = 0; position < stop; position += STEP) {
             if (position >= first) {
                 wait_for_copies<STAGES - 1>();
                 barrier();
@@ -232,7 +238,7 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
         share_softmax(softmax);
         barrier();
         Partial<HEAD> merged;
-        ROLLED for (int warp = 0; warp < KEY_WARPS; warp++) {
+        NO_UNROLL for (int warp = 0; warp < KEY_WARPS; warp++) {
             merged.merge(Partial<HEAD>::load(shared.partials[warp][thread_index() / 8]));
         }
         barrier();
@@ -252,7 +258,9 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
 
         float scale = a.scale * LOG2_E;
         if (a.softcap) {
-            UNROLL for (int i = 0; i < 8; i++) scores[i / 4][i % 4] = tanhf(scores[i / 4][i % 4] * (a.scale / a.softcap));
+            UNROLL for (int i = 0; i < 8; i++) {
+                scores[i / 4][i % 4] = tanhf(scores[i / 4][i % 4] * (a.scale / a.softcap));
+            }
             scale = a.softcap * LOG2_E;
         }
 
@@ -317,7 +325,8 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
         u32 *to = (u32 *)(a.attended + index_of(query) * HEAD);
         const float inverse = 1 / total.denominator;
         UNROLL for (int i = 0; i < Partial<HEAD>::COUNT; i += 2) {
-            to[Partial<HEAD>::column_of(i) / 2] = Number::pair(total.sums[i] * inverse, total.sums[i + 1] * inverse);
+            to[Partial<HEAD>::column_of(i) / 2] =
+                Number::pair(total.sums[i] * inverse, total.sums[i + 1] * inverse);
         }
     }
 };

@@ -29,7 +29,8 @@ struct AttentionArguments {
 };
 
 // A warp takes one head of one token: a query, a key or a value. The grid is [groups of heads, tokens].
-template <typename Number, int HEAD> struct CacheUpdate {
+template <typename Number, int HEAD>
+struct CacheUpdate {
     using Arguments = AttentionArguments;
     static constexpr int THREADS = 4 * WARP, RESIDENT_BLOCKS = 1;
     static constexpr int COUNT = divide_up(HEAD, WARP);  // numbers that a lane takes
@@ -44,7 +45,8 @@ template <typename Number, int HEAD> struct CacheUpdate {
         const int half = is_value ? 0 : a.rotary_half;
         const auto partner_of = [&](int i) { return i < half ? i + half : i - half; };
 
-        // A result is own * x[i] + other * x[partner_of(i)]. These factors do not depend on the kernel before.
+        // A result is own * x[i] + other * x[partner_of(i)]. These factors do not depend on the kernel
+        // before.
         const u64 angles = (u64)within(a.positions[token], a.rotary_positions) * half;
         const int cell = within(a.cells[token], a.blocks * BLOCK_SIZE);
         float own[COUNT], other[COUNT];

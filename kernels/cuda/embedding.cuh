@@ -3,8 +3,10 @@
 
 #include <weights.cuh>
 
-// A thread takes eight numbers. BLOCK of them share a scale, if BITS is under 16. The grid is [parts of a row, tokens].
-template <typename Number, int BITS, int BLOCK> struct Embedding {
+// A thread takes eight numbers. BLOCK of them share a scale, if BITS is under 16. The grid is [parts of a
+// row, tokens].
+template <typename Number, int BITS, int BLOCK>
+struct Embedding {
     static constexpr int THREADS = 128, RESIDENT_BLOCKS = 1;
 
     struct Arguments {

@@ -1,8 +1,8 @@
 // What a linear layer does to its input first: an RMSNorm, or only a factor for each column.
 //
 // An RMSNorm is x * weight / rms(x). The division commutes with the matrix product, so it is left to the end,
-// and the squares are summed while x goes by. One warp takes a token. Lane n takes its pieces n, n + 32 and so
-// on, in that order, both inside a linear layer and in the kernel below.
+// and the squares are summed while x goes by. One warp takes a token. Lane n takes its pieces n, n + 32 and
+// so on, in that order, both inside a linear layer and in the kernel below.
 #pragma once
 
 #include <numbers.cuh>
@@ -36,7 +36,8 @@ DEVICE float token_scale(const InputScaling &scaling, float squares, int size) {
 
 // In a wide pass, every block of the linear layer would repeat this work for many tokens. So it is done once.
 // The grid is [tokens].
-template <typename Number> struct ScaleInput {
+template <typename Number>
+struct ScaleInput {
     static constexpr int THREADS = WARP, RESIDENT_BLOCKS = 1;
     static constexpr int BATCH = 8;  // pieces that a lane loads before it uses the first
 

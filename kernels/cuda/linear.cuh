@@ -1,11 +1,11 @@
 // specdec.Linear: a norm, a matrix product on tensor cores, a bias, an activation, a gate and a residual.
 //
-// The weights take the 16-row side of `mma` and the tokens its 8-column side, so eight tokens cost what one does.
+// The weights take the 16-row side of `mma` and the tokens its 8-column side, so one token costs what 8 do.
 //
 // Every sum has one order. The inputs are cut into units of 64, and unit u belongs to slice u % 4. A slice is
-// summed from zero, unit after unit, and then the four slices are added from first to last. A narrow pass gives
-// each slice to warps of its own, to keep the whole card reading. A wide pass takes the slices one after another,
-// and spends its warps on more rows and tokens. Both give the same bits.
+// summed from zero, unit after unit, and then the four slices are added from first to last. A narrow pass
+// gives each slice to warps of its own, to keep the whole card reading. A wide pass takes the slices one
+// after another, and spends its warps on more rows and tokens. Both give the same bits.
 #pragma once
 
 #include <linear_output.cuh>
@@ -24,16 +24,21 @@ struct Tile {
 };
 
 // BLOCK inputs share a scale, if BITS is under 16. The grid is [tiles of tokens, tiles of rows].
-template <typename Number, int BITS, int BLOCK, bool SCALES_INPUT, typename T> struct Linear {
+template <typename Number, int BITS, int BLOCK, bool SCALES_INPUT, typename T>
+struct Linear {
     using Arguments = LinearArguments;
     static constexpr int SLICE_WARPS = T::SPLIT ? SLICES : 1;
     static constexpr int WARPS = T::ROW_WARPS * T::TOKEN_WARPS * SLICE_WARPS, THREADS = WARPS * WARP;
     // A block with few sums leaves registers for a second, which may be the next kernel's.
-    static constexpr int RESIDENT_BLOCKS = T::SPLIT && T::ROW_TILES * T::TOKEN_TILES <= 4 && WARPS <= 8 ? 2 : 1;
-    static constexpr int ROWS = 16 * T::ROW_TILES * T::ROW_WARPS, TOKENS = 8 * T::TOKEN_TILES * T::TOKEN_WARPS;
+    static constexpr int RESIDENT_BLOCKS =
+        T::SPLIT && T::ROW_TILES * T::TOKEN_TILES <= 4 && WARPS <= 8 ? 2 : 1;
+    static constexpr int ROWS = 16 * T::ROW_TILES * T::ROW_WARPS;
+    static constexpr int TOKENS = 8 * T::TOKEN_TILES * T::TOKEN_WARPS;
     static constexpr int UNITS = SLICE_WARPS * T::DEPTH;  // of one step
     static constexpr int STRIDE = T::SPLIT ? 1 : SLICES;  // from one unit of a step to its next
     static constexpr int UNIT_BYTES = UNIT * BITS / 8, UNIT_PIECES = UNIT_BYTES / 16;
+    static constexpr int SCALE_ROWS = BITS == 16 ? 4 : ROWS;  // Floats have none, but no array is empty.
+    static constexpr int ROUND_UNITS = SLICES * T::DEPTH;     // of one step of each slice
     static_assert(T::SPLIT || !SCALES_INPUT, "the squares are summed in the order of the inputs");
 
     // Rows are padded, so that the lanes of one load meet different banks of shared memory.
@@ -44,7 +49,7 @@ template <typename Number, int BITS, int BLOCK, bool SCALES_INPUT, typename T> s
     struct alignas(16) Stage {
         u8 weights[ROWS][ROW_PITCH];
         Piece x[TOKENS][UNITS * 8 + 1];
-        u32 scales[BITS == 16 ? 4 : ROWS][UNITS | 1];
+        u32 scales[SCALE_ROWS][UNITS | 1];
     };
 
     // This takes the stages' place at the end.
@@ -72,14 +77,14 @@ template <typename Number, int BITS, int BLOCK, bool SCALES_INPUT, typename T> s
     const int first_token = block_x() * TOKENS, tokens = smaller(TOKENS, a.tokens - first_token);
     const int outputs = a.gated ? ROWS / 2 : ROWS, first_output = block_y() * outputs;
     const int units = a.input_size / UNIT;
-    const int rounds = divide_up(units, SLICES * T::DEPTH);  // steps that one slice takes
+    const int rounds = divide_up(units, ROUND_UNITS);  // steps that one slice takes
     const int steps = T::SPLIT ? rounds : SLICES * rounds;
 
     // Where this thread's copies come from in the first step.
     const Share<THREADS, ROWS, UNITS * UNIT_PIECES> weight_sources{[this](int row, int piece) {
         return (weight_row(row) * units + piece / UNIT_PIECES * STRIDE) * UNIT_PIECES + piece % UNIT_PIECES;
     }};
-    const Share<THREADS, BITS < 16 ? ROWS : 1, UNITS> scale_sources{[this](int row, int) { return first_scale(row); }};
+    const Share<THREADS, SCALE_ROWS, UNITS> scale_sources{[this](int row, int) { return first_scale(row); }};
     const Share<THREADS, TOKENS, UNITS * 8> x_sources{[this](int token, int piece) {
         return ((first_token + token) * units + piece / 8 * STRIDE) * 8 + piece % 8;
     }};
@@ -89,19 +94,19 @@ template <typename Number, int BITS, int BLOCK, bool SCALES_INPUT, typename T> s
     DEVICE void compute() const {
         // Weights do not depend on the kernel before, so they are asked for while it still runs.
         Cursor ahead;
-        ROLLED for (; ahead.step < T::STAGES - 1; advance(ahead)) copy_weights(ahead);
+        NO_UNROLL for (; ahead.step < T::STAGES - 1; advance(ahead)) copy_weights(ahead);
         prefetch_weights();
         Factors factors;
         if constexpr (SCALES_INPUT) load_factors(0, factors);
         wait_for_last_kernel();
-        ROLLED for (Cursor first; first.step < T::STAGES - 1; advance(first)) {
+        NO_UNROLL for (Cursor first; first.step < T::STAGES - 1; advance(first)) {
             copy_x(first);
             commit_copies();
         }
 
         Sums sums = {}, slice_sums = {};
         Squares squares = {};
-        ROLLED for (Cursor now; now.step < steps; advance(ahead)) {
+        NO_UNROLL for (Cursor now; now.step < steps; advance(ahead)) {
             if (now.step == larger(0, steps - 1 - a.lead_steps)) let_next_kernel_start();
             wait_for_copies<T::STAGES - 2>();
             if constexpr (SCALES_INPUT) {
@@ -133,17 +138,19 @@ template <typename Number, int BITS, int BLOCK, bool SCALES_INPUT, typename T> s
     DEVICE void advance(Cursor &cursor) const {
         cursor.step++;
         cursor.stage = cursor.stage + 1 == T::STAGES ? 0 : cursor.stage + 1;
-        cursor.unit += SLICES * T::DEPTH;
-        if (!T::SPLIT && cursor.unit >= rounds * SLICES * T::DEPTH) {
+        cursor.unit += ROUND_UNITS;
+        if (!T::SPLIT && cursor.unit >= rounds * ROUND_UNITS) {
             cursor.slice++;
             cursor.unit = cursor.slice < SLICES ? cursor.slice : units;
         }
     }
 
     // The last step of a slice may lack units. Their places are filled with zeros.
-    DEVICE bool has_unit(const Cursor &cursor, int place) const { return place * STRIDE < units - cursor.unit; }
+    DEVICE bool has_unit(const Cursor &cursor, int place) const {
+        return place * STRIDE < units - cursor.unit;
+    }
 
-    // The row of the weights for a row of the tile. A gated tile has its gates first, and then what they gate.
+    // The row of the weights for a row of the tile. A gated tile has its gates in its first half.
     DEVICE u32 weight_row(int row) const {
         const bool is_gated = row >= outputs;
         const int output = smaller(first_output + row - (is_gated ? outputs : 0), a.output_size - 1);
@@ -167,7 +174,8 @@ template <typename Number, int BITS, int BLOCK, bool SCALES_INPUT, typename T> s
         });
         if constexpr (BITS < 16) {
             scale_sources.for_each([&](int row, int place, int turn, int part) {
-                const u32 index = scale_index(scale_sources.numbers[turn][part], cursor.unit + place * STRIDE);
+                const u32 index =
+                    scale_index(scale_sources.numbers[turn][part], cursor.unit + place * STRIDE);
                 copy_4(&stage.scales[row][place], a.scales + index / 2, has_unit(cursor, place));
             });
         }
@@ -177,8 +185,10 @@ template <typename Number, int BITS, int BLOCK, bool SCALES_INPUT, typename T> s
     DEVICE void prefetch_weights() const {
         const int staged = (T::STAGES - 1) * UNITS * UNIT_PIECES, pieces = units * UNIT_PIECES;
         const int bytes = smaller(a.prefetch_bytes, 16 * (pieces - staged));
-        if (bytes > 0 && thread_index() < ROWS) prefetch(a.values + weight_row(thread_index()) * pieces + staged, bytes);
-        if (SCALES_INPUT && block_y() == 0 && thread_index() == 0) prefetch(a.scaling.factors, 2 * a.input_size);
+        if (bytes > 0 && thread_index() < ROWS)
+            prefetch(a.values + weight_row(thread_index()) * pieces + staged, bytes);
+        if (SCALES_INPUT && block_y() == 0 && thread_index() == 0)
+            prefetch(a.scaling.factors, 2 * a.input_size);
     }
 
     DEVICE void copy_x(const Cursor &cursor) const {
@@ -191,11 +201,12 @@ template <typename Number, int BITS, int BLOCK, bool SCALES_INPUT, typename T> s
 
     DEVICE void load_factors(int step, Factors &factors) const {
         UNROLL for (int depth = 0; depth < T::DEPTH; depth++) {
-            factors[depth] = a.scaling.factors[smaller((step * T::DEPTH + depth) * WARP + lane, units * 8 - 1)];
+            factors[depth] =
+                a.scaling.factors[smaller((step * T::DEPTH + depth) * WARP + lane, units * 8 - 1)];
         }
     }
 
-    // Each thread scales the pieces that it has copied itself, so no barrier is needed first. Zeros stay zeros.
+    // Each thread scales the pieces that it has copied itself, so no barrier is needed first.
     DEVICE void scale_x(const Cursor &cursor, const Factors &factors, Squares &squares) const {
         x_sources.for_each([&](int token, int piece, int turn, int depth) {
             Piece &x = stages[cursor.stage].x[token][piece];
@@ -203,9 +214,9 @@ template <typename Number, int BITS, int BLOCK, bool SCALES_INPUT, typename T> s
         });
     }
 
-    // A unit is multiplied in two halves, each with two `mma`s. Floats are loaded in the order that those expect.
-    // Of quantised weights, lane 4 g + t takes inputs 16 t to 16 t + 15, which lie together and share a scale.
-    // The product is the same, since x is loaded to match.
+    // A unit is multiplied in two halves, each with two `mma`s. Floats are loaded in the order that those
+    // expect. Of quantised weights, lane 4 g + t takes inputs 16 t to 16 t + 15, which lie together and share
+    // a scale. The product is the same, since x is loaded to match.
 
     DEVICE Piece load_x(const Stage &stage, int token, int place, int half) const {
         if constexpr (BITS < 16) return stage.x[token + lane / 4][8 * place + lane % 4 * 2 + half];
@@ -228,7 +239,9 @@ template <typename Number, int BITS, int BLOCK, bool SCALES_INPUT, typename T> s
             UNROLL for (int lower = 0; lower < 2; lower++) {
                 const int own = row + 8 * lower + lane / 4;
                 const Codes codes = ((const Codes *)stage.weights[own])[4 * place + lane % 4];
-                const u32 is_second = BLOCK < UNIT ? lane % 4 / 2 : scale_index(first_scale(own), cursor.unit + place * STRIDE) % 2;
+                const u32 is_second = BLOCK < UNIT
+                                          ? lane % 4 / 2
+                                          : scale_index(first_scale(own), cursor.unit + place * STRIDE) % 2;
                 const u32 scales = pick_bytes(stage.scales[own][place], 0, 0x1010 + 0x2222 * is_second);
                 const Piece piece = expand_weights<Number, BITS>(codes.words + half * BITS / 4, scales);
                 UNROLL for (int i = 0; i < 4; i++) weights[i / 2][i % 2 * 2 + lower] = piece.words[i];
@@ -254,7 +267,8 @@ template <typename Number, int BITS, int BLOCK, bool SCALES_INPUT, typename T> s
         }
     }
 
-    template <typename Visit> static DEVICE void for_each_sum(Visit visit) {
+    template <typename Visit>
+    static DEVICE void for_each_sum(Visit visit) {
         UNROLL for (int i = 0; i < T::ROW_TILES; i++) {
             UNROLL for (int j = 0; j < T::TOKEN_TILES; j++) {
                 UNROLL for (int k = 0; k < 4; k++) visit(i, j, k);
@@ -277,10 +291,12 @@ template <typename Number, int BITS, int BLOCK, bool SCALES_INPUT, typename T> s
         if constexpr (SCALES_INPUT) {
             UNROLL for (int turn = 0; turn < divide_up(TOKENS, WARPS); turn++) {
                 const float scale = token_scale(a.scaling, squares[turn], a.input_size);
-                if (lane == 0 && turn * WARPS + warp < TOKENS) results.token_scales[turn * WARPS + warp] = scale;
+                if (lane == 0 && turn * WARPS + warp < TOKENS)
+                    results.token_scales[turn * WARPS + warp] = scale;
             }
         } else if (thread_index() < tokens) {
-            results.token_scales[thread_index()] = a.token_scales ? a.token_scales[first_token + thread_index()] : 1;
+            results.token_scales[thread_index()] =
+                a.token_scales ? a.token_scales[first_token + thread_index()] : 1;
         }
     }
 
@@ -290,14 +306,16 @@ template <typename Number, int BITS, int BLOCK, bool SCALES_INPUT, typename T> s
         return sum * results.token_scales[token];
     }
 
-    // A thread takes one output for several tokens. It asks for a batch of residuals before it needs the first.
+    // A thread takes one output for several tokens. It asks for a batch of their residuals early.
     DEVICE void write_outputs(Results &results) const {
         static_assert(THREADS % ROWS == 0 && THREADS >= TOKENS, "");
         constexpr int BATCH = smaller(16, divide_up(TOKENS * ROWS, THREADS));
         const int row = thread_index() % outputs, output = first_output + row, stride = THREADS / outputs;
         if (output >= a.output_size) return;
         for (int first = thread_index() / outputs; first < tokens; first += BATCH * stride) {
-            const auto index_of = [&](int token) { return (u64)(first_token + token) * a.output_size + output; };
+            const auto index_of = [&](int token) {
+                return (u64)(first_token + token) * a.output_size + output;
+            };
             u16 residuals[BATCH];
             UNROLL for (int i = 0; i < BATCH; i++) {
                 const int token = first + i * stride;
@@ -311,7 +329,8 @@ template <typename Number, int BITS, int BLOCK, bool SCALES_INPUT, typename T> s
             UNROLL for (int i = 0; i < BATCH; i++) {
                 const int token = first + i * stride;
                 if (token < tokens)
-                    store_output<Number>(a, index_of(token), results.sums[0][token][row] + Number::widen(residuals[i]));
+                    store_output<Number>(a, index_of(token),
+                                         results.sums[0][token][row] + Number::widen(residuals[i]));
             }
         }
     }

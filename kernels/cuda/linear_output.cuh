@@ -17,7 +17,7 @@ struct LinearArguments {
     const u16 *outlier_weights;
     InputScaling scaling;
     int tokens, input_size, output_size, outlier_count;
-    int gated;        // if so, row n of the weights is the gate of row output_size + n
+    int gated;  // if so, row n of the weights is the gate of row output_size + n
     int activation;
     int is_float32;  // the type of y, if not that of x
     float scale;
@@ -40,7 +40,8 @@ DEVICE float activate(int activation, float x) {
     }
 }
 
-// One output of one token, but for the residual. `product` and `gated_product` are those of its weights' rows.
+// One output of one token, but for the residual. `product` and `gated_product` are those of its weights'
+// rows.
 template <typename Number>
 DEVICE float finish_output(const LinearArguments &a, int token, int output, float product,
                            float gated_product) {
@@ -55,7 +56,8 @@ DEVICE float finish_output(const LinearArguments &a, int token, int output, floa
     return (a.gated ? activated * gated_product : activated) * a.scale;
 }
 
-template <typename Number> DEVICE void store_output(const LinearArguments &a, u64 index, float value) {
+template <typename Number>
+DEVICE void store_output(const LinearArguments &a, u64 index, float value) {
     if (a.is_float32) ((float *)a.y)[index] = value;
     else ((u16 *)a.y)[index] = narrow<Number>(value);
 }

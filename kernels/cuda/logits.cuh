@@ -1,6 +1,7 @@
 // specdec.ReduceLogits: each row's 64 largest logits, and its softmax denominator.
 //
-// A row is cut into chunks by the vocabulary's size alone. One kernel reduces each chunk, and a second the chunks.
+// A row is cut into chunks by the vocabulary's size alone. One kernel reduces each chunk, and a second the
+// chunks.
 #pragma once
 
 #include <numbers.cuh>
@@ -29,7 +30,8 @@ DEVICE float logit_of(u64 key) {
 }
 
 // Finds the TOP largest of a block's keys, of which each thread has COUNT.
-template <int COUNT> struct Selection {
+template <int COUNT>
+struct Selection {
     static constexpr int THREADS = 256;
 
     u64 thread_tops[THREADS];
@@ -45,8 +47,8 @@ template <int COUNT> struct Selection {
         return rank;
     }
 
-    // TOP threads hold a key that reaches the TOP-th largest of the threads' own largest. So nothing below that
-    // is wanted, and usually not many more than TOP keys remain to be ranked.
+    // TOP threads hold a key that reaches the TOP-th largest of the threads' own largest. So nothing below
+    // that is wanted, and usually not many more than TOP keys remain to be ranked.
     DEVICE void select(const u64 (&keys)[COUNT]) {
         u64 own_top = 0;
         UNROLL for (int i = 0; i < COUNT; i++) own_top = keys[i] > own_top ? keys[i] : own_top;
@@ -85,7 +87,8 @@ template <int COUNT> struct Selection {
 DEVICE float chunk_largest(u64 key) { return fmaxf(logit_of(key), -3.4e38f); }
 
 // The grid is [chunks, rows].
-template <int COUNT> struct ReduceChunks {
+template <int COUNT>
+struct ReduceChunks {
     using Arguments = LogitsArguments;
     static constexpr int THREADS = Selection<COUNT>::THREADS, RESIDENT_BLOCKS = 1;
 
@@ -116,7 +119,8 @@ template <int COUNT> struct ReduceChunks {
 };
 
 // The grid is [rows].
-template <int COUNT> struct MergeChunks {
+template <int COUNT>
+struct MergeChunks {
     using Arguments = LogitsArguments;
     static constexpr int THREADS = Selection<COUNT>::THREADS, RESIDENT_BLOCKS = 1;
 

@@ -5,7 +5,8 @@
 
 // A block takes one row. THREADS_ follows from the row's size alone, and so does the order of its sums.
 // The grid is [rows].
-template <typename Number, int THREADS_> struct Norm {
+template <typename Number, int THREADS_>
+struct Norm {
     static constexpr int THREADS = THREADS_, RESIDENT_BLOCKS = 1;
 
     struct Arguments {

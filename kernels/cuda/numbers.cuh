@@ -17,13 +17,18 @@ DEVICE constexpr int divide_up(int count, int size) { return (count + size - 1) 
 // An index that comes from a tensor is forced into bounds, so that a damaged graph reads no foreign memory.
 DEVICE int within(int index, int count) { return larger(0, smaller(index, count - 1)); }
 
-template <typename Number> DEVICE u16 narrow(float value) { return (u16)Number::pair(value, 0); }
+template <typename Number>
+DEVICE u16 narrow(float value) {
+    return (u16)Number::pair(value, 0);
+}
 
-template <typename Number> DEVICE float number_of(const Piece &piece, int index) {
+template <typename Number>
+DEVICE float number_of(const Piece &piece, int index) {
     return Number::widen((u16)(piece.words[index / 2] >> index % 2 * 16));
 }
 
-template <typename Number> DEVICE u32 multiply_pairs(u32 a, u32 b) {
+template <typename Number>
+DEVICE u32 multiply_pairs(u32 a, u32 b) {
     constexpr u32 NEGATIVE_ZEROS = 0x80008000;
     return Number::fma_pairs(a, b, NEGATIVE_ZEROS);
 }
@@ -35,14 +40,21 @@ DEVICE float sum_over_warp(float value) {
 }
 
 // Shares a table of ROWS by COLUMNS out among a block's threads, with neighbouring lanes along a row.
-template <int THREADS, int ROWS, int COLUMNS> struct Share {
-    static constexpr int LANES = COLUMNS > 16 ? 32 : COLUMNS > 8 ? 16 : COLUMNS > 4 ? 8 : COLUMNS > 2 ? 4 : COLUMNS;
+template <int THREADS, int ROWS, int COLUMNS>
+struct Share {
+    static constexpr int LANES = COLUMNS > 16  ? 32
+                                 : COLUMNS > 8 ? 16
+                                 : COLUMNS > 4 ? 8
+                                 : COLUMNS > 2 ? 4
+                                               : COLUMNS;
     static constexpr int ROWS_AT_ONCE = THREADS / LANES;
     static constexpr int TURNS = divide_up(ROWS, ROWS_AT_ONCE), PARTS = divide_up(COLUMNS, LANES);
 
-    // Calls `visit(row, column, turn, part)` for this thread's cells: it is the thread's row number `turn`, and its
-    // cell number `part` of that row. Those two are known at compile time, so they can index registers.
-    template <bool ALSO_OUTSIDE = false, typename Visit> static DEVICE void for_each(Visit visit) {
+    // Calls `visit(row, column, turn, part)` for this thread's cells: it is the thread's row number `turn`,
+    // and its cell number `part` of that row. Those two are known at compile time, so they can index
+    // registers.
+    template <bool ALSO_OUTSIDE = false, typename Visit>
+    static DEVICE void for_each(Visit visit) {
         UNROLL for (int turn = 0; turn < TURNS; turn++) {
             UNROLL for (int part = 0; part < PARTS; part++) {
                 const int row = turn * ROWS_AT_ONCE + thread_index() / LANES;
@@ -55,8 +67,11 @@ template <int THREADS, int ROWS, int COLUMNS> struct Share {
     }
 
     // Keeps `number_of(row, column)` for each of this thread's cells.
-    template <typename Compute> DEVICE explicit Share(Compute number_of) {
-        for_each<true>([&](int row, int column, int turn, int part) { numbers[turn][part] = kept(number_of(row, column)); });
+    template <typename Compute>
+    DEVICE explicit Share(Compute number_of) {
+        for_each<true>([&](int row, int column, int turn, int part) {
+            numbers[turn][part] = kept(number_of(row, column));
+        });
     }
 
     u32 numbers[TURNS][PARTS];

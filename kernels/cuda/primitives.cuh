@@ -4,7 +4,7 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
-#define ROLLED _Pragma("unroll 1")
+#define NO_UNROLL _Pragma("unroll 1")
 #define UNROLL_BY_4 _Pragma("unroll 4")
 // Defines a module's one entry point. `Kernel` has `Arguments`, `THREADS`, `RESIDENT_BLOCKS` and `run`.
 #define ENTRY_POINT(Kernel)                                                                        \
@@ -29,8 +29,8 @@ DEVICE int block_x() { return blockIdx.x; }
 DEVICE int block_y() { return blockIdx.y; }
 DEVICE int blocks_in_x() { return gridDim.x; }
 
-// The same value, from a shuffle that the compiler cannot see through. So it keeps the value in a register, where
-// it would compute it anew in every turn of a loop. All 32 lanes call it.
+// The same value, from a shuffle that the compiler cannot see through. So it keeps the value in a register,
+// where it would compute it anew in every turn of a loop. All 32 lanes call it.
 DEVICE u32 kept(u32 value) { return __shfl_sync(0xffffffff, value, threadIdx.x % 32); }
 
 // All 32 lanes call it.
@@ -82,10 +82,10 @@ DEVICE void prefetch(const void *address, u32 bytes) {
 
 DEVICE u32 shared_address(const void *pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-#define COPY(instruction, operands, policy)                                                                    \
+#define COPY(instruction, operands, policy)                                                                  \
     asm volatile("{ .reg .pred zeros; setp.eq.u32 zeros, %2, 0; " instruction " [%0], [%1], " operands "; }" \
-                 :                                                                                       \
-                 : "r"(shared_address(to)), "l"(from), "r"((u32)real), "l"(policy)                  \
+                 :                                                                                           \
+                 : "r"(shared_address(to)), "l"(from), "r"((u32)real), "l"(policy)                           \
                  : "memory")
 
 DEVICE void copy_4(void *to, const void *from, bool real = true) {
@@ -107,7 +107,8 @@ DEVICE void copy_16_once(void *to, const void *from, bool real = true) {
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all of this thread's groups but the latest `PENDING`.
-template <int PENDING> DEVICE void wait_for_copies() {
+template <int PENDING>
+DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
@@ -177,10 +178,11 @@ struct Half {
         return result;
     }
     static DEVICE void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                     : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+        asm volatile(
+            "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+            "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
     }
 };
 
@@ -199,9 +201,10 @@ struct BFloat {
         return result;
     }
     static DEVICE void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                     : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+        asm volatile(
+            "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+            "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
     }
 };

@@ -1,5 +1,5 @@
-// Expands quantised weights, which lie as ONNX Runtime's MatMulNBits has them: each output's codes in the order
-// of the inputs, with 128 or 8 for zero. A weight is its integer times its scale, rounded once.
+// Expands quantised weights, which lie as ONNX Runtime's MatMulNBits has them: each output's codes in the
+// order of the inputs, with 128 or 8 for zero. A weight is its integer times its scale, rounded once.
 #pragma once
 
 #include <numbers.cuh>
@@ -8,7 +8,8 @@
 //
 // Converting an integer is slow. So a code is put into the low bits of a float whose last place counts ones,
 // and that float's own value is then subtracted, which is exact.
-template <typename Number, int BITS> DEVICE Piece expand_weights(const u32 *codes, u32 scales) {
+template <typename Number, int BITS>
+DEVICE Piece expand_weights(const u32 *codes, u32 scales) {
     constexpr float BASE = 1 << Number::MANTISSA_BITS, ZERO = 1 << (BITS - 1);
     const u32 bases = Number::pair(BASE, BASE), ones = Number::pair(1, 1);
     const u32 offsets = Number::pair(-BASE - ZERO, -BASE - ZERO);
@@ -25,7 +26,8 @@ template <typename Number, int BITS> DEVICE Piece expand_weights(const u32 *code
             constexpr float WIDE_BASE = 1 << 23;
             const u32 first = pick_bytes(codes[pair / 2], bits_of(WIDE_BASE), 0x7440 + pair % 2 * 2);
             const u32 second = pick_bytes(codes[pair / 2], bits_of(WIDE_BASE), 0x7441 + pair % 2 * 2);
-            integers = Number::pair(float_of(first) - (WIDE_BASE + ZERO), float_of(second) - (WIDE_BASE + ZERO));
+            integers =
+                Number::pair(float_of(first) - (WIDE_BASE + ZERO), float_of(second) - (WIDE_BASE + ZERO));
         }
         weights.words[pair] = multiply_pairs<Number>(integers, scales);
     }

@@ -6,7 +6,7 @@
 
 #define DEVICE inline
 #define UNROLL
-#define ROLLED
+#define NO_UNROLL
 #define UNROLL_BY_4
 #define __device__
 
