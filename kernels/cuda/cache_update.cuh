@@ -71,7 +71,21 @@ struct CacheUpdate {
             squares = fmaf(value, value, squares);
             results[n] = fmaf(own[n], value, other[n] * partner);
         }
-        const float scale = norm ? 1 / sqrtf(sum_over_warp(squares) / HEAD + a.epsilon) : 1;
+        float scale = norm ? 1 / sqrtf(sum_over_warp(squares) / HEAD + a.epsilon) : 1;
+
+        // Attention multiplies a value that a query does not see by 0, which would keep an overflow. A draft
+        // token could so spoil the tokens before it. So such a value becomes 0 and its key NaN, which only
+        // the queries that see it meet.
+        if (!is_query) {
+            const u16 *value = is_value ? x : x + a.kv_heads * HEAD;
+            float zero_or_nan = 0;
+            UNROLL for (int n = 0; n < COUNT; n++) {
+                const float product = 0 * Number::widen(value[smaller(lane + n * WARP, HEAD - 1)]);
+                if (is_value && product != 0) results[n] = 0;
+                zero_or_nan += product;
+            }
+            if (!is_value) scale += sum_over_warp(zero_or_nan);
+        }
 
         const u64 query = (u64)token * a.heads + head;
         const u64 entry = (u64)cell * a.kv_heads + (head - a.heads) % a.kv_heads;

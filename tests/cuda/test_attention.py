@@ -219,6 +219,18 @@ def test_scores_far_apart(machine):
     layer.run(machine, Run(0, 600, 3), check=True)
 
 
+@pytest.mark.parametrize("overflow", [np.inf, np.nan])
+@pytest.mark.parametrize("column", [-1, -70], ids=["value", "key"])
+def test_an_overflow_spoils_the_tokens_that_see_it_and_none_before(machine, overflow, column):
+    layer = Layer([40], kv_heads=2)
+    clean = layer.run(machine, Run(0, 40, 4))
+    node = layer.node(Run(0, 40, 4))
+    node.inputs["qkv"][2, column] = overflow
+    attended, *_ = node.run(machine)
+    assert_same_bits(attended[:2], clean[:2])
+    assert np.isnan(attended[2:]).any(axis=1).all()
+
+
 def test_a_pass_of_padding_alone(machine):
     Layer((5,)).run(machine, padding=2)
 
