@@ -7,7 +7,7 @@ from scripted import Loop, ScriptedModel, random_logits
 from specdec.speculation.acceptance_stats import AcceptanceStats
 from specdec.speculation.costs import TargetCost
 from specdec.speculation.drafters.skimming import OPENING
-from specdec.speculation.planner import Planner
+from specdec.speculation.planner import Planner, Question
 from specdec.speculation.proposal import SKIMMED
 
 VOCAB, TOKENS = 64, 600
@@ -142,6 +142,31 @@ def test_it_backs_off_as_the_batch_fills():
         loop.drain()
         lengths.append(np.mean([usual_length(request.outcome.stats) for request in requests]))
     assert lengths[0] > 1.5 and lengths[1] < 0.6
+
+
+def planner_on_a_gpu(num_sequences, jump=0.0):
+    """At the start of a round. A pass takes 7 ms, and `jump` more if it has any draft token."""
+    planner = Planner(lambda num_tokens: num_tokens, 256)
+    curve = [0.007 + jump * (size > num_sequences) for size in range(129)]
+    planner.target_cost.curve = lambda *_: curve
+    planner.draft_cost.observe(1, 0.0004)
+    all_stats = [AcceptanceStats(sampled=False) for _ in range(num_sequences)]
+    planner.begin(all_stats, 0, 0)
+    return planner, all_stats
+
+
+def test_a_batch_shares_a_jump_in_cost_that_no_request_would_pay_alone():
+    planner, all_stats = planner_on_a_gpu(32, jump=0.001)
+    assert all(planner.worth_asking([Question(stats, 0.0, range(1), 96) for stats in all_stats]))
+    assert planner.worth_verifying(all_stats[0], 0.7, model_offers=32)
+    assert not planner.worth_verifying(all_stats[0], 0.7, model_offers=1)
+
+
+def test_an_unlikely_draft_token_is_left_out_even_where_the_pass_has_room_for_free():
+    planner, (stats,) = planner_on_a_gpu(1)
+    assert planner.worth_verifying(stats, 0.2, model_offers=0)
+    stats.survival = 0.01
+    assert not planner.worth_verifying(stats, 0.2, model_offers=0)
 
 
 def test_a_row_that_padding_pays_for_anyway_is_always_filled():

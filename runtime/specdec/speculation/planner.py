@@ -25,6 +25,8 @@ SEQUENCES_PER_DISABLED_ROUND = 4
 """A draft model that did not pay is disabled for one round for every so many sequences in the batch."""
 TOKENS_PER_DRAFT_ROUND = 4
 """Output tokens for each round that uses the draft model. Its prefill is spread over these."""
+DRAFT_TOKEN_SECONDS = 5e-5
+"""The host's work on one draft token. Only on a GPU is that more than its place in the pass costs."""
 READING_GAIN = 0.15
 """The share of time that a draft model saves by reading the whole text instead of skimming it."""
 
@@ -105,9 +107,15 @@ class Planner:
         stats.num_tokens += 1
         stats.survival *= rate
 
-    def worth_verifying(self, stats: AcceptanceStats, rate: float, from_model: bool) -> bool:
-        later_cost = self._price * self.draft_cost.step if from_model and self.draft_cost.stepwise else 0.0
-        return self._profit(stats, rate, rate, later_cost, enough=0.0) > 0
+    def worth_verifying(self, stats: AcceptanceStats, rate: float, model_offers: int) -> bool:
+        """True if a draft token with this acceptance rate pays for its place in the pass.
+
+        `model_offers` counts the draft model's offers that await a decision, this one included. It is 0 if
+        this offer is another drafter's.
+        """
+        peers = max(1, model_offers)
+        later_cost = self._share_of_step(peers) if model_offers and self.draft_cost.stepwise else 0.0
+        return self._profit(stats, rate, rate, later_cost, peers, enough=0.0) > 0
 
     def add_alternatives(self, chances: Sequence[float]) -> int:
         """Add the alternatives that pay and return their number. `chances` must be in falling order."""
@@ -134,7 +142,7 @@ class Planner:
         """Decide for each sequence whether to run a step of the draft model. They share its cost."""
         step = self._price * self.draft_cost.step
         own = self._price * self.draft_cost.per_sequence
-        share = own + (step - own) / len(questions)
+        share = self._share_of_step(len(questions))
         gains = []
         for stats, free_rate, unread, horizon in questions:
             model_rate = self.rates.of_model(stats).value
@@ -142,9 +150,9 @@ class Planner:
             # Two drafters together are right more often than either alone.
             with_model = high + 0.5 * low * (1 - high)
             later_cost = share if model_rate > free_rate and self.draft_cost.stepwise else 0.0
-            gain = self._profit(stats, with_model, high, later_cost)
+            gain = self._profit(stats, with_model, high, later_cost, len(questions))
             if free_rate:
-                gain -= self._profit(stats, free_rate, high, later_cost)
+                gain -= self._profit(stats, free_rate, high, later_cost, len(questions))
             # Tokens read now need not be read later, so their cost is spread over the rounds to come.
             investment = self._price * self.draft_cost.catching_up(unread)
             gains.append(gain - own - investment / max(1.0, horizon / TOKENS_PER_DRAFT_ROUND))
@@ -181,26 +189,47 @@ class Planner:
                 break
         return answers
 
+    def _share_of_step(self, num_sequences: int) -> float:
+        """Return what each of so many sequences pays for a step of the draft model, in tokens."""
+        own = self.draft_cost.per_sequence
+        return self._price * (own + (self.draft_cost.step - own) / num_sequences)
+
     def _profit(
-        self, stats: AcceptanceStats, rate: float, later_rate: float, later_cost: float, enough: float = 1e9
+        self,
+        stats: AcceptanceStats,
+        rate: float,
+        later_rate: float,
+        later_cost: float,
+        peers: int,
+        enough: float = 1e9,
     ) -> float:
         """Return the tokens gained, less their cost, by one more draft token and the best number after it.
 
         The first has the acceptance rate `rate`. Each later one has `later_rate`, and costs `later_cost` to
         draft. The search stops once the profit exceeds `enough`.
+
+        `peers` sequences, this one included, have about the same choice. They share a jump in the pass's
+        cost, which none of them might pay alone.
         """
         curve = self._curve
         padded = self._padded
         price = self._verify_price
-        others = self.num_tokens - padded[stats.num_tokens]
+        now = self.num_tokens
+        room = len(curve) - 1 - now
+        host_cost = self._price * DRAFT_TOKEN_SECONDS
         survival = stats.survival * rate
-        earned = price * curve[self.num_tokens]
+        earned = 0.0
         best = 0.0
         for input_size in padded[stats.num_tokens + 1 : stats.num_tokens + 1 + LOOKAHEAD]:
-            if others + input_size >= len(curve):
+            added = input_size - padded[stats.num_tokens]
+            if added > room:
                 break
-            earned += survival
-            profit = earned - price * curve[others + input_size]
+            seconds = curve[now + added] - curve[now]
+            if peers > 1 and added:
+                sharing = min(peers, room // added)
+                seconds = min(seconds, (curve[now + sharing * added] - curve[now]) / sharing)
+            earned += survival - host_cost
+            profit = earned - price * seconds
             if profit > best:
                 best = profit
             survival *= later_rate

@@ -133,10 +133,14 @@ class PlannedProposer:
                 growing.sort(key=lambda state: -state.stats.survival * state.rate)
             offered = growing
             growing = []
-            for state in offered:
+            from_model = [state.best is not None and self._is_model(state.best.origin) for state in offered]
+            undecided = sum(from_model)
+            for state, is_models in zip(offered, from_model, strict=True):
+                model_offers = undecided if is_models else 0
+                undecided -= is_models
                 # The decision comes before the draw and is never undone, because dropping a draft token for
                 # its value would bias the output.
-                if room and state.best is not None and self._pays(state, state.best):
+                if room and state.best is not None and self._pays(state, model_offers):
                     candidates += self._alternatives(state, state.best)
                     self._take(state, state.best)
                     planner.add(state.stats, state.rate)
@@ -247,11 +251,11 @@ class PlannedProposer:
     def _has_room(self, state: _State) -> bool:
         return state.budget().length > 0 and self.planner.fits(state.stats) and state.can_grow()
 
-    def _pays(self, state: _State, offer: Offer) -> bool:
+    def _pays(self, state: _State, model_offers: int) -> bool:
         if not self.planner.fits(state.stats):
             return False
         fixed = bool(state.sequence.options.draft_tokens)
-        return fixed or self.planner.worth_verifying(state.stats, state.rate, self._is_model(offer.origin))
+        return fixed or self.planner.worth_verifying(state.stats, state.rate, model_offers)
 
     def _is_model(self, origin: str) -> bool:
         return self._model is not None and self._drafters.get(origin) is self._model
