@@ -40,13 +40,12 @@ class Recorder:
 
 
 def copy(call):
-    """Copies x, and answers with its own call in place of a launch."""
+    """Copies x, and answers with its own call in place of a launch, with its scratch as the `output`."""
     x = call.inputs[0]
     require(call.attributes["count"] >= 0, "the count is negative")
     assert call.attributes["label"] != "fault", "a fault of ours"
     ctypes.memmove(call.output(0, x.shape).address, x.address, X.nbytes)
-    call.output(1, (0,))
-    return [call]
+    return [call._replace(output=call.output(1, (call.attributes["count"],)))]
 
 
 COPY = Operator(
@@ -59,7 +58,7 @@ COPY = Operator(
 )
 
 
-def opened(**attributes):
+def opened(allocate=lambda size: 256, **attributes):
     """A session of two nodes, of which the first leaves out an input between two others, and its last."""
     nodes = [
         helper.make_node("Copy", ["x", "", "w"], ["middle", "a"], domain="specdec", **attributes),
@@ -69,7 +68,7 @@ def opened(**attributes):
     graph = helper.make_graph(nodes, "g", [x], [y], [helper.make_tensor("w", TensorProto.UINT8, [2], [1, 2])])
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("specdec", 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
-    operators = custom_ops.CustomOps([COPY], "float16", Recorder())
+    operators = custom_ops.CustomOps([COPY], "float16", Recorder(), custom_ops.Scratch(allocate))
     options = ort().SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
@@ -99,6 +98,15 @@ def test_an_operator_gets_its_tensors_and_attributes():
         "label": "a label of more than sixteen letters",
     }
     assert second.attributes == COPY.attributes and second.card == Recorder.card
+
+
+@pytest.mark.parametrize(("first", "allocated", "addresses"), [(9, [9], [9] * 4), (5, [5, 7], [5, 7, 7, 7])])
+def test_nodes_share_one_scratch_that_only_grows(first, allocated, addresses):
+    sizes = []
+    session, operators = opened(lambda size: sizes.append(size) or size, count=first)
+    for _ in range(2):
+        session.run(None, {"x": X})
+    assert sizes == allocated and [call.output.address for call in operators.launcher.launches] == addresses
 
 
 def test_a_refusal_blames_the_graph():

@@ -189,8 +189,8 @@ class _Loader:
         if self.kernel and self.provider.on_host and self.settings.paged_cache:
             content = with_block_table(self.bundle.path(self.variant.graph).read_bytes())
         cuda_ops = None
-        if self.on_cuda_kernel:
-            cuda_ops = support.custom_ops(self.variant.cache.dtype, self.settings)
+        if self.on_cuda_kernel and stream:
+            cuda_ops = support.custom_ops(self.variant.cache.dtype, self.settings, stream)
         return open_session(
             *(self.bundle, self.entry, self.variant, self.outline, self.provider, self.settings, self.role),
             graph=self.paged_graph,

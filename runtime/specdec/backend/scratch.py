@@ -87,11 +87,10 @@ def _attention_bytes(
 
 
 def _kernel_attention_bytes(layer: AttentionShape, capacity: int) -> int:
-    # Each segment gives a float32 result, with its largest score and its sum.
+    # Each segment gives a float32 result, with its largest score and its sum. All layers share that memory.
     partial_results = _FLOAT * WIDEST_SPLIT * layer.heads * segments(capacity) * (layer.head_size + 2)
     projections = _HALF * MAX_STEP * 2 * (layer.heads + layer.kv_heads) * layer.head_size
-    # The arena may cut a small tensor out of one layer's freed scratch, and then takes more for the next.
-    return 2 * partial_results + projections
+    return partial_results + projections
 
 
 def _experts_bytes(layer: ExpertsShape, expert_share: float | None) -> int:

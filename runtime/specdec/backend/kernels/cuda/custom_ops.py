@@ -9,6 +9,7 @@ import ctypes
 import functools
 import itertools
 import logging
+import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,6 +37,25 @@ class Launches(Protocol):
     def launch(self, launch: Launch, stream: int) -> None: ...
 
 
+class Scratch:
+    """The working memory of a session's nodes, which run one after another and so can share it.
+
+    ONNX Runtime frees an output that no node reads only at the end of a pass, so it would hold every layer's.
+    """
+
+    def __init__(self, allocate: Callable[[int], int]) -> None:
+        """What `allocate` gives must last as long as the session: captured graphs keep its address."""
+        self._allocate = allocate
+        self._address = 0
+        self._size = 0
+
+    def take(self, size: int) -> Tensor:
+        if size > self._size:
+            self._address = self._allocate(size)
+            self._size = size
+        return Tensor(self._address, (size,), "uint8")
+
+
 class CustomOps:
     """The operators of one session, which can run them only while this object lives.
 
@@ -43,10 +63,13 @@ class CustomOps:
     for a node whose output type follows from an optional input, as a quantised embedding's does.
     """
 
-    def __init__(self, operators: Sequence[Operator], dtype: str, launcher: Launches) -> None:
+    def __init__(
+        self, operators: Sequence[Operator], dtype: str, launcher: Launches, scratch: Scratch
+    ) -> None:
         self.operators = operators
         self.dtype = dtype
         self.launcher = launcher
+        self.scratch = scratch
         self.nodes: list[_Node] = []
 
     def register(self, session_options: Any) -> None:
@@ -90,13 +113,15 @@ class _Node:
     operator: Operator
     attributes: Mapping[str, Any]
     launcher: Launches
+    scratch: Scratch
 
     def run(self, api: Api, context: int) -> None:
         def output(index: int, shape: tuple[int, ...]) -> Tensor:
-            tensor = api.output(context, index, shape)
+            name = list(self.operator.outputs)[index]
+            tensor = api.output(context, index, (0,) if name == "scratch" else shape)
             if tensor is None:
-                raise Refusal(f"the output {list(self.operator.outputs)[index]} is left out")
-            return tensor
+                raise Refusal(f"the output {name} is left out")
+            return self.scratch.take(math.prod(shape)) if name == "scratch" else tensor
 
         inputs = api.inputs(context, len(self.operator.inputs))
         launches = self.operator.plan(Call(inputs, self.attributes, output, self.launcher.card))
@@ -170,7 +195,7 @@ def _create(op: int, _: int, info: int, kernel: Any) -> int | None:
         owner = description.owner()
         assert owner, "the operators were dropped before their session was opened"
         attributes = {name: api.attribute(info, name, value) for name, value in operator.attributes.items()}
-        node = _Node(operator, attributes, owner.launcher)
+        node = _Node(operator, attributes, owner.launcher, owner.scratch)
         owner.nodes.append(node)
         kernel[0] = number = next(_node_numbers)
         _nodes[number] = node

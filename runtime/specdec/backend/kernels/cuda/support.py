@@ -4,8 +4,9 @@ import hashlib
 from pathlib import Path
 
 from specdec.backend import kernels
+from specdec.backend.devices.cuda_stream import Stream
 from specdec.backend.kernels.cuda import compiler
-from specdec.backend.kernels.cuda.custom_ops import CustomOps
+from specdec.backend.kernels.cuda.custom_ops import CustomOps, Scratch
 from specdec.backend.kernels.cuda.launcher import Launcher
 from specdec.backend.kernels.cuda.operators import OPERATORS
 from specdec.backend.providers.nvidia import Gpu
@@ -42,8 +43,10 @@ def why_unavailable(gpu: Gpu) -> str | None:
     return compiler.why_unavailable()
 
 
-def custom_ops(dtype: str, settings: LoadSettings) -> CustomOps:
-    return CustomOps(OPERATORS, dtype, Launcher(settings.device_id, settings.cache_folder))
+def custom_ops(dtype: str, settings: LoadSettings, stream: Stream) -> CustomOps:
+    """For one session on this stream, which frees their scratch when it closes."""
+    launcher = Launcher(settings.device_id, settings.cache_folder)
+    return CustomOps(OPERATORS, dtype, launcher, Scratch(stream.allocate))
 
 
 def check_indices(graph: Path, name: str) -> None:
