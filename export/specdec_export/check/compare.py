@@ -70,7 +70,7 @@ def check_variant(
     if reason := why_not_checked(bundle, variant, provider):
         _check_range(variant, role, reference)
         return Check("not run", note=reason)
-    settings = LoadSettings(graph_capture=False, reproducible=False, context_length=len(reference.token_ids))
+    settings = check_settings(provider, len(reference.token_ids))
     model = load_decoder(bundle, bundle.manifest.target, provider, settings, role)
     try:
         check = compare_logits(model, reference, variant.precision)
@@ -91,6 +91,11 @@ def _check_range(variant: Variant, role: Role, reference: Reference) -> None:
             f"The {role}'s activations reach {reference.peak:.3g}, and its {variant.provider} graph computes "
             f"in fp16, which ends at {_FP16_MAX}. Export it with {flag} {variant.provider}={wider}."
         )
+
+
+def check_settings(provider: Provider, context: int) -> LoadSettings:
+    """Capture only costs time here, but without it CUDA would not take its default operators."""
+    return LoadSettings(graph_capture=provider.paged, reproducible=False, context_length=context)
 
 
 def unsealed(folder: Path, entry: ModelEntry, variant: Variant, head: HeadEntry | None = None) -> Bundle:

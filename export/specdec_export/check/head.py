@@ -9,10 +9,17 @@ from typing import Any
 
 import torch
 
-from specdec.backend import LoadSettings, Provider, load_decoder, load_head
+from specdec.backend import Provider, load_decoder, load_head
 from specdec.bundle import Bundle, Check, HeadEntry, ModelEntry
 from specdec.kv_cache import Scorer, SequenceInput
-from specdec_export.check.compare import all_logits, grade, provider_for, unsealed, why_not_checked
+from specdec_export.check.compare import (
+    all_logits,
+    check_settings,
+    grade,
+    provider_for,
+    unsealed,
+    why_not_checked,
+)
 from specdec_export.check.reference import Observer, watch
 from specdec_export.checkpoint.head import HeadCheckpoint
 from specdec_export.checkpoint.streaming import streamed_model
@@ -74,7 +81,7 @@ class HeadReference:
     def _graph_logits(self, bundle: Bundle, provider: Provider) -> Array:
         ids, scored = self._ids, len(self._logits)
         context = len(ids) + self.checkpoint.options.block
-        settings = LoadSettings(graph_capture=False, reproducible=False, context_length=context)
+        settings = check_settings(provider, context)
         with contextlib.ExitStack() as stack:
             target = load_decoder(bundle, bundle.manifest.target, provider, settings, "target")
             stack.callback(target.close)
