@@ -129,7 +129,7 @@ def test_a_head_scores_as_on_the_cpu_and_keeps_the_text(tmp_path, null_driver, k
 
 
 _QUIRKS = {"head_dim": 32, "sliding_window": 12, "query_pre_attn_scalar": 20}
-_PLAIN_FAMILIES = ("mistral", "qwen2", "smollm3", "granite", "olmo2", "gpt2", "gpt_neox")
+_PLAIN_FAMILIES = ("mistral", "qwen2", "smollm3", "olmo2", "gpt2", "gpt_neox")
 
 
 @slow
@@ -139,6 +139,7 @@ _PLAIN_FAMILIES = ("mistral", "qwen2", "smollm3", "granite", "olmo2", "gpt2", "g
         ("llama", "bf16", {"tie_word_embeddings": True}),
         *((family, "fp16", {}) for family in _PLAIN_FAMILIES),
         *((family, "fp16", _QUIRKS) for family in ("qwen3", "gemma2", "gemma3_text")),
+        ("granite", "fp16", {"attention_multiplier": 0.2, "residual_multiplier": 0.5, "logits_scaling": 2.0}),
         ("phi3", "fp16", {"partial_rotary_factor": 0.5, "hidden_size": 128}),
     ],
 )

@@ -61,7 +61,10 @@ struct EachPrimitive : Probe {
         out[35] = bits_of(fmaf(value, value, -(value * value)));
         out[36] = bits_of(value * value - float_of(in[6]));
         out[37] = take_ticket(tickets);
-        out[38] = thread ? 0 : arrive(arguments.counter);
+        barrier();
+        const u32 earlier = thread ? 0 : arrive(arguments.counter);
+        barrier();
+        out[38] = earlier;
         out[39] = T::MANTISSA_BITS;
         out[40] = kept(in[14]);
         out[41] = mask_and_set(in[14], in[15], in[0]);
@@ -84,6 +87,7 @@ struct Mistaken : Probe {
         wait_for_last_kernel();
         copy_4(words + thread, arguments.inputs + thread * INPUTS + (MISTAKE == 4) * INPUTS);
         commit_copies();
+        if (MISTAKE == 13) words[thread] = 0;
         if (MISTAKE != 5) wait_for_copies<0>();
         if (MISTAKE != 6) barrier();
         arguments.outputs[thread] = words[other];
@@ -92,9 +96,10 @@ struct Mistaken : Probe {
         if (MISTAKE == 9) *(Vector *)(arguments.outputs + 1) = Vector{};
         if (MISTAKE == 10 && thread % 2) shuffle_xor(0, 1);
         if (MISTAKE == 11) *(u32 *)arguments.inputs = 0;
+        if (MISTAKE == 12 && thread == 63) arrive(arguments.counter);
         if (thread >= 40) return;  // these hold up no barrier
         barrier();
-        if (thread % 32 == 0) arguments.outputs[THREADS + thread / 32] = arrive(arguments.counter);
+        if (thread % 32 == 0) arguments.outputs[THREADS + thread / 32] = (*arguments.counter)++;
     }
 };
 

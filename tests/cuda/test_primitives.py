@@ -146,6 +146,8 @@ def test_a_copy_lands_only_at_its_wait(emulated):
         (9, "a misaligned access"),
         (10, "a deadlock"),
         (11, "writes to tensor 0, an input"),
+        (12, "arrives with no barrier"),
+        (13, "a copy is still on its way"),
     ],
 )
 def test_the_emulation_catches_a_mistake(emulated, mistake, complaint):

@@ -73,10 +73,11 @@ struct Warp {
 
 // When something happened to a place in shared memory, and which thread did it. Threads may also be these:
 constexpr u16 SEVERAL_LANES = 1 << 14, SEVERAL_WARPS = 1 << 15;
+enum Access : u16 { READ, READ_BY_WARP, WRITE, ATOMIC, COPY_STARTS, COPY_LANDS };
 struct Touch {
     u32 time;
     u16 thread;
-    u16 atomic;
+    Access access;
 };
 struct History {
     Touch write, read;
@@ -84,8 +85,9 @@ struct History {
 
 Launch launch;
 int x, y, current, living, at_barrier;
-u32 now, last_barrier;  // the time goes up at each barrier of a block or a warp
+u32 now, block_start, last_barrier;  // the time goes up at each barrier of a block or a warp
 bool any_has_waited;
+Touch global_write;  // the latest
 u8 *shared;
 const Region *recent_regions[64];
 void *host_fiber;
@@ -171,7 +173,7 @@ void run_block() {
     memset(shared, POISON, launch.shared_bytes);
     living = launch.threads;
     at_barrier = 0;
-    last_barrier = ++now;
+    block_start = last_barrier = ++now;
     for (int thread = 0; thread < launch.threads; thread++)
         threads[thread] = {new_fiber(stacks[thread] + STACK_BYTES, run_thread), 0, 0, 0, false};
     for (int warp = 0; warp < launch.threads / 32; warp++) {
@@ -200,9 +202,12 @@ bool is_unordered(Touch earlier) {
     return !same_warp(earlier.thread) || earlier.time >= warps[current / 32].synchronised_at;
 }
 
-void note_touch(History &history, Touch touch, bool writes, long offset) {
+void note_touch(History &history, Touch touch, long offset) {
+    const bool writes = touch.access >= WRITE;
     const Touch write = history.write, read = history.read;
-    if (is_unordered(write) && !(touch.atomic && write.atomic))
+    if (writes && touch.access != COPY_LANDS && write.access == COPY_STARTS && write.time >= block_start)
+        fail("a race: a copy is still on its way to byte %ld of shared memory", offset);
+    if (is_unordered(write) && !(touch.access == ATOMIC && write.access == ATOMIC))
         fail("a race: thread %d wrote byte %ld of shared memory since the barrier", write.thread, offset);
     if (writes && is_unordered(read))
         fail("a race: another thread read byte %ld of shared memory since the barrier", offset);
@@ -210,20 +215,19 @@ void note_touch(History &history, Touch touch, bool writes, long offset) {
     (writes ? history.write : history.read) = touch;
 }
 
-// `by_warp` says that the whole warp reads at once.
-void touch_shared(const void *address, u64 bytes, bool writes, bool atomic = false, bool by_warp = false) {
+void touch_shared(const void *address, u64 bytes, Access access) {
     const long offset = (const u8 *)address - shared;
     if (!within(address, bytes, shared, launch.shared_bytes))
         fail("byte %ld is outside the %d of shared memory", offset, launch.shared_bytes);
     if (!launch.finds_races) return;
-    const Touch touch = {now, (u16)(by_warp ? current | SEVERAL_LANES : current), atomic};
+    const Touch touch = {now, (u16)(access == READ_BY_WARP ? current | SEVERAL_LANES : current), access};
     // A history is that of two bytes. Mostly, all those of one access are alike.
     History *const first = histories + offset / 2, *const end = histories + (offset + bytes + 1) / 2;
     const History before = *first;
-    note_touch(*first, touch, writes, offset);
+    note_touch(*first, touch, offset);
     const History after = *first;
     for (History *history = first + 1; history < end; history++) {
-        if (memcmp(history, &before, sizeof before)) note_touch(*history, touch, writes, offset);
+        if (memcmp(history, &before, sizeof before)) note_touch(*history, touch, offset);
         else *history = after;
     }
 }
@@ -251,6 +255,7 @@ void touch_global(const void *address, u64 bytes, bool writes) {
     const Module &module = *launch.module;
     const bool has_waited = threads[current].has_waited;
     if (writes && !has_waited) fail("it writes to global memory before wait_for_last_kernel");
+    if (writes) global_write = {now, is_unordered(global_write) ? SEVERAL_WARPS : (u16)current, WRITE};
     if (within(address, bytes, module.first, module.last - module.first)) return;
     const Region *region = region_of(address, bytes);
     if (!region) fail_outside(address, bytes, writes ? "writes" : "reads");
@@ -262,7 +267,8 @@ void touch_global(const void *address, u64 bytes, bool writes) {
 inline void touch(const void *address, u64 bytes, bool writes) {
     if (within(address, bytes, stacks, sizeof stacks)) return;
     if (!writes && within(address, bytes, launch.arguments, launch.argument_bytes)) return;
-    if (within(address, 1, shared, launch.shared_bytes + 1)) return touch_shared(address, bytes, writes);
+    if (within(address, 1, shared, launch.shared_bytes + 1))
+        return touch_shared(address, bytes, writes ? WRITE : READ);
     touch_global(address, bytes, writes);
 }
 
@@ -280,6 +286,7 @@ void run_grid() {
     memset(recent_regions, 0, sizeof recent_regions);
     if (now > 1u << 31) {
         now = 0;
+        global_write = {};
         memset(histories, 0, sizeof histories);
     }
     any_has_waited = false;
@@ -328,12 +335,13 @@ u32 shuffle_xor(u32 value, int mask) {
 
 u32 count_in_shared(u32 *counter) {
     check_alignment(counter, 4, "a counter");
-    touch_shared(counter, 4, true, true);
+    touch_shared(counter, 4, ATOMIC);
     return (*counter)++;
 }
 
 u32 count_in_global(u32 *counter) {
     check_alignment(counter, 4, "a counter");
+    if (is_unordered(global_write)) fail("it arrives with no barrier after other threads wrote");
     touch_global(counter, 4, true);
     return (*counter)++;
 }
@@ -351,7 +359,7 @@ void copy(void *to, const void *from, int bytes, bool real) {
     check_alignment(to, bytes, "a copy's destination");
     check_alignment(from, bytes, "a copy's source");
     if (thread.issued - thread.landed == MAX_COPIES) fail("more copies are on their way than are emulated");
-    touch_shared(to, bytes, true);
+    touch_shared(to, bytes, COPY_STARTS);
     if (real) touch_global(from, bytes, false);
     if (thread.issued == thread.landed) thread.issued = thread.landed = 0;
     Copy &copy = copies[current][thread.issued++ % MAX_COPIES];
@@ -366,14 +374,14 @@ void wait_for_copies(int pending) {
     for (Thread &thread = threads[current]; thread.landed < thread.issued; thread.landed++) {
         const Copy &copy = copies[current][thread.landed % MAX_COPIES];
         if (copy.group >= thread.groups - pending) break;
-        touch_shared(copy.to, copy.bytes, true);
+        touch_shared(copy.to, copy.bytes, COPY_LANDS);
         memcpy(copy.to, copy.data, copy.bytes);
     }
 }
 
 void load_matrices(u32 *to, const void *row, bool transposed) {
     check_alignment(row, 16, "a matrix's row");
-    touch_shared(row, 16, false, false, true);
+    touch_shared(row, 16, READ_BY_WARP);
     auto &lanes = warps[current / 32].operands;
     lanes[current % 32] = {to, (const u16 *)row, 0, 0};
     if (!is_last_at(transposed ? LOAD_TRANSPOSED : LOAD)) return;
