@@ -75,17 +75,20 @@ struct Attention {
     static constexpr int THREADS = KEY_WARPS * QUERY_WARPS * WARP, RESIDENT_BLOCKS = 1;
     static constexpr int QUERIES = 16 * QUERY_WARPS;
     static constexpr int PIECES = HEAD / 8;
+    static constexpr bool IS_SWIZZLED =
+        HEAD == 64 || HEAD == 128;  // A larger head has no registers to spare.
 
     struct Stage {
-        Piece keys[STEP][PIECES + 1], values[STEP][PIECES + 1];  // padded against bank conflicts
+        Table<STEP, PIECES, IS_SWIZZLED> keys, values;
     };
 
     struct Shared {
-        Piece queries[QUERIES][PIECES + 1];
+        Table<QUERIES, PIECES, IS_SWIZZLED> queries;
         union {
             Stage stages[STAGES];
             float partials[KEY_WARPS][QUERIES][HEAD + 8];
         };
+        Partial<HEAD> totals[THREADS];  // of the segments so far, for which a large head has no registers
         bool is_last;
     };
 
@@ -106,6 +109,8 @@ struct Attention {
     const int group = a.heads / a.kv_heads;
     const int queries = smaller(QUERIES, (tokens.count * group) - first_query);
     const int begin = first_seen(a, position_of(0)), end = last_seen(queries - 1) + 1;  // the tile's keys
+    const u32 own_positions[2] = {kept(position_of(own_queries + lane / 4)),
+                                  kept(position_of(own_queries + lane / 4 + 8))};
     const int *const table = a.block_table + (u64)within(tokens.table_row, a.table_rows) * a.table_width;
 
     static DEVICE void run(const Arguments &a) {
@@ -132,8 +137,9 @@ struct Attention {
     // Takes `count` of the tile's `segments`, from `first` on: all of them, or one.
     DEVICE void take(int first, int count, int first_segment, int segments) const {
         start(first);
-        Partial<HEAD> total;
-        for (int segment = first; segment < first + count; segment++) total.merge(attend(segment));
+        Partial<HEAD> &so_far = shared.totals[thread_index()] = {};
+        for (int segment = first; segment < first + count; segment++) so_far.merge(attend(segment));
+        Partial<HEAD> total = so_far;
         const int query = thread_index() / 8;
         if (count < segments) {
             float *partials = a.partials + index_of(smaller(query, queries - 1)) * a.segments * (HEAD + 2);
@@ -192,7 +198,7 @@ struct Attention {
         wait_for_last_kernel();
         Share<THREADS, QUERIES, PIECES>::for_each([&](int query, int piece, int, int) {
             const u16 *from = a.attended + index_of(smaller(query, queries - 1)) * HEAD + 8 * piece;
-            copy_16(&shared.queries[query][piece], from);
+            copy_16(&shared.queries.at(query, piece), from);
         });
     }
 
@@ -200,13 +206,14 @@ struct Attention {
     DEVICE void copy_step(int first, int stop, Stage &stage) const {
         const auto copy = [&](int key, int piece, u64 entry) {
             const bool is_seen = first + key >= begin && first + key < end;
-            copy_16(&stage.keys[key][piece], a.keys + entry + 8 * piece, is_seen);
-            copy_16(&stage.values[key][piece], a.values + entry + 8 * piece, is_seen);
+            copy_16(&stage.keys.at(key, piece), a.keys + entry + 8 * piece, is_seen);
+            copy_16(&stage.values.at(key, piece), a.values + entry + 8 * piece, is_seen);
         };
         if (first < stop && first + STEP <= tokens.fork) {
             const u64 entry = entry_of(chain_cell(first));
+            const u32 pitch = a.kv_heads * HEAD;
             Share<THREADS, STEP, PIECES>::for_each(
-                [&](int key, int piece, int, int) { copy(key, piece, entry + key * a.kv_heads * HEAD); });
+                [&](int key, int piece, int, int) { copy(key, piece, entry + key * pitch); });
         } else if (first < stop) {
             NO_UNROLL for (int i = thread_index(); i < STEP * PIECES; i += THREADS) {
                 const int position = first + i / PIECES;
@@ -238,7 +245,7 @@ struct Attention {
         share_softmax(softmax);
         barrier();
         Partial<HEAD> merged;
-        NO_UNROLL for (int warp = 0; warp < KEY_WARPS; warp++) {
+        UNROLL for (int warp = 0; warp < KEY_WARPS; warp++) {
             merged.merge(Partial<HEAD>::load(shared.partials[warp][thread_index() / 8]));
         }
         barrier();
@@ -246,15 +253,20 @@ struct Attention {
     }
 
     // One warp's 16 keys, from `position` on.
-    DEVICE void take_keys(int position, const Stage &stage, Softmax &softmax) const {
-        float scores[2][4] = {};  // for each half of the keys
+    DEVICE void take_keys(int position, Stage &stage, Softmax &softmax) const {
+        // For each half of the keys. Two sums, each of every other 16 numbers, halve the wait for the last,
+        // where there are registers for them.
+        float scores[2][4] = {}, odd_scores[2][4] = {};
         UNROLL for (int piece = 0; piece < PIECES; piece += 2) {
             u32 query_pairs[4], key_pairs[4];
-            load_matrices(query_pairs, &shared.queries[own_queries + lane % 16][piece + lane / 16]);
-            load_matrices(key_pairs, &stage.keys[own_keys + lane / 16 * 8 + lane % 8][piece + lane / 8 % 2]);
-            Number::mma(scores[0], query_pairs, key_pairs[0], key_pairs[1]);
-            Number::mma(scores[1], query_pairs, key_pairs[2], key_pairs[3]);
+            load_matrices(query_pairs, &shared.queries.at(own_queries + lane % 16, piece + lane / 16));
+            load_matrices(key_pairs,
+                          &stage.keys.at(own_keys + lane / 16 * 8 + lane % 8, piece + lane / 8 % 2));
+            auto &sums = piece % 4 && HEAD <= 128 ? odd_scores : scores;
+            Number::mma(sums[0], query_pairs, key_pairs[0], key_pairs[1]);
+            Number::mma(sums[1], query_pairs, key_pairs[2], key_pairs[3]);
         }
+        UNROLL for (int i = 0; i < 8; i++) scores[i / 4][i % 4] += odd_scores[i / 4][i % 4];
 
         float scale = a.scale * LOG2_E;
         if (a.softcap) {
@@ -266,8 +278,8 @@ struct Attention {
 
         u32 weights[4];
         UNROLL for (int row = 0; row < 2; row++) {
-            const int query = own_queries + lane / 4 + 8 * row;
-            const int low = first_seen(a, position_of(query)), high = last_seen(query);
+            const int low = first_seen(a, own_positions[row]),
+                      high = a.bidirectional ? end - 1 : own_positions[row];
             float own[4], largest = softmax.largest[row];
             bool is_seen[4];
             UNROLL for (int i = 0; i < 4; i++) {
@@ -296,7 +308,7 @@ struct Attention {
 
         UNROLL for (int piece = 0; piece < PIECES; piece += 2) {
             u32 value_pairs[4];
-            load_matrices_transposed(value_pairs, &stage.values[own_keys + lane % 16][piece + lane / 16]);
+            load_matrices_transposed(value_pairs, &stage.values.at(own_keys + lane % 16, piece + lane / 16));
             Number::mma(softmax.sums[piece], weights, value_pairs[0], value_pairs[1]);
             Number::mma(softmax.sums[piece + 1], weights, value_pairs[2], value_pairs[3]);
         }

@@ -12,6 +12,7 @@
 #include <weights.cuh>
 
 constexpr int UNIT = 64, SLICES = 4;
+constexpr int LEAD_STEPS = 5;  // the next kernel may start so many steps before this one's last
 
 // The work of one block. backend/kernels/cuda/tiles.py chooses among these, and explains the fields.
 template <int ROW_TILES_, int TOKEN_TILES_, int ROW_WARPS_, int TOKEN_WARPS_, bool SPLIT_, int DEPTH_,
@@ -21,6 +22,16 @@ struct Tile {
     static constexpr int ROW_WARPS = ROW_WARPS_, TOKEN_WARPS = TOKEN_WARPS_;
     static constexpr int DEPTH = DEPTH_, STAGES = STAGES_;
     static constexpr bool SPLIT = SPLIT_;
+};
+
+// The sum of the slices so far. A large tile has no registers for it, and needs it only once for each slice.
+template <typename Sums, bool IN_MEMORY>
+struct SliceTotals {
+    Sums sums;
+};
+template <typename Sums>
+struct SliceTotals<Sums, true> {
+    volatile Sums sums;
 };
 
 // BLOCK inputs share a scale, if BITS is under 16. The grid is [tiles of tokens, tiles of rows].
@@ -41,15 +52,17 @@ struct Linear {
     static constexpr int ROUND_UNITS = SLICES * T::DEPTH;     // of one step of each slice
     static_assert(T::SPLIT || !SCALES_INPUT, "the squares are summed in the order of the inputs");
 
-    // Rows are padded, so that the lanes of one load meet different banks of shared memory.
-    static constexpr int ROW_BYTES = UNITS * UNIT_BYTES;
-    static constexpr int ROW_PITCH = ROW_BYTES + (BITS == 16 ? 16 : UNITS % 2 ? 0 : UNIT_BYTES);
-
     // What one step multiplies. Several stages are on their way from memory at once.
-    struct alignas(16) Stage {
-        u8 weights[ROWS][ROW_PITCH];
-        Piece x[TOKENS][UNITS * 8 + 1];
+    struct Stage {
+        alignas(128) Piece weights[ROWS][UNITS * UNIT_PIECES];
+        Table<TOKENS, UNITS * 8> x;
         u32 scales[SCALE_ROWS][UNITS | 1];
+
+        // As in a `Table`, but lanes read quantised weights a unit at a time, so whole units change places.
+        DEVICE Piece &weight(int row, int piece) {
+            constexpr int LINE = smaller(8, UNITS * UNIT_PIECES);
+            return weights[row][piece ^ ((BITS == 16 ? row : row / (8 / LINE) * UNIT_PIECES) & (LINE - 1))];
+        }
     };
 
     // This takes the stages' place at the end.
@@ -65,6 +78,7 @@ struct Linear {
     };
 
     using Sums = float[T::ROW_TILES][T::TOKEN_TILES][4];
+    using Totals = SliceTotals<Sums, (sizeof(Sums) > 256)>;
     using Squares = float[divide_up(TOKENS, WARPS)];
     using Factors = Piece[T::DEPTH];
 
@@ -72,8 +86,8 @@ struct Linear {
     Stage *const stages = (Stage *)shared_memory();
     const int lane = thread_index() % WARP, warp = thread_index() / WARP;
     const int own_slice = T::SPLIT ? kept(warp % SLICES) : 0;
-    const int own_rows = kept(warp / SLICE_WARPS % T::ROW_WARPS * 16 * T::ROW_TILES);
-    const int own_tokens = kept(warp / SLICE_WARPS / T::ROW_WARPS * 8 * T::TOKEN_TILES);
+    const int own_rows = kept(warp / SLICE_WARPS % T::ROW_WARPS) * 16 * T::ROW_TILES;
+    const int own_tokens = kept(warp / SLICE_WARPS / T::ROW_WARPS) * 8 * T::TOKEN_TILES;
     const int first_token = block_x() * TOKENS, tokens = smaller(TOKENS, a.tokens - first_token);
     const int outputs = a.gated ? ROWS / 2 : ROWS, first_output = block_y() * outputs;
     const int units = a.input_size / UNIT;
@@ -95,7 +109,8 @@ struct Linear {
         // Weights do not depend on the kernel before, so they are asked for while it still runs.
         Cursor ahead;
         NO_UNROLL for (; ahead.step < T::STAGES - 1; advance(ahead)) copy_weights(ahead);
-        prefetch_weights();
+        if (SCALES_INPUT && block_y() == 0 && thread_index() == 0)
+            prefetch(a.scaling.factors, 2 * a.input_size);
         Factors factors;
         if constexpr (SCALES_INPUT) load_factors(0, factors);
         wait_for_last_kernel();
@@ -104,33 +119,42 @@ struct Linear {
             commit_copies();
         }
 
-        Sums sums = {}, slice_sums = {};
+        Sums slice_sums = {};
+        Totals totals;
+        for_each_sum([&](int i, int j, int k) {
+            if (!T::SPLIT) totals.sums[i][j][k] = 0;
+        });
         Squares squares = {};
         NO_UNROLL for (Cursor now; now.step < steps; advance(ahead)) {
-            if (now.step == larger(0, steps - 1 - a.lead_steps)) let_next_kernel_start();
+            if (now.step == larger(0, steps - 1 - LEAD_STEPS)) let_next_kernel_start();
             wait_for_copies<T::STAGES - 2>();
             if constexpr (SCALES_INPUT) {
                 scale_x(now, factors, squares);
                 load_factors(now.step + 1, factors);
             }
             barrier();
-            if (ahead.step < steps) {
-                copy_weights(ahead);
-                copy_x(ahead);
+            // A narrow pass must keep the memory busy, so it copies first. A wide one must keep the tensor
+            // cores busy, so it copies while they work.
+            constexpr int WEIGHTS_AT = T::SPLIT ? 0 : 1, X_AT = T::SPLIT ? 0 : T::DEPTH + 1;
+            UNROLL for (int half = 0; half <= 2 * T::DEPTH; half++) {
+                if (half == WEIGHTS_AT && (!T::SPLIT || ahead.step < steps)) copy_weights(ahead);
+                if (half == X_AT && (!T::SPLIT || ahead.step < steps)) copy_x(ahead);
+                if (half < 2 * T::DEPTH)
+                    multiply(now, half / 2 * SLICE_WARPS + own_slice, half % 2, slice_sums);
             }
             commit_copies();
-            UNROLL for (int depth = 0; depth < T::DEPTH; depth++) {
-                multiply(now, depth * SLICE_WARPS + own_slice, slice_sums);
-            }
             const int slice = now.slice;
             advance(now);
-            if (now.slice != slice) end_slice(slice_sums, sums);
+            if (now.slice != slice) end_slice(slice_sums, totals);
         }
 
         wait_for_copies<0>();
         barrier();
         Results &results = *(Results *)stages;
-        share_sums(T::SPLIT ? slice_sums : sums, squares, results);
+        for_each_sum([&](int i, int j, int k) {
+            if (!T::SPLIT) slice_sums[i][j][k] = totals.sums[i][j][k];
+        });
+        share_sums(slice_sums, squares, results);
         barrier();
         write_outputs(results);
     }
@@ -169,8 +193,8 @@ struct Linear {
         weight_sources.for_each([&](int row, int piece, int turn, int part) {
             const Piece *from = values + weight_sources.numbers[turn][part];
             const bool is_real = has_unit(cursor, piece / UNIT_PIECES);
-            if (T::SPLIT) copy_16_once(&stage.weights[row][16 * piece], from, is_real);
-            else copy_16(&stage.weights[row][16 * piece], from, is_real);
+            if (T::SPLIT) copy_16_once(&stage.weight(row, piece), from, is_real);
+            else copy_16(&stage.weight(row, piece), from, is_real);
         });
         if constexpr (BITS < 16) {
             scale_sources.for_each([&](int row, int place, int turn, int part) {
@@ -181,21 +205,12 @@ struct Linear {
         }
     }
 
-    // The stages hold too little to keep the memory busy between two kernels. The L2 cache holds more.
-    DEVICE void prefetch_weights() const {
-        const int staged = (T::STAGES - 1) * UNITS * UNIT_PIECES, pieces = units * UNIT_PIECES;
-        const int bytes = smaller(a.prefetch_bytes, 16 * (pieces - staged));
-        if (bytes > 0 && thread_index() < ROWS)
-            prefetch(a.values + weight_row(thread_index()) * pieces + staged, bytes);
-        if (SCALES_INPUT && block_y() == 0 && thread_index() == 0)
-            prefetch(a.scaling.factors, 2 * a.input_size);
-    }
-
     DEVICE void copy_x(const Cursor &cursor) const {
         const Piece *x = a.x + cursor.unit * 8;
         x_sources.for_each([&](int token, int piece, int turn, int part) {
+            if (T::SPLIT && token >= tokens) return;  // Its sums hold anything, and are never written.
             const bool is_real = has_unit(cursor, piece / 8) && token < tokens;
-            copy_16(&stages[cursor.stage].x[token][piece], x + x_sources.numbers[turn][part], is_real);
+            copy_16(&stages[cursor.stage].x.at(token, piece), x + x_sources.numbers[turn][part], is_real);
         });
     }
 
@@ -209,7 +224,7 @@ struct Linear {
     // Each thread scales the pieces that it has copied itself, so no barrier is needed first.
     DEVICE void scale_x(const Cursor &cursor, const Factors &factors, Squares &squares) const {
         x_sources.for_each([&](int token, int piece, int turn, int depth) {
-            Piece &x = stages[cursor.stage].x[token][piece];
+            Piece &x = stages[cursor.stage].x.at(token, piece);
             if (token < tokens) x = scale_piece<Number>(a.scaling, x, factors[depth], squares[turn]);
         });
     }
@@ -218,19 +233,19 @@ struct Linear {
     // expect. Of quantised weights, lane 4 g + t takes inputs 16 t to 16 t + 15, which lie together and share
     // a scale. The product is the same, since x is loaded to match.
 
-    DEVICE Piece load_x(const Stage &stage, int token, int place, int half) const {
-        if constexpr (BITS < 16) return stage.x[token + lane / 4][8 * place + lane % 4 * 2 + half];
+    DEVICE Piece load_x(Stage &stage, int token, int place, int half) const {
+        if constexpr (BITS < 16) return stage.x.at(token + lane / 4, 8 * place + lane % 4 * 2 + half);
         Piece x;
-        load_matrices(x.words, &stage.x[token + lane % 8][8 * place + 4 * half + lane / 8]);
+        load_matrices(x.words, &stage.x.at(token + lane % 8, 8 * place + 4 * half + lane / 8));
         return x;
     }
 
     DEVICE void load_weights(const Cursor &cursor, int row, int place, int half, u32 (&weights)[2][4]) const {
-        const Stage &stage = stages[cursor.stage];
+        Stage &stage = stages[cursor.stage];
         if constexpr (BITS == 16) {
             UNROLL for (int k = 0; k < 2; k++) {
                 const int piece = 8 * place + 4 * half + 2 * k + lane / 16;
-                load_matrices(weights[k], &stage.weights[row + lane % 16][16 * piece]);
+                load_matrices(weights[k], &stage.weight(row + lane % 16, piece));
             }
         } else {
             struct alignas(2 * BITS) Codes {
@@ -238,7 +253,7 @@ struct Linear {
             };
             UNROLL for (int lower = 0; lower < 2; lower++) {
                 const int own = row + 8 * lower + lane / 4;
-                const Codes codes = ((const Codes *)stage.weights[own])[4 * place + lane % 4];
+                const Codes codes = ((const Codes *)&stage.weight(own, place * UNIT_PIECES))[lane % 4];
                 const u32 is_second = BLOCK < UNIT
                                           ? lane % 4 / 2
                                           : scale_index(first_scale(own), cursor.unit + place * STRIDE) % 2;
@@ -249,19 +264,17 @@ struct Linear {
         }
     }
 
-    DEVICE void multiply(const Cursor &cursor, int place, Sums &sums) const {
-        UNROLL for (int half = 0; half < 2; half++) {
-            Piece x[T::TOKEN_TILES];
-            UNROLL for (int j = 0; j < T::TOKEN_TILES; j++) {
-                x[j] = load_x(stages[cursor.stage], own_tokens + 8 * j, place, half);
-            }
-            UNROLL for (int i = 0; i < T::ROW_TILES; i++) {
-                u32 weights[2][4];
-                load_weights(cursor, own_rows + 16 * i, place, half, weights);
-                UNROLL for (int k = 0; k < 2; k++) {
-                    UNROLL for (int j = 0; j < T::TOKEN_TILES; j++) {
-                        Number::mma(sums[i][j], weights[k], x[j].words[2 * k], x[j].words[2 * k + 1]);
-                    }
+    DEVICE void multiply(const Cursor &cursor, int place, int half, Sums &sums) const {
+        Piece x[T::TOKEN_TILES];
+        UNROLL for (int j = 0; j < T::TOKEN_TILES; j++) {
+            x[j] = load_x(stages[cursor.stage], own_tokens + 8 * j, place, half);
+        }
+        UNROLL for (int i = 0; i < T::ROW_TILES; i++) {
+            u32 weights[2][4];
+            load_weights(cursor, own_rows + 16 * i, place, half, weights);
+            UNROLL for (int k = 0; k < 2; k++) {
+                UNROLL for (int j = 0; j < T::TOKEN_TILES; j++) {
+                    Number::mma(sums[i][j], weights[k], x[j].words[2 * k], x[j].words[2 * k + 1]);
                 }
             }
         }
@@ -276,9 +289,9 @@ struct Linear {
         }
     }
 
-    static DEVICE void end_slice(Sums &slice_sums, Sums &sums) {
+    static DEVICE void end_slice(Sums &slice_sums, Totals &totals) {
         for_each_sum([&](int i, int j, int k) {
-            sums[i][j][k] += slice_sums[i][j][k];
+            totals.sums[i][j][k] = totals.sums[i][j][k] + slice_sums[i][j][k];
             slice_sums[i][j][k] = 0;
         });
     }

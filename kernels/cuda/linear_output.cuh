@@ -21,8 +21,6 @@ struct LinearArguments {
     int activation;
     int is_float32;  // the type of y, if not that of x
     float scale;
-    int prefetch_bytes;  // of each row of weights
-    int lead_steps;      // the next kernel may start so many steps before this one's last
 };
 
 DEVICE float activate(int activation, float x) {

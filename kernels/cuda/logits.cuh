@@ -35,9 +35,9 @@ struct Selection {
     static constexpr int THREADS = 256;
 
     u64 thread_tops[THREADS];
-    u64 candidates[TOP * COUNT];
+    u64 candidates[THREADS * COUNT];
     u64 top[TOP];  // the result, from the largest down
-    u64 threshold;
+    u64 thresholds[THREADS / WARP];
     u32 candidate_count;
     float warp_sums[THREADS / WARP];
 
@@ -47,20 +47,24 @@ struct Selection {
         return rank;
     }
 
-    // TOP threads hold a key that reaches the TOP-th largest of the threads' own largest. So nothing below
-    // that is wanted, and usually not many more than TOP keys remain to be ranked.
+    // Each warp finds a key that SHARE of its threads reach. TOP keys reach the lowest of those, so nothing
+    // below it is wanted, and usually fewer than twice TOP remain to be ranked.
     DEVICE void select(const u64 (&keys)[COUNT]) {
+        constexpr int WARPS = THREADS / WARP, SHARE = TOP / WARPS;
+        const int warp = thread_index() / WARP;
         u64 own_top = 0;
         UNROLL for (int i = 0; i < COUNT; i++) own_top = keys[i] > own_top ? keys[i] : own_top;
         thread_tops[thread_index()] = own_top;
         if (thread_index() < TOP) top[thread_index()] = 0;
-        if (thread_index() == 0) {
-            threshold = 1;
-            candidate_count = 0;
-        }
+        if (thread_index() < WARPS) thresholds[thread_index()] = 1;
+        if (thread_index() == 0) candidate_count = 0;
         barrier();
-        if (own_top && rank_among(thread_tops, THREADS, own_top) == TOP - 1) threshold = own_top;
+        if (own_top && rank_among(thread_tops + warp * WARP, WARP, own_top) == SHARE - 1)
+            thresholds[warp] = own_top;
         barrier();
+        u64 threshold = thresholds[0];
+        UNROLL for (int i = 1; i < WARPS; i++) threshold =
+            thresholds[i] < threshold ? thresholds[i] : threshold;
         UNROLL for (int i = 0; i < COUNT; i++) {
             if (keys[i] >= threshold) candidates[take_ticket(&candidate_count)] = keys[i];
         }
@@ -130,16 +134,18 @@ struct MergeChunks {
         Selection<COUNT> &selection = *(Selection<COUNT> *)shared_memory();
         const u64 row = block_x();
         const float inverse_temperature = a.inverse_temperatures[row];
-        const float chunk_sum = a.chunk_sums[row * a.chunks + smaller(thread_index(), a.chunks - 1)];
-        u64 keys[COUNT];  // Thread n gets the largest key of chunk n first.
+        // Neighbouring keys go to different warps, so that each warp has some of the largest.
+        const int own = thread_index() % WARP * (THREADS / WARP) + thread_index() / WARP;
+        u64 keys[COUNT];  // If there is a chunk number `own`, its largest key comes first.
         UNROLL for (int i = 0; i < COUNT; i++) {
-            const int index = i * THREADS + thread_index();
+            const int index = i * THREADS + own;
             keys[i] = index < TOP * a.chunks ? a.chunk_tops[row * TOP * a.chunks + index] : 0;
         }
+        const float chunk_sum = a.chunk_sums[row * a.chunks + smaller(own, a.chunks - 1)];
         selection.select(keys);
 
         const float share = expf((chunk_largest(keys[0]) - logit_of(selection.top[0])) * inverse_temperature);
-        const float denominator = selection.sum(thread_index() < a.chunks ? chunk_sum * share : 0);
+        const float denominator = selection.sum(own < a.chunks ? chunk_sum * share : 0);
         if (thread_index() == 0) a.denominators[row] = denominator;
         const int count = smaller(TOP, a.vocab_size);
         if (thread_index() < count) {

@@ -39,6 +39,17 @@ DEVICE float sum_over_warp(float value) {
     return value;
 }
 
+// ROWS rows of PIECES pieces in shared memory. Eight lanes that read one column of eight rows must meet
+// different banks. So each row is swizzled: it has its pieces in another order. Otherwise it is padded, which
+// takes copies off the 128-byte lines on which they are fastest.
+template <int ROWS, int PIECES, bool IS_SWIZZLED = true>
+struct alignas(128) Table {
+    static_assert(!IS_SWIZZLED || PIECES % 8 == 0, "a swizzled row is whole lines");
+    Piece pieces[ROWS][PIECES + !IS_SWIZZLED];
+
+    DEVICE Piece &at(int row, int piece) { return pieces[row][IS_SWIZZLED ? piece ^ (row & 7) : piece]; }
+};
+
 // Shares a table of ROWS by COLUMNS out among a block's threads, with neighbouring lanes along a row.
 template <int THREADS, int ROWS, int COLUMNS>
 struct Share {
@@ -57,7 +68,7 @@ struct Share {
     static DEVICE void for_each(Visit visit) {
         UNROLL for (int turn = 0; turn < TURNS; turn++) {
             UNROLL for (int part = 0; part < PARTS; part++) {
-                const int row = turn * ROWS_AT_ONCE + thread_index() / LANES;
+                const int row = turn * ROWS_AT_ONCE + thread_index() / LANES % ROWS_AT_ONCE;
                 const int column = part * LANES + thread_index() % LANES;
                 const bool is_inside =
                     (ROWS % ROWS_AT_ONCE == 0 || row < ROWS) && (COLUMNS % LANES == 0 || column < COLUMNS);

@@ -14,12 +14,12 @@ BITS = (16, 8, 4)
 def linear_schedules(bits, cards=CARDS):
     """One for each kernel."""
     rows = (64, 576, 1024, 2048, 3072, 4096, 6144, 8192, 16384, 28672, 128256)
-    shapes = itertools.product(WIDTHS, rows, (64, 576, 2048, 4096, 14336), [bits], cards)
+    shapes = itertools.product(WIDTHS, rows, [bits], (False, True), cards)
     schedules = itertools.starmap(tiles.choose_schedule, shapes)
     return list({(schedule.tile, schedule.scales_input): schedule for schedule in schedules}.values())
 
 
 @functools.cache
 def attention_schedules(head_size, cards=CARDS):
-    shapes = itertools.product(WIDTHS, (1, 2, 3, 4, 7, 8, 16), [head_size], cards)
+    shapes = itertools.product(WIDTHS, (2, 9, 16, 32, 64), [head_size], (False, True), cards)
     return sorted(set(itertools.starmap(attention.choose_schedule, shapes)))

@@ -8,9 +8,19 @@ import pytest
 from cuda import reference
 from cuda.choices import BITS, WIDTHS, linear_schedules
 from cuda.machines import CARDS
-from cuda.nodes import Node, assert_close, assert_same_bits, covering, generator, normal, random_matrix
+from cuda.nodes import (
+    Node,
+    assert_close,
+    assert_same_bits,
+    covering,
+    generator,
+    normal,
+    random_matrix,
+    typical_size,
+)
 from specdec.backend.kernels.cuda import tiles
 from specdec.backend.kernels.cuda.call import FLOAT_TYPES, Refusal
+from specdec.backend.kernels.cuda.tile import SLICES, UNIT
 
 
 def linear(dtype="float16", bits=16, tokens=3, outputs=38, size=320, has="", block=32, **attributes):
@@ -39,7 +49,13 @@ def linear(dtype="float16", bits=16, tokens=3, outputs=38, size=320, has="", blo
 
 def check(machine, node, backwards=False):
     y = node.run(machine, backwards)
-    assert_close(y, node.expected(reference.linear), node.dtype, 4 if node.attributes.get("gated") else 2)
+    typical = None
+    if node.attributes.get("gated"):  # the error of each factor is multiplied by the other
+        factors = node.but(gated=0, activation="", scale=0.0, residual=None, output_size=2 * y.shape[1])
+        gates, ups = np.split(factors.expected(reference.linear), 2, axis=1)
+        typical = abs(gates) * typical_size(ups) + abs(ups) * typical_size(gates)
+        typical *= abs(node.attributes.get("scale", 1))
+    assert_close(y, node.expected(reference.linear), node.dtype, typical=typical)
     return y
 
 
@@ -113,7 +129,7 @@ def test_every_tile_gives_the_same_bits(machine, dtype, bits, schedule):
     tile = schedule.tile
     if tile.shared_bytes(bits) > machine.card.shared_bytes:
         pytest.skip("this card has too little shared memory")
-    size = tiles.UNIT * (tiles.SLICES * tile.depth * (tile.stages + 1 if tile.split else 2) + 3)
+    size = UNIT * (SLICES * tile.depth * (tile.stages + 1 if tile.split else 2) + 3)
     shape = {"tokens": tile.tokens + 3, "size": size}
     for options in (
         {"has": "float32 residual", "outputs": tile.rows + 5},

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from specdec.backend.kernels.cuda import attention
 from specdec.backend.kernels.cuda.call import Card
-from specdec.backend.kernels.cuda.tiles import Schedule, Tile
+from specdec.backend.kernels.cuda.tile import Tile
+from specdec.backend.kernels.cuda.tiles import Schedule
 
 # Each is (row tiles, token tiles, row warps, token warps), by the tokens that it takes.
 _SPLIT = {
@@ -17,7 +18,16 @@ _SPLIT = {
 _UNSPLIT = {
     32: [(1, 4, 4, 1), (1, 4, 8, 1), (2, 4, 4, 1)],
     64: [(1, 8, 4, 1), (1, 8, 8, 1), (2, 8, 4, 1), (2, 4, 2, 2), (2, 4, 4, 2), (1, 4, 4, 2), (2, 8, 8, 1)],
-    128: [(4, 4, 2, 4), (2, 8, 4, 2), (2, 8, 2, 2), (2, 4, 2, 4), (1, 8, 4, 2), (2, 4, 4, 4)],
+    128: [
+        (4, 4, 2, 4),
+        (2, 8, 4, 2),
+        (2, 8, 2, 2),
+        (2, 4, 2, 4),
+        (1, 8, 4, 2),
+        (2, 4, 4, 4),
+        (4, 8, 2, 2),
+        (4, 8, 4, 2),
+    ],
 }
 _MOST_STAGES = 8
 _WIDEST_SCALING = 32  # tokens, for a kernel that applies the norm itself
@@ -35,19 +45,13 @@ def linear_schedules(tokens: int, bits: int, has_norm: bool, card: Card) -> Iter
                     yield Schedule(tile, scales_input=True)
 
 
-def overlaps(schedule: Schedule) -> Iterator[Schedule]:
-    """The same tile, with other ways to overlap the kernels around it."""
-    for prefetch_bytes, lead_steps in itertools.product(
-        (0, 1 << 15, 1 << 16, 1 << 17, 1 << 18), (0, 2, 5, 1000)
-    ):
-        yield schedule._replace(prefetch_bytes=prefetch_bytes, lead_steps=lead_steps)
-
-
 def attention_schedules(tokens: int, head_size: int, card: Card) -> Iterator[attention.Schedule]:
     splits = (True, False) if tokens <= attention.WIDEST_SPLIT else (False,)
-    for choice in itertools.product((1, 2, 4), (1, 2, 3, 4), splits, (1, 2, 3)):
+    for choice in itertools.product((1, 2, 4), (2, 3, 4), splits, (1, 2)):
         schedule = attention.Schedule(*choice)
-        if schedule.shared_bytes(head_size) <= card.shared_bytes and schedule.query_warps <= tokens:
+        if schedule.shared_bytes(head_size) <= card.shared_bytes and schedule.query_warps <= min(
+            tokens, 256 // head_size
+        ):
             yield schedule
 
 

@@ -34,9 +34,6 @@ class Sweep:
             self._try(
                 node, node, candidates.linear_schedules(tokens, decoder.bits, node in ("qkv", "up"), card)
             )
-        for node in nodes if tokens <= 64 else ():
-            if isinstance(best := self.best.get(node), tiles.Schedule):
-                self._try(f"{node}, overlap", node, candidates.overlaps(best))
 
     def attention(self, past: int) -> None:
         self._step = self._step._replace(past=past)

@@ -21,7 +21,7 @@ from specdec.backend.kernels.cuda.call import (
 from specdec.bundle import BLOCK_SIZE
 
 LARGEST_HEAD = 256
-WIDEST_SPLIT = 64
+WIDEST_SPLIT = 32
 """Up to so many tokens, each segment of a context goes to a block of its own."""
 _LONGEST_CONTEXT = 1 << 28  # so that positions stay far within an int32
 
@@ -48,8 +48,11 @@ class Schedule(NamedTuple):
 
     def shared_bytes(self, head_size: int) -> int:
         """The size of the kernel's `Shared`."""
-        queries, pitch = 16 * self.query_warps, 2 * head_size + 16
-        return queries * pitch + max(self.stages * 128 * pitch, 16 * queries * (head_size + 8)) + 16
+        queries = 16 * self.query_warps
+        pitch = 2 * head_size + (0 if head_size in (64, 128) else 16)
+        stages_or_partials = max(self.stages * 128 * pitch, 16 * queries * (head_size + 8))
+        totals = 4 * queries * (head_size + 16)
+        return queries * pitch + stages_or_partials + totals + 128
 
 
 def segments(context: int) -> int:
@@ -59,11 +62,20 @@ def segments(context: int) -> int:
     return 8 * doublings + (last >> (8 + doublings)) + 1
 
 
-def choose_schedule(tokens: int, group: int, head_size: int, card: Card) -> Schedule:
-    """`group` is the number of heads that share one head of the cache."""
-    query_warps = 2 if tokens > WIDEST_SPLIT and head_size <= 128 else 1
-    schedule = Schedule(query_warps, 2, tokens <= WIDEST_SPLIT, 2)
-    return schedule if schedule.shared_bytes(head_size) <= card.shared_bytes else schedule._replace(stages=1)
+def choose_schedule(tokens: int, heads: int, head_size: int, is_lone: bool, card: Card) -> Schedule:
+    """A pass that `is_lone` has one sequence. Any other may have many, each too short for a large tile."""
+    small_tiles = tokens * heads / 16 / card.multiprocessors  # for each multiprocessor
+    split = tokens <= WIDEST_SPLIT
+    choices = []
+    # A larger head leaves no registers for more warps.
+    if is_lone and small_tiles >= 3 and head_size <= 64:
+        choices.append(Schedule(4, 3, split, 1))
+    if (is_lone or tokens > 128) and small_tiles >= 1.5 and head_size <= 128:
+        choices.append(Schedule(2, 3, split, 1))
+    # Where there are more tiles than multiprocessors, two blocks share one, and hide each other's waits.
+    choices.append(Schedule(1, 3, split, 1) if tokens <= 4 else Schedule(1, 2 if split else 3, split, 2))
+    choices += [choices[-1]._replace(stages=stages) for stages in (2, 1)]
+    return next(each for each in choices if each.shared_bytes(head_size) <= card.shared_bytes)
 
 
 def _plan(call: Call) -> list[Launch]:
@@ -122,7 +134,7 @@ def _plan(call: Call) -> list[Launch]:
     for index, past in enumerate((keys, values), start=1):
         present = call.output(index, past.shape)
         require(present.address == past.address, "the cache's output is not bound to its input")
-    schedule = choose_schedule(tokens, heads // kv_heads, head_size, call.card)
+    schedule = choose_schedule(tokens, heads, head_size, table.shape[0] == 1, call.card)
     arrivals_bytes = divide_up(4 * tokens * heads, ALIGNMENT) * ALIGNMENT
     partials_bytes = 4 * tokens * heads * arguments.segments * (head_size + 2)
     scratch = call.output(3, (arrivals_bytes + partials_bytes if schedule.split else 0,))

@@ -15,14 +15,14 @@ from specdec.errors import ProviderError
 OPTIONS = (
     "--std=c++17",
     "--device-as-default-execution-space",
-    # A multiplication and an addition that the compiler fused on its own could round differently in each tile.
+    # A product and a sum that the compiler fused on its own could round differently in each tile.
     "--fmad=false",
 )
 _HEADERS = "*.cuh"
 
 
 def source_folder() -> Path:
-    """A checkout's kernels/cuda where the package is installed from one in place, or else the wheel's copy."""
+    """The wheel's copy of kernels/cuda, or the checkout's own if the package runs from one."""
     checkout = Path(__file__).parents[5] / "kernels" / "cuda"
     installed = (Path(folder, "source") for folder in cuda.__path__)
     is_in_checkout = Path(__file__).parents[4].name == "runtime"

@@ -68,6 +68,6 @@ class Launcher:
         names = cuda.CUfunction_attribute
         limit = names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         call(cuda.cuFuncSetAttribute, function, limit, self.card.shared_bytes)
-        # Two kernels share a multiprocessor only if they divide its memory alike between L1 and shared memory.
+        # Two kernels share a multiprocessor only if they ask for the same split of L1 and shared memory.
         call(cuda.cuFuncSetAttribute, function, names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
         return function

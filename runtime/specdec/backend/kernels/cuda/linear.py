@@ -18,6 +18,7 @@ from specdec.backend.kernels.cuda.call import (
     require,
 )
 from specdec.backend.kernels.cuda.matrix import read_matrix
+from specdec.backend.kernels.cuda.tile import UNIT
 
 _ACTIVATIONS = ("", "silu", "gelu", "gelu_tanh", "relu")
 _LARGEST_EXPONENT = 14  # of a power of two whose inverse is a normal float16 too
@@ -37,7 +38,6 @@ class _LinearArguments(ctypes.Structure):
         (_InputScaling, "scaling"),
         (c_int, "tokens input_size output_size outlier_count gated activation is_float32"),
         (c_float, "scale"),
-        (c_int, "prefetch_bytes lead_steps"),
     )
 
 
@@ -50,7 +50,7 @@ def _plan(call: Call) -> list[Launch]:
     tokens, size = x.shape
     outputs, gated = attributes["output_size"], bool(attributes["gated"])
     rows = 2 * outputs if gated else outputs
-    require(size % tiles.UNIT == 0, f"the inputs are no multiple of {tiles.UNIT}")
+    require(size % UNIT == 0, f"the inputs are no multiple of {UNIT}")
     require(max(tokens, rows) * size < 1 << 32, "x or the weights are too large")
     require(rows == matrix.rows if gated else 0 < rows <= matrix.rows, "the weights do not fit the outputs")
     # The kernel copies scales two at a time.
@@ -84,10 +84,8 @@ def _plan(call: Call) -> list[Launch]:
     arguments.y = y.address
     arguments.is_float32 = y.dtype == "float32"
 
-    schedule = tiles.choose_schedule(tokens, rows, size, matrix.bits, call.card)
+    schedule = tiles.choose_schedule(tokens, rows, matrix.bits, bool(scaling.factors), call.card)
     tile = schedule.tile
-    arguments.prefetch_bytes = schedule.prefetch_bytes // tile.rows // 128 * 128
-    arguments.lead_steps = schedule.lead_steps
     scales_inside = bool(scaling.factors) and schedule.scales_input
     scales_before = bool(scaling.factors) and not schedule.scales_input
     scratch = call.output(1, (tokens * (2 * size + 4) if scales_before else 0,))
@@ -97,7 +95,9 @@ def _plan(call: Call) -> list[Launch]:
         arguments.token_scales = scratch.address + 2 * tokens * size
         before = _ScaleInputArguments(x.address, arguments.x, arguments.token_scales, scaling, size)
         launches.append(
-            Launch(Kernel("input_scaling.cuh", f"ScaleInput<{FLOAT_TYPES[dtype]}>"), (tokens, 1), 32, 0, before)
+            Launch(
+                Kernel("input_scaling.cuh", f"ScaleInput<{FLOAT_TYPES[dtype]}>"), (tokens, 1), 32, 0, before
+            )
         )
     kernel = Kernel("linear.cuh", f"Linear<{matrix.format}, {int(scales_inside)}, {tile.name}>")
     grid = divide_up(tokens, tile.tokens), divide_up(rows, tile.rows)

@@ -48,7 +48,7 @@ def _plan(call: Call) -> list[Launch]:
         vocab_size,
         chunks,
     )
-    shared_bytes = 8 * (_THREADS + TOP_CANDIDATES * (count + 1)) + 48  # the kernel's `Selection`
+    shared_bytes = 8 * (_THREADS * (count + 1) + TOP_CANDIDATES) + 104  # the kernel's `Selection`
     return [
         Launch(
             Kernel("logits.cuh", f"ReduceChunks<{count}>"), (chunks, rows), _THREADS, shared_bytes, arguments
