@@ -103,5 +103,8 @@ def test_cuda_takes_every_node_and_replays_a_step(cases, exported, null_driver):
         key: report.get("error") or (report["left_over"], report["passes"][1]["replays"])
         for key, report in reports.items()
     }
+    if "gpt_oss" in cases:  # ONNX Runtime's logits would be wrong
+        assert "has attention sinks" in seen.pop(("gpt_oss", False))
+        del jobs["gpt_oss", False]
     width = {"CPUExecutionProvider": {"Gather": 1, "Cast": 1}}  # Llama 4's mask reads it from a shape
     assert seen == {(case, paged): (width if case == "llama4" else {}, 1) for case, paged in jobs}

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from specdec.errors import ProviderError
 from specdec_export.plan.builds import ABILITIES, Build
 
 from .bench import BUILT_IN, Bench, Failure, Figures
@@ -68,8 +69,16 @@ def against_the_cpu(bench: Bench, models: list[Model], provider: str | None = No
         expected = [_read_whole(reference, text) for text in texts]
         forms = {name: each for name, each in bench.operators(model, provider).items() if name != BUILT_IN}
         for form, settings in (forms | _FORMS if paged else {"contiguous": {}}).items():
-            tested = bench.bare_model(model, provider, slots=3, context_length=LENGTH, threads=1, **settings)
             label = f"{build.name} in {build.dtype}, {form}"
+            try:
+                tested = bench.bare_model(
+                    model, provider, slots=3, context_length=LENGTH, threads=1, **settings
+                )
+            except ProviderError as error:
+                if form != "contiguous" or "attention sinks" not in str(error):
+                    raise
+                figures[label] = f"refused: {error}"  # The runtime knows that these logits would be wrong.
+                continue
             own = [_read_whole(tested, text) for text in texts] if tested.width_invariant else None
             by_stage: dict[str, list[float]] = {}
             for stage, inputs, found in every_kind_of_pass(tested, texts):

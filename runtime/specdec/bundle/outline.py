@@ -49,6 +49,8 @@ class AttentionShape:
     kv_heads: int
     head_size: int
     has_bias: bool
+    has_contiguous_sinks: bool = False
+    """It is a GroupQueryAttention with attention sinks, as gpt-oss has them."""
 
 
 @dataclass(frozen=True)
@@ -181,9 +183,10 @@ def _survey_shapes(graph: Any, outline: Outline) -> None:
         inputs = dict(enumerate(node.input))
         if node.op_type in ("GroupQueryAttention", "PagedAttention"):
             *_, head_size = shapes.get(inputs.get(3)) or (0,)
-            has_bias = node.op_type == "GroupQueryAttention" and bool(inputs.get(10))
+            is_contiguous = node.op_type == "GroupQueryAttention"
+            has_bias, has_sinks = (is_contiguous and bool(inputs.get(index)) for index in (10, 11))
             heads, kv_heads = (max(0, integers.get(name, 0)) for name in ("num_heads", "kv_num_heads"))
-            outline.attention.add(AttentionShape(heads, kv_heads, head_size, has_bias))
+            outline.attention.add(AttentionShape(heads, kv_heads, head_size, has_bias, has_sinks))
         elif node.op_type in ("MoE", "QMoE"):
             bits = integers.get("expert_weight_bits", 4) if node.op_type == "QMoE" else None
             up, down = (shapes.get(inputs.get(index), ()) for index in (2, 5 if bits else 4))

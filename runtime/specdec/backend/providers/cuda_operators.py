@@ -16,7 +16,7 @@ def has_flash_attention(capability: tuple[int, int], head_size: int) -> bool:
 
 
 def check_operators(outline: Outline, gpu: Gpu | None, name: str) -> None:
-    """Refuse the model `name` if an operator has no kernel here. `gpu` is None off NVIDIA's providers."""
+    """Refuse the model if an operator has no right kernel here. `gpu` is None off NVIDIA's providers."""
     has_fp8 = any(operator == FP8_MATMUL for _, operator in outline.operators)
     if gpu is None:
         if has_fp8:
@@ -33,6 +33,13 @@ def check_operators(outline: Outline, gpu: Gpu | None, name: str) -> None:
         raise ProviderError(
             f"The {what} of the {name} need compute capability 8.0, and the {gpu.name} has "
             f"{gpu.capability}.\n{cure}"
+        )
+    # Flash attention gets sinks wrong once it splits the keys, past 256 positions on an H200. The
+    # operator's other kernels leave the sinks out, or refuse them.
+    if any(layer.has_contiguous_sinks for layer in outline.attention):
+        raise ProviderError(
+            f"The {name} has attention sinks, which ONNX Runtime gets wrong with CUDA's contiguous cache.\n"
+            "Leave paged_cache on. If this bundle has no paged graph, export it from its checkpoint for cuda."
         )
 
 
