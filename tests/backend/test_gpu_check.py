@@ -121,12 +121,12 @@ def test_on_the_null_driver_all_runs_and_the_logits_are_found_wrong(null_driver,
         NULL_GPU_SM=90,
     )
     checks = checks_in(report)
-    variations = ["a fixed cuBLAS workspace", "no cuDNN attention", "no host program"]
+    variations = ["a fixed cuBLAS workspace", "no host program"]
     statuses |= {f"replays: {variation}": "failed" for variation in variations}
     assert done.returncode == 1 and {name: row["status"] for name, row in checks.items()} == statuses, checks
     experts = checks.pop("experiment: 8 experts a token")
     assert experts["reason"].startswith("99 of 99 repeats differ (fast")  # as invalid logits always do
-    assert "cannot run with reproducible=True" in experts["figures"]["reproducible"]
+    assert "cannot run with reproducible=True" in experts["figures"]["fp16"]["reproducible"]
     # Each fails for want of logits, and not because a call of CUDA was refused.
     assert all("logits" in row["reason"] for row in checks.values() if row["status"] == "failed"), checks
     calls = {
@@ -162,7 +162,7 @@ def test_a_replay_that_differs_in_one_bit_is_named(bench, monkeypatch):
 def test_one_repeat_in_a_hundred_that_differs_is_caught(bench, monkeypatch):
     runs = itertools.count()
     change_a_bit(monkeypatch, lambda _: next(runs) == 150)
-    with pytest.raises(Failure, match=r"^1 of 99 repeats differ \(fast, 8 tokens\)"):
+    with pytest.raises(Failure, match=r"^1 of 99 repeats differ \(fast, 8 tokens, fp16\)"):
         repeats.one_pass_many_times(bench, [bench.draft()])
 
 

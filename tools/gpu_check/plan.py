@@ -61,16 +61,16 @@ def _on_tiny_models(bench: Bench) -> Iterator[Check]:
     if "fp8" in _quantized(bench):
         yield _logits("fp8", [("llama", Build("cuda", "fp8"))])
 
-    replays = Check("replays", repeats.replays, [_LLAMA], alone=False)
-    fixed_workspace = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+    # cuDNN's attention varies from run to run even with no capture, which would hide a wrong replay.
+    replays = Check("replays", repeats.replays, [_LLAMA], alone=False, environment=_NO_CUDNN)
+    fixed_workspace = _NO_CUDNN | {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
     variations = (
         replace(replays, name="replays: a fixed cuBLAS workspace", environment=fixed_workspace),
-        replace(replays, name="replays: no cuDNN attention", environment=_NO_CUDNN),
         replace(replays, name="replays: no host program", run=partial(repeats.replays, host_program=False)),
     )
     yield replace(replays, variations=variations)
     yield Check("experiment: loading thread ends", repeats.after_the_loading_thread, [_LLAMA], alone=False)
-    experts = [("8 experts a token", Build("cuda", "fp16"))]
+    experts: list[Model] = [("8 experts a token", Build("cuda", each)) for each in ("fp16", "int8", "int4")]
     name = "experiment: 8 experts a token"
     yield Check(name, repeats.one_pass_many_times, experts, alone=False, missing=no_experts)
 

@@ -45,26 +45,38 @@ def replays(bench: Bench, models: list[Model], host_program: bool = True) -> Fig
 
 
 def one_pass_many_times(bench: Bench, models: list[Model]) -> Figures:
-    """How many of 100 runs of one pass differ from the first. A kernel that adds in any order shows here."""
+    """How many of 100 runs of one pass differ from the first. A kernel that adds in any order shows here.
+
+    That is a failure unless the runtime knows of it, and so refuses `reproducible=True`.
+    """
     figures: Figures = {}
-    refusals: Figures = {}
-    for mode, settings in _modes(bench, models[0]).items():
-        try:
-            model = bench.bare_model(models[0], context_length=LENGTH, **settings)
-        except ProviderError as error:
-            if "cannot run with reproducible=True" not in str(error):
-                raise
-            refusals[mode] = str(error)  # The runtime knows that this card's experts add in any order.
-            continue
-        for num_tokens in (1, 8, 32):
-            inputs = [Input(0, 0, random_text(model.vocab_size, num_tokens), num_tokens)]
-            first, *others = (checked_logits(model, inputs) for _ in range(100))
-            figures[f"{mode}, {num_tokens} tokens"] = sum(not _same_bits(first, other) for other in others)
-        model.close()
-    for label, count in figures.items():
-        if count:
-            raise Failure(f"{count} of 99 repeats differ ({label})", figures | refusals)
-    return figures | refusals
+    faults = []
+    for model in models:
+        counts: dict[str, int] = {}
+        refusal = {}
+        for mode, settings in _modes(bench, model).items():
+            try:
+                loaded = bench.bare_model(model, context_length=LENGTH, **settings)
+            except ProviderError as error:
+                if "cannot run with reproducible=True" not in str(error):
+                    raise
+                refusal[mode] = str(error)
+                continue
+            for num_tokens in (1, 8, 32):
+                inputs = [Input(0, 0, random_text(loaded.vocab_size, num_tokens), num_tokens)]
+                first, *others = (checked_logits(loaded, inputs) for _ in range(100))
+                counts[f"{mode}, {num_tokens} tokens"] = sum(not _same_bits(first, other) for other in others)
+            loaded.close()
+        precision = model[1].precision
+        figures[precision] = counts | refusal
+        faults += [
+            f"{n} of 99 repeats differ ({label}, {precision})"
+            for label, n in counts.items()
+            if n and not refusal
+        ]
+    if faults:
+        raise Failure(faults[0], figures)
+    return figures
 
 
 def after_the_loading_thread(bench: Bench, models: list[Model]) -> Figures:

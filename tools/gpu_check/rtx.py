@@ -19,7 +19,7 @@ from .internals import allow_tensorrt_without_its_libraries, build_tensorrt_engi
 def as_an_engine(bench: Bench, models: list[Model]) -> Figures:
     """The engine's logits against the CPU provider's, and its passes. With no GPU it is only built."""
     figures: Figures = {}
-    # The H100 is not among the library's named targets. SM89 is one, and builds with no card.
+    # SM89 is one of the library's named targets, and builds with no card.
     _stand_in_for_tensorrt(("CURRENT", None) if bench.on_gpu else ("SM89",), figures)
     if not bench.on_gpu:
         build_tensorrt_engine(bench.bundle(models[0]), bench.work / "rtx.engine", logits.LENGTH)
@@ -29,6 +29,10 @@ def as_an_engine(bench: Bench, models: list[Model]) -> Figures:
         figures["logits"] = logits.against_the_cpu(bench, models, "tensorrt")
         figures["passes"] = passes.by_size(bench, models, provider="tensorrt")
     except (Failure, SpecdecError) as error:
+        if "does not support this compute capability" in str(error):
+            raise Missing(
+                "an RTX card: the engine was built, but this one does not load it", figures
+            ) from error
         raise Failure(str(error), figures | getattr(error, "figures", {})) from error
     return figures
 
