@@ -1,12 +1,12 @@
-// The second half of specdec.Attention: each query attends to the keys of its own path, through a block table.
+// The second half of specdec.Attention: each query attends to the keys of its own path.
 //
-// Every sum has one order, which depends on the keys' positions alone. The context is cut into segments at fixed
-// positions, and a segment into steps of 64 keys. Each of four warps takes its own 16 keys of every step, with a
-// running softmax. The four results are merged in order, and then so are the segments. A key that a query does
-// not see adds an exact zero, so it does not matter which other queries share the tile.
+// Every sum has one order, which depends on the keys' positions alone. The context is cut into segments at
+// fixed positions, and a segment into steps of 64 keys. Each of four warps takes its own 16 keys of every
+// step, with a running softmax. The four results are merged in order, and then so are the segments. A key
+// that a query does not see adds an exact zero, so it does not matter which other queries share the tile.
 //
-// A narrow pass gives each segment to a block of its own, and the last block to finish merges them. In a wide pass
-// one block takes all the segments of its queries. Both give the same bits.
+// A narrow pass gives each segment to a block of its own, and the last block to finish merges them. In a wide
+// pass one block takes all the segments of its queries. Both give the same bits.
 #pragma once
 
 #include <cache_update.cuh>
@@ -29,7 +29,8 @@ DEVICE int start_of(int segment) {
 
 // One query's attention over some keys, not yet divided by the softmax's denominator. Scores are in base 2.
 // Eight threads share a query. Thread n holds numbers 2 n and 2 n + 1 of every 16.
-template <int HEAD> struct Partial {
+template <int HEAD>
+struct Partial {
     static constexpr int COUNT = HEAD / 8;
     float largest = NO_SCORE, denominator = 0;
     float sums[COUNT] = {};
@@ -55,31 +56,39 @@ template <int HEAD> struct Partial {
 
     DEVICE void merge(const Partial &later) {
         const float both = fmaxf(largest, later.largest);
-        const float own_share = power_of_two(largest - both), later_share = power_of_two(later.largest - both);
+        const float own_share = power_of_two(largest - both);
+        const float later_share = power_of_two(later.largest - both);
         largest = both;
         denominator = fmaf(denominator, own_share, later.denominator * later_share);
-        UNROLL for (int i = 0; i < COUNT; i++) sums[i] = fmaf(sums[i], own_share, later.sums[i] * later_share);
+        UNROLL for (int i = 0; i < COUNT; i++) {
+            sums[i] = fmaf(sums[i], own_share, later.sums[i] * later_share);
+        }
     }
 };
 
-// A block takes tiles of queries: those of a run's tokens, with all the heads that share one head of the cache.
-// Only the device knows how many there are, so each block takes every so-many-th. The grid is [any, kv_heads].
-template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attention {
+// A block takes tiles of queries: those of a run's tokens, with all the heads that share one head of the
+// cache. Only the device knows how many there are, so each block takes every so-many-th.
+// The grid is [any, kv_heads].
+template <typename Number, int HEAD, int QUERY_WARPS, int STAGES>
+struct Attention {
     using Arguments = AttentionArguments;
     static constexpr int THREADS = KEY_WARPS * QUERY_WARPS * WARP, RESIDENT_BLOCKS = 1;
     static constexpr int QUERIES = 16 * QUERY_WARPS;
     static constexpr int PIECES = HEAD / 8;
+    static constexpr bool IS_SWIZZLED =
+        HEAD == 64 || HEAD == 128;  // A larger head has no registers to spare.
 
     struct Stage {
-        Piece keys[STEP][PIECES + 1], values[STEP][PIECES + 1];  // padded against bank conflicts
+        Table<STEP, PIECES, IS_SWIZZLED> keys, values;
     };
 
     struct Shared {
-        Piece queries[QUERIES][PIECES + 1];
+        Table<QUERIES, PIECES, IS_SWIZZLED> queries;
         union {
             Stage stages[STAGES];
             float partials[KEY_WARPS][QUERIES][HEAD + 8];
         };
+        Partial<HEAD> totals[THREADS];  // of the segments so far, for which a large head has no registers
         bool is_last;
     };
 
@@ -90,7 +99,7 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
     };
 
     const Arguments &a;
-    const Run run_;
+    const Run tokens;
     const int first_position;  // of the run
     const int first_query;     // of the tile, among the run's
     Shared &shared = *(Shared *)shared_memory();
@@ -98,9 +107,11 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
     const int own_keys = thread_index() / WARP % KEY_WARPS * 16;
     const int own_queries = thread_index() / WARP / KEY_WARPS * 16;
     const int group = a.heads / a.kv_heads;
-    const int queries = smaller(QUERIES, run_.count * group - first_query);
+    const int queries = smaller(QUERIES, (tokens.count * group) - first_query);
     const int begin = first_seen(a, position_of(0)), end = last_seen(queries - 1) + 1;  // the tile's keys
-    const int *const table = a.block_table + (u64)within(run_.table_row, a.table_rows) * a.table_width;
+    const u32 own_positions[2] = {kept(position_of(own_queries + lane / 4)),
+                                  kept(position_of(own_queries + lane / 4 + 8))};
+    const int *const table = a.block_table + (u64)within(tokens.table_row, a.table_rows) * a.table_width;
 
     static DEVICE void run(const Arguments &a) {
         let_next_kernel_start();
@@ -126,8 +137,9 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
     // Takes `count` of the tile's `segments`, from `first` on: all of them, or one.
     DEVICE void take(int first, int count, int first_segment, int segments) const {
         start(first);
-        Partial<HEAD> total;
-        for (int segment = first; segment < first + count; segment++) total.merge(attend(segment));
+        Partial<HEAD> &so_far = shared.totals[thread_index()] = {};
+        for (int segment = first; segment < first + count; segment++) so_far.merge(attend(segment));
+        Partial<HEAD> total = so_far;
         const int query = thread_index() / 8;
         if (count < segments) {
             float *partials = a.partials + index_of(smaller(query, queries - 1)) * a.segments * (HEAD + 2);
@@ -149,12 +161,12 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
     }
     DEVICE int position_of(int query) const { return first_position + (first_query + query) / group; }
     DEVICE int last_seen(int query) const {
-        return a.bidirectional ? first_position + run_.count - 1 : position_of(query);
+        return a.bidirectional ? first_position + tokens.count - 1 : position_of(query);
     }
     DEVICE int head_of(int query) const { return block_y() * group + (first_query + query) % group; }
     // Among all the queries of the pass.
     DEVICE u64 index_of(int query) const {
-        return (u64)(run_.first + (first_query + query) / group) * a.heads + head_of(query);
+        return (u64)(tokens.first + (first_query + query) / group) * a.heads + head_of(query);
     }
 
     DEVICE int chain_cell(int position) const {
@@ -164,8 +176,8 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
 
     // Where a position of the run's path lies in the cache, if it is at the fork or past it.
     DEVICE int branch_cell(int position) const {
-        int token = run_.first + run_.count - 1;
-        ROLLED for (int at = first_position + run_.count - 1; at > position; at--) {
+        int token = tokens.first + tokens.count - 1;
+        NO_UNROLL for (int at = first_position + tokens.count - 1; at > position; at--) {
             token = within(a.parents[token], a.tokens);
         }
         return within(a.cells[token], a.blocks * BLOCK_SIZE);
@@ -177,8 +189,8 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
     // Asks for the first keys while the kernel before still runs, and then for the queries.
     DEVICE void start(int segment) const {
         const int first = larger(begin, start_of(segment));
-        const int stop = smaller(smaller(end, run_.fork), first + BLOCK_SIZE);
-        ROLLED for (int position = first + thread_index(); position < stop; position += THREADS) {
+        const int stop = smaller(smaller(end, tokens.fork), first + BLOCK_SIZE);
+        NO_UNROLL for (int position = first + thread_index(); position < stop; position += THREADS) {
             const u64 entry = entry_of(chain_cell(position));
             prefetch(a.keys + entry, 2 * HEAD);
             prefetch(a.values + entry, 2 * HEAD);
@@ -186,7 +198,7 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
         wait_for_last_kernel();
         Share<THREADS, QUERIES, PIECES>::for_each([&](int query, int piece, int, int) {
             const u16 *from = a.attended + index_of(smaller(query, queries - 1)) * HEAD + 8 * piece;
-            copy_16(&shared.queries[query][piece], from);
+            copy_16(&shared.queries.at(query, piece), from);
         });
     }
 
@@ -194,17 +206,18 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
     DEVICE void copy_step(int first, int stop, Stage &stage) const {
         const auto copy = [&](int key, int piece, u64 entry) {
             const bool is_seen = first + key >= begin && first + key < end;
-            copy_16(&stage.keys[key][piece], a.keys + entry + 8 * piece, is_seen);
-            copy_16(&stage.values[key][piece], a.values + entry + 8 * piece, is_seen);
+            copy_16(&stage.keys.at(key, piece), a.keys + entry + 8 * piece, is_seen);
+            copy_16(&stage.values.at(key, piece), a.values + entry + 8 * piece, is_seen);
         };
-        if (first < stop && first + STEP <= run_.fork) {
+        if (first < stop && first + STEP <= tokens.fork) {
             const u64 entry = entry_of(chain_cell(first));
+            const u32 pitch = a.kv_heads * HEAD;
             Share<THREADS, STEP, PIECES>::for_each(
-                [&](int key, int piece, int, int) { copy(key, piece, entry + key * a.kv_heads * HEAD); });
+                [&](int key, int piece, int, int) { copy(key, piece, entry + key * pitch); });
         } else if (first < stop) {
-            ROLLED for (int i = thread_index(); i < STEP * PIECES; i += THREADS) {
+            NO_UNROLL for (int i = thread_index(); i < STEP * PIECES; i += THREADS) {
                 const int position = first + i / PIECES;
-                const int cell = position < run_.fork ? chain_cell(position) : branch_cell(position);
+                const int cell = position < tokens.fork ? chain_cell(position) : branch_cell(position);
                 copy(i / PIECES, i % PIECES, entry_of(cell));
             }
         }
@@ -217,7 +230,7 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
         const int stop = smaller(start_of(segment + 1), end);
         Softmax softmax;
         // The first turns only fill the stages.
-        ROLLED for (int position = first - STAGES * STEP, i = 0; position < stop; position += STEP) {
+        NO_UNROLL for (int position = first - STAGES * STEP, i = 0; position < stop; position += STEP) {
             if (position >= first) {
                 wait_for_copies<STAGES - 1>();
                 barrier();
@@ -232,7 +245,7 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
         share_softmax(softmax);
         barrier();
         Partial<HEAD> merged;
-        ROLLED for (int warp = 0; warp < KEY_WARPS; warp++) {
+        UNROLL for (int warp = 0; warp < KEY_WARPS; warp++) {
             merged.merge(Partial<HEAD>::load(shared.partials[warp][thread_index() / 8]));
         }
         barrier();
@@ -240,26 +253,33 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
     }
 
     // One warp's 16 keys, from `position` on.
-    DEVICE void take_keys(int position, const Stage &stage, Softmax &softmax) const {
-        float scores[2][4] = {};  // for each half of the keys
+    DEVICE void take_keys(int position, Stage &stage, Softmax &softmax) const {
+        // For each half of the keys. Two sums, each of every other 16 numbers, halve the wait for the last,
+        // where there are registers for them.
+        float scores[2][4] = {}, odd_scores[2][4] = {};
         UNROLL for (int piece = 0; piece < PIECES; piece += 2) {
             u32 query_pairs[4], key_pairs[4];
-            load_matrices(query_pairs, &shared.queries[own_queries + lane % 16][piece + lane / 16]);
-            load_matrices(key_pairs, &stage.keys[own_keys + lane / 16 * 8 + lane % 8][piece + lane / 8 % 2]);
-            Number::mma(scores[0], query_pairs, key_pairs[0], key_pairs[1]);
-            Number::mma(scores[1], query_pairs, key_pairs[2], key_pairs[3]);
+            load_matrices(query_pairs, &shared.queries.at(own_queries + lane % 16, piece + lane / 16));
+            load_matrices(key_pairs,
+                          &stage.keys.at(own_keys + lane / 16 * 8 + lane % 8, piece + lane / 8 % 2));
+            auto &sums = piece % 4 && HEAD <= 128 ? odd_scores : scores;
+            Number::mma(sums[0], query_pairs, key_pairs[0], key_pairs[1]);
+            Number::mma(sums[1], query_pairs, key_pairs[2], key_pairs[3]);
         }
+        UNROLL for (int i = 0; i < 8; i++) scores[i / 4][i % 4] += odd_scores[i / 4][i % 4];
 
         float scale = a.scale * LOG2_E;
         if (a.softcap) {
-            UNROLL for (int i = 0; i < 8; i++) scores[i / 4][i % 4] = tanhf(scores[i / 4][i % 4] * (a.scale / a.softcap));
+            UNROLL for (int i = 0; i < 8; i++) {
+                scores[i / 4][i % 4] = tanhf(scores[i / 4][i % 4] * (a.scale / a.softcap));
+            }
             scale = a.softcap * LOG2_E;
         }
 
         u32 weights[4];
         UNROLL for (int row = 0; row < 2; row++) {
-            const int query = own_queries + lane / 4 + 8 * row;
-            const int low = first_seen(a, position_of(query)), high = last_seen(query);
+            const int low = first_seen(a, own_positions[row]),
+                      high = a.bidirectional ? end - 1 : own_positions[row];
             float own[4], largest = softmax.largest[row];
             bool is_seen[4];
             UNROLL for (int i = 0; i < 4; i++) {
@@ -288,7 +308,7 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
 
         UNROLL for (int piece = 0; piece < PIECES; piece += 2) {
             u32 value_pairs[4];
-            load_matrices_transposed(value_pairs, &stage.values[own_keys + lane % 16][piece + lane / 16]);
+            load_matrices_transposed(value_pairs, &stage.values.at(own_keys + lane % 16, piece + lane / 16));
             Number::mma(softmax.sums[piece], weights, value_pairs[0], value_pairs[1]);
             Number::mma(softmax.sums[piece + 1], weights, value_pairs[2], value_pairs[3]);
         }
@@ -317,7 +337,8 @@ template <typename Number, int HEAD, int QUERY_WARPS, int STAGES> struct Attenti
         u32 *to = (u32 *)(a.attended + index_of(query) * HEAD);
         const float inverse = 1 / total.denominator;
         UNROLL for (int i = 0; i < Partial<HEAD>::COUNT; i += 2) {
-            to[Partial<HEAD>::column_of(i) / 2] = Number::pair(total.sums[i] * inverse, total.sums[i + 1] * inverse);
+            to[Partial<HEAD>::column_of(i) / 2] =
+                Number::pair(total.sums[i] * inverse, total.sums[i + 1] * inverse);
         }
     }
 };
