@@ -30,6 +30,7 @@ def train_head(
     target: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
+    kind: str = "eagle3",
     data: str | os.PathLike[str] | None = None,
     minutes: float = 60,
     revision: str | None = None,
@@ -38,12 +39,14 @@ def train_head(
     keep_state: bool = False,
     progress: bool = False,
 ) -> list[dict[str, Any]]:
-    """Train an EAGLE-3 head for `target`, a hub id or a folder, and return its learning curve.
+    """Train an EAGLE-3 or DSpark head for `target`, a hub id or a folder, and return its learning curve.
 
     The options are those of `specdec-export train-head`. An unfinished run at `output` is resumed.
     Notices go to the logger "specdec.export". A failure is a `SpecdecError`.
     """
     began, place = time.monotonic(), Path(output)
+    if kind not in ("eagle3", "dspark"):
+        raise BundleError(f"kind is {kind!r}. Give 'eagle3' or 'dspark'.")
     for name, value in (("minutes", minutes), ("cache_gb", cache_gb)):
         if not isinstance(value, int | float) or not 0 < value < math.inf:
             raise BundleError(f"{name} is {value!r}. Give a number above 0.")
@@ -56,6 +59,7 @@ def train_head(
     try:  # only now, since torch takes seconds to import
         from specdec_export.checkpoint.configuration import context_length, load_config
         from specdec_export.train import folder
+        from specdec_export.train.kinds import find_kind
         from specdec_export.train.loop import Run
         from specdec_export.train.prompts import FilePrompts, InventedPrompts
         from specdec_export.train.target import Target
@@ -66,6 +70,8 @@ def train_head(
 
     config, tokenizer = load_config(source), Tokenizer.load(source.folder)
     context, draft_vocab = context_length(config, None), min(draft_vocab, config.vocab_size)
+    if kind == "dspark":  # `speculators` would put the target's LM head in place of one for every token
+        draft_vocab = min(draft_vocab, config.vocab_size - 1)
     answer_tokens = min(_ANSWER_TOKENS, context // 2)
     limit = min(context, _MAX_TOKENS) - answer_tokens
     prompts = (
@@ -77,6 +83,8 @@ def train_head(
     version = source.revision or hashlib.sha256(bytes(source.folder)).hexdigest()[:12]
     settings: dict[str, Any] = {"target": source.name, "revision": version, "draft_vocab": draft_vocab}
     settings["data"] = None if data is None else Path(data).name
+    if kind != "eagle3":  # which a run of an earlier release does not name
+        settings["kind"] = kind
     by_path = settings | {"target": str(source.folder), "revision": None}  # as earlier releases stored it
     before = json.loads((work / "run.json").read_text()) if (work / "run.json").is_file() else settings
     if before not in (settings, by_path):
@@ -88,8 +96,9 @@ def train_head(
     try:
         with FileLock(work / "lock", timeout=0):
             folder.replace(work / "run.json", lambda path: path.write_text(json.dumps(settings)))
-            run = Run(model, prompts, work, int(cache_gb * 1e9), draft_vocab, answer_tokens)
-            described = folder.describe(run.head, source.name, config, model.taps, context, draft_vocab)
+            method = find_kind(kind)
+            run = Run(method, model, prompts, work, int(cache_gb * 1e9), draft_vocab, answer_tokens)
+            described = method.describe(run.head, source.name, config, model.taps, context, draft_vocab)
             publish = partial(folder.write_head, place, run.head, described, model)
             curve = run.train(minutes * 60, began, publish)
             del run  # Windows cannot delete the files while they are mapped

@@ -9,13 +9,16 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from specdec_export.train.head import NORM_EPSILON, ROPE_THETA, Head
+from specdec_export.train.dspark import BLOCK, LAYERS, DSpark, mask_token
+from specdec_export.train.network import NORM_EPSILON, ROPE_THETA, Network
 from specdec_export.train.objective import STEPS
 from specdec_export.train.target import Target
 
 
-def describe(head: Head, name: str, config: Any, taps: list[int], context: int, size: int) -> dict[str, Any]:
-    """config.json of a head for the target `name`, with a vocabulary of `size` tokens."""
+def describe(
+    head: Network, name: str, config: Any, taps: list[int], context: int, size: int
+) -> dict[str, Any]:
+    """config.json of an EAGLE-3 head for the target `name`, with a vocabulary of `size` tokens."""
     return {
         "architectures": ["Eagle3DraftModel"],
         "speculators_model_type": "eagle3",
@@ -50,11 +53,37 @@ def describe(head: Head, name: str, config: Any, taps: list[int], context: int, 
     }
 
 
-def write_head(folder: Path, head: Head, config: dict[str, Any], target: Target, vocabulary: Any) -> None:
+def describe_dspark(
+    head: DSpark, name: str, config: Any, taps: list[int], context: int, size: int
+) -> dict[str, Any]:
+    """The same for a DSpark head."""
+    fields = describe(head, name, config, taps, context, size)
+    del fields["eagle_aux_hidden_state_layer_ids"], fields["norm_before_residual"]
+    fields["speculators_config"]["algorithm"] = "dspark"
+    fields["speculators_config"]["proposal_methods"][0]["speculative_tokens"] = BLOCK
+    fields["transformer_layer_config"] |= {
+        "model_type": "qwen3",
+        "num_hidden_layers": LAYERS,
+        "attention_bias": True,
+    }
+    return fields | {
+        "architectures": ["DSparkDraftModel"],
+        "speculators_model_type": "dspark",
+        "aux_hidden_state_layer_ids": taps,
+        "block_size": BLOCK,
+        "mask_token_id": mask_token(config.vocab_size),
+        "sample_from_anchor": True,
+        "markov_rank": head.rank,
+        "markov_head_type": "vanilla",
+        "enable_confidence_head": False,
+        "confidence_head_with_markov": False,
+    }
+
+
+def write_head(folder: Path, head: Network, config: dict[str, Any], target: Target, vocabulary: Any) -> None:
     """`vocabulary` is in rising order."""
-    tensors = head.published(target.output_weight[vocabulary])
-    # Given no embedding, `speculators` 0.9 drafts from uninitialised memory, with no error.
-    tensors["embed_tokens.weight"] = target.embedding.to("cpu", torch.bfloat16)
+    published = head.published(target.output_weight[vocabulary], target.embedding)
+    tensors = {name: x.to("cpu", torch.bfloat16, copy=True).contiguous() for name, x in published.items()}
     if len(vocabulary) < len(target.output_weight):
         ids = vocabulary.cpu()
         tensors["d2t"] = ids - torch.arange(len(ids))

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from specdec.errors import BundleError
-from specdec_export.train import folder, objective
-from specdec_export.train.head import Head, attention_heads
+from specdec_export.train import folder
+from specdec_export.train.kinds import Kind
 from specdec_export.train.muon import Muon
+from specdec_export.train.network import attention_heads
 from specdec_export.train.prompts import FilePrompts, InventedPrompts
-from specdec_export.train.start import initialise
 from specdec_export.train.store import Record, Store, read_records, write_records
 from specdec_export.train.target import Target
 
@@ -37,6 +37,7 @@ class Run:
 
     def __init__(
         self,
+        kind: Kind,
         target: Target,
         prompts: FilePrompts | InventedPrompts,
         work: Path,
@@ -44,12 +45,13 @@ class Run:
         draft_vocab: int,
         answer_tokens: int,
     ) -> None:
+        self._kind = kind
         self._target, self._prompts, self._work = target, prompts, work
         self._draft_vocab, self._answer_tokens = draft_vocab, answer_tokens
         on_gpu = target.device.type == "cuda"
         self._rows, self._step_tokens = (256, 8192) if on_gpu else (128, 2048)
         hidden = target.embedding.shape[1]
-        self.head = Head(hidden, attention_heads(hidden)).to(target.device)
+        self.head = kind.network(hidden, attention_heads(hidden)).to(target.device)
         self._rate = _LEARNING_RATE / hidden**0.5
         self._optimizer = Muon(self.head.parameters(), target.dtype)
         self._counts: dict[str, float] = dict.fromkeys(
@@ -82,7 +84,9 @@ class Run:
             self._make_data(until=0.3)
         held_out = self._held_out()
         if not self._counts["steps"]:
-            initialise(self.head, self._store.records, self._target.embedding, self._target.output_weight)
+            self._kind.initialise(
+                self.head, self._store.records, self._target.embedding, self._target.output_weight
+            )
         measured = saved = -float("inf")
         while True:
             self._step()
@@ -161,7 +165,7 @@ class Run:
         records = self._store.draw(self._step_tokens, self._random)
         with self._autocast():
             # The rarer half of the vocabulary is left to the distance from the target's features.
-            loss = objective.loss(
+            loss = self._kind.loss(
                 self.head, records, self._target.embedding, *self._vocabulary(self._draft_vocab // 2)
             )
         if not loss.isfinite():
@@ -178,7 +182,7 @@ class Run:
         """Add a point to the learning curve."""
         ids, rows = self._vocabulary(self._draft_vocab)
         with self._autocast():
-            rates = objective.acceptance(self.head, held_out, self._target.embedding, ids, rows)
+            rates = self._kind.acceptance(self.head, held_out, self._target.embedding, ids, rows)
         self._read_clocks()
         point = {name: round(count, 1) for name, count in self._counts.items()}
         self._curve.append(point | {"loss": round(self._loss, 3), "acceptance": [round(r, 4) for r in rates]})

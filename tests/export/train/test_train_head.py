@@ -10,17 +10,19 @@ from click.testing import CliRunner
 from safetensors.torch import load_file
 
 import tiny
+from specdec import Engine
 from specdec.errors import SpecdecError
 from specdec.tokenizer import Tokenizer
-from specdec_export import train_head
+from specdec_export import export_bundle, train_head
 from specdec_export.checkpoint.configuration import load_config
 from specdec_export.checkpoint.source import Source
 from specdec_export.cli import main
 from specdec_export.train import folder, loop, objective
+from specdec_export.train.dspark import BLOCK, DSpark
 from specdec_export.train.head import Head
+from specdec_export.train.kinds import find_kind
 from specdec_export.train.muon import Muon, orthogonalised
 from specdec_export.train.prompts import FilePrompts
-from specdec_export.train.start import initialise
 from specdec_export.train.store import Store
 from specdec_export.train.target import Target, likeliest
 
@@ -79,17 +81,19 @@ def test_muon_evens_out_singular_values_and_keeps_their_directions(shape):
     assert 0.6 < values.diag().min() < values.diag().max() < 1.3
 
 
-def test_a_head_learns_the_answers_that_it_is_shown(target, records):
+@pytest.mark.parametrize("name", ["eagle3", pytest.param("dspark", marks=pytest.mark.slow)])
+def test_a_head_learns_the_answers_that_it_is_shown(target, records, name):
     torch.manual_seed(0)
-    head, ids = Head(target.embedding.shape[1], 2), torch.arange(len(target.output_weight))
-    initialise(head, records, target.embedding, target.output_weight)
+    kind = find_kind(name)
+    head, ids = kind.network(target.embedding.shape[1], 2), torch.arange(len(target.output_weight))
+    kind.initialise(head, records, target.embedding, target.output_weight)
     task = (head, records, target.embedding, ids, head.output_rows(target.output_weight))
     optimizer = Muon(head.parameters(), torch.float32)
-    assert objective.acceptance(*task)[0] < 0.3
+    assert kind.acceptance(*task)[0] < 0.3
     for step in range(200):
-        objective.loss(*task).backward()
+        kind.loss(*task).backward()
         optimizer.step(0.02 * (1 - step / 200))
-    assert objective.acceptance(*task)[0] > 0.7
+    assert kind.acceptance(*task)[0] > 0.7
 
 
 @pytest.mark.parametrize("size", [128, tiny.VOCAB_SIZE])
@@ -122,6 +126,56 @@ def test_speculators_computes_the_same_logits_from_the_files(checkpoint, target,
     for output, logits in zip(outputs, theirs, strict=True):
         ours = (output @ head.output_rows(target.output_weight[ids]).T)[:-2]  # the rest reads past the text
         assert (logits[:-2] - ours).norm() < 0.02 * ours.norm()  # the files hold bf16
+
+
+@torch.no_grad()
+def test_speculators_computes_the_same_block_from_the_files(checkpoint, target, records, tmp_path):
+    speculators = pytest.importorskip("speculators")
+    torch.manual_seed(0)
+    head, record, anchor = DSpark(target.embedding.shape[1], 2), records[1], 5
+    for weight in (*head.parameters(), *head.buffers()):
+        torch.nn.init.normal_(weight, std=weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.5)
+    ids = torch.randperm(tiny.VOCAB_SIZE)[:128].sort().values
+    config = folder.describe_dspark(
+        head, str(checkpoint), load_config(Source.find(checkpoint)), target.taps, 64, 128
+    )
+    folder.write_head(tmp_path, head, config, target, ids)
+
+    config = speculators.SpeculatorModelConfig.from_pretrained(tmp_path)
+    config.transformer_layer_config._attn_implementation = "eager"
+    model = speculators.SpeculatorModel.from_pretrained(tmp_path, config=config, dtype=torch.float32)
+    taps, tokens, positions = record.taps.float(), record.tokens, torch.arange(len(record))
+    arguments = (taps, tokens, positions == anchor, record.features.float(), 0 * tokens)
+    hidden, logits, *_ = model._backbone_forward(*(x[None] for x in arguments), max_anchors=1)
+    logits += model.markov_head.block_bias(
+        prev_token_ids=tokens[None, anchor : anchor + BLOCK], hidden_states=hidden
+    )
+
+    # Another text and another block share the batch, and must make no difference.
+    anchors = [torch.tensor([2]), len(record) + torch.tensor([3, anchor])]
+    both = (torch.cat([x.flip(0), x]) for x in (tokens, positions))
+    outputs = head(torch.cat([taps.flip(0), taps]), target.embedding, *both, 2 * [len(record)], anchors)
+    ours = outputs[-1] @ head.output_rows(target.output_weight[ids]).T
+    assert (logits[0] - ours).norm() < 0.02 * ours.norm()  # the files hold bf16
+
+
+def test_a_dspark_head_is_trained_resumed_exported_and_run(checkpoint, tmp_path):
+    data, head = tmp_path / "prompts.txt", tmp_path / "head"
+    data.write_text("".join(f"Count to {n}\n" for n in range(20)))
+    command = ["train-head", str(checkpoint), "-o", str(head), "--data", str(data), "--minutes", "1e-6"]
+    result = CliRunner().invoke(main, [*command, "--kind", "dspark", "--keep-state"])
+    assert result.exit_code == 0, result.output
+    with pytest.raises(SpecdecError, match="holds a run with"):
+        train_head(checkpoint, head, data=data, minutes=1e-6)
+    with pytest.raises(SpecdecError, match="Give 'eagle3' or 'dspark'"):
+        train_head(checkpoint, head, kind="medusa")
+    curve = train_head(checkpoint, head, kind="dspark", data=data, minutes=1e-6)
+    assert [(point["steps"], len(point["acceptance"])) for point in curve] == [(1, BLOCK), (2, BLOCK)]
+
+    entry = export_bundle(checkpoint, tmp_path / "bundle", draft=head, providers="cpu", precision="fp32").head
+    assert (entry.kind, entry.guesses, entry.model.variants[0].check.status) == ("dspark", BLOCK, "passed")
+    with Engine.load(tmp_path / "bundle", threads=1) as engine:
+        assert engine.generate([5, 6, 7], max_tokens=9, speculate="head", draft_tokens=4).stats.drafted
 
 
 def test_an_interrupted_run_keeps_its_answers(checkpoint, tmp_path, monkeypatch, caplog):
