@@ -113,9 +113,11 @@ def dflash2(folder, **fields):
         "is_causal": False,
     }
     paths = [f"layers.{layer}.{name}_conv" for layer in (0, 1) for name in ("attention", "mlp")]
-    shapes = {f"{path}.kernel_projection": (16, SIZE) for path in paths}
-    shapes["candidate_selector.hidden_projection"] = (RANK, SIZE)
-    tensors = {f"{path}.base_kernel": _random(2, 2, SIZE) for path in paths}
+    shapes = {"candidate_selector.hidden_projection": (RANK, SIZE)}
+    # As trained ones, the kernels lie near the identity. Others would magnify the rounding of fp16.
+    identity = np.array([[1], [0]], np.float32)
+    tensors = {f"{path}.base_kernel": identity + 0.4 * _random(2, 2, SIZE) for path in paths}
+    tensors |= {f"{path}.kernel_projection.weight": 0.05 * _random(16, SIZE) for path in paths}
     codebook = _random(tiny.VOCAB_SIZE, RANK)
     tensors["candidate_selector.predecessor_codebook"] = codebook
     tensors["candidate_selector.successor_codebook"] = codebook[::-1].copy()

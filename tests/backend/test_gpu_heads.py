@@ -88,11 +88,13 @@ def test_by_default_every_pass_is_paged_batched_and_replayed(reports, kind, mode
 def test_the_further_kinds_run_whole_on_the_gpu(tmp_path, null_driver, kind, precision):
     target, head = heads.target(tmp_path / "target"), getattr(heads, kind)(tmp_path / "head")
     export_bundle(target, tmp_path / "bundle", draft=head, providers="cuda", precision=precision)
-    assert_runs_whole_on_the_gpu(null_driver, tmp_path / "bundle")
+    # The mask of DFlash 2's window starts from the length of the pass, which is a shape and so on the host.
+    on_host = {"CPUExecutionProvider": {"Gather": 1, "Cast": 1, "Sub": 1}} if kind == "dflash2" else None
+    assert_runs_whole_on_the_gpu(null_driver, tmp_path / "bundle", on_host)
 
 
-def assert_runs_whole_on_the_gpu(null_driver, bundle):
-    """Over a contiguous cache, no node is left to the CPU. Over a paged one, every pass is a replay."""
+def assert_runs_whole_on_the_gpu(null_driver, bundle, on_host=None):
+    """Over a contiguous cache, no other node is left to the CPU. Over a paged one, every pass is a replay."""
     job = {
         "bundle": bundle,
         "slots": 2,
@@ -102,7 +104,7 @@ def assert_runs_whole_on_the_gpu(null_driver, bundle):
     }
     (report,) = on_null_driver(null_driver, job)
     assert report.get("error") is None, report["error"]
-    assert report["left_over"] == {}
+    assert report["left_over"] == (on_host or {})
     job = {"job": "serve", "requests": 4, "speculate": "head", "draft_tokens": 3, "bundle": bundle}
     (report,) = null_engines(null_driver, job)
     assert (report["provider"], report["layouts"]) == ("cuda", [PAGED] * 2)

@@ -24,6 +24,7 @@ def reading_the_sample(folder):
     table = torch.from_numpy(load_file(folder / "model.safetensors")["model.embed_tokens.weight"])
     following = torch.nn.functional.one_hot(ids[1:], tiny.VOCAB_SIZE).float()
     lm_head = torch.linalg.lstsq(table[ids[:-1]], following).solution.T
+    lm_head += 1e-3 * torch.randn(lm_head.shape, generator=torch.Generator().manual_seed(0))  # breaks ties
     heads.add_tensors(folder, {"lm_head.weight": lm_head.contiguous().numpy()})
     return heads.silence_layers(folder)
 

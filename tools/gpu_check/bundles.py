@@ -50,7 +50,7 @@ def write_model(work: Path, model: Model) -> None:
     if head:
         beside = dataclasses.replace(variant, graph=f"{home}/{HEAD_FILE}", cache=head_cache(head, build))
         head_model = dataclasses.replace(entry, vocab_size=head.lm_head.shape[0], variants=(beside,))
-        head_entry = HeadEntry(head_model, head.kind, head.size, *recorded.drafting)
+        head_entry = HeadEntry(head_model, head.wiring, head.size, *recorded.drafting)
     (folder / "entries.pickle").write_bytes(pickle.dumps((entry, head_entry)))
 
 

@@ -29,7 +29,7 @@ class AssistantModel(torch.nn.Module):
         decoder.post_projection = torch.nn.Linear(size, tap_size, bias=False)
         if config.clusters:
             decoder.masked_embedding = torch.nn.Module()
-            decoder.masked_embedding.centroids = torch.nn.Linear(size, config.clusters.count, bias=False)
+            decoder.masked_embedding.centroids = torch.nn.Linear(size, config.clusters.total, bias=False)
             decoder.masked_embedding.register_buffer("token_ordering", torch.arange(config.vocab_size))
 
     def get_input_embeddings(self) -> Any:
@@ -74,7 +74,7 @@ class AssistantModel(torch.nn.Module):
         if options.clusters:
             scores = head.masked_embedding.centroids(final[0])
             excluded = scores < scores.topk(options.clusters.chosen).values[:, -1:]
-            clusters = cluster_of_each_token(head.masked_embedding.token_ordering, options.clusters.count)
+            clusters = cluster_of_each_token(head.masked_embedding.token_ordering, options.clusters.total)
             logits.masked_fill_(excluded[:, clusters], EXCLUDED)
         return logits, final[0]
 

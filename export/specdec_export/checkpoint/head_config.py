@@ -43,7 +43,7 @@ class ConvolutionConfig(NamedTuple):
 class ClusterConfig(NamedTuple):
     """An assistant drafts only from the few clusters of its vocabulary that score highest."""
 
-    count: int
+    total: int
     chosen: int
 
 
@@ -237,7 +237,7 @@ def _assistant(fields: dict[str, Any], target: Checkpoint) -> HeadConfig:
         clusters = ClusterConfig(
             _count(fields, "num_centroids"), _count(fields, "centroid_intermediate_top_k")
         )
-        if layers["vocab_size"] % clusters.count or clusters.chosen > clusters.count:
+        if layers["vocab_size"] % clusters.total or clusters.chosen > clusters.total:
             raise ValueError("num_centroids or centroid_intermediate_top_k")
     return HeadConfig(
         "gemma4_assistant",

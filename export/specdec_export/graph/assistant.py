@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from specdec_export.checkpoint.assistant_model import EXCLUDED
 from specdec_export.graph.builder import Graph
 from specdec_export.graph.operators import Operators
 from specdec_export.graph.parts import lower_part
@@ -82,6 +81,6 @@ def _ceilings(graph: Graph, operators: Operators, clusters: Clusters, final: str
     scores = operators.logits(clusters.centroids, final, graph.input("logit_index", np.int32, ["wanted"]))
     top, _ = graph.ops("TopK", scores, graph.constant([clusters.chosen]), outputs=[True, True], axis=-1)
     is_excluded = graph.op("Less", scores, graph.slice(top, clusters.chosen - 1, clusters.chosen))
-    bounds = (graph.constant(bound, np.float32) for bound in (EXCLUDED, np.inf))
+    bounds = (graph.constant(bound, np.float32) for bound in (clusters.excluded, np.inf))
     of_tokens = graph.weight("head.clusters", clusters.of_tokens)
     return graph.op("Gather", graph.op("Where", is_excluded, *bounds), of_tokens, axis=1)

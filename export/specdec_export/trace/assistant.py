@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from specdec.errors import BundleError
-from specdec_export.checkpoint.assistant_model import cluster_of_each_token, visible_keys
+from specdec_export.checkpoint.assistant_model import EXCLUDED, cluster_of_each_token, visible_keys
 from specdec_export.checkpoint.head import HeadCheckpoint
 from specdec_export.trace.feed_forward import find_feed_forward
 from specdec_export.trace.parts import Assistant, AssistantLayer, Attention, Clusters, Embedding, Part
@@ -78,6 +78,5 @@ def _clusters(modules: ModuleReader, checkpoint: HeadCheckpoint) -> Clusters | N
             "Fetch it again."
         )
     centroids = modules.linear(["head.masked_embedding.centroids"], "router", None)
-    return Clusters(
-        centroids, config.chosen, cluster_of_each_token(ordering, config.count).numpy().astype(np.int32)
-    )
+    of_tokens = cluster_of_each_token(ordering, config.total).numpy().astype(np.int32)
+    return Clusters(centroids, config.chosen, of_tokens, EXCLUDED)

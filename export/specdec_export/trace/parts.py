@@ -300,6 +300,8 @@ class Clusters:
     centroids: Linear
     chosen: int
     of_tokens: NDArray[np.int32]
+    excluded: float
+    """The logit of every other token."""
 
 
 @dataclass(frozen=True)

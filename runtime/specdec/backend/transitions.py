@@ -126,4 +126,4 @@ class Transitions:
 
 def _sigmoid(x: Floats) -> Floats:
     """By way of tanh, which cannot overflow."""
-    return 0.5 + 0.5 * np.tanh(0.5 * x)
+    return np.asarray(0.5 + 0.5 * np.tanh(0.5 * x))
