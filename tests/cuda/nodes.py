@@ -86,11 +86,15 @@ def random_matrix(random, dtype, rows, columns, bits, block=32):
     }
 
 
-def assert_close(got, expected, dtype, roundings=2):
+def typical_size(rows):
+    return np.sqrt(np.square(rows).mean(-1, keepdims=True))
+
+
+def assert_close(got, expected, dtype, roundings=2, typical=None):
     """Allows for rounding the result to `dtype`, and for so many such roundings of the terms of a sum."""
     step = float(ml_dtypes.finfo(dtype).eps)
     assert np.isfinite(expected).all()
-    typical = np.sqrt(np.square(expected).mean(-1, keepdims=True))
+    typical = typical_size(expected) if typical is None else typical
     error = np.abs(got.astype(np.float64) - expected) / (
         step * (np.abs(expected) + roundings * typical) + 1e-30
     )

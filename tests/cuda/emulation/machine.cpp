@@ -87,7 +87,7 @@ Launch launch;
 int x, y, current, living, at_barrier;
 u32 now, block_start, last_barrier;  // the time goes up at each barrier of a block or a warp
 bool any_has_waited;
-Touch global_write;  // the latest
+Touch global_write, arrival;  // the latest of each
 u8 *shared;
 const Region *recent_regions[64];
 void *host_fiber;
@@ -255,6 +255,7 @@ void touch_global(const void *address, u64 bytes, bool writes) {
     const Module &module = *launch.module;
     const bool has_waited = threads[current].has_waited;
     if (writes && !has_waited) fail("it writes to global memory before wait_for_last_kernel");
+    if (writes && is_unordered(arrival)) fail("it writes with no barrier after another thread arrived");
     if (writes) global_write = {now, is_unordered(global_write) ? SEVERAL_WARPS : (u16)current, WRITE};
     if (within(address, bytes, module.first, module.last - module.first)) return;
     const Region *region = region_of(address, bytes);
@@ -286,7 +287,7 @@ void run_grid() {
     memset(recent_regions, 0, sizeof recent_regions);
     if (now > 1u << 31) {
         now = 0;
-        global_write = {};
+        global_write = arrival = {};
         memset(histories, 0, sizeof histories);
     }
     any_has_waited = false;
@@ -343,6 +344,7 @@ u32 count_in_global(u32 *counter) {
     check_alignment(counter, 4, "a counter");
     if (is_unordered(global_write)) fail("it arrives with no barrier after other threads wrote");
     touch_global(counter, 4, true);
+    arrival = {now, (u16)current, ATOMIC};
     return (*counter)++;
 }
 
