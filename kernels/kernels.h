@@ -105,7 +105,7 @@ typedef struct {
     Size heads, kv_heads, head_size, capacity;
     Size window;         // positions that a token sees, its own included; 0 for all
     Size chunk;          // a token sees only its own chunk of so many positions; 0 for no chunks
-    bool bidirectional;  // a token also sees the later ones of its pass. Such a pass has no alternatives
+    bool bidirectional;  // a token also sees the later ones of its pass. Such a pass has no branches
     float scale;
     float softcap;       // 0 for none
     const float *sinks;  // [heads]: a score without a value in each head's softmax, or NULL
@@ -121,12 +121,14 @@ typedef struct {
 typedef struct {
     Size row;  // of `qkv` and `y`
     Size position;
+    Size parent;  // of a branch token: the earlier token of its sequence that it follows
 } Token;
 
-// One sequence's part of a pass: `width` tokens from `start` on, and then alternatives up to `count`.
-// An alternative stands in for the token at its position, but no other token sees it and it is not cached.
+// One sequence's part of a pass is a tree: a trunk of `width` tokens from `start` on, and then branch tokens
+// up to `count`. A token sees the cache and its own ancestors. Branch tokens share their positions with others,
+// so their keys and values are stored in block 0, from `first_cell` on.
 typedef struct {
-    Size slot, start, width, count;
+    Size slot, start, width, count, first_cell;
     Token *tokens;
     // The block table: for each CHUNK positions of the text, which CHUNK positions of the slot hold them.
     // Without a table, the text lies in the slot in order.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import tiny
-from specdec.speculation import proposer
+from scripted import generous_methods
 from specdec.speculation.drafters.head import HeadDrafter
 from specdec.speculation.planner import Planner
 
@@ -121,7 +121,7 @@ class Heard(NamedTuple):
 
 
 def listen(monkeypatch):
-    """From now on a head drafts three tokens and every alternative, whatever they cost. Returns a record."""
+    """From now on a head drafts a tree three tokens deep, whatever it costs. Returns a record."""
     heard = []
     run = HeadDrafter.run
 
@@ -140,8 +140,6 @@ def listen(monkeypatch):
         return [scores]
 
     monkeypatch.setattr(HeadDrafter, "run", record)
-    monkeypatch.setattr(Planner, "worth_asking", lambda self, questions: [True] * len(questions))
-    monkeypatch.setattr(Planner, "worth_verifying", lambda self, stats, *_: stats.num_tokens < 4)
-    monkeypatch.setattr(Planner, "add_alternatives", lambda self, chances: len(chances))
-    monkeypatch.setattr(proposer, "LEAST_CHANCE", 0)
+    for name, value in generous_methods(depth=3).items():
+        monkeypatch.setattr(Planner, name, value)
     return heard

@@ -5,6 +5,7 @@ import pickle
 import time
 from collections import Counter
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
@@ -19,7 +20,6 @@ from specdec.model import (
     ANY_LENGTH,
     STATE_AFTER,
     STATE_BEFORE,
-    Alternative,
     Finished,
     Head,
     Scores,
@@ -102,6 +102,41 @@ class ScriptedStorage(PagedStorage):
             self.blocks[table[index]] = before, tuple(text[index * size : (index + 1) * size])
 
 
+def text_up_to(item, trunk_text, index):
+    """The text that ends in this token of an input."""
+    branch = []
+    while item.start + index >= len(trunk_text):
+        branch.insert(0, item.tokens[index])
+        index = item.parents[index]
+    return trunk_text[: item.start + index + 1] + branch
+
+
+def generous_planner(depth, rows=31):
+    return mock.patch.multiple(Planner, **generous_methods(depth, rows))
+
+
+def generous_methods(depth, rows=31):
+    """For a planner under which the draft model takes `depth` steps and `rows` nodes get a row, at any cost."""
+    give_rows = Planner.give_rows
+
+    def give_all(self, nodes):
+        self._verify_price = self._price = 0.0
+        return give_rows(self, nodes[:rows])
+
+    def worth_asking(self, questions):
+        self.steps_taken = self.steps_taken + 1 if getattr(self, "round", None) == self._rounds else 1
+        self.round = self._rounds
+        return [self.steps_taken <= depth] * len(questions)
+
+    return {
+        "max_depth": depth,
+        "least_chance": lambda *_: 0.0,
+        "worth_asking": worth_asking,
+        "reserve_if_it_pays": lambda self, stats, count, _: self.reserve(stats, count),
+        "give_rows": give_all,
+    }
+
+
 class ScriptedModel:
     """Reads its history through the block tables, and so gives wrong scores if the cache is wrong."""
 
@@ -113,7 +148,7 @@ class ScriptedModel:
         self.cost, self.clock = cost or (lambda width, context: 0.01), Clock()
         self.name, self.context_length, self.slots = "scripted model", 4096, 4
         self.max_batch_sequences, self.max_batch_tokens, self.max_logits = 64, 128, 64
-        self.takes_alternatives, self.on_device, self.max_chained_passes = least == 1, False, 1
+        self.max_branch_tokens, self.on_device, self.max_chained_passes = 64 * (least == 1), False, 1
         self.executor = None  # where it runs a pass in the background
         vars(self).update(limits)
         self.storage, self.scored = ScriptedStorage(block_size, 1 << 20), vocab_size
@@ -137,17 +172,17 @@ class ScriptedModel:
         except (AssertionError, LookupError) as error:
             self.faults.append(error)
             raise
-        width = sum(self.padded(len(item.tokens)) + len(item.alternatives) for item in inputs)
+        width = sum(self.padded(len(item.tokens)) for item in inputs)
         self.passes.append(inputs)
         self.clock.now += self.cost(width, sum(item.start for item in inputs))
         if self.sleep:
             time.sleep(self.sleep)
-        logits = []
-        for item, text in zip(inputs, texts, strict=True):
-            logits += [
-                self.logits(text[:end]) for end in range(len(text) - item.num_logits + 1, len(text) + 1)
-            ]
-            logits += [self.logits([*text[:position], token]) for position, token in item.alternatives]
+        self._last = {item.slot: (item, text) for item, text in zip(inputs, texts, strict=True)}
+        logits = [
+            self.logits(text_up_to(item, text, index))
+            for item, text in self._last.values()
+            for index in range(len(item.tokens) - item.num_logits, len(item.tokens))
+        ]
         logits = np.array(logits, float).reshape(-1, self.scored)
         ids = np.argsort(logits, axis=1, kind="stable")[:, ::-1][:, : self.top]  # ties: the highest id first
         shifted = (logits - logits.max(axis=1, keepdims=True)) * np.array(batch.inverse_temperatures)[:, None]
@@ -161,6 +196,13 @@ class ScriptedModel:
             ids, np.take_along_axis(logits, ids, 1), np.exp(shifted).sum(axis=1), fetch, self.on_device
         )
 
+    def keep(self, slot, branch, table):
+        item, text = self._last[slot]
+        text = self.texts[slot] = text_up_to(item, text, branch[-1])
+        assert text[-len(branch) :] == [item.tokens[index] for index in branch]
+        assert self.storage.text(table, len(text) - len(branch)) == text[: -len(branch)]
+        self.storage.store(table, len(text) - len(branch), text)
+
     def _inputs(self, batch):
         """The batch, sequence by sequence."""
         tokens, inputs = self._top_ids if batch.chained else list(batch.tokens), []
@@ -170,11 +212,16 @@ class ScriptedModel:
         ):
             start, middle = batch.positions[first], first + length
             assert list(batch.parents[first:middle]) == [-1, *range(first, middle - 1)]
-            assert start + length <= self.context_length and (middle == end or self.takes_alternatives)
-            alternatives = [Alternative(batch.positions[i], tokens[i]) for i in range(middle, end)]
-            assert all(start <= position < start + length for position, _ in alternatives)
-            num_logits = sum(first <= index < middle for index in batch.logit_indices)
-            inputs.append(SequenceInput(slot, start, tokens[first:middle], num_logits, 1.0, alternatives))
+            parents = [-1, *(parent - first for parent in batch.parents[first + 1 : end])]
+            for index, parent in enumerate(parents[1:], 1):
+                assert 0 <= parent < index
+                assert batch.positions[first + index] == batch.positions[first + parent] + 1
+            num_logits = sum(first <= index < end for index in batch.logit_indices)
+            inputs.append(
+                SequenceInput(slot, start, tokens[first:end], num_logits, 1.0, parents * (middle < end))
+            )
+        assert max(batch.positions) < self.context_length
+        assert len(tokens) - sum(batch.lengths) <= self.max_branch_tokens
         assert 0 < len(set(batch.slots)) == len(inputs) <= self.max_batch_sequences
         assert (
             sum(map(self.padded, batch.lengths)) + len(tokens) - sum(batch.lengths) <= self.max_batch_tokens
@@ -184,7 +231,7 @@ class ScriptedModel:
 
     def _extend(self, batch, index, item):
         table = batch.block_tables[index]
-        text = self.texts[item.slot] = self.storage.text(table, item.start) + item.tokens
+        text = self.texts[item.slot] = self.storage.text(table, item.start) + item.tokens[: item.trunk_length]
         self.storage.store(table, item.start, text)
         return text
 
@@ -213,7 +260,7 @@ class StatefulModel(ScriptedModel):
 
     def __init__(self, logits, vocab_size, *, window=4, snapshots=4, **limits):
         super().__init__(logits, vocab_size, **limits)
-        self.max_rollback, self.takes_alternatives = window, False
+        self.max_rollback, self.max_branch_tokens = window, 0
         self.recurrent_states = ScriptedStates(snapshots)
 
     def _extend(self, batch, index, item):
@@ -239,7 +286,7 @@ class ScriptedHead(ScriptedModel):
 
         super().__init__(in_block if block else after_shifted, vocab_size, **limits)
         self.vocab_size *= 2 if block else 1
-        self.head = Head(self, lambda *_: None, block, max(1, block - 1), 0, vocab_size)
+        self.head = Head(self, block, max(1, block - 1), 0, vocab_size)
 
 
 class Letters:

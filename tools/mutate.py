@@ -21,8 +21,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 _LOOP = [
-    f"tests/core/test_{name}.py"
-    for name in ("memory", "prefixes", "round", "scheduler", "stateful", "alternatives")
+    f"tests/core/test_{name}.py" for name in ("memory", "prefixes", "round", "scheduler", "stateful", "trees")
 ]
 MODULES = {
     "sampling.acceptance": ["tests/sampling", "tests/core/test_exactness.py"],

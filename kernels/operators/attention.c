@@ -6,6 +6,7 @@
 
 // Only the built-in operators that stand in for this one read TOTAL_LENGTH. With a BLOCK_TABLE, the cache has
 // one slot, whose blocks all sequences share. Without it, each sequence has a slot of its own.
+// PARENTS makes trees of the sequences. It needs a BLOCK_TABLE, in which block 0 holds no text.
 enum {
     QKV,
     KEYS,
@@ -19,6 +20,7 @@ enum {
     SIN,
     SINKS,
     BLOCK_TABLE,
+    PARENTS,
     INPUTS
 };
 
@@ -28,6 +30,7 @@ typedef struct {
     Sequence *sequences;
     Size count;
     Size blocks;  // of queries, for each key head of the widest sequence
+    Size branch_tokens;
 } Job;
 
 static void store(void *data, size_t task) {
@@ -74,6 +77,8 @@ static const char *read_shapes(const Call *call, Attention *a) {
                 fits(&in[SPREAD_INDEX], INT32, SHAPE(slots, FREE)),
             "the lengths do not fit the cache");
     REQUIRE(fits(&in[GATHER_INDEX], INT32, SHAPE(in[QKV].shape[0])), "the cells do not fit the tokens");
+    REQUIRE(!in[PARENTS].data || (in[BLOCK_TABLE].data && fits(&in[PARENTS], INT32, SHAPE(in[QKV].shape[0]))),
+            "the parents do not fit the tokens");
     return NULL;
 }
 
@@ -86,8 +91,25 @@ static const char *read_block_table(const Tensor *table, Size capacity, Sequence
     return NULL;
 }
 
-// Lists the slots that have tokens in this pass. Each token names its cell in a batch of [slots, widest], and
-// each cell names its token. A token whose cell names another is an alternative to that one.
+// Lists a sequence's branch tokens. They come right after its trunk, up to the next token that has no parent.
+static const char *read_branches(const Call *call, Job *job, Sequence *sequence, Size limit) {
+    const int32_t *parents = call->inputs[PARENTS].data;
+    Token *tokens = sequence->tokens;
+    Size first = tokens[0].row;
+    sequence->first_cell = job->branch_tokens;
+    for (Size row = first + sequence->width; row < call->inputs[QKV].shape[0] && parents[row] >= 0; row++) {
+        REQUIRE(!job->attention.bidirectional, "a bidirectional row has branches");
+        REQUIRE(job->branch_tokens++ < CHUNK, "the branches do not fit a block");
+        Size parent = parents[row] - first;
+        REQUIRE(parent >= 0 && parent < sequence->count, "a parent is no earlier token of its row");
+        REQUIRE(tokens[parent].position + 1 < limit, "a branch does not fit the cache");
+        tokens[sequence->count++] = (Token){row, tokens[parent].position + 1, parent};
+    }
+    return NULL;
+}
+
+// Lists the slots that have tokens in this pass. Each token of a trunk names its cell in a batch of
+// [slots, widest], and each cell names its token.
 static const char *read_sequences(const Call *call, Job *job, Token *listed) {
     const Tensor *in = call->inputs;
     const Attention *a = &job->attention;
@@ -103,19 +125,14 @@ static const char *read_sequences(const Call *call, Job *job, Token *listed) {
         REQUIRE(width > 0 && width <= widest && width <= end && end <= limit, "a row does not fit the cache");
         const int32_t *rows = (const int32_t *)in[SPREAD_INDEX].data + slot * widest;
         Sequence *sequence = &job->sequences[job->count++];
-        *sequence = (Sequence){slot, end - width, width, 0, listed + total, NULL};
+        *sequence = (Sequence){slot, end - width, width, 0, 0, listed + total, NULL};
         if (table->data) TRY(read_block_table(table, a->capacity, sequence));
         for (Size i = 0; i < width; i++) {
             REQUIRE(rows[i] >= 0 && rows[i] < tokens, "a token is out of range");
             REQUIRE(cells[rows[i]] == slot * widest + i, "a token and its cell do not name each other");
             sequence->tokens[sequence->count++] = (Token){rows[i], sequence->start + i};
         }
-        for (Size row = 0; row < tokens; row++) {  // a token has one cell, so none is listed twice
-            Size i = cells[row] - slot * widest;
-            if (i >= 0 && i < width && rows[i] != row)
-                sequence->tokens[sequence->count++] = (Token){row, sequence->start + i};
-        }
-        REQUIRE(!a->bidirectional || sequence->count == width, "a bidirectional row has alternatives");
+        if (in[PARENTS].data) TRY(read_branches(call, job, sequence, limit));
         job->blocks =
             larger(job->blocks, divide_up(sequence->count * (a->heads / a->kv_heads), BLOCK_QUERIES));
         total += sequence->count;
@@ -166,7 +183,8 @@ static const char *run(Call *call) {
                }};
     TRY(read_shapes(call, &job.attention));
     job.sequences = malloc(in[WIDTHS].shape[0] * sizeof(Sequence));
-    Token *tokens = malloc(in[QKV].shape[0] * sizeof(Token));
+    // Wrong parents can list a token both in a trunk and in a branch, which is refused only afterwards.
+    Token *tokens = malloc((in[QKV].shape[0] + CHUNK) * sizeof(Token));
     const char *complaint = job.sequences && tokens ? run_job(call, &job, tokens) : "out of memory";
     free(tokens);
     free(job.sequences);
@@ -178,7 +196,7 @@ static const char *run(Call *call) {
      COS,                                                                                  \
      INPUTS,                                                                               \
      3,                                                                                    \
-     {FLOAT, CACHE, CACHE, INT32, INT32, INT32, INT32, INT32, FLOAT, FLOAT, FLOAT, INT32}, \
+     {FLOAT, CACHE, CACHE, INT32, INT32, INT32, INT32, INT32, FLOAT, FLOAT, FLOAT, INT32, INT32}, \
      {FLOAT, CACHE, CACHE},                                                                \
      run}
 const Operator half_attention_operator = ATTENTION(HALF), float_attention_operator = ATTENTION(FLOAT);

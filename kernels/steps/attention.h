@@ -3,6 +3,9 @@
 // The softmax is taken online, as in FlashAttention, over spans of CHUNK positions. Spans start at multiples
 // of CHUNK and not at the start of the pass, so a query meets the same sums however the text was cut into
 // passes. A block of the paged cache is one such span.
+//
+// A token on a branch of a tree takes the same sums in the same order as it would in a chain. Only the keys and
+// values of its branch come from another place.
 #pragma once
 
 #include "arithmetic.h"
@@ -12,7 +15,7 @@ typedef struct {
     float lanes[LANES];  // the denominator
     float most;          // the score that the denominator and the mixed values are relative to
     Size first, end;     // the positions that it sees
-    Size cached_end;     // an alternative sees itself, and not the cache, at its own position
+    Size cached_end;     // from this position on, it sees its branch and not the cache
 } Softmax;
 
 // Head `head` of a token's queries, keys and values laid end to end.
@@ -27,6 +30,13 @@ INLINE void *cache_at(const Attention *a, void *cache, const Sequence *sequence,
     Size head = sequence->slot * a->kv_heads + kv_head;
     return (void *)skip(cache, a->format, (head * a->capacity + position) * a->head_size);
 }
+
+// The same for a cell of block 0, which holds the branch tokens of the pass.
+INLINE void *branch_cell(const Attention *a, void *cache, Size kv_head, Size cell) {
+    return (void *)skip(cache, a->format, (kv_head * a->capacity + cell) * a->head_size);
+}
+
+INLINE Size cell_of(const Sequence *sequence, Size token) { return sequence->first_cell + token - sequence->width; }
 
 INLINE void apply_rotary(const Attention *a, const float *x, Size position, float *restrict y) {
     Size pairs = a->rotary_pairs;
@@ -51,14 +61,18 @@ static TARGET void store_head(const Attention *a, const Sequence *sequence, Size
                    PANEL * row_bytes);
     prefetch_bytes(cache_at(a, a->values, sequence, kv_head, sequence->start),
                    smaller(sequence->width, PANEL) * row_bytes);
-    for (Size token = 0; token < sequence->width; token++) {
-        Size position = sequence->start + token, column = position % PANEL, size = a->head_size;
+    for (Size token = 0; token < sequence->count; token++) {
+        bool on_trunk = token < sequence->width;
+        Size position = sequence->tokens[token].position, size = a->head_size;
+        Size place = on_trunk ? position : cell_of(sequence, token), column = place % PANEL;
+        void *panel = on_trunk ? cache_at(a, a->keys, sequence, kv_head, place - column)
+                               : branch_cell(a, a->keys, kv_head, place - column);
+        void *row = on_trunk ? cache_at(a, a->values, sequence, kv_head, place)
+                             : branch_cell(a, a->values, kv_head, place);
         float key[MAX_HEAD_SIZE];
         apply_rotary(a, head_of(a, sequence, token, a->heads + kv_head), position, key);
-        store(cache_at(a, a->keys, sequence, kv_head, position - column), a->format, column, PANEL, key,
-              size);
-        const float *value = head_of(a, sequence, token, a->heads + a->kv_heads + kv_head);
-        store(cache_at(a, a->values, sequence, kv_head, position), a->format, 0, 1, value, size);
+        store(panel, a->format, column, PANEL, key, size);
+        store(row, a->format, 0, 1, head_of(a, sequence, token, a->heads + a->kv_heads + kv_head), size);
     }
 }
 
@@ -84,29 +98,45 @@ INLINE void update_softmax(const Attention *a, Softmax *softmax, Size start, flo
     add_to_lanes(softmax->lanes, scores, CHUNK);
 }
 
-// A key or value as the cache would give it back.
-INLINE float as_cached(const Attention *a, float x) { return a->format == FLOAT16 ? (float)(Half)x : x; }
-
-// An alternative's score for its own key, by the very operations that `multiply_floats` would take.
-INLINE float own_score(const Attention *a, const Sequence *sequence, Size token, Size kv_head,
-                       float queries[][BLOCK_QUERIES][CHUNK], Size q) {
-    float key[MAX_HEAD_SIZE], score = 0;
-    apply_rotary(a, head_of(a, sequence, token, a->heads + kv_head), sequence->tokens[token].position, key);
-    for (Size i = 0; i < a->head_size; i++)
-        score = fmaf(queries[i / CHUNK][q][i % CHUNK], as_cached(a, key[i]), score);
-    return score;
+// The end of the positions that a token reads from the cache: up to itself, or to where its branch forks.
+INLINE Size cached_end_of(const Sequence *sequence, Size token) {
+    while (token >= sequence->width) token = sequence->tokens[token].parent;
+    return sequence->start + token + 1;
 }
 
-// The same for its own value, which is the last that it sees.
-INLINE void mix_own_value(const Attention *a, const Sequence *sequence, Size token, Size kv_head,
-                          float weight, float *restrict mixed) {
-    const float *value = head_of(a, sequence, token, a->heads + a->kv_heads + kv_head);
-    for (Size i = 0; i < a->head_size; i++) mixed[i] = fmaf(weight, as_cached(a, value[i]), mixed[i]);
+// The queries' scores for the keys of the sequence's branch tokens, by cell.
+INLINE void score_branches(const Attention *a, const Sequence *sequence, Size kv_head, Size count,
+                           float queries[][BLOCK_QUERIES][CHUNK], float scores[][CHUNK]) {
+    for (Size q = 0; q < count; q++) clear(scores[q], CHUNK);
+    for (Size panel = sequence->first_cell / PANEL * PANEL; panel < cell_of(sequence, sequence->count); panel += PANEL)
+        for (Size from = 0; from < a->head_size; from += CHUNK)
+            multiply_floats(&(FloatProduct){count, smaller(CHUNK, a->head_size - from), PANEL,
+                                            (const float *)queries[from / CHUNK], a->format,
+                                            skip(branch_cell(a, a->keys, kv_head, panel), a->format, from * PANEL),
+                                            (float *)scores + panel, CHUNK, 0});
 }
 
-// Whether the query is an alternative whose own position lies in the span at `start`.
-INLINE bool meets_itself(const Softmax *softmax, Size start) {
-    return softmax->cached_end < softmax->end && softmax->cached_end / CHUNK * CHUNK == start;
+// Puts the scores for a token's own branch at their positions in the span at `start`.
+INLINE void place_branch_scores(const Sequence *sequence, Size token, Size start, const float *by_cell, float *scores) {
+    for (; token >= sequence->width; token = sequence->tokens[token].parent) {
+        Size i = sequence->tokens[token].position - start;
+        if (i >= 0 && i < CHUNK) scores[i] = by_cell[cell_of(sequence, token)];
+    }
+}
+
+// Mixes in the values of that branch which the token sees in the span, in the order of their positions.
+INLINE void mix_branch_values(const Attention *a, const Sequence *sequence, Size kv_head, Size token,
+                              const Softmax *softmax, Size start, const float *weights, float *mixed) {
+    Size from = larger(larger(softmax->first, softmax->cached_end), start) - start;
+    Size to = smaller(softmax->end - start, CHUNK), cells[CHUNK];
+    if (from >= to) return;
+    for (; token >= sequence->width; token = sequence->tokens[token].parent) {
+        Size i = sequence->tokens[token].position - start;
+        if (i >= from && i < to) cells[i] = cell_of(sequence, token);
+    }
+    for (Size i = from; i < to; i++)
+        multiply_floats(&(FloatProduct){1, 1, a->head_size, weights + i, a->format,
+                                        branch_cell(a, a->values, kv_head, cells[i]), mixed, a->head_size, 0});
 }
 
 // Up to BLOCK_QUERIES of the queries that share a key head. They count through a token's heads, then the
@@ -116,8 +146,11 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
     Size count = smaller(BLOCK_QUERIES, sequence->count * group - first_query);
     _Alignas(64) float queries[MAX_HEAD_SIZE / CHUNK][BLOCK_QUERIES][CHUNK];
     _Alignas(64) float scores[BLOCK_QUERIES][CHUNK], mixed[BLOCK_QUERIES * MAX_HEAD_SIZE];
+    _Alignas(64) float branch_scores[BLOCK_QUERIES][CHUNK];
     Softmax softmax[BLOCK_QUERIES];
     Size first = PTRDIFF_MAX, end = 0;  // the positions that any of them sees
+    Size cached_end = 0;
+    Size first_on_branch = larger(sequence->width * group - first_query, 0);
 
     for (Size q = 0; q < count; q++) {
         Size token = (first_query + q) / group, head = kv_head * group + (first_query + q) % group;
@@ -133,35 +166,37 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
                                .most = a->sinks ? a->sinks[head] : -INFINITY,
                                .first = larger(a->window ? position + 1 - a->window : 0, chunk_start),
                                .end = last + 1,
-                               .cached_end = last + (token < sequence->width)};
+                               .cached_end = a->bidirectional ? last + 1 : cached_end_of(sequence, token)};
         first = smaller(first, softmax[q].first / CHUNK * CHUNK), end = larger(end, softmax[q].end);
+        cached_end = larger(cached_end, softmax[q].cached_end);
     }
     clear(mixed, count * size);
+    if (first_on_branch < count) score_branches(a, sequence, kv_head, count, queries, branch_scores);
 
     Size opening = smaller(CHUNK, end - first) * size * a->format / 8;  // the products prefetch the rest
-    prefetch_bytes(cache_at(a, a->keys, sequence, kv_head, first), opening);
-    prefetch_bytes(cache_at(a, a->values, sequence, kv_head, first), opening);
+    // A branch may reach past the sequence's last block, so no span after this one is looked up in the table.
+    Size last_span = (cached_end - 1) / CHUNK * CHUNK;
+    prefetch_bytes(cache_at(a, a->keys, sequence, kv_head, smaller(first, last_span)), opening);
+    prefetch_bytes(cache_at(a, a->values, sequence, kv_head, smaller(first, last_span)), opening);
     for (Size start = first; start < end; start += CHUNK) {
-        const void *keys = cache_at(a, a->keys, sequence, kv_head, start);
-        const void *values = cache_at(a, a->values, sequence, kv_head, start);
+        const void *keys = cache_at(a, a->keys, sequence, kv_head, smaller(start, last_span));
+        const void *values = cache_at(a, a->values, sequence, kv_head, smaller(start, last_span));
         // The next span's block may lie anywhere, and its keys and values are equally far from this one's.
         const char *next_keys =
-            start + CHUNK < end ? cache_at(a, a->keys, sequence, kv_head, start + CHUNK) : keys;
+            start < last_span ? cache_at(a, a->keys, sequence, kv_head, start + CHUNK) : keys;
         Size later = next_keys - (const char *)keys;
         for (Size q = 0; q < count; q++) clear(scores[q], CHUNK);
-        for (Size panel = start; panel < smaller(start + CHUNK, end); panel += PANEL)
+        for (Size panel = start; panel < smaller(start + CHUNK, cached_end); panel += PANEL)
             for (Size from = 0; from < size; from += CHUNK)
                 multiply_floats(&(FloatProduct){count, smaller(CHUNK, size - from), PANEL,
                                                 (const float *)queries[from / CHUNK], a->format,
                                                 skip(keys, a->format, (panel - start) * size + from * PANEL),
                                                 (float *)scores + (panel - start), CHUNK, later});
 
-        for (Size q = 0; q < count; q++) {
-            if (meets_itself(&softmax[q], start))
-                scores[q][softmax[q].cached_end - start] =
-                    own_score(a, sequence, (first_query + q) / group, kv_head, queries, q);
-            update_softmax(a, &softmax[q], start, scores[q], mixed + q * size);
-        }
+        for (Size q = first_on_branch; q < count; q++)
+            if (softmax[q].cached_end < start + CHUNK)
+                place_branch_scores(sequence, (first_query + q) / group, start, branch_scores[q], scores[q]);
+        for (Size q = 0; q < count; q++) update_softmax(a, &softmax[q], start, scores[q], mixed + q * size);
 
         // A hidden value is left out, not weighted by 0: a later draft token may have made it infinite.
         // Queries that see the same part of the span share a product, which in most spans is all of them.
@@ -176,10 +211,8 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
                     next - q, to - from, size, (float *)scores + q * CHUNK + (from - start), a->format,
                     skip(values, a->format, (from - start) * size), mixed + q * size, size, later});
         }
-        for (Size q = 0; q < count; q++)
-            if (meets_itself(&softmax[q], start))
-                mix_own_value(a, sequence, (first_query + q) / group, kv_head,
-                              scores[q][softmax[q].cached_end - start], mixed + q * size);
+        for (Size q = first_on_branch; q < count; q++)
+            mix_branch_values(a, sequence, kv_head, (first_query + q) / group, &softmax[q], start, scores[q], mixed + q * size);
     }
 
     for (Size q = 0; q < count; q++) {

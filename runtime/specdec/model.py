@@ -26,15 +26,11 @@ TARGET_BLOCKS, TARGET_LENGTHS = "target_blocks", "target_lengths"
 """For a head: the target's block table, and how many positions of it hold a hidden state."""
 
 
-class Alternative(NamedTuple):
-    """A second draft token for one position. It is scored as if it stood there, but is not cached."""
-
-    position: int
-    token: int
-
-
 class ForwardBatch(NamedTuple):
     """One forward pass: the new tokens of several sequences, end to end, and where their caches lie.
+
+    A sequence's tokens form a tree. Its *trunk*, the chain that they start with, is written to the cache.
+    Any later ones are *branch tokens*, which reach the cache only through `Model.keep`.
 
     The arrays are the standard library's, which cost far less than NumPy's to build from a few numbers.
     """
@@ -46,7 +42,7 @@ class ForwardBatch(NamedTuple):
     offsets: "array[int]"
     """Where each sequence starts among the tokens, and then where the last one ends."""
     lengths: "array[int]"
-    """How many of each sequence's tokens are written to its cache. Any after those are alternatives."""
+    """How many tokens each sequence's trunk has."""
     slots: "array[int]"
     """For each sequence, a number below `Model.slots` that it keeps while it runs."""
     block_tables: Sequence["array[int]"]
@@ -174,8 +170,8 @@ class Model(Protocol):
     """How many of a sequence's last tokens can be taken back at no cost. No draft is longer."""
     max_chained_passes: int
     """How many passes can be in flight, all but the first `chained`. 1 where a wait costs nothing."""
-    takes_alternatives: bool
-    """Whether a sequence may have any. Such a model pads nothing."""
+    max_branch_tokens: int
+    """In one pass, all sequences together. With 0 it takes only chains. With more it pads no sequence."""
 
     @property
     def storage(self) -> BlockStorage: ...
@@ -190,6 +186,12 @@ class Model(Protocol):
     def forward(self, batch: ForwardBatch, background: bool = False) -> PendingScores:
         """Launch one pass. With `background`, a model with CPU threads of its own returns at once too."""
 
+    def keep(self, slot: int, branch: Sequence[int], table: Sequence[int]) -> None:
+        """Put these branch tokens of the last pass into the cache, each at its position in this block table.
+
+        They are given by their indices among the slot's tokens.
+        """
+
 
 class Head(NamedTuple):
     """A drafting head. Beside each token, its model reads the target's hidden state at that position.
@@ -198,8 +200,6 @@ class Head(NamedTuple):
     """
 
     model: Model
-    keep: Callable[[int, Sequence[int], Alternative], None]
-    """Given a slot of the target and its block table: this alternative of the last pass was chosen."""
     block: int = 0
     """The tokens that end an input, if it drafts a block at a time: the text's last, and then masks."""
     num_draft_tokens: int = 1

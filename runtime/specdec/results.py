@@ -68,7 +68,7 @@ class Stats:
     rounds: int = 0
     """Passes of the target that gave tokens. The last pass of the prefill is the first."""
     drafted: int = 0
-    """Draft tokens verified, alternatives included."""
+    """Draft tokens verified, on all branches of the trees."""
     accepted: int = 0
     time_to_first_token: float = 0.0
     """Seconds, the wait in the queue included."""

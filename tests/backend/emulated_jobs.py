@@ -8,13 +8,12 @@ import json
 import sys
 from unittest import mock
 
+from scripted import generous_planner
 from specdec import Engine
 from specdec.backend import LoadSettings, ModelRunner, choose_provider, load_decoder, load_head
 from specdec.backend.layouts import cuda_kernel
 from specdec.bundle import Bundle
 from specdec.kv_cache import Scorer, SequenceInput
-from specdec.speculation import proposer
-from specdec.speculation.planner import Planner
 
 CONTEXT = 400
 
@@ -78,17 +77,23 @@ def head_logits(bundle, texts, provider="cuda"):
 def requests(bundle, batches, **load):
     """A batch is prompts and the options that they share. All go to one engine, in turn."""
     passes, forward = [], ModelRunner.forward
+    kept, keep = [], ModelRunner.keep
 
     def noting(model, batch, *arguments, **options):
-        passes.append((len(batch.slots), batch.chained, len(batch.tokens) - sum(batch.lengths)))
+        passes.append((len(batch.slots), batch.chained))
         return forward(model, batch, *arguments, **options)
+
+    def keeping(model, slot, branch, table):
+        kept.append(len(branch))
+        keep(model, slot, branch, table)
 
     def answer(prompts, options):
         passes.clear()
+        kept.clear()
         if "logit_bias" in options:  # JSON has made text of its keys
             options["logit_bias"] = {int(token): bias for token, bias in options["logit_bias"].items()}
         results = engine.generate_batch(prompts, ignore_eos=True, **options)
-        sequences, chained, alternatives = zip(*passes, strict=True)
+        sequences, chained = zip(*passes, strict=True)
         return {
             "tokens": [result.token_ids for result in results],
             "drafted": sum(result.stats.drafted for result in results),
@@ -96,19 +101,12 @@ def requests(bundle, batches, **load):
             "cached": [result.stats.cached_tokens for result in results],
             "most sequences": max(sequences),
             "chained passes": sum(chained),
-            "alternatives": sum(alternatives),
+            "kept branches": list(kept),
         }
 
-    # Unless a request fixes its drafts' length, it gets three tokens and every alternative, at any cost.
-    generous = mock.patch.multiple(
-        Planner,
-        worth_asking=lambda self, questions: [True] * len(questions),
-        worth_verifying=lambda self, stats, *_: stats.num_tokens < 4,
-        add_alternatives=lambda self, chances: len(chances),
-    )
     with (
-        generous,
-        mock.patch.object(proposer, "LEAST_CHANCE", 0),
+        generous_planner(depth=3, rows=7),  # for a request that does not fix the length of its drafts
+        mock.patch.object(ModelRunner, "keep", keeping),
         mock.patch.object(ModelRunner, "forward", noting),
         Engine.load(
             bundle, provider="cuda", cuda_kernel=True, max_context=CONTEXT, max_sequences=3, **load

@@ -14,23 +14,20 @@ from specdec.bundle import Bundle
 from specdec.doctor.examination import examine
 from specdec.errors import SpecdecError
 from specdec.kv_cache import Scorer, SequenceInput
-from specdec.model import Alternative
 
 cuda_kernel.WIDTHS = (1, 8, 48)  # each further width brings kernels to compile, and a pass to emulate
 SMALL = {"max_context": 400, "max_sequences": 2}
 
 
 def logits(bundle, passes):
-    """The logits of each pass, and what CUDA was asked for in all. An input ends in its alternatives."""
+    """The logits of each pass, and what CUDA was asked for in all. An input ends in its parents."""
     opened = Bundle.open(bundle)
     settings = LoadSettings(slots=2, context_length=400)
     model = load_decoder(opened, opened.manifest.target, choose_provider("cuda"), settings, "target")
     scorer = Scorer(model)
 
     def forward(inputs):
-        scores = scorer.forward(
-            [SequenceInput(*item, 1.0, [Alternative(*a) for a in others]) for *item, others in inputs]
-        )
+        scores = scorer.forward([SequenceInput(*item, 1.0, parents) for *item, parents in inputs])
         return [scores.logits(index).tolist() for index in range(len(scores.denominator))]
 
     with contextlib.closing(model):

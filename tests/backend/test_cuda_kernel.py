@@ -24,7 +24,6 @@ from specdec.engine.sizing import footprint
 from specdec.errors import BundleError, ProviderError
 from specdec.kv_cache import SequenceInput
 from specdec.kv_cache.batch import make_batch
-from specdec.model import Alternative
 from specdec_export import export_bundle
 
 CONTEXT = 131072
@@ -178,14 +177,14 @@ def test_a_chain_crosses_a_block_and_its_padding_goes_to_the_scratch_block(bundl
     assert (inputs.logit_index[:2], inputs.inverse_temperature[:2]) == ([1, 2], [[2], [2]])
 
 
-def test_in_a_batch_each_alternative_is_a_run_that_forks_at_its_position(bundle):
+def test_in_a_batch_each_branch_is_a_run_that_forks_where_its_path_leaves_the_trunk(bundle):
     model = on_cuda(bundle, slots=3)
-    branching = SequenceInput(2, 10, [5, 6, 7], 3, alternatives=[Alternative(12, 8), Alternative(10, 9)])
-    inputs = told(model, (branching, [4]), (SequenceInput(0, 300, [1, 2], 1), [2, 6]))
-    assert inputs.position_ids == [[10, 11, 12, 12, 10, 300, 301, 0]]
-    assert inputs.cells == [1034, 1035, 1036, 3, 4, 6 * 256 + 44, 6 * 256 + 45, 7]
-    assert inputs.parents == [-1, 0, 1, 1, -1, -1, 5, -1]
-    assert inputs.runs[:5] == [[0, 3, 0, NO_FORK], [3, 1, 0, 12], [4, 1, 0, 10], [5, 2, 1, NO_FORK], [0] * 4]
+    tree = SequenceInput(2, 10, [5, 6, 7, 8, 9], 5, parents=[-1, 0, 0, 2, 2])
+    inputs = told(model, (tree, [4]), (SequenceInput(0, 300, [1, 2], 1), [2, 6]))
+    assert inputs.position_ids == [[10, 11, 11, 12, 12, 300, 301, 0]]
+    assert inputs.cells == [1034, 1035, 2, 3, 4, 6 * 256 + 44, 6 * 256 + 45, 7]
+    assert inputs.parents == [-1, 0, 0, 2, 2, -1, 5, -1]
+    assert inputs.runs[:5] == [[0, 2, 0, NO_FORK], [2, 2, 0, 11], [4, 1, 0, 11], [5, 2, 1, NO_FORK], [0] * 4]
     assert (inputs.block_table[0][0], inputs.block_table[1][:2]) == (4, [2, 6])
 
 

@@ -14,7 +14,7 @@ from specdec.backend import graph_choice
 from specdec.backend import load as loading
 from specdec.backend.devices.cuda import CudaDevice
 from specdec.backend.kernels.cuda import compiler, support
-from specdec.backend.states.hidden import HiddenStateCache
+from specdec.kv_cache import ModelCache
 from twins import KernelSession
 
 
@@ -60,22 +60,27 @@ def test_a_head_drafts_what_it_drafts_on_the_cpu_in_a_batch(tmp_path, monkeypatc
     assert engine.kernel == "cuda" and rounds["cuda"] == rounds["cpu"] and rounds["cpu"][0][2][1]
 
 
-def test_after_an_alternative_is_chosen_a_head_reads_its_hidden_state(tmp_path, monkeypatch):
+def test_after_a_branch_is_accepted_a_head_reads_its_hidden_state(tmp_path, monkeypatch):
     bundle = for_cuda(heads.target(tmp_path / "target"), tmp_path, heads.eagle3(tmp_path / "head"))
     pretend_the_kernel(monkeypatch)
     chosen = []
-    keep = HiddenStateCache.keep
-    monkeypatch.setattr(HiddenStateCache, "keep", lambda *given: (chosen.append(given[-1]), keep(*given)))
+    keep = ModelCache.keep
+
+    def keeping(cache, item, path):
+        chosen.extend([item.start + len(path)] * (path[-1] >= item.trunk_length))
+        keep(cache, item, path)
+
+    monkeypatch.setattr(ModelCache, "keep", keeping)
     monkeypatch.setattr(CudaDevice, "max_chained_passes", 1)  # so that every step's logits can be heard
     heard = heads.listen(monkeypatch)
     logits = {}
-    for provider in ("cpu", "cuda"):  # on the CPU, this graph takes no alternatives
+    for provider in ("cpu", "cuda"):  # on the CPU, this graph takes only chains
         heard.clear()
         with Engine.load(bundle, provider=provider, **SMALL) as engine:
             chunks(engine, [SYSTEM[9:30]], max_tokens=16, speculate="head", **heads.FEW_TOKENS)
         logits[provider] = {tuple(step.text): step.logits for step in heard if not step.drafted}
     both = logits["cpu"].keys() & logits["cuda"].keys()
-    assert {len(text) for text in both} & {alternative.position + 2 for alternative in chosen}
+    assert {len(text) for text in both} & {position + 2 for position in chosen}
     for text in both:
         np.testing.assert_allclose(logits["cuda"][text], logits["cpu"][text], atol=1e-3)
 

@@ -65,7 +65,7 @@ def assert_same_text(report, has_chains=True):
     assert report["batch"]["most sequences"] == len(alone)
     assert report["chains"]["drafted"] and bool(report["chains"]["chained passes"]) == has_chains
     assert 0 < report["trees"]["accepted"] < report["trees"]["drafted"]  # so some were rolled back
-    assert report["trees"]["alternatives"]
+    assert report["trees"]["kept branches"]
 
 
 @pytest.fixture(scope="module")

@@ -50,8 +50,8 @@ def reports(pair, null_driver):
 def test_a_token_has_transformers_scores_with_the_same_bits_in_any_pass(pair, null_driver):
     prefill = [[(0, start, TEXT[start : min(start + 48, 254)], 0, [])] for start in range(0, 254, 48)]
     alone = [[(0, position, TEXT[position : position + 1], 1, [])] for position in range(254, 258)]
-    # The third token of the chain is wrong, and its alternative is right. A neighbour comes first.
-    tree = [(1, 0, TEXT[:3], 3, []), (0, 254, [*TEXT[254:256], 1], 3, [(256, TEXT[256])])]
+    # The third token of the chain is wrong, and its sibling is right. A neighbour comes first.
+    tree = [(1, 0, TEXT[:3], 3, []), (0, 254, [*TEXT[254:256], 1, TEXT[256]], 4, [-1, 0, 1, 1])]
     after_rollback = [(0, 256, TEXT[256:258], 2, [])]
     passes = [*prefill, *alone, tree, after_rollback]
     (report,) = emulated(null_driver, {"job": "logits", "bundle": pair, "passes": passes})

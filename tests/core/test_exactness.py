@@ -13,13 +13,15 @@ from scripted import (
     NoRepeats,
     ScriptedHead,
     ScriptedModel,
+    generous_planner,
     near,
     random_logits,
     reference_distribution,
 )
+from specdec.core.draft import Draft
 from specdec.sampling import acceptance
 from specdec.speculation.planner import Planner
-from specdec.speculation.proposer import PlannedProposer
+from specdec.speculation.tree import DraftTree
 
 VOCAB, PROMPT = 3, [0, 1, 2, 0, 2, 1, 0, 1]
 TARGET = random_logits(VOCAB, 1, scale=1.0)
@@ -53,7 +55,16 @@ class AtOnce:
 
 
 def enumerate_loop(
-    options, *, length=4, end_tokens=(), rule=False, beside=None, top=64, on_device=False, block=None
+    options,
+    *,
+    length=4,
+    end_tokens=(),
+    rule=False,
+    beside=None,
+    top=64,
+    on_device=False,
+    block=None,
+    branches=64,
 ):
     """The exact distribution of the loop's outputs, and the statistics of all its runs.
 
@@ -63,7 +74,7 @@ def enumerate_loop(
     while todo:
         rng = EveryBranch(todo.pop(), todo)
         target = ScriptedModel(TARGET, VOCAB, top=top, cost=lambda width, _: 1 + 0.25 * width)
-        target.on_device = on_device
+        target.on_device, target.max_branch_tokens = on_device, branches
         drafter = ScriptedModel if block is None else partial(ScriptedHead, block=block)
         draft = drafter(DRAFT, VOCAB, top=top, cost=lambda width, _: 0.05 + 0.001 * width)
         loop = Loop(target, draft, end_tokens=end_tokens, beside=beside, warm=False)
@@ -157,19 +168,39 @@ def test_with_the_tail_left_on_the_device(speculation, top):
     assert largest_error(options, length=3, top=top, on_device=True)[0] < 1e-9
 
 
-def test_the_planner_stops_at_many_lengths_and_mixes_sources_without_bias():
-    error, stats = largest_error({"temperature": 1.0}, length=5)
+@pytest.mark.parametrize(("branches", "length"), [(0, 5), (64, 4)], ids=["chains", "trees"])
+def test_the_planner_stops_at_many_lengths_and_mixes_sources_without_bias(branches, length):
+    error, stats = largest_error({"temperature": 1.0}, length=length, branches=branches)
     assert error < 1e-9
     assert {length for run in stats for length in run.draft_lengths} >= {0, 1, 2}
     assert {origin for run in stats for origin in run.drafted_by} == {"draft", "lookup"}
 
 
-def test_drafting_beside_the_target_is_exact(monkeypatch):
-    monkeypatch.setattr(Planner, "overlap_steps", lambda self, stats: 2)
-    monkeypatch.setattr(Planner, "worth_verifying", lambda self, stats, *_: stats.num_tokens < 2)
-    error, stats = largest_error(
-        {"temperature": 1.0, "top_k": 2, "speculate": "draft"}, length=6, beside=AtOnce()
-    )
+@pytest.mark.parametrize(
+    ("options", "setup"),
+    [
+        (SAMPLING["plain"], {}),
+        (SAMPLING["all"], {"end_tokens": (2,)}),
+        (SAMPLING["plain"], {"rule": "late"}),
+        (SAMPLING["plain"], {"top": 2, "on_device": True}),
+        (SAMPLING["plain"], {"block": 3}),
+    ],
+    ids=["plain", "processors", "late masks", "tail on the device", "block head"],
+)
+def test_trees_are_exact(options, setup, monkeypatch):
+    kept, keep = [], ScriptedModel.keep
+    monkeypatch.setattr(ScriptedModel, "keep", lambda *arguments: kept.append(1) or keep(*arguments))
+    with generous_planner(depth=3, rows=3):
+        assert largest_error(options, **setup)[0] < 1e-9
+    assert kept  # so the target has taken some branch
+
+
+@pytest.mark.parametrize("branches", [0, 64], ids=["chains", "trees"])
+def test_drafting_beside_the_target_is_exact(monkeypatch, branches):
+    monkeypatch.setattr(Planner, "overlap_steps", lambda *_: 2)
+    options = {"temperature": 1.0, "top_k": 2, "speculate": "draft"}
+    with generous_planner(depth=1):
+        error, stats = largest_error(options, length=6, beside=AtOnce(), branches=branches)
     assert error < 1e-9
     assert any(run.overlapped_rounds for run in stats)
 
@@ -184,14 +215,23 @@ def test_a_missing_residual_is_caught(monkeypatch):
     assert largest_error(SPECULATION["draft"] | SAMPLING["plain"])[0] > 0.01
 
 
-def test_dropping_a_drawn_draft_token_for_its_value_is_caught(monkeypatch):
-    take = PlannedProposer._take
+def test_giving_a_drawn_token_its_row_after_a_look_at_it_is_caught(monkeypatch):
+    candidates = DraftTree.candidates
 
-    def peek(self, state, offer):
-        take(self, state, offer)
-        if state.draft.tokens[-1].token == 0:
-            state.draft.tokens.pop()
-            state.give_up()
+    def with_nothing_reserved(tree):
+        for node in tree.nodes:
+            node.has_row = False
+        return candidates(tree)
 
-    monkeypatch.setattr(PlannedProposer, "_take", peek)
-    assert largest_error({"speculate": "draft", "draft_tokens": 1, "temperature": 1.0})[0] > 0.01
+    monkeypatch.setattr(DraftTree, "candidates", with_nothing_reserved)
+    with generous_planner(depth=1, rows=1):
+        assert largest_error(SAMPLING["plain"], length=3)[0] > 0.01
+
+
+def test_testing_a_point_mass_as_if_it_were_its_drawn_sibling_is_caught(monkeypatch):
+    drawn = Draft.drawn
+    monkeypatch.setattr(
+        Draft, "drawn", lambda self, nodes: (pair := drawn(self, nodes)) and (min(nodes), pair[1])
+    )
+    with generous_planner(depth=1):
+        assert largest_error(SAMPLING["plain"], length=3)[0] > 0.01

@@ -29,7 +29,7 @@ def break_after(owner, name, calls, error):
 
 PARTS = {
     **{f"grammar.{name}": (lambda s: s.sampler.grammar, name) for name in ("mask", "advance", "rewind")},
-    **{f"sampler.{name}": (lambda s: s.sampler, name) for name in ("choose", "advance", "rewind")},
+    **{f"sampler.{name}": (lambda s: s.sampler, name) for name in ("distribution", "advance", "rewind")},
     "text.push": (lambda s: s._text, "push"),
 }
 
@@ -105,11 +105,12 @@ def test_a_preempted_request_does_not_come_back_before_its_mask():
     assert not rule.forced_waits
 
 
+@pytest.mark.parametrize("draft_tokens", [3, None])
 @pytest.mark.parametrize("method", ["unread", "propose", "on_verified", "release"])
-def test_a_panic_in_a_drafter_fails_no_request(method):
+def test_a_panic_in_a_drafter_fails_no_request(method, draft_tokens):
     loop = pair()
-    break_after(loop.round.proposer._model, method, 1, Panic)
-    requests = [loop.submit(PROMPT, max_tokens=30, draft_tokens=3) for _ in range(2)]
+    break_after(loop.round.proposer.roster.model, method, 1, Panic)
+    requests = [loop.submit(PROMPT, max_tokens=30, draft_tokens=draft_tokens) for _ in range(2)]
     loop.drain()
     assert [r.outcome.token_ids for r in requests] == [pair().generate(PROMPT, max_tokens=30).token_ids] * 2
 

@@ -115,7 +115,7 @@ def test_a_failed_request_leaves_no_prefix():
 
 
 def test_accepted_draft_tokens_stay_in_the_cache():
-    loop = pair(takes_alternatives=False)
+    loop = pair(max_branch_tokens=0)
     stats = loop.generate([1], max_tokens=60, draft_tokens=3).stats
     assert stats.accepted > 20 and tokens_read(loop.target) == stats.rounds + stats.drafted
 

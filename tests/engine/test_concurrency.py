@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from scripted import generous_planner
 from specdec import Engine, InvalidRequest, Overloaded
 from specdec.core.verify import verify
 
@@ -132,14 +133,8 @@ def test_a_second_turn_reuses_the_first_and_says_the_same(tiny_bundle, engine):
 
 
 def test_a_draft_with_threads_of_its_own_runs_beside_the_target(tiny_bundle, engine, monkeypatch):
-    monkeypatch.setattr(
-        "specdec.speculation.planner.Planner.worth_asking", lambda _, asked: [True] * len(asked)
-    )
-    monkeypatch.setattr(
-        "specdec.speculation.planner.Planner.worth_verifying", lambda _, stats, *__: stats.num_tokens < 3
-    )
     monkeypatch.setattr("specdec.speculation.planner.Planner.overlap_steps", lambda *_: 3)
-    with Engine.load(tiny_bundle, threads=1, draft_threads=1) as split:
+    with generous_planner(depth=2), Engine.load(tiny_bundle, threads=1, draft_threads=1) as split:
         result = split.generate("Once", max_tokens=80)
     assert result.stats.overlapped_rounds > 5
     assert result.token_ids == engine.generate("Once", max_tokens=80, speculate="off").token_ids

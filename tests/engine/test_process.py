@@ -32,7 +32,8 @@ PROGRAMS = {
         from specdec.speculation.planner import Planner
         Planner.overlap_steps = lambda *_: 2
         Planner.worth_asking = lambda _, asked: [True] * len(asked)
-        Planner.worth_verifying = lambda _, stats, *__: stats.num_tokens < 2
+        Planner.max_depth = 1
+        Planner.give_rows = lambda self, nodes: [0] if self.reserve(nodes[0][1], 1) else []
         def work():
             threading.main_thread().join()
             result = engine.generate("Hi", max_tokens=5, speculate="draft")

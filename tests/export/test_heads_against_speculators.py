@@ -1,6 +1,6 @@
 """A wrong head only lowers acceptance, so its logits are compared with those of vLLM's `speculators`.
 
-They are taken inside the engine: after rejections and alternatives, in a batch, and on a reused prefix.
+They are taken inside the engine: after rejections and accepted branches, in a batch, and on a reused prefix.
 .ci/speculators.sh installs the library, which needs a transformers of its own.
 """
 

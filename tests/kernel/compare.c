@@ -117,17 +117,18 @@ static void attention(const Variant *variant, int index, Format format) {
          start = below(3) ? below(150) : 0;
     bool paged = below(2);
     a.heads = a.kv_heads * group,
-    a.capacity = divide_up(start + width, paged ? CHUNK : PANEL) * (paged ? CHUNK : PANEL);
+    a.capacity = paged ? (1 + divide_up(start + width, CHUNK)) * CHUNK : divide_up(start + width, PANEL) * PANEL;
+    Size count = width + (paged ? below(6) : 0);
     a.window = below(2) ? 1 + below(80) : 0;
     a.chunk = below(3) ? 0 : 1 + below(100);
     a.sinks = below(3) ? NULL : floats(a.heads, 3);
     a.softcap = below(3) ? 0 : 5;
     a.rotary_pairs = below(3) * a.head_size / 4;
     if (a.rotary_pairs) {
-        a.cos = floats((start + width) * a.rotary_pairs, 1);
-        a.sin = floats((start + width) * a.rotary_pairs, 1);
+        a.cos = floats((start + count) * a.rotary_pairs, 1);
+        a.sin = floats((start + count) * a.rotary_pairs, 1);
     }
-    Size cache = a.kv_heads * a.capacity * a.head_size, count = width + below(4);
+    Size cache = a.kv_heads * a.capacity * a.head_size;
     a.bidirectional = count == width && index % 2;
     Size results = count * a.heads * a.head_size;
     a.qkv = floats(count * (a.heads + 2 * a.kv_heads) * a.head_size, 3);
@@ -135,14 +136,16 @@ static void attention(const Variant *variant, int index, Format format) {
     a.values = numbers(format, cache, 3);
     a.y = array(results * sizeof(float));
     Token *tokens = array(count * sizeof(Token));
-    for (Size i = 0; i < count; i++)
-        tokens[i] = (Token){count - 1 - i, start + (i < width ? i : below(width))};
+    for (Size i = 0; i < count; i++) {
+        Size parent = i < width ? i - 1 : below(i);
+        tokens[i] = (Token){count - 1 - i, i ? tokens[parent].position + 1 : start, parent};
+    }
 
     Size block_count = divide_up(a.capacity, CHUNK);
     int32_t *blocks = array(block_count * sizeof(int32_t));
     for (Size i = 0; i < block_count; i++) blocks[i] = (int32_t)(block_count - 1 - i);
 
-    Sequence sequence = {0, start, width, count, tokens, paged ? blocks : NULL};
+    Sequence sequence = {0, start, width, count, below(CHUNK - 5), tokens, paged ? blocks : NULL};
     for (Size head = 0; head < a.kv_heads; head++) {
         variant->store_head(&a, &sequence, head);
         for (Size q = 0; q < count * group; q += BLOCK_QUERIES) variant->attend(&a, &sequence, head, q);

@@ -19,7 +19,6 @@ from specdec.backend import kernels, probe
 from specdec.backend.padding import Padding
 from specdec.cli.main import main
 from specdec.kv_cache import ModelCache, Scorer, SequenceInput
-from specdec.model import Alternative
 from specdec_export import export_bundle
 
 # No size is a multiple of a panel or a chunk.
@@ -58,32 +57,37 @@ def test_every_width_and_batch_gives_the_same_bits_with_no_padding_and_no_probe(
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3", "gemma3_text"])
-def test_alternatives_get_the_bits_of_plain_steps(family, tmp_path):
+def test_a_tree_gets_the_bits_of_plain_steps_and_its_kept_path_those_of_a_chain(family, tmp_path):
     source = tiny.checkpoint(tmp_path / "model", family)
     export_bundle(source, tmp_path / "bundle", providers="cpu", precision="int8")
     text = random.Random(0).choices(range(250), k=68)
     inputs = [
-        SequenceInput(2, 20, text[20:23], 2, 1.0, [Alternative(22, 5)]),
-        SequenceInput(0, 61, text[61:], 7, 1.0, [Alternative(67, 9), Alternative(62, 8), Alternative(64, 7)]),
+        SequenceInput(2, 20, [1, 2, 3], 3, parents=[-1, 0, 0]),
+        # Its longest branch reaches past its trunk, and past its last block.
+        SequenceInput(0, 61, list(range(10, 19)), 9, parents=[-1, 0, 1, 0, 3, 3, 5, 6, 2]),
     ]
-    texts = []
-    for item in inputs:
-        end = item.start + len(item.tokens)
-        texts += [text[:length] for length in range(end - item.num_logits + 1, end + 1)]
-        texts += [[*text[:position], token] for position, token in item.alternatives]
-    for paged in (True, False):
-        scorer = Scorer(load(tmp_path / "bundle", slots=3, paged_cache=paged))
-        scorer.forward([SequenceInput(0, 0, text[:61], 0), SequenceInput(2, 0, text[:20], 0)])
-        for logits, tokens in zip(all_logits(scorer.forward(inputs)), texts, strict=True):
-            np.testing.assert_array_equal(logits, scorer.forward([SequenceInput(1, 0, tokens, 1)]).logits(0))
+    scorer = Scorer(load(tmp_path / "bundle", slots=3))
+    scorer.forward([SequenceInput(0, 0, text[:61], 0), SequenceInput(2, 0, text[:20], 0)])
+    found = all_logits(scorer.forward(inputs))
+    scorer._cache.keep(inputs[1], [3, 5, 6, 7])
+    found = [*found, scorer.forward([SequenceInput(0, 66, [7], 1)]).logits(0).copy()]
+    texts = [
+        text[: item.start] + path_to(item, index) for item in inputs for index in range(len(item.tokens))
+    ]
+    for logits, tokens in zip(found, [*texts, [*texts[-2], 7]], strict=True):
+        np.testing.assert_array_equal(logits, scorer.forward([SequenceInput(1, 0, tokens, 1)]).logits(0))
 
 
-def test_built_in_operators_are_given_no_alternatives(tiny_int8_bundle, monkeypatch):
+def path_to(item, index):
+    return [*path_to(item, item.parents[index]), item.tokens[index]] if index >= 0 else []
+
+
+def test_built_in_operators_are_given_no_branches(tiny_int8_bundle, monkeypatch):
     monkeypatch.setenv("SPECDEC_KERNEL", "off")
     model = load(tiny_int8_bundle)
-    assert not model.takes_alternatives
-    with pytest.raises(ValueError, match="with 1 alternatives"):
-        Scorer(model).forward([SequenceInput(0, 0, [1, 2], 2, 1.0, [Alternative(1, 3)])])
+    assert not model.max_branch_tokens
+    with pytest.raises(ValueError, match="with 1 on branches"):
+        Scorer(model).forward([SequenceInput(0, 0, [1, 2, 3], 3, parents=[-1, 0, 0])])
 
 
 def test_every_installed_variant_and_thread_count_gives_the_same_bits(odd, monkeypatch):

@@ -149,6 +149,17 @@ PAGED_ATTENTION = replace(
         "table": ints([[6, 1, 2], [-1, -1, -1], [7, 4, 99]]),
     },
 )
+# The long sequence gets branches: within a span and across two, of other branches, and past its trunk's end.
+BRANCH_PARENTS = [2, 64, 153, 154, 154, 156, 64, 150, 159, 160, 151, *range(162, 168)] + [70] * 20
+TREE_ATTENTION = replace(
+    PAGED_ATTENTION,
+    inputs=PAGED_ATTENTION.inputs
+    | {
+        "qkv": normal(152 + len(BRANCH_PARENTS), 8 * 16),
+        "gather": ints([300, 301, *range(150)] + [0] * len(BRANCH_PARENTS)),
+        "parents": ints([-1, 0, -1, *range(2, 151), *BRANCH_PARENTS]),
+    },
+)
 
 
 def layer_norm(x):
@@ -256,20 +267,35 @@ def test_attention_over_several_spans(window, softcap):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
-@pytest.mark.parametrize(("window", "softcap"), [(None, None), (70, None), (1, 2.0)])
-def test_an_alternative_gets_the_bits_of_a_token_in_its_place_and_leaves_no_trace(dtype, window, softcap):
-    caches = {name: ATTENTION.inputs[name].astype(dtype) for name in ("keys", "cached_values")}
-    node = ATTENTION.changed(**caches, window=window, softcap=softcap)
-    qkv, gather = node.inputs["qkv"], node.inputs["gather"]
-    rows = [151, 2, 66, 1, 65, 66, 0]  # both ends of a row and of a span, and one place twice
-    others = normal(len(rows), qkv.shape[1])
-    y, *presents = node.changed(qkv=np.vstack([qkv, others]), gather=ints([*gather, *gather[rows]])).run()
-    for with_them, without in zip([y[:152], *presents], node.run(), strict=True):
-        np.testing.assert_array_equal(with_them, without)
-    for row, other, result in zip(rows, others, y[152:], strict=True):
-        in_place = qkv.copy()
-        in_place[row] = other
-        np.testing.assert_array_equal(result, node.changed(qkv=in_place).run()[0][row])
+@pytest.mark.parametrize(
+    "options", [{}, {"window": 70}, {"window": 2, "softcap": 2.0}, {"chunk": 32}], ids=str
+)
+def test_a_branch_gets_the_bits_of_a_chain_and_touches_only_the_scratch_block(dtype, options):
+    caches = {name: TREE_ATTENTION.inputs[name].astype(dtype) for name in ("keys", "cached_values")}
+    node = TREE_ATTENTION.changed(**caches, **options)
+    qkv, parents = node.inputs["qkv"], node.inputs["parents"]
+    y, *presents = node.run()
+
+    def as_chain(leaf):
+        path = [leaf]
+        while parents[path[0]] >= 0:
+            path.insert(0, parents[path[0]])
+        size = len(path)
+        results = node.changed(
+            qkv=qkv[[0, 1, *path]],
+            last=ints([size - 1, 0, 71]),
+            widths=ints([size, 0, 2]),
+            spread=ints([range(2, 162), [0] * 160, [0, 1] + [0] * 158]),
+            gather=ints([320, 321, *range(size)]),
+            parents=None,
+        ).run()
+        np.testing.assert_array_equal(y[[0, 1, *path]], results[0])
+        return results[1:]
+
+    for with_branches, without in zip(presents, as_chain(151), strict=True):
+        np.testing.assert_array_equal(with_branches[:, :, BLOCK:], without[:, :, BLOCK:])
+    for leaf in (152, 155, 157, 158, 161, 168, len(qkv) - 1):
+        as_chain(leaf)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
@@ -364,6 +390,20 @@ def test_one_bad_logit_makes_the_denominator_nan(poison, position):
         (PAGED_ATTENTION, {"table": ints([[6, 1], [0, 0], [7, 4]])}, "row does not fit the cache"),
         (PAGED_ATTENTION, {"table": ints([[6, 1, 2], [7, 4, 0]])}, "lengths do not fit"),
         (PAGED_ATTENTION, {"table": ints([6, 1, 2])}, "block table does not fit"),
+        (TREE_ATTENTION, {"parents": ints([-1] * 152)}, "parents do not fit"),
+        (TREE_ATTENTION, {"parents": ints([-1] * 152 + [152] * 37)}, "no earlier token"),
+        (TREE_ATTENTION, {"parents": ints([-1] * 152 + [1] * 37)}, "no earlier token"),
+        (TREE_ATTENTION, {"parents": ints([-1] * 152 + list(range(151, 188)))}, "branch does not fit"),
+        (TREE_ATTENTION, {"bidirectional": 1}, "has branches"),
+        (
+            TREE_ATTENTION,
+            {
+                "qkv": normal(217, 128),
+                "gather": ints([300, 301, *range(215)]),
+                "parents": ints([-1] * 152 + [2] * 65),
+            },
+            "do not fit a block",
+        ),
         (
             PAGED_ATTENTION,
             {name: ATTENTION.inputs[name] for name in ("keys", "cached_values")},
@@ -394,7 +434,7 @@ def damaged(value, chance):
 @pytest.mark.filterwarnings("ignore:.*encountered in cast")
 @pytest.mark.parametrize(
     "node",
-    [LINEAR, EMBEDDING, NORMALIZE, LOGITS, ATTENTION, pytest.param(PAGED_ATTENTION, id="paged"), EXPERTS],
+    [LINEAR, EMBEDDING, NORMALIZE, LOGITS, ATTENTION, pytest.param(TREE_ATTENTION, id="paged"), EXPERTS],
     ids=lambda node: node.kind,
 )
 def test_random_damage_ends_in_a_result_or_an_error(node):

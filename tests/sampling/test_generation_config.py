@@ -16,6 +16,7 @@ from specdec import BundleError, Engine, InvalidRequest
 from specdec.bundle import Bundle, SamplingDefaults, write_manifest
 from specdec.bundle.generation_config import HONOURED, NO_EFFECT, REFUSED, read_defaults
 from specdec.bundle.hf_config import sampling_defaults
+from specdec.core.accept import choose
 from specdec.kv_cache import Scorer, SequenceInput
 from specdec.options import MAX_STOP_STRINGS, Options
 from specdec.sampling.sampler import Sampler
@@ -78,7 +79,7 @@ def test_p_is_that_of_transformers_from_the_candidates_and_after_a_rewind():
                 sampler.advance(token)
             sampler.rewind(len(prompt + answer))
             if top_k == 1:
-                assert sampler.choose(scores, 0, None)[0] == expected.argmax(), config
+                assert choose(sampler, scores, 0)[0] == expected.argmax(), config
                 continue
             kept = expected.where(expected >= expected.topk(top_k or SIZE).values[-1], -math.inf)
             p = sampler.target_distribution(scores, 0)
@@ -132,7 +133,7 @@ def test_suppressed_tokens_need_no_full_logits():
     model = ScriptedModel(lambda _: -0.2 * np.arange(1000), 1000)
     scores = Scorer(model).forward([SequenceInput(0, 0, [0], 1, 1.0)])
     sampler = Sampler(Options.resolve({}, SamplingDefaults(suppress_tokens=(0, 1))), [0], 1000)
-    assert (sampler.choose(scores, 0, None)[0], model.rows_fetched) == (2, 0)
+    assert (choose(sampler, scores, 0)[0], model.rows_fetched) == (2, 0)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from scripted import NoRepeats, ScriptedModel, reference_distribution
+from specdec.core.accept import choose
 from specdec.kv_cache import Scorer, SequenceInput
 from specdec.options import Options
 from specdec.sampling.acceptance import residual
@@ -45,7 +46,7 @@ def test_p_is_right_whether_it_comes_from_the_candidates_or_the_row(options, siz
     expected = reference_distribution(logits, prompt, generated, options, rule)
     _, scores = scored(logits, options, top=8)
     if sampler.greedy:
-        assert sampler.choose(scores, 0, None)[0] == next(iter(expected))
+        assert choose(sampler, scores, 0)[0] == next(iter(expected))
     else:
         p = sampler.target_distribution(scores, 0)
         found = {int(token): value for token, value in zip(*p, strict=True) if value}
@@ -68,7 +69,7 @@ def test_p_is_right_whether_it_comes_from_the_candidates_or_the_row(options, siz
 )
 def test_the_full_logits_are_fetched_only_when_exactness_needs_it(options, fetched):
     model, scores = scored(-0.2 * np.arange(1000), options, top=64)
-    Sampler(Options(**options), [0], 1000).choose(scores, 0, None)
+    choose(Sampler(Options(**options), [0], 1000), scores, 0)
     assert model.rows_fetched == fetched
 
 

@@ -9,7 +9,7 @@ LOGITS = random_logits(6, 1, scale=3, memory=2)
 
 def pair(kind, chained, noise=0.7, step=0.0003):
     draft = kind(near(LOGITS, 6, 2, noise), 6, cost=lambda *_: step, max_chained_passes=chained)
-    return Loop(ScriptedModel(LOGITS, 6, takes_alternatives=False), draft)
+    return Loop(ScriptedModel(LOGITS, 6, max_branch_tokens=0), draft)
 
 
 def run(loop, count=1, **options):

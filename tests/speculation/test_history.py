@@ -69,7 +69,7 @@ def test_no_draft_runs_from_one_answer_into_the_next():
 def test_a_preempted_answer_is_not_kept_until_it_ends():
     loop = new_loop(budget=160)
     requests = [loop.submit(TEXT[:2], max_tokens=100, cache_key=key) for key in "ab"]
-    added, kept = [], loop.round.proposer._drafters["lookup"]._history
+    added, kept = [], loop.round.proposer.roster.drafters["lookup"]._history
     kept.add = lambda _, answer: added.append(len(answer))
     loop.drain()
     assert requests[1].outcome.stats.preemptions and added == [100, 100]

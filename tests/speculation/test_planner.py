@@ -150,23 +150,22 @@ def planner_on_a_gpu(num_sequences, jump=0.0):
     curve = [0.007 + jump * (size > num_sequences) for size in range(129)]
     planner.target_cost.curve = lambda *_: curve
     planner.draft_cost.observe(1, 0.0004)
-    all_stats = [AcceptanceStats(sampled=False) for _ in range(num_sequences)]
-    planner.begin(all_stats, 0, 0)
+    all_stats = [AcceptanceStats("greedy") for _ in range(num_sequences)]
+    planner.begin(all_stats, 0, 0, room=128, max_branch_tokens=128)
     return planner, all_stats
 
 
 def test_a_batch_shares_a_jump_in_cost_that_no_request_would_pay_alone():
     planner, all_stats = planner_on_a_gpu(32, jump=0.001)
-    assert all(planner.worth_asking([Question(stats, 0.0, range(1), 96) for stats in all_stats]))
-    assert planner.worth_verifying(all_stats[0], 0.7, model_offers=32)
-    assert not planner.worth_verifying(all_stats[0], 0.7, model_offers=1)
+    assert all(planner.worth_asking([Question(stats, 1.0, 0.0, 0, range(1), 96) for stats in all_stats]))
+    assert planner.give_rows([(0.7, all_stats[0])]) == []
+    assert planner.reserve_if_it_pays(all_stats[0], 1, 0.7) and planner.reserve(all_stats[0], -1)
+    assert planner.give_rows([(0.7, stats) for stats in all_stats]) == list(range(32))
 
 
 def test_an_unlikely_draft_token_is_left_out_even_where_the_pass_has_room_for_free():
     planner, (stats,) = planner_on_a_gpu(1)
-    assert planner.worth_verifying(stats, 0.2, model_offers=0)
-    stats.survival = 0.01
-    assert not planner.worth_verifying(stats, 0.2, model_offers=0)
+    assert planner.give_rows([(0.2, stats), (0.002, stats)]) == [0]
 
 
 def test_a_row_that_padding_pays_for_anyway_is_always_filled():
@@ -197,13 +196,13 @@ def test_the_cost_curve_follows_load_and_context_and_shrugs_off_a_hiccup():
 @pytest.mark.parametrize(("slowdown", "used"), [(1.0, True), (1.5, False)])
 def test_overlap_stays_on_only_where_it_gains(slowdown, used):
     planner = Planner(lambda num_tokens: num_tokens, 64)
-    stats = AcceptanceStats(sampled=False, num_tokens=4)
+    stats = AcceptanceStats("greedy", num_tokens=4)
     overlapped = 0
     planner.target_cost.observe(4, 1, 0, 1.0)
     planner.draft_cost.observe(1, 0.1)
     for _ in range(200):
-        planner.begin([stats], 0, 0)
-        if planner.overlap_steps(stats):
+        planner.begin([stats], 0, 0, room=0, max_branch_tokens=0)
+        if planner.overlap_steps(4):
             overlapped += 1
             planner.observe_overlap(slowdown, steps_saved=1)
     assert overlapped > 170 if used else 0 < overlapped < 30

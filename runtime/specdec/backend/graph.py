@@ -9,6 +9,7 @@ from specdec.model import TOP_CANDIDATES
 
 FEATURES, HIDDEN_STATES = "features", "hidden_states"
 """A head's input, and the output of a head or of its target that feeds it."""
+PARENTS = "parents"
 BLOCK_TABLE = "block_table"
 RAGGED_INPUTS = {"query_seqlens", "spread_index", "gather_index"}
 _COMMON_INPUTS = {"input_ids", "logit_index", "inverse_temperature"}
@@ -133,6 +134,7 @@ class Shape(NamedTuple):
             "past_length": ((1,), "int32"),
             "key_positions": ((self.keys,), "int32"),
             BLOCK_TABLE: ((slots, self.table_width), "int32"),
+            PARENTS: ((self.tokens,), "int32"),
         }
 
 

@@ -15,7 +15,7 @@ from specdec.backend.devices.tensorrt import EngineDevice, EngineSession
 from specdec.backend.graph import BLOCK_TABLE, PagedKind, check_graph
 from specdec.backend.kernels import Kernel, KernelUnavailable, find_kernel, is_width_invariant, uses_kernel
 from specdec.backend.kernels.cuda import support
-from specdec.backend.kernels.paging import with_block_table
+from specdec.backend.kernels.paging import with_paging
 from specdec.backend.layouts.base import Layout
 from specdec.backend.layouts.contiguous import ContiguousLayout, batch_size
 from specdec.backend.layouts.cuda_kernel import CudaKernelLayout
@@ -95,9 +95,7 @@ def load_head(bundle: Bundle, target: ModelRunner, settings: LoadSettings) -> tu
     model.vocab_size = target.vocab_size * (2 if entry.block else 1)  # what it reads, not what it scores
     with _closed_on_failure(model):
         model.prepare(model.warm_up)
-    return model, Head(
-        model, hidden_states.keep, entry.block, entry.guesses, entry.mask_token, target.vocab_size
-    )
+    return model, Head(model, entry.block, entry.guesses, entry.mask_token, target.vocab_size)
 
 
 @dataclasses.dataclass
@@ -187,7 +185,7 @@ class _Loader:
     def _session(self, stream: Stream | None) -> Any:
         content = None
         if self.kernel and self.provider.on_host and self.settings.paged_cache:
-            content = with_block_table(self.bundle.path(self.variant.graph).read_bytes())
+            content = with_paging(self.bundle.path(self.variant.graph).read_bytes())
         cuda_ops = None
         if self.on_cuda_kernel and stream:
             cuda_ops = support.custom_ops(self.variant.cache.dtype, self.settings, stream)
@@ -234,7 +232,6 @@ class _Loader:
             capture=self.capture,
             batches=self.causal or self.kernel is not None,  # GroupQueryAttention's ragged batch is causal
             on_kernel=self.kernel is not None,
-            width_invariant=self.width_invariant,
         )
 
     def _slots(self, device: AnyDevice, group: int) -> Slots:

@@ -10,7 +10,7 @@ from typing import Any
 
 from specdec.backend.devices.base import Device
 from specdec.backend.graph import StateSizes
-from specdec.backend.layouts.base import Layout, PagedStorage, PassShape, Step
+from specdec.backend.layouts.base import Layout, Move, PagedStorage, PassShape, Step
 from specdec.backend.padding import Padding
 from specdec.backend.providers import Provider
 from specdec.backend.session import translate
@@ -64,6 +64,7 @@ class ModelRunner:
         self._steps: dict[tuple[PassShape, StateSizes | None], Step] = {}  # the least recently used first
         self._captured_steps: dict[tuple[PassShape, StateSizes | None], Step] = {}
         self._side_thread: SideThread | None = None
+        self._last_batch: ForwardBatch | None = None
         self.set_padding(layout.padding)
 
     @property
@@ -83,7 +84,7 @@ class ModelRunner:
         self.max_batch_tokens = layout.max_batch_tokens
         self.max_logits = layout.max_logits
         # A recurrent state cannot branch.
-        self.takes_alternatives = layout.takes_alternatives and not self.recurrent_states
+        self.max_branch_tokens = 0 if self.recurrent_states else layout.max_branch_tokens
 
     def prepare(self, first_passes: Callable[[], None]) -> None:
         """Run the passes that choose kernels and capture graphs.
@@ -117,6 +118,19 @@ class ModelRunner:
             raise translate(error, self.name, self.provider) from error
         return _InFlight(self, pending.wait) if pending.in_flight else pending
 
+    def keep(self, slot: int, branch: Sequence[int], table: Sequence[int]) -> None:
+        batch = self._last_batch
+        assert batch is not None
+        first = batch.offsets[batch.slots.index(slot)]
+        block_size = self.storage.block_size
+        moves = []
+        for index in branch:
+            block, offset = divmod(batch.positions[first + index], block_size)
+            moves.append(Move(first + index, table[block] * block_size + offset))
+        self.layout.keep(batch, moves)
+        for state in self.states:
+            state.keep(moves)
+
     def close(self) -> None:
         """Free the weights and the cache now. Bindings go first: they point into both."""
         if self.session is None:
@@ -137,6 +151,7 @@ class ModelRunner:
     def _launch(self, shape: PassShape, batch: ForwardBatch) -> PendingScores:
         step = self._step_for(shape, batch)
         step.write(batch)
+        self._last_batch = batch
         for state in self.states:
             state.before(step, batch)
         step.buffers.launch(len(batch.tokens) if batch.chained else 0)
@@ -167,20 +182,20 @@ class ModelRunner:
         if self.session is None:
             raise ProviderError(f"The {self.name} has been closed. Load it again.")
         lengths = batch.lengths
-        num_alternatives = len(batch.tokens) - sum(lengths)
+        num_branch_tokens = len(batch.tokens) - sum(lengths)
         fits = (
             0 < len(set(batch.slots)) == len(lengths) <= self.max_batch_sequences
             and min(lengths) > 0
-            and sum(map(self.layout.padded, lengths)) + num_alternatives <= self.max_batch_tokens
+            and sum(map(self.layout.padded, lengths)) + num_branch_tokens <= self.max_batch_tokens
             and len(batch.logit_indices) <= self.max_logits
             and 0 <= min(batch.slots) <= max(batch.slots) < self.slots
             and min(batch.logit_indices, default=0) >= 0
-            and (not num_alternatives or self.takes_alternatives)
+            and num_branch_tokens <= self.max_branch_tokens
             and (not batch.chained or self.max_chained_passes > 1)
         )
         if not fits:
             raise ValueError(
-                f"sequences of {list(lengths)} tokens with {num_alternatives} alternatives, "
+                f"sequences of {list(lengths)} tokens with {num_branch_tokens} on branches, "
                 f"{len(batch.logit_indices)} to score, are no pass of the {self.name}"
             )
         block_size = self.layout.storage.block_size
@@ -188,6 +203,8 @@ class ModelRunner:
             end = batch.positions[first] + length
             if end > self.context_length or end > len(table) * block_size:
                 raise ValueError(f"{end} tokens do not fit the context or the blocks of the {self.name}")
+        if num_branch_tokens and max(batch.positions) >= self.context_length:
+            raise ValueError(f"a branch does not fit the context of the {self.name}")
         if not 0 <= min(batch.tokens) <= max(batch.tokens) < self.vocab_size:
             # A quantised embedding would answer with zeros.
             raise ValueError(f"a token lies outside the vocabulary of the {self.name}")

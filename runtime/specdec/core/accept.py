@@ -1,13 +1,43 @@
-"""Accept: walk each draft until the target disagrees. sampling/acceptance.py has the rule for one token."""
+"""Accept: descend each draft's tree for as long as it holds the target's token."""
 
 import math
 
-from specdec.core.draft import Batch, Choice, Draft, Outcome
+from specdec.core.draft import ROOT, Batch, Choice, Draft, Outcome
 from specdec.core.sequence import Sequence, for_caller
 from specdec.kv_cache import SequenceInput
-from specdec.model import Alternative, Model, Scores, not_a_number
-from specdec.sampling.draft_token import DraftToken
-from specdec.sampling.sampler import logprobs
+from specdec.model import Model, Scores, not_a_number
+from specdec.sampling import acceptance
+from specdec.sampling.distribution import Distribution
+from specdec.sampling.sampler import Sampler, logprobs
+from specdec.sampling.tail import SplitDistribution
+
+Drawn = tuple[int, Distribution]
+"""A draft token that was drawn at random, and the q that it was drawn from."""
+
+
+def choose(sampler: Sampler, scores: Scores, index: int, drawn: Drawn | None = None) -> tuple[int, float]:
+    """Return the target's token at the sampler's position, and its probability.
+
+    Under each of the three rules, a draft token is accepted if and only if it equals this token.
+    """
+    # Greedy match: the token is the target's likeliest.
+    if sampler.greedy:
+        return sampler.likeliest(scores, index), 1.0
+    p = sampler.distribution(scores, index)
+    # Seeded match: it is a draw from p, with noise that depends only on the seed and the position.
+    if sampler.options.seed is not None:
+        token = sampler.seeded_draw(p)
+    # Rejection sampling: the drawn draft token is tried first, and otherwise the residual gives the token.
+    # Its siblings are point masses. One draw gives each just the chance that trying them in turn would.
+    elif drawn is None:
+        token = p.draw(sampler.rng)
+    elif isinstance(p, SplitDistribution):
+        token = p.resolve(*drawn, sampler.rng)
+    else:
+        token, q = drawn
+        if not acceptance.accepts(token, p, q, sampler.rng):
+            token = acceptance.residual(p, q).draw(sampler.rng)
+    return token, p.probability(token)
 
 
 def accept(
@@ -25,14 +55,40 @@ def accept(
             if sequence.scoring:
                 _score_prompt(target, scores, outcome, first)
             if len(sequence.tokens) < sequence.max_length:
-                _walk(target, batch, scores, outcome, first + len(outcome.prompt_logprobs))
+                _descend(target, batch, scores, outcome, first + len(outcome.prompt_logprobs))
             elif item.num_logits:  # it asks for no token, but its prompt may be pinned
                 _check_finite(target, scores, first + item.num_logits - 1)
         except BaseException as error:  # of this request's grammar or sampler, so the others go on
             outcome.error = for_caller(error)
         outcomes.append(outcome)
-        first += item.num_logits + len(item.alternatives)
+        first += item.num_logits
     return outcomes
+
+
+def _descend(target: Model, batch: Batch, scores: Scores, outcome: Outcome, first: int) -> None:
+    """The scores after the sequence's last token are at `first`, and those after each node follow."""
+    sequence = outcome.sequence
+    draft = outcome.draft
+    num_scored = outcome.input.num_logits - len(outcome.prompt_logprobs)
+    sequence.sampler.rewind(len(sequence.tokens))
+    node = ROOT
+    while node + 1 < num_scored:  # A node that was drafted during the pass has no scores.
+        index = first + node + 1
+        _check_finite(target, scores, index)
+        children = draft.children(node)
+        drawn = draft.drawn(children)
+        # A late mask ends the descent, but not before a drawn token, whose value may be why it is late.
+        if not (node == ROOT or drawn or batch.has_mask(sequence)):
+            return
+        token, probability = choose(sequence.sampler, scores, index, drawn)
+        if token not in children:
+            origin = "corrected" if children else "bonus" if draft.tokens else "target"
+            _append(scores, outcome, index, token, probability, origin)
+            return
+        node = children[token]
+        outcome.path.append(node)
+        if not _append(scores, outcome, index, token, probability, draft.origins[node]):
+            return
 
 
 def _score_prompt(target: Model, scores: Scores, outcome: Outcome, first: int) -> None:
@@ -43,36 +99,6 @@ def _score_prompt(target: Model, scores: Scores, outcome: Outcome, first: int) -
     for index, token in enumerate(sequence.tokens[start : start + outcome.input.num_logits], first):
         _check_finite(target, scores, index)
         outcome.prompt_logprobs.append(logprobs(scores, index, token, count))
-
-
-def _walk(target: Model, batch: Batch, scores: Scores, outcome: Outcome, first: int) -> None:
-    """`first` is where the scores after the sequence's last token begin."""
-    sequence = outcome.sequence
-    draft = outcome.draft
-
-    def choose(index: int, drafted: DraftToken | None) -> tuple[int, float]:
-        _check_finite(target, scores, index)
-        return sequence.sampler.choose(scores, index, drafted)
-
-    sequence.sampler.rewind(len(sequence.tokens))
-    for offset in range(outcome.input.num_logits - len(outcome.prompt_logprobs)):
-        drafted = draft.tokens[offset] if offset < len(draft.tokens) else None
-        token, probability = choose(first + offset, drafted)
-        if drafted is not None and token == drafted.token:
-            outcome.accepted += 1
-            goes_on = _append(scores, outcome, first + offset, token, probability, drafted.origin)
-            if goes_on and batch.has_mask(sequence):
-                continue
-            return
-        alternative = Alternative(len(sequence.tokens) + offset, token)
-        own_origin = "corrected" if drafted else "bonus" if draft.tokens else "target"
-        origin = draft.alternatives.get(alternative, own_origin)
-        goes_on = _append(scores, outcome, first + offset, token, probability, origin)
-        # The pass has scored the position after an alternative too.
-        if goes_on and alternative in draft.alternatives and batch.has_mask(sequence):
-            index = first + outcome.input.num_logits + list(draft.alternatives).index(alternative)
-            _append(scores, outcome, index, *choose(index, None), "bonus")
-        return
 
 
 def _check_finite(target: Model, scores: Scores, index: int) -> None:

@@ -1,9 +1,8 @@
 """Commit: the one step that changes a sequence's text."""
 
-from specdec.core.draft import Outcome
+from specdec.core.draft import ROOT, Outcome
 from specdec.core.kv_cache_manager import KVCacheManager
 from specdec.core.sequence import State
-from specdec.model import Alternative
 
 
 def commit(outcomes: list[Outcome], cache: KVCacheManager, now: float) -> None:
@@ -17,16 +16,20 @@ def commit(outcomes: list[Outcome], cache: KVCacheManager, now: float) -> None:
             if sequence.finish_reason:  # what follows a stop string counts nowhere
                 break
         del outcome.choices[len(sequence.tokens) - length :]
-        outcome.accepted = min(outcome.accepted, len(outcome.choices))
+        del outcome.path[len(outcome.choices) :]
 
-        # The rollback: of the input's tokens, the cache keeps those up to the last accepted draft token.
-        kept = min(outcome.input.start + len(outcome.input.tokens), length + outcome.accepted)
+        # The rollback: of the input's tokens, the cache keeps the text's own and the accepted path.
+        item = outcome.input
+        verified = [node + 1 for node in outcome.path if node + 1 < len(item.tokens)]
+        if verified:
+            cache.target.keep(item, verified)
+        kept = min(item.start + len(item.tokens), length + len(verified))
         sequence.num_computed_tokens = min(kept, len(sequence.tokens) - bool(outcome.choices))
 
         if outcome.error and not sequence.finish_reason:
             sequence.fail(outcome.error)
         elif outcome.choices and sequence.finish_reason != "error":
-            sequence.publish(now, _count(outcome, length))
+            sequence.publish(now, _count(outcome))
         elif kept == sequence.max_length:  # the prompt is read, and max_tokens is 0
             sequence.finish_reason = "length"
         cache.commit(sequence, prefilled=sequence.state is State.PREFILLING)
@@ -34,20 +37,23 @@ def commit(outcomes: list[Outcome], cache: KVCacheManager, now: float) -> None:
             sequence.state = State.DECODING
 
 
-def _count(outcome: Outcome, length: int) -> list[int]:
-    """Add the round to the request's statistics, and return the rejected tokens. The text had `length`."""
+def _count(outcome: Outcome) -> list[int]:
+    """Add the round to the request's statistics, and return the likeliest line of rejected tokens."""
     stats = outcome.sequence.stats
     draft = outcome.draft
-    accepted = outcome.accepted
-    # Draft tokens past the end of the text count nowhere, nor do those drafted ahead that were not reached.
-    rejects = accepted < len(outcome.choices)
-    verified = draft.tokens[: max(outcome.input.num_logits - 1, accepted + 1) if rejects else accepted]
-    hits = [drafted.origin for drafted in verified[:accepted]]
-    rejected = [drafted.token for drafted in verified[accepted:]]
-    if rejects and Alternative(length + accepted, outcome.choices[accepted].token) in draft.alternatives:
-        hits.append(outcome.choices[accepted].origin)
-        rejected = []
-    origins = [*(drafted.origin for drafted in verified), *draft.alternatives.values()]
+    path = outcome.path
+    origins = hits = [draft.origins[node] for node in path]
+    rejected = []
+    # Draft tokens past the end of the text count nowhere, nor do rejected ones that were drafted ahead.
+    if draft.tokens and len(path) < len(outcome.choices):
+        origins = draft.origins[: outcome.input.num_logits - 1]
+        rejected = [drafted.token for drafted in draft.line_after(path[-1] if path else ROOT)]
+    elif path and path[-1] == outcome.input.num_logits - 1:
+        origins = draft.origins[: path[-1] + 1]
+    if draft.tokens:
+        first = draft.origins[0]
+        stats.first_drafted_by[first] = stats.first_drafted_by.get(first, 0) + 1
+        stats.first_accepted_by[first] = stats.first_accepted_by.get(first, 0) + (path[:1] == [0])
 
     stats.rounds += 1
     stats.drafted += len(origins)

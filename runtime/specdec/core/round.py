@@ -44,8 +44,8 @@ class Round:
         seconds = self.clock() - launched
         self.scheduler.masks.on_pass(seconds)
         self.proposer.on_pass(batch, seconds, overlapped=drafts_ahead)
-        # Keep the draft tokens that the target agrees with, and then one token of its own.
+        # Follow the draft tokens that the target agrees with, and then one token of its own.
         outcomes = accept(self.cache.target.model, batch, verification.inputs, drafts, scores)
-        # Append those tokens, roll the cache back past the rest, and tell the caller and the drafters.
+        # Append those tokens, keep them and no others in the cache, and tell the caller and the drafters.
         commit(outcomes, self.cache, self.clock())
         self.proposer.on_verified(outcomes)

@@ -143,12 +143,10 @@ class Scheduler:
             if len(decoding) + len(prefills) == model.max_batch_sequences:
                 break
             if sequence.state is State.DECODING:
-                # It has one token that is not cached, or two if the first was an alternative.
-                size = len(sequence.tokens) - sequence.num_computed_tokens
-                if size <= logit_room and model.padded(size) <= token_room:
+                if logit_room and model.padded(1) <= token_room:  # for its last token, which is not cached
                     decoding.append(sequence)
-                    token_room -= model.padded(size)
-                    logit_room -= size
+                    token_room -= model.padded(1)
+                    logit_room -= 1
                 continue
             room = fitting(model, prefill_room, token_room)
             waits = self._cache.is_following(sequence) or self._cache.is_loading(sequence)
@@ -159,7 +157,8 @@ class Scheduler:
                 prefill_room -= len(chunk.tokens)
         if len(decoding) + len(prefills) < len(self.running):
             self.running.sort(key=lambda sequence: sequence in prefills or sequence in decoding)
-        return Batch(decoding, prefills, logit_room, len(self.running) == 1, self.masks.has_mask)
+        alone = len(self.running) == 1
+        return Batch(model, decoding, prefills, logit_room, token_room, alone, self.masks.has_mask)
 
     def _next_chunk(self, sequence: Sequence, token_room: int, logit_room: int) -> SequenceInput:
         """The next tokens of a prefill. Only the prompt's last is scored, unless the caller wants all."""

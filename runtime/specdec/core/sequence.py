@@ -104,6 +104,11 @@ class Sequence:
         return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length - 1
 
     @property
+    def max_draft_depth(self) -> int:
+        """After a longer draft, the target's own token could not be committed."""
+        return self.max_length - len(self.tokens) - 1
+
+    @property
     def reusable_tokens(self) -> list[int]:
         """The tokens to look up in the prefix cache, up to the first whose logits are needed."""
         return self.tokens[: len(self.prompt_logprobs or ()) + 1] if self.scoring else self.tokens

@@ -24,21 +24,20 @@ def verify(
 
 
 def _input(cache: KVCacheManager, sequence: Sequence, draft: Draft) -> SequenceInput:
-    """It starts where the cache is known to be right, and so writes over the last round's rejected tokens."""
-    start = sequence.num_computed_tokens
+    """The text's last token is the tree's root. The pass writes over the last round's rejected tokens."""
     return SequenceInput(
         cache.table(sequence).slot,
-        start,
-        tokens=sequence.tokens[start:] + [drafted.token for drafted in draft.tokens],
+        start=len(sequence.tokens) - 1,
+        tokens=[sequence.tokens[-1], *draft.tokens],
         num_logits=1 + len(draft.tokens),
         temperature=sequence.sampler.temperature,
-        alternatives=tuple(draft.alternatives),
+        parents=[-1, *[parent + 1 for parent in draft.parents]] if draft.tokens else (),
         settled=len(sequence.tokens),  # only draft tokens are ever taken back
     )
 
 
 def prepare_masks(batch: Batch, drafts: dict[Sequence, Draft]) -> None:
-    """Have each grammar compute its masks along the draft. It keeps them for when acceptance gets there."""
+    """Have each grammar compute its masks along the trunk. It keeps them for when acceptance gets there."""
     for sequence, draft in drafts.items():
         sampler = sequence.sampler
         if sampler.grammar is None:
@@ -46,7 +45,7 @@ def prepare_masks(batch: Batch, drafts: dict[Sequence, Draft]) -> None:
         # An error here is met again by acceptance, if the text really gets that far.
         with contextlib.suppress(BaseException):
             sampler.rewind(len(sequence.tokens))
-            for drafted in draft.tokens:
+            for drafted in draft.trunk():
                 if not (batch.has_mask(sequence) and sampler.allows(drafted.token)):
                     break
                 sampler.advance(drafted.token)

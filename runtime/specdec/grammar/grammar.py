@@ -3,6 +3,7 @@
 llguidance does the matching, in other processes. worker.py says why.
 """
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -47,9 +48,12 @@ class Grammar:
         self._per_token = min(SECONDS_PER_TOKEN * max(vocab_size / _SMALL_VOCABULARY, 1), STEP_SECONDS)
         self._failure: tuple[int, str] | None = None  # the position and the message
         self._masks = {0: self._unpack(*compiled.first_mask)}
-        # What `rewind` took back, the last first: each token, the mask after it, and that mask's seconds.
-        # Acceptance walks again along the draft, and so finds the masks that were computed for that.
-        self._undone: list[tuple[int, NDArray[np.bool_] | None, float]] = []
+        # For each position, a number that stands for all the tokens up to it.
+        self._prefixes = [0]
+        self._new_prefixes = itertools.count(1)
+        # What `rewind` took back, by prefix and token: the prefix that they make, its mask and that mask's
+        # seconds. Acceptance walks again along a branch of the draft, and so finds the masks computed for it.
+        self._undone: dict[tuple[int, int], tuple[int, NDArray[np.bool_] | None, float]] = {}
 
     def mask(self) -> NDArray[np.bool_]:
         """[vocab_size], read-only: True for the tokens that may come next."""
@@ -86,12 +90,11 @@ class Grammar:
         self._length += 1
         left = max(self._allowed[-1] - self._used[-1], 0)
         self._allowed.append(min(left + self._per_token, STEP_SECONDS))
-        self._used.append(0.0)
         self._masks.pop(self._length - _KEPT_MASKS, None)
-        if not self._undone or self._undone[-1][0] != token:
-            self._undone.clear()
-            return
-        _, mask, self._used[-1] = self._undone.pop()
+        undone = self._undone.pop((self._prefixes[-1], token), None)
+        prefix, mask, used = undone or (next(self._new_prefixes), None, 0.0)
+        self._prefixes.append(prefix)
+        self._used.append(used)
         if mask is not None:
             self._masks[self._length] = mask
 
@@ -102,9 +105,11 @@ class Grammar:
         for position in range(self._length, length, -1):
             mask = self._masks.pop(position, None)
             if position <= len(self._tokens):
-                self._undone.append((self._tokens[position - 1], mask, self._used[position]))
-            else:
-                self._undone.clear()
+                key = self._prefixes[position - 1], self._tokens[position - 1]
+                self._undone[key] = self._prefixes[position], mask, self._used[position]
+        while len(self._undone) > _KEPT_MASKS:
+            del self._undone[next(iter(self._undone))]
+        del self._prefixes[length + 1 :]
         if self._failure is not None and length < self._failure[0]:
             self._failure = None
         del self._tokens[length:], self._allowed[length + 1 :], self._used[length + 1 :]

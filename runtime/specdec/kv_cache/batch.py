@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from specdec.model import Alternative, ForwardBatch
+from specdec.model import ForwardBatch
 
 _LARGEST_FLOAT32 = 3.4028234e38
 
@@ -17,13 +17,21 @@ class SequenceInput(NamedTuple):
     """The position of `tokens[0]`. What the cache holds from here on is forgotten: this is the rollback."""
     tokens: Sequence[int]
     num_logits: int
-    """How many of the last positions need scores. 0 in the middle of a chunked prefill."""
+    """How many of the last tokens need scores. 0 in the middle of a chunked prefill."""
     temperature: float = 1.0
     """The temperature, above 0, at which `Scores.denominator` is summed."""
-    alternatives: Sequence[Alternative] = ()
-    """Each counts as a scored token of the pass. Their scores follow those of the sequence's own tokens."""
+    parents: Sequence[int] = ()
+    """If the tokens form a tree: for each, the index of the earlier one that it follows. The first has -1."""
     settled: int = 0
     """A promise that so many of the sequence's first tokens will stay, which saves a hybrid work."""
+
+    @property
+    def trunk_length(self) -> int:
+        """How many of the first tokens form a chain. Only those are written to the cache."""
+        for index, parent in enumerate(self.parents):
+            if parent != index - 1:
+                return index
+        return len(self.tokens)
 
 
 def make_batch(
@@ -40,23 +48,23 @@ def make_batch(
     slots: list[int] = []
     logit_indices: list[int] = []
     inverse_temperatures: list[float] = []
-    for slot, start, new_tokens, num_logits, temperature, alternatives, _ in inputs:
+    for item in inputs:
+        slot, start, new_tokens, num_logits, temperature, own_parents, _ = item
         first = len(tokens)
-        end = first + len(new_tokens)
+        length = item.trunk_length if own_parents else len(new_tokens)
         tokens += new_tokens
-        positions += range(start, start + len(new_tokens))
+        positions += range(start, start + length)
         parents.append(-1)
-        parents += range(first, end - 1)
-        for position, token in alternatives:
-            tokens.append(token)
-            positions.append(position)
-            parents.append(parents[first + position - start])
+        parents += range(first, first + length - 1)
+        for parent in own_parents[length:]:
+            positions.append(positions[first + parent] + 1)
+            parents.append(first + parent)
         offsets.append(len(tokens))
-        lengths.append(len(new_tokens))
+        lengths.append(length)
         slots.append(slot)
-        logit_indices += range(end - num_logits, len(tokens))
+        logit_indices += range(len(tokens) - num_logits, len(tokens))
         # An infinite scale would make 0 * inf of the top logit.
-        inverse_temperatures += [min(1 / temperature, _LARGEST_FLOAT32)] * (num_logits + len(alternatives))
+        inverse_temperatures += [min(1 / temperature, _LARGEST_FLOAT32)] * num_logits
     return ForwardBatch(
         array("i", tokens),
         array("i", positions),

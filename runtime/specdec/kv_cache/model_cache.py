@@ -120,6 +120,24 @@ class ModelCache:
             self.tables[item.slot].tokens[1 - steps :] = [step.top_ids.item(index, 0) for step in scores[:-1]]
         return scores
 
+    def keep(self, item: SequenceInput, path: Sequence[int]) -> None:
+        """Make the table hold this path through the last pass's input, in place of the input's trunk.
+
+        `path` gives the indices of the tokens after the first. Only its branch tokens have to be copied.
+        """
+        table = self.tables[item.slot]
+        trunk_length = len(table.tokens) - item.start
+        branch = [index for index in path if index >= trunk_length]
+        if not branch:
+            return
+        end = item.start + 1 + len(path)
+        try:
+            self._make_room(table, end - len(branch), [item.tokens[index] for index in branch])
+            self.model.keep(item.slot, branch, table.ids)
+        except BaseException:
+            _abandon([table])
+            raise
+
     def commit(self, table: BlockTable, length: int, partial: bool = False) -> None:
         """The table's first `length` tokens are final, so that other sequences may reuse their blocks."""
         length = _shareable(table, length)
@@ -185,7 +203,8 @@ class ModelCache:
                 )
         try:
             for item, table in zip(inputs, tables, strict=True):
-                self._make_room(table, item.start, item.tokens)
+                trunk = item.tokens[: item.trunk_length] if item.parents else item.tokens
+                self._make_room(table, item.start, trunk)
             if self._snapshots:
                 extras = {**extras, **self._advance_states(inputs, tables)}
             batch = make_batch(self._embeddable(inputs), [table.ids for table in tables], extras, chained)

@@ -23,8 +23,3 @@ def residual(p: Distribution, q: Distribution) -> Distribution:
     total = weights.sum()
     # The total is 0 only where p equals q, and then only rounding could have caused the rejection.
     return Distribution(p.ids, weights / total) if total > 0 else p
-
-
-def resolve(draft_token: int, p: Distribution, q: Distribution, rng: RandomGenerator) -> int:
-    """Return a sample of p: the draft token if it is accepted, and otherwise a different token."""
-    return draft_token if accepts(draft_token, p, q, rng) else residual(p, q).draw(rng)

@@ -9,9 +9,7 @@ from specdec.errors import InvalidRequest
 from specdec.model import Floats, Ids, Scores
 from specdec.options import Options
 from specdec.results import TokenLogprobs
-from specdec.sampling import acceptance
 from specdec.sampling.distribution import Distribution, NumpyGenerator, RandomGenerator, gumbel_max
-from specdec.sampling.draft_token import DraftToken
 from specdec.sampling.filters import Candidates, best, filtered, filtered_logits
 from specdec.sampling.processors import Grammar, processors_for
 from specdec.sampling.tail import SplitDistribution
@@ -62,35 +60,16 @@ class Sampler:
     def allows(self, token: int) -> bool:
         return token < self.vocab_size and (self.grammar is None or self.grammar.allows(token))
 
-    def choose(self, scores: Scores, index: int, draft_token: DraftToken | None) -> tuple[int, float]:
-        """Return the target's token at this position, and its probability.
-
-        The draft token is accepted if and only if it equals that token.
-        """
-        if self.greedy:
-            return self._best(scores, index), 1.0
+    def distribution(self, scores: Scores, index: int) -> Distribution | SplitDistribution:
+        """Return p, in a form that leaves most logits on the device where that is possible."""
         if scores.on_device and self._keeps_every_token:
-            split = SplitDistribution(scores, index, self.temperature, self.vocab_size)
-            return self._choose_untruncated(split, draft_token)
-        p = self.target_distribution(scores, index)
-        if self.options.seed is not None:
-            token = int(p.ids[self._gumbel_max(p).argmax()])
-        elif draft_token is None:
-            token = p.draw(self.rng)
-        else:
-            q = draft_token.q or Distribution.point(draft_token.token)
-            token = acceptance.resolve(draft_token.token, p, q, self.rng)
-        return token, p.probability(token)
+            return SplitDistribution(scores, index, self.temperature, self.vocab_size)
+        return self.target_distribution(scores, index)
 
-    def _choose_untruncated(self, p: SplitDistribution, draft_token: DraftToken | None) -> tuple[int, float]:
-        if self.options.seed is not None:
-            token = p.gumbel_max(self._gumbel_max)
-        elif draft_token is None:
-            token = p.draw(self.rng)
-        else:
-            q = draft_token.q or Distribution.point(draft_token.token)
-            token = p.resolve(draft_token.token, q, self.rng)
-        return token, p.probability(token)
+    def seeded_draw(self, p: Distribution | SplitDistribution) -> int:
+        if isinstance(p, SplitDistribution):
+            return p.gumbel_max(self._gumbel_max)
+        return int(p.ids[self._gumbel_max(p).argmax()])
 
     def target_distribution(self, scores: Scores, index: int) -> Distribution:
         """Return p, from the top candidates if they provably hold it, and else from the full logits."""
@@ -132,7 +111,8 @@ class Sampler:
         """
         return self.greedy and self._only_suppresses
 
-    def _best(self, scores: Scores, index: int) -> int:
+    def likeliest(self, scores: Scores, index: int) -> int:
+        """Return the target's top token after the processors. Ties go to the lowest id."""
         if not self._processors and scores.top_logits.item(index, 0) > scores.top_logits.item(index, 1):
             return int(scores.top_ids.item(index, 0))
         if self._only_lowered:

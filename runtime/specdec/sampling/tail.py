@@ -55,7 +55,7 @@ class SplitDistribution:
         return int(self._tail.ids[score(self._tail).argmax()]) if token == _TAIL else token
 
     def resolve(self, draft_token: int, q: Distribution, rng: RandomGenerator) -> int:
-        """Accept the draft token or resample, with the same distribution as `acceptance.resolve`."""
+        """Accept the draft token or resample, as `acceptance.accepts` and `acceptance.residual` would."""
         # A draft token in the tail is no likelier than the last candidate. Testing against that bound first
         # rejects most such tokens without the full logits.
         ceiling = self._coarse.probability(draft_token) or self._last

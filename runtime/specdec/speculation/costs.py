@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from specdec.speculation.proposal import ModelRun
+
 MAX_PASS_TOKENS = 320
 """The cost curve covers passes of up to this many tokens, which is more than any pass has."""
 STEPS = 32
@@ -144,6 +146,12 @@ class DraftCost:
     def catching_up(self, positions: range) -> float:
         """Return the seconds that reading these positions adds to a step."""
         return self.per_token * self._further(len(positions), positions.start)
+
+    def observe_run(self, run: ModelRun, seconds: float) -> None:
+        if run.num_sequences > 1:
+            self.observe_shared(run.num_sequences, run.num_tokens, seconds / run.steps)
+        else:
+            self.observe(run.num_tokens, seconds, run.start, run.steps)
 
     def observe(self, tokens: int, seconds: float, start: int = 0, steps: int = 1) -> None:
         """Record a run that read `tokens` from position `start`, then made `steps - 1` one-token passes."""

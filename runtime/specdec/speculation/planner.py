@@ -1,4 +1,4 @@
-"""Decides, one draft token at a time, whether a longer draft is worth its time.
+"""Decides which nodes of the draft trees get a row of the pass, and when a step of the draft model pays.
 
 Everything is priced in tokens. A second costs as many tokens as decoding currently makes in a second. A draft
 token earns the probability that it and all before it are accepted, which is what it adds to the expected
@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from specdec.model import ANY_LENGTH
+from specdec.options import MAX_DRAFT_TOKENS
 from specdec.speculation.acceptance_stats import AcceptanceRates, AcceptanceStats
 from specdec.speculation.costs import MAX_PASS_TOKENS, DraftCost, TargetCost
 
@@ -27,16 +28,24 @@ TOKENS_PER_DRAFT_ROUND = 4
 """Output tokens for each round that uses the draft model. Its prefill is spread over these."""
 DRAFT_TOKEN_SECONDS = 5e-5
 """The host's work on one draft token. Only on a GPU is that more than its place in the pass costs."""
+MASK_SECONDS = 1.5e-4
+"""The time that a grammar takes for the mask after one more node."""
+LEAST_CHANCE = 0.02
+"""Nothing is drafted after a less likely node, however cheap rows are."""
 READING_GAIN = 0.15
 """The share of time that a draft model saves by reading the whole text instead of skimming it."""
 
 
 class Question(NamedTuple):
-    """What the planner needs to decide whether to run the draft model for a sequence's next position."""
+    """What the planner needs to decide whether to run the draft model after a node of a sequence's tree."""
 
     stats: AcceptanceStats
+    chance: float
+    """The probability that the target reaches the node."""
     free_rate: float
-    """The acceptance rate of the best offer that needs no model pass, such as prompt lookup's."""
+    """The probability that it then picks a child which the node has already, such as prompt lookup's."""
+    rivals: int
+    """How many nodes have no row yet, but will get one before the draft model's token does."""
     unread: range
     """The positions that the draft model has to read first."""
     horizon: int
@@ -44,9 +53,9 @@ class Question(NamedTuple):
 
 
 class Planner:
-    """Chooses the length of each draft and when to run the draft model, from measured costs and rates.
+    """Gives the drafters their budgets, from measured costs and rates.
 
-    A round calls `begin`, then `add` for each draft token that is taken, and ends with `observe_round`.
+    A round calls `begin`, `worth_asking` before each run of the draft model, `give_rows` and `observe_round`.
     """
 
     def __init__(
@@ -58,8 +67,14 @@ class Planner:
         self.draft_cost = DraftCost()
         self.num_tokens = 0
         """The tokens in the coming pass so far, over all sequences and with padding."""
+        self.branches = False
+        """True if the coming pass takes trees, and False if it takes only chains."""
         self._max_batch_tokens = max_batch_tokens
-        self._padded = [0] + [padded(size) for size in range(1, min(max_batch_tokens, max_rollback + 1) + 1)]
+        longest = min(max_batch_tokens, max_rollback + 1, MAX_DRAFT_TOKENS + 1)
+        self._padded = [0] + [padded(size) for size in range(1, longest + 1)]
+        self._pads = self._padded != list(range(longest + 1))
+        self._room = 0  # draft tokens that the pass can still score
+        self._num_sequences = 1
         self._curve = [0.0]
         self._price = 0.0  # in tokens a second
         self._verify_price = 0.0
@@ -72,10 +87,22 @@ class Planner:
         self._overlap_chances = 0
         self._overlap_gain = 0.0
 
-    def begin(self, all_stats: Sequence[AcceptanceStats], context: int, other_tokens: int) -> None:
-        """Start a round. `other_tokens` counts the tokens of chunked prefills that share its pass."""
+    def begin(
+        self,
+        all_stats: Sequence[AcceptanceStats],
+        context: int,
+        other_tokens: int,
+        room: int,
+        max_branch_tokens: int,
+    ) -> None:
+        """Start a round, whose pass can score `room` more draft tokens.
+
+        `other_tokens` counts the tokens of chunked prefills that share the pass.
+        """
         self._rounds += 1
-        num_sequences = len(all_stats)
+        self.branches = max_branch_tokens > 0
+        self._room = min(room, max_branch_tokens or room)
+        num_sequences = self._num_sequences = len(all_stats)
         self.num_tokens = other_tokens + sum([self._padded[stats.num_tokens] for stats in all_stats])
         self._curve = self.target_cost.curve(
             num_sequences, context, min(self._max_batch_tokens, MAX_PASS_TOKENS, self.num_tokens + 80)
@@ -93,46 +120,74 @@ class Planner:
         """
         return self._rounds < self._disabled_until
 
-    def fits(self, stats: AcceptanceStats) -> bool:
-        """True if the sequence's input and the pass both have room for one more draft token."""
-        size = stats.num_tokens
-        padded = self._padded
-        if size + 1 >= len(padded):
-            return False
-        return self.num_tokens + padded[size + 1] - padded[size] < len(self._curve)
+    @property
+    def max_depth(self) -> int:
+        return min(len(self._padded) - 2, self._room)
 
-    def add(self, stats: AcceptanceStats, rate: float) -> None:
-        """Account for a draft token that was taken, with this acceptance rate."""
-        self.num_tokens += self._padded[stats.num_tokens + 1] - self._padded[stats.num_tokens]
-        stats.num_tokens += 1
-        stats.survival *= rate
-
-    def worth_verifying(self, stats: AcceptanceStats, rate: float, model_offers: int) -> bool:
-        """True if a draft token with this acceptance rate pays for its place in the pass.
-
-        `model_offers` counts the draft model's offers that await a decision, this one included. It is 0 if
-        this offer is another drafter's.
-        """
-        peers = max(1, model_offers)
-        later_cost = self._share_of_step(peers) if model_offers and self.draft_cost.stepwise else 0.0
-        return self._profit(stats, rate, rate, later_cost, peers, enough=0.0) > 0
-
-    def add_alternatives(self, chances: Sequence[float]) -> int:
-        """Add the alternatives that pay and return their number. `chances` must be in falling order."""
+    def least_chance(self, needs_masks: bool) -> float:
+        """Return the drafters' budget: after a node with a lower chance, no draft token could pay."""
         curve = self._curve
-        num_tokens = self.num_tokens
+        now = self.num_tokens
+        # A row is cheapest where many share a jump in the pass's cost. Padding may give one for nothing.
+        counts = () if self._pads else (1, 4, 16, len(curve) - 1 - now)
+        row = min(
+            [(curve[now + n] - curve[now]) / n for n in counts if 0 < n < len(curve) - now], default=0.0
+        )
+        host = DRAFT_TOKEN_SECONDS + MASK_SECONDS * needs_masks
+        return max(LEAST_CHANCE, self._verify_price * row + self._price * host)
+
+    def reserve(self, stats: AcceptanceStats, rows: int) -> bool:
+        """Promise a sequence so many more rows, if its input and the pass have room for them."""
+        size = stats.num_tokens + rows
+        if rows > self._room or size >= len(self._padded):
+            return False
+        num_tokens = self.num_tokens + self._padded[size] - self._padded[stats.num_tokens]
+        if num_tokens >= len(self._curve):
+            return False
+        self.num_tokens = num_tokens
+        self._room -= rows
+        stats.num_tokens = size
+        return True
+
+    def reserve_if_it_pays(self, stats: AcceptanceStats, rows: int, chance: float) -> bool:
+        """The same for a token that is yet to be drawn, with this chance, and its ancestors with no row."""
+        later_rate = self.rates.of_model(stats).value
+        later_cost = self._share_of_step(self._num_sequences) if self.draft_cost.stepwise else 0.0
+        size = stats.num_tokens + rows - 1
+        now = self.num_tokens + rows - 1
+        profit = self._profit(size, now, chance, later_rate, later_cost, self._num_sequences, enough=0.0)
+        return profit > 0 and self.reserve(stats, rows)
+
+    def give_rows(self, nodes: Sequence[tuple[float, AcceptanceStats]]) -> list[int]:
+        """Return the indices of the nodes that get a row. They come with their chances, in falling order.
+
+        A parent is likelier than its children, so any start of that order is a tree. This takes the start
+        with the most profit, which may lie beyond a jump in the pass's cost.
+        """
+        curve = self._curve
+        base = curve[self.num_tokens]
+        host_cost = self._price * DRAFT_TOKEN_SECONDS
+        full: list[AcceptanceStats] = []
+        taken: list[int] = []
+        earned = best = 0.0
         count = 0
-        best = 0.0
-        earned = 0.0
-        for added, chance in enumerate(chances[: len(curve) - 1 - num_tokens], 1):
-            earned += chance
-            cost = self._verify_price * (curve[num_tokens + added] - curve[num_tokens])
-            # An accepted alternative is not in the cache, so it costs a token of the next pass too.
-            profit = earned - cost - earned * cost / added
+        for index, (chance, stats) in enumerate(nodes):
+            if chance <= host_cost:
+                break
+            if stats in full:
+                continue
+            if not self.reserve(stats, 1):
+                full.append(stats)
+                continue
+            taken.append(index)
+            earned += chance - host_cost
+            profit = earned - self._verify_price * (curve[self.num_tokens] - base)
             if profit > best:
-                count, best = added, profit
-        self.num_tokens += count
-        return count
+                best = profit
+                count = len(taken)
+        for index in taken[count:]:
+            self.reserve(nodes[index][1], -1)
+        return taken[:count]
 
     def worth_reading(self, unread: range, horizon: int) -> bool:
         """True if the draft model should read all of `unread`, and False if it should skim."""
@@ -143,36 +198,41 @@ class Planner:
         step = self._price * self.draft_cost.step
         own = self._price * self.draft_cost.per_sequence
         share = self._share_of_step(len(questions))
+        now = self.num_tokens + sum([question.rivals for question in questions])
         gains = []
-        for stats, free_rate, unread, horizon in questions:
+        for stats, chance, free_rate, rivals, unread, horizon in questions:
             model_rate = self.rates.of_model(stats).value
             high, low = max(free_rate, model_rate), min(free_rate, model_rate)
             # Two drafters together are right more often than either alone.
             with_model = high + 0.5 * low * (1 - high)
             later_cost = share if model_rate > free_rate and self.draft_cost.stepwise else 0.0
-            gain = self._profit(stats, with_model, high, later_cost, len(questions))
+            size = stats.num_tokens + rivals
+            gain = self._profit(size, now, chance * with_model, high, later_cost, len(questions))
             if free_rate:
-                gain -= self._profit(stats, free_rate, high, later_cost, len(questions))
+                gain -= self._profit(size, now, chance * free_rate, high, later_cost, len(questions))
             # Tokens read now need not be read later, so their cost is spread over the rounds to come.
             investment = self._price * self.draft_cost.catching_up(unread)
             gains.append(gain - own - investment / max(1.0, horizon / TOKENS_PER_DRAFT_ROUND))
         if sum([gain for gain in gains if gain > 0]) > step - own:
             self._exploration_budget = 0.0
             return [gain > 0 for gain in gains]
-        if all(question.stats.num_tokens == 1 for question in questions):
+        if all(question.chance == 1 for question in questions):
             self._disabled_until = self._rounds + len(questions) // SEQUENCES_PER_DISABLED_ROUND
         return self._probe(questions)
 
-    def steps_worth_taking(self, all_stats: Sequence[AcceptanceStats], most: int) -> int:
-        """Return how many draft steps to chain in one run for these sequences. It is at least one."""
-        count = len(all_stats)
+    def steps_worth_taking(self, questions: Sequence[Question], most: int) -> int:
+        """Return how many draft steps to chain in one run, for which a GPU waits once. At least one."""
+        if most <= 1:
+            return 1
+        count = len(questions)
         step_cost = self.draft_cost.step + (count - 1) * self.draft_cost.per_sequence
-        rates = [self.rates.of_model(stats).value for stats in all_stats]
+        lines = [(question.chance, self.rates.of_model(question.stats).value) for question in questions]
+        now = self.num_tokens + sum([question.rivals for question in questions])
         for steps in range(1, most):
-            num_tokens = self.num_tokens + steps * count
+            num_tokens = now + steps * count
             if num_tokens + count >= len(self._curve):
                 return steps
-            gain = sum([s.survival * rate ** (steps + 1) for s, rate in zip(all_stats, rates, strict=True)])
+            gain = sum([chance * rate ** (steps + 1) for chance, rate in lines])
             if gain <= self._price * (step_cost + self._curve[num_tokens + count] - self._curve[num_tokens]):
                 return steps
         return most
@@ -180,9 +240,9 @@ class Planner:
     def _probe(self, questions: Sequence[Question]) -> list[bool]:
         """Run a disabled draft model once to measure it again, if the exploration budget allows."""
         answers = [False] * len(questions)
-        for index, (stats, _, unread, _) in enumerate(questions):
+        for index, (stats, chance, _, _, unread, _) in enumerate(questions):
             seconds = self.draft_cost.step + self.draft_cost.catching_up(unread)
-            if stats.num_tokens == 1 and self._exploration_budget >= seconds:
+            if chance == 1 and self._exploration_budget >= seconds:
                 self._exploration_budget -= seconds
                 self.rates.of_model(stats).discount()
                 answers[index] = True
@@ -196,8 +256,9 @@ class Planner:
 
     def _profit(
         self,
-        stats: AcceptanceStats,
-        rate: float,
+        size: int,
+        now: int,
+        chance: float,
         later_rate: float,
         later_cost: float,
         peers: int,
@@ -205,8 +266,9 @@ class Planner:
     ) -> float:
         """Return the tokens gained, less their cost, by one more draft token and the best number after it.
 
-        The first has the acceptance rate `rate`. Each later one has `later_rate`, and costs `later_cost` to
-        draft. The search stops once the profit exceeds `enough`.
+        The sequence has `size` tokens so far, and the pass `now`. The first new token has this `chance`. Each
+        later one has the acceptance rate `later_rate`, and costs `later_cost` to draft. The search stops once
+        the profit exceeds `enough`.
 
         `peers` sequences, this one included, have about the same choice. They share a jump in the pass's
         cost, which none of them might pay alone.
@@ -214,14 +276,13 @@ class Planner:
         curve = self._curve
         padded = self._padded
         price = self._verify_price
-        now = self.num_tokens
         room = len(curve) - 1 - now
         host_cost = self._price * DRAFT_TOKEN_SECONDS
-        survival = stats.survival * rate
+        survival = chance
         earned = 0.0
         best = 0.0
-        for input_size in padded[stats.num_tokens + 1 : stats.num_tokens + 1 + LOOKAHEAD]:
-            added = input_size - padded[stats.num_tokens]
+        for input_size in padded[size + 1 : size + 1 + min(LOOKAHEAD, self._room)]:
+            added = input_size - padded[size]
             if added > room:
                 break
             seconds = curve[now + added] - curve[now]
@@ -238,7 +299,7 @@ class Planner:
             earned -= later_cost
         return best
 
-    def overlap_steps(self, stats: AcceptanceStats) -> int:
+    def overlap_steps(self, most: int) -> int:
         """Return how many draft steps to run while the target runs the coming pass.
 
         Now and then it does the opposite of what has paid so far, so that the estimate stays current.
@@ -247,7 +308,7 @@ class Planner:
         period = 2 if self._overlap_chances < OVERLAP_TRIAL_EVERY else OVERLAP_TRIAL_EVERY
         if (self._overlap_gain > 0) == (self._overlap_chances % period == 0):
             return 0
-        steps = min(stats.num_tokens, int(self._curve[self.num_tokens] / max(self.draft_cost.step, 1e-9)))
+        steps = min(most, int(self._curve[self.num_tokens] / max(self.draft_cost.step, 1e-9)))
         # The first step only drafts the bonus token, which the target gives anyway.
         return steps if steps > 1 else 0
 

@@ -1,13 +1,14 @@
 """The interface that every drafter implements."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from specdec.core.draft import Outcome
 from specdec.core.sequence import Sequence
 from specdec.kv_cache import ModelCache, SequenceInput
 from specdec.model import Scores
-from specdec.sampling.distribution import Distribution
+from specdec.sampling.distribution import Distribution, RandomGenerator
 from specdec.sampling.draft_token import DraftToken
 
 SKIMMED = 128
@@ -17,22 +18,25 @@ SKIMMED = 128
 class Offer(NamedTuple):
     """What a drafter proposes for one position, before any token is drawn.
 
-    The planner decides on the offer alone. It never sees a randomly drawn draft token, because a decision
-    that depended on the draw would bias the output.
+    Whether it gets a row is decided on the offer alone, because a decision that depended on the draw would
+    bias the output.
     """
 
     origin: str
     token: int | None
     """The draft token, or None if it is to be drawn from `q`."""
     evidence: Hashable
-    """The offer's class, such as the length of an n-gram match. Each class learns its own acceptance rate."""
+    """The offer's class, such as the length of an n-gram match. Each class learns its own weight."""
     prior: float
     """The acceptance rate to assume for that class until outcomes are known."""
     q: Distribution | None = None
-    draft_probability: Callable[[int], float] | None = None
-    """The draft model's probability for any token, which helps to judge the other drafters' offers."""
-    leaders: Callable[[], Iterable[tuple[int, float]]] = tuple
-    """The draft model's likeliest tokens and their probabilities. It is called only to find alternatives."""
+    probabilities: Mapping[int, float] = MappingProxyType({})
+    """A model's likeliest tokens, from the top down, with its own probabilities. Each may become a node."""
+
+    def draw(self, rng: RandomGenerator) -> int:
+        token = self.token if self.q is None else self.q.draw(rng)
+        assert token is not None
+        return token
 
     def acceptance(self, token: int, p: float) -> float:
         """Estimate the acceptance rate, without bias, from the target's `token` and its probability `p`."""
@@ -45,10 +49,22 @@ class Budget(NamedTuple):
     """Where a sequence's draft starts, and how long it may be."""
 
     guesses: list[DraftToken]
-    """The draft tokens that this round has already taken for the sequence. The new draft follows them."""
+    """The draft tokens that the new draft follows: the path to a node of this round's tree."""
     length: int
     steps: int = 1
-    """How many passes a drafter that runs a model should chain in one run."""
+    """How many passes a drafter that runs a model should chain in one run, if it can."""
+
+
+class ModelRun(NamedTuple):
+    """What a drafter's model did in one call of `propose`."""
+
+    num_sequences: int
+    num_tokens: int
+    """Those of its first pass."""
+    start: int
+    steps: int
+    is_behind: bool
+    """It read only a part of a long text, and so drafted nothing."""
 
 
 class Drafter:
@@ -57,8 +73,8 @@ class Drafter:
     def propose(self, sequences: list[Sequence], budgets: list[Budget]) -> list[Iterable[Offer]]:
         """Return a draft for each sequence, with one offer a position. It may be short, empty or lazy.
 
-        The planner takes offers while they pay. If it wants more, or takes another drafter's token at some
-        position, it asks again from there.
+        The draft is merged with the other drafters' into a tree, as far as its tokens are likely enough. A
+        drafter is asked again after each likely node that it did not propose itself.
         """
         raise NotImplementedError
 
@@ -76,10 +92,12 @@ class Drafter:
 class ModelBasedDrafter(Drafter):
     """A drafter that runs a model, and so is asked only when the planner expects a pass of that to pay."""
 
+    num_masks = 0
+    """How many mask tokens end each input of a model that drafts a block at a time."""
+
     def __init__(self, cache: ModelCache) -> None:
         self.cache = cache
-        self.steps_taken = 1
-        """How many passes the last `run` made."""
+        self.last_run: ModelRun | None = None
 
     def max_steps(self, sequences: list[Sequence]) -> int:
         """Return how many passes can be chained on the device, which can only pick the top token."""
@@ -91,13 +109,16 @@ class ModelBasedDrafter(Drafter):
     ) -> list[Scores]:
         """Run one pass. If every input reaches the end of its text, chain the budget's further steps."""
         cache = self.cache
-        steps = budgets[0].steps if all(item.num_logits for item in inputs) else 1
+        is_behind = not all(item.num_logits for item in inputs)
+        steps = 1 if is_behind else budgets[0].steps
         for item in inputs if steps > 1 else ():
             end = item.start + len(item.tokens)
             steps = min(steps, cache.model.context_length - end + 1)
             if not cache.reserve(cache.tables[item.slot], end + steps - 1):
                 steps = 1
-        self.steps_taken = steps
+        # A block of masks is always read whole, so it is a part of the step and counts as one token.
+        num_tokens = sum([len(item.tokens) - self.num_masks * bool(item.num_logits) for item in inputs])
+        self.last_run = ModelRun(len(inputs), num_tokens, inputs[0].start, steps, is_behind)
         if steps == 1:
             return [cache.forward(inputs, extras).wait()]
         return cache.forward_greedily(inputs, steps, extras)

@@ -49,6 +49,20 @@ class Blocks:
                 self.memory.release(address + row * pitch + blocks.start * size, len(blocks) * size)
 
 
+def stacked(buffers: Sequence[Buffer]) -> list[Buffer]:
+    """Join buffers of one row that are alike and evenly spaced, so that one strided copy serves them all."""
+    stacks: list[Buffer] = []
+    for buffer in buffers:
+        if stacks and stacks[-1].size == buffer.size:
+            address, size, rows, pitch = stacks[-1]
+            distance = buffer.address - address
+            if distance > 0 and (rows == 1 or distance == rows * pitch):
+                stacks[-1] = Buffer(address, size, rows + 1, distance // rows)
+                continue
+        stacks.append(buffer)
+    return stacks
+
+
 def read_blocks(pieces: Sequence[tuple[Blocks, int]]) -> memoryview:
     """The bytes of these blocks, end to end."""
     data = np.empty(sum(blocks.block_bytes for blocks, _ in pieces), np.uint8)

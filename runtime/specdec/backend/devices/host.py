@@ -35,7 +35,7 @@ class HostMemory:
         ctypes.memmove(to, source, size)
 
     def copy_strided(self, to: int, to_pitch: int, source: int, pitch: int, size: int, rows: int) -> None:
-        _strided(to, to_pitch, size, rows)[:] = _strided(source, pitch, size, rows)
+        strided(to, to_pitch, size, rows)[:] = strided(source, pitch, size, rows)
 
     def download(self, to: int, source: int, pitch: int, size: int, rows: int) -> None:
         self.copy_strided(to, size, source, pitch, size, rows)
@@ -128,7 +128,8 @@ class _HostPass:
         return self._results[num_logits]
 
 
-def _strided(address: int, pitch: int, size: int, rows: int) -> NDArray[np.uint8]:
+def strided(address: int, pitch: int, size: int, rows: int) -> NDArray[np.uint8]:
+    """A view of `rows` runs of `size` bytes, whose starts lie a pitch apart."""
     interface = {"version": 3, "typestr": "|u1", "shape": (rows, size), "strides": (pitch, 1)}
     return np.asarray(_Bytes({**interface, "data": (address, False)}))
 

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from specdec.backend.devices.base import Device, Pass
 from specdec.backend.devices.blocks import Blocks, read_blocks, write_blocks
@@ -31,6 +31,15 @@ class PassShape(Protocol):
     def captured(self) -> bool: ...
 
     def inputs(self) -> Types: ...
+
+
+class Move(NamedTuple):
+    """A branch token that was accepted."""
+
+    token: int
+    """Its index in the last batch. A model that takes branches pads no sequence, so that is its row too."""
+    cell: int
+    """Where it belongs in the cache: its block times the block size, plus its place in the block."""
 
 
 class Step:
@@ -122,7 +131,7 @@ class Layout:
     max_logits: int
     captured_widths: tuple[int, ...] = ()
     """The numbers of tokens that replay a captured graph. A smaller pass is padded to the next of them."""
-    takes_alternatives = False
+    max_branch_tokens = 0
     chains_passes = False
 
     def set_padding(self, padding: Padding) -> None:
@@ -141,6 +150,10 @@ class Layout:
 
     def open(self, shape: Any, device: Device, inputs: Types, bind_states: Callable[[Any], None]) -> Step:
         """Bind a new shape, which `shape_of` gave. `inputs` has those of the states too."""
+        raise NotImplementedError
+
+    def keep(self, batch: ForwardBatch, moves: Sequence[Move]) -> None:
+        """Copy the keys and values of these branch tokens of the last pass out of the scratch block."""
         raise NotImplementedError
 
     def warm_up(self, rehearse: Rehearse) -> None:

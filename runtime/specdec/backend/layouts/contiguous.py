@@ -57,7 +57,6 @@ class ContiguousLayout(RaggedLayout):
         capture: bool,
         batches: bool,
         on_kernel: bool,
-        width_invariant: bool,
     ) -> None:
         """`inputs` are the graph's. Without `batches`, sequences take turns even if it could take several."""
         self.slots = slots
@@ -76,7 +75,7 @@ class ContiguousLayout(RaggedLayout):
         # The CPU's built-in attention rounds a lone token differently, too seldom in fp16 for a trial to see.
         self._lone_token_differs = provider.on_host and not on_kernel and variant.cache.dtype == "float16"
         max_sequences = batch_size(inputs, provider, settings) if batches else 1
-        super().__init__(provider, settings.context_of(entry), max_sequences, width_invariant)
+        super().__init__(provider, settings.context_of(entry), max_sequences)
 
     def shape_of(self, batch: ForwardBatch) -> Shape:
         widths = [self._padded_tokens[length] for length in batch.lengths]

@@ -6,13 +6,14 @@ depends on the length of a context, so one captured graph for each width serves 
 
 import itertools
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from specdec.backend.devices.base import Device, Memory
+from specdec.backend.devices.blocks import stacked
 from specdec.backend.devices.cuda import CudaPass
 from specdec.backend.graph import BLOCK_TABLE, RUN_FIELDS, CudaKernelShape, Types
-from specdec.backend.layouts.base import Rehearse, Step
+from specdec.backend.layouts.base import Move, Rehearse, Step
 from specdec.backend.layouts.paged_cuda import (
     LONGEST_DRAFT,
     NO_SEQUENCES,
@@ -43,7 +44,8 @@ class CudaKernelLayout(PagedCudaLayout):
         causal: bool = True,
     ) -> None:
         super().__init__(memory, cache, entry, settings, causal)
-        self.takes_alternatives = causal
+        self.max_branch_tokens = BLOCK_SIZE if causal else 0
+        self._stacks = stacked(self._blocks.buffers)
         self.set_padding(Padding())
 
     def set_padding(self, padding: Padding) -> None:
@@ -70,6 +72,22 @@ class CudaKernelLayout(PagedCudaLayout):
         buffers = self._bind(shape, device, inputs, bind_states)
         assert isinstance(buffers, CudaPass)
         return _Step(shape, buffers)
+
+    def keep(self, batch: ForwardBatch, moves: Sequence[Move]) -> None:
+        """Branch token t lies in cell t of the scratch block. One copy moves a run of them in all layers."""
+        runs: list[list[int]] = []
+        for token, cell in moves:
+            if runs and token - runs[-1][0] == cell - runs[-1][1] == runs[-1][2]:
+                runs[-1][2] += 1
+            else:
+                runs.append([token, cell, 1])
+        for token, cell, count in runs:
+            for address, block_bytes, tensors, pitch in self._stacks:
+                size = block_bytes // BLOCK_SIZE
+                source = address + (SCRATCH_BLOCK * BLOCK_SIZE + token) * size
+                self._blocks.memory.copy_strided(
+                    address + cell * size, pitch, source, pitch, count * size, tensors
+                )
 
     def warm_up(self, rehearse: Rehearse) -> None:
         """Run every shape on padding alone."""
@@ -121,8 +139,8 @@ class _Step(PagedCudaStep):
             for token in range(first, end):
                 position = positions[token]
                 cells[token] = blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
-            for token in range(end, batch.offsets[row + 1]):  # an alternative leaves the chain at once
-                runs += (token, 1, row, positions[token])
+            if end < batch.offsets[row + 1]:
+                _add_branch_runs(runs, batch, row)
             used = min(len(blocks), width)
             self._table[row * width : row * width + used] = blocks[:used]
         if len(runs) < len(self._runs):
@@ -130,3 +148,15 @@ class _Step(PagedCudaStep):
         self._runs[: len(runs)] = array("i", runs)
         idle_rows = self._rows - max(1, len(batch.block_tables))
         self._pass.idle_bytes = idle_rows * width * self._table.itemsize
+
+
+def _add_branch_runs(runs: list[int], batch: ForwardBatch, row: int) -> None:
+    """A run's fork is the position at which its path leaves the trunk."""
+    forks: dict[int, int] = {}
+    for token in range(batch.offsets[row] + batch.lengths[row], batch.offsets[row + 1]):
+        parent = batch.parents[token]
+        forks[token] = forks.get(parent, batch.positions[token])
+        if parent == token - 1:
+            runs[1 - RUN_FIELDS] += 1
+        else:
+            runs += (token, 1, row, forks[token])

@@ -1,17 +1,25 @@
 """The paged cache of specdec's CPU kernel.
 
-Each tensor is [1, heads, blocks * BLOCK_SIZE, head size]: one slot, whose blocks all sequences share.
+Each tensor is [1, heads, blocks * BLOCK_SIZE, head size]: one slot, whose blocks all sequences share. Keys
+lie in panels of PANEL positions, each of which is a column. A pass's branch tokens fill the scratch block.
 """
 
 from array import array
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from specdec.backend.devices.base import ONNX_TYPES, Device, Memory, Pass, item_size
+import numpy as np
+from numpy.typing import NDArray
+
+from specdec.backend.devices.base import ONNX_TYPES, STORAGE, Device, Memory, Pass, item_size
 from specdec.backend.devices.blocks import Blocks
-from specdec.backend.graph import BLOCK_TABLE, Shape, Types, cache_tensors
-from specdec.backend.layouts.base import PagedStorage, Step
+from specdec.backend.devices.host import strided
+from specdec.backend.graph import BLOCK_TABLE, PARENTS, Shape, Types, cache_tensors
+from specdec.backend.kernels import PANEL
+from specdec.backend.layouts.base import Move, PagedStorage, Step
 from specdec.backend.layouts.ragged import RaggedLayout, RaggedStep
+from specdec.backend.padding import Padding
 from specdec.backend.providers import Provider
 from specdec.backend.settings import LoadSettings
 from specdec.bundle import CacheShape, ModelEntry
@@ -33,7 +41,8 @@ class KernelLayout(RaggedLayout):
         settings: LoadSettings,
         width_invariant: bool,
     ) -> None:
-        super().__init__(provider, settings.context_of(entry), settings.slots, width_invariant)
+        self._width_invariant = width_invariant
+        super().__init__(provider, settings.context_of(entry), settings.slots)
         self._cache = cache
         self._table_width = blocks_for(settings.capacity_of(entry), BLOCK_SIZE)
         self.storage = PagedStorage(BLOCK_SIZE, settings.pool_blocks(entry, BLOCK_SIZE))
@@ -41,6 +50,31 @@ class KernelLayout(RaggedLayout):
         shapes = [(heads, BLOCK_SIZE * size * item_size(cache.dtype)) for _, heads, size in self._tensors]
         self._blocks = Blocks.allocate(memory, 1 + self.storage.num_blocks, shapes)
         self.storage.tensors.append(self._blocks)
+        self._by_cell = [self._cells_of(index) for index in range(len(self._tensors))]
+
+    def set_padding(self, padding: Padding) -> None:
+        super().set_padding(padding)
+        # Only a graph that needs no padding gives a branch token the bits of a plain step.
+        self.max_branch_tokens = BLOCK_SIZE if self._width_invariant and padding == Padding() else 0
+
+    def keep(self, batch: ForwardBatch, moves: Sequence[Move]) -> None:
+        sequence = bisect_right(batch.offsets, moves[0].token)
+        trunk_tokens = sum(batch.lengths[:sequence])
+        for token, cell in moves:
+            source = divmod(token - trunk_tokens, PANEL)
+            destination = divmod(cell, PANEL)
+            for tensor in self._by_cell:
+                tensor[destination] = tensor[source]
+
+    def _cells_of(self, index: int) -> NDArray[Any]:
+        """A view of one tensor as [panels, PANEL, heads, head size]. Keys and values take turns."""
+        _, heads, size = self._tensors[index]
+        buffer = self._blocks.buffers[index]
+        dtype: np.dtype[Any] = np.dtype(STORAGE[self._cache.dtype])
+        numbers = strided(buffer.address, buffer.pitch, buffer.pitch, heads).view(dtype)
+        if index % 2:
+            return numbers.reshape(heads, -1, PANEL, size).transpose(1, 2, 0, 3)
+        return numbers.reshape(heads, -1, size, PANEL).transpose(1, 3, 0, 2)
 
     def shape_of(self, batch: ForwardBatch) -> Shape:
         widths = [self._padded_tokens[length] for length in batch.lengths]
@@ -76,8 +110,12 @@ class _KernelStep(RaggedStep):
         self._rows_are_slots = rows_are_slots
         self._table = self.view(BLOCK_TABLE)
         self._table_width = shape.table_width
+        self._parents = self.view(PARENTS)
+        self._no_parents = array("i", [-1] * shape.tokens)
 
     def write(self, batch: ForwardBatch) -> None:
+        # Padding moves the tokens, but then there is no branch, and a trunk needs no parents.
+        self._parents[:] = batch.parents if len(batch.tokens) == len(self._parents) else self._no_parents
         span = self.shape.span
         rows = [slot - span.start for slot in batch.slots] if self._rows_are_slots else span
         for row, blocks, end in zip(rows, batch.block_tables, self.write_tokens(batch, rows), strict=True):

@@ -29,10 +29,7 @@ class RaggedLayout(Layout):
     _lone_token_differs = False
     """A pass of one token is known to round differently, so no padding that allows one is tried."""
 
-    def __init__(
-        self, provider: Provider, context_length: int, max_sequences: int, width_invariant: bool = False
-    ) -> None:
-        self._width_invariant = width_invariant
+    def __init__(self, provider: Provider, context_length: int, max_sequences: int) -> None:
         self.provider = provider
         self.context_length = context_length
         self._max_sequences = max_sequences
@@ -45,8 +42,6 @@ class RaggedLayout(Layout):
         self.max_batch_tokens = len(self._padded_tokens) - 1
         self.max_logits = min(len(self._padded_logits) - 1, self.max_batch_tokens)
         self.max_batch_sequences = 1 if padding.fixed or padding.alone else self._max_sequences
-        # Of these graphs only our CPU kernel's scores an alternative, and with the bits of a plain step.
-        self.takes_alternatives = self._width_invariant and self.provider.on_host and padding == Padding()
 
     def paddings_to_try(self, force: bool) -> Iterator[Padding]:
         rules = [rule for rule in RULES if rule(1) > 1 or not self._lone_token_differs]
@@ -74,7 +69,7 @@ class RaggedStep(Step):
     def write_tokens(self, batch: ForwardBatch, rows: Sequence[int]) -> list[int]:
         """Put each sequence in its row. Returns the position after each, padding included."""
         # Rounds repeat, so most passes differ from the last of their shape only in tokens and positions.
-        key = (rows, batch.lengths, batch.parents, batch.logit_indices, batch.inverse_temperatures)
+        key = (rows, batch.lengths, batch.offsets, batch.logit_indices, batch.inverse_temperatures)
         if key != self._arranged_for:
             self._arrange(batch, rows)
             self._arranged_for = key
@@ -119,11 +114,9 @@ class RaggedStep(Step):
             arrays["spread_index"][row, :width] = np.arange(offset, offset + width)
             cells += range(row * self._widest, row * self._widest + width)
             places += range(offset, offset + length)
-            for parent in batch.parents[
-                first + length : end
-            ]:  # an alternative takes the cell after its parent's
-                places.append(len(cells))
-                cells.append(cells[offset] if parent < 0 else cells[places[parent]] + 1)
+            # A branch token has no cell. The kernel finds it through its parent.
+            places += range(len(cells), len(cells) + end - first - length)
+            cells += [cells[offset]] * (end - first - length)
         self.offsets = offsets
         arrays["gather_index"][0] = cells
         unused = len(arrays["logit_index"]) - len(batch.logit_indices)

@@ -1,8 +1,9 @@
 """What the runner needs of a state."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from specdec.backend.layouts.base import PassShape, Step
+from specdec.backend.layouts.base import Move, PassShape, Step
 from specdec.model import ForwardBatch
 
 
@@ -15,3 +16,6 @@ class State:
 
     def after(self, step: Step, batch: ForwardBatch) -> None:
         """The pass has been launched. Copies that are enqueued now follow it on the device."""
+
+    def keep(self, moves: Sequence[Move]) -> None:
+        """These branch tokens of the last pass were accepted. The layout has enqueued its own copies."""

@@ -10,10 +10,10 @@ from typing import Any
 from specdec.backend.devices.base import ONNX_TYPES, Memory, item_size
 from specdec.backend.devices.blocks import Blocks
 from specdec.backend.graph import FEATURES, HIDDEN_STATES
-from specdec.backend.layouts.base import PagedStorage, PassShape, Step
+from specdec.backend.layouts.base import Move, PagedStorage, PassShape, Step
 from specdec.backend.states.base import State
 from specdec.bundle import MAX_STEP
-from specdec.model import TARGET_BLOCKS, TARGET_LENGTHS, Alternative, ForwardBatch
+from specdec.model import TARGET_BLOCKS, TARGET_LENGTHS, ForwardBatch
 
 
 class HiddenStateCache(State):
@@ -31,31 +31,25 @@ class HiddenStateCache(State):
         storage.tensors.append(blocks)
         self._address = blocks.buffers[0].address
         (self._output,) = memory.allocate([MAX_STEP * self.vector_bytes])
-        self._alternatives: dict[
-            tuple[int, Alternative], int
-        ] = {}  # of the last pass: where their vectors lie
 
     def bind(self, binding: Any, shape: PassShape) -> None:
         kind = (*self._memory.place, ONNX_TYPES[self.dtype], (shape.tokens, self.size))
         binding.bind_output(HIDDEN_STATES, *kind, self._output)
 
     def after(self, step: Step, batch: ForwardBatch) -> None:
-        self._alternatives = {}
-        for index, (slot, length) in enumerate(zip(batch.slots, batch.lengths, strict=True)):
+        for index, length in enumerate(batch.lengths):
             first = batch.offsets[index]
             source = self._output + step.offsets[index] * self.vector_bytes
             for address, size in self.runs(batch.block_tables[index], batch.positions[first], length):
                 self._memory.copy(address, source, size)
                 source += size
-            for token in range(first + length, batch.offsets[index + 1]):
-                self._alternatives[slot, Alternative(batch.positions[token], batch.tokens[token])] = source
-                source += self.vector_bytes
 
-    def keep(self, slot: int, table: Sequence[int], alternative: Alternative) -> None:
-        """An alternative of the last pass was chosen, so its vector replaces the rejected draft token's."""
-        ((address, size),) = self.runs(table, alternative.position, 1)
-        self._memory.copy(address, self._alternatives[slot, alternative], size)
-        self._memory.synchronize()  # the head reads it on a stream of its own
+    def keep(self, moves: Sequence[Move]) -> None:
+        size = self.vector_bytes
+        copies = [(self._address + cell * size, self._output + token * size, size) for token, cell in moves]
+        for copy in _joined(copies):
+            self._memory.copy(*copy)
+        self._memory.synchronize()  # the head reads them on a stream of its own
 
     def runs(self, table: Sequence[int], start: int, count: int) -> Iterator[tuple[int, int]]:
         """Where the vectors of these positions lie: an address and a size in each block."""

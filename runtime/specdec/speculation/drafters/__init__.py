@@ -41,14 +41,15 @@ def _head(resources: Resources) -> Drafter | None:
 DRAFTERS: dict[str, Callable[[Resources], Drafter | None]] = {
     "grammar": lambda _: GrammarDrafter(),
     "prediction": lambda _: PredictionDrafter(),
-    # With the prefix cache off, nothing of one request is kept for another.
-    "lookup": lambda resources: LookupDrafter(History() if resources.cache.target.keeps_prefixes else None),
     "draft": _draft_model,
     "head": _head,
+    # With the prefix cache off, nothing of one request is kept for another.
+    "lookup": lambda resources: LookupDrafter(History() if resources.cache.target.keeps_prefixes else None),
 }
 """A factory for each name that `speculate=` takes, which is also the origin of that drafter's offers.
 
-A factory returns None if the bundle lacks the model that its drafter needs.
+A factory returns None if the bundle lacks the model that its drafter needs. With `draft_tokens`, the
+drafters take their turns in this order.
 """
 
 FROM_REQUEST = ("grammar", "prediction")

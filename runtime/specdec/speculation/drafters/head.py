@@ -11,7 +11,7 @@ from specdec.core.draft import Outcome
 from specdec.core.kv_cache_manager import KVCacheManager
 from specdec.core.sequence import Sequence
 from specdec.kv_cache import BlockTable, SequenceInput
-from specdec.model import TARGET_BLOCKS, TARGET_LENGTHS, Alternative, Head, Scores, fitting
+from specdec.model import TARGET_BLOCKS, TARGET_LENGTHS, Head, Scores, fitting
 from specdec.sampling.draft_token import DraftToken
 from specdec.speculation.drafters.model_offer import model_offers
 from specdec.speculation.proposal import Budget, ModelBasedDrafter, Offer
@@ -35,6 +35,7 @@ class HeadDrafter(ModelBasedDrafter):
     def __init__(self, head: Head, manager: KVCacheManager) -> None:
         super().__init__(manager.add_model(head.model))
         self._head = head
+        self.num_masks = max(0, head.block - 1)
         self._manager = manager
         self._states: dict[Sequence, _State] = {}
 
@@ -95,11 +96,6 @@ class HeadDrafter(ModelBasedDrafter):
         sequence = outcome.sequence
         if state := self._states.get(sequence):
             del state.table.tokens[state.context_read :]
-        if len(outcome.choices) > outcome.accepted + 1:
-            # The target chose an alternative, so the head needs that token's hidden state.
-            position = len(sequence.tokens) - len(outcome.choices) + outcome.accepted
-            table = self._manager.table(sequence)
-            self._head.keep(table.slot, table.ids, Alternative(position, sequence.tokens[position]))
 
     def release(self, sequence: Sequence) -> None:
         if state := self._states.pop(sequence, None):

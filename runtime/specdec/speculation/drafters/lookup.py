@@ -28,7 +28,7 @@ class _State:
     """The longest match for the end of the answer, in each index of `earlier`."""
     drafted: list[int] = field(default_factory=list)
     draft_matches: list[Match] = field(default_factory=list)
-    """The matches in all indexes after `drafted`. A round asks again at each position where lookup lost."""
+    """The matches in all indexes after `drafted`. A round asks again after other drafters' tokens."""
 
 
 class LookupDrafter(Drafter):

@@ -9,7 +9,6 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 from specdec.core.kv_cache_manager import KVCacheManager
 from specdec.core.sequence import Sequence
@@ -25,7 +24,7 @@ _CONFIDENCE_CLASSES = (0.15, 0.3, 0.5, 0.7, 0.9)
 _PRIORS = (0.15, 0.25, 0.35, 0.5, 0.65, 0.85)
 _LONGEST_TAIL = 32
 """After this many target tokens with no space among them, the tail is settled anyway."""
-_SECOND_OPINIONS = 8
+_LEADERS = 8
 _MOST_SCORED = 2
 
 
@@ -219,7 +218,9 @@ class RetokenizedDrafter(ModelBasedDrafter):
         data = draft.token_bytes(leader)
         state.forecast = (length, data, level)
         offer = self._translate(data, level, continued=False)
-        return offer and offer._replace(draft_probability=partial(self._probability, scores, index))
+        if offer is None or offer.token is None:
+            return None
+        return offer._replace(probabilities={offer.token: 0.0} | self._probabilities(scores, index))
 
     def _healed(self, last: int, scores: Scores, index: int) -> tuple[bytes, int] | None:
         """Token healing: the text may end inside one of the draft model's tokens, as " 20" in " 2019".
@@ -241,13 +242,14 @@ class RetokenizedDrafter(ModelBasedDrafter):
         token, _ = self._target.first(data)
         return None if token is None else Offer("draft", token, (level, continued), _PRIORS[level])
 
-    def _probability(self, scores: Scores, index: int, token: int) -> float:
-        """Return the draft model's probability that the text goes on with the target's `token`."""
-        ids, logits = (
-            array[index, :_SECOND_OPINIONS].tolist() for array in (scores.top_ids, scores.top_logits)
-        )
-        firsts = (self._target.first(self._draft.tokenizer.token_bytes(id_))[0] for id_ in ids)
-        weight = sum(
-            math.exp(x - logits[0]) for x, first in zip(logits, firsts, strict=True) if first == token
-        )
-        return min(1.0, weight / float(scores.denominator.item(index)))
+    def _probabilities(self, scores: Scores, index: int) -> dict[int, float]:
+        """Return the draft model's probabilities that the text goes on with some of the target's tokens."""
+        logits = scores.top_logits[index, :_LEADERS].tolist()
+        offset = logits[0] + math.log(scores.denominator.item(index))
+        probabilities: dict[int, float] = {}
+        for id_, logit in zip(scores.top_ids[index, :_LEADERS].tolist(), logits, strict=True):
+            data = self._draft.tokenizer.token_bytes(id_)
+            token = self._target.first(data)[0] if data else None
+            if token is not None:
+                probabilities[token] = probabilities.get(token, 0.0) + math.exp(logit - offset)
+        return probabilities

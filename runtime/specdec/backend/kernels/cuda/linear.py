@@ -97,7 +97,9 @@ def _plan(call: Call) -> list[Launch]:
         arguments.token_scales = scratch.address + 2 * tokens * size
         before = _ScaleInputArguments(x.address, arguments.x, arguments.token_scales, scaling, size)
         launches.append(
-            Launch(Kernel("input_scaling.cuh", f"ScaleInput<{FLOAT_TYPES[dtype]}>"), (tokens, 1), 32, 0, before)
+            Launch(
+                Kernel("input_scaling.cuh", f"ScaleInput<{FLOAT_TYPES[dtype]}>"), (tokens, 1), 32, 0, before
+            )
         )
     kernel = Kernel("linear.cuh", f"Linear<{matrix.format}, {int(scales_inside)}, {tile.name}>")
     grid = divide_up(tokens, tile.tokens), divide_up(rows, tile.rows)

@@ -38,6 +38,4 @@ def read_matrix(values: Tensor | None, scales: Tensor | None, columns: int) -> M
     require(block_bytes in (block, block // 2), "the codes have neither 8 bits nor 4")
     require(rows * blocks < 1 << 32, "there are too many scales")
     scales = checked(scales, "scales", dtype, rows, blocks)
-    return Matrix(
-        values.address, scales.address, dtype, rows, 8 * block_bytes // block, block
-    )
+    return Matrix(values.address, scales.address, dtype, rows, 8 * block_bytes // block, block)

@@ -37,9 +37,7 @@ def _plan_embedding(call: Call) -> list[Launch]:
     (tokens,) = ids.shape
     y = call.output(0, (tokens, size))
     require(y.dtype == matrix.dtype, "the output has another type than the weights")
-    arguments = _EmbeddingArguments(
-        ids.address, matrix.values, matrix.scales, y.address, matrix.rows, size
-    )
+    arguments = _EmbeddingArguments(ids.address, matrix.values, matrix.scales, y.address, matrix.rows, size)
     kernel = Kernel("embedding.cuh", f"Embedding<{matrix.format}>")
     return [Launch(kernel, (divide_up(size, 128 * _PIECE), tokens), 128, 0, arguments)]
 

@@ -1,0 +1,258 @@
+"""One sequence's draft while it grows: the drafters' drafts, merged into a tree with a chance for each node.
+
+A node's *chance* is the probability that the target accepts it and all its ancestors. The tree holds more
+nodes than will be verified, since the planner gives out the pass's rows only once drafting has ended.
+
+Rejection sampling allows no such second thoughts about a token that was drawn at random. So its row and those
+of its ancestors are reserved before the draw. Every other node is a point mass, on which the output does not
+depend, and may be kept or dropped for any reason.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from specdec.core.draft import ROOT, Choice, Draft
+from specdec.core.sequence import Sequence
+from specdec.sampling.distribution import Distribution
+from specdec.sampling.draft_token import DraftToken
+from specdec.speculation.acceptance_stats import AcceptanceStats, Estimate
+from specdec.speculation.planner import Planner
+from specdec.speculation.proposal import Budget, Drafter, Offer
+from specdec.speculation.roster import Roster
+
+CARRIED_RATE = 0.7
+"""The prior for a draft token that was drafted during the previous round."""
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    token: int
+    origin: str
+    parent: "Node | None"
+    depth: int
+    probability: float = 0.0
+    """That the target picks this token if it reaches the parent."""
+    chance: float = 0.0
+    q: Distribution | None = None
+    has_row: bool = False
+    children: dict[int, "Node"] = field(default_factory=dict)
+    drafts: dict[Drafter, Iterator[Offer]] = field(default_factory=dict)
+    """The drafts that have led to this node, and whose next offers have yet to be read."""
+    path: list[DraftToken] | None = None
+    """The draft tokens up to this one. It is set when the drafters are asked what follows."""
+    offers: tuple[Offer, ...] = ()
+    """What the drafters say of the position after this node."""
+    model_offer: Offer | None = None
+    model_was_asked: bool = False
+    estimate: Estimate | None = None
+
+    def ending(self) -> float:
+        """The probability that the round ends here, because no child is the target's token."""
+        return self.chance - sum([child.chance for child in self.children.values()])
+
+
+class DraftTree:
+    def __init__(
+        self,
+        sequence: Sequence,
+        stats: AcceptanceStats,
+        roster: Roster,
+        planner: Planner,
+        has_mask: Callable[[Sequence], bool],
+    ) -> None:
+        self.sequence = sequence
+        self.stats = stats
+        self.root = Node(sequence.tokens[-1], "", None, 0, 1.0, 1.0, has_row=True)
+        self.nodes: list[Node] = []
+        """All but the root. A parent comes before its children."""
+        self.open_nodes: list[Node] = []
+        """The nodes after which the drafters have been asked for more."""
+        self._roster = roster
+        self._planner = planner
+        self._has_mask = has_mask
+        self._max_depth = min(sequence.max_draft_depth, planner.max_depth)
+        self._least_chance = planner.least_chance(sequence.sampler.grammar is not None)
+        self._sampler_path: list[DraftToken] = []
+
+    def carry(self, chain: list[DraftToken]) -> None:
+        """Start with tokens that were drafted during the last pass. Some may have been drawn already."""
+        node = self.root
+        for token, origin, q in chain[: self._max_depth]:
+            if not self._planner.reserve(self.stats, 1):
+                return
+            node.offers = (Offer(origin, token, "carried", CARRIED_RATE),)
+            node.model_was_asked = True
+            node = self._add_child(node, token, origin)
+            node.q = q
+            node.has_row = True
+
+    def grow(self, start: Node) -> None:
+        """Below this node, update the chances and follow the drafts as far as that takes no model pass."""
+        stack = [start]
+        while stack:
+            node = stack.pop()
+            is_unread = node.path is None or node.drafts
+            if is_unread and (node is start or self._deserves_children(node)):
+                self._read_offers(node)
+            for child in node.children.values():
+                child.chance = node.chance * child.probability
+                stack.append(child)
+
+    def graft(self, node: Node, model: Drafter, draft: Iterator[Offer]) -> None:
+        """Add the draft that the model has made after this node."""
+        node.model_was_asked = True
+        node.drafts[model] = draft
+        self.grow(node)
+
+    def budget(self, node: Node, steps: int = 1) -> Budget:
+        assert node.path is not None
+        return Budget(node.path, self._max_depth - node.depth, steps)
+
+    def candidates(self) -> list[Node]:
+        """The nodes that could use a row. Nothing follows an end token, so its row would be wasted."""
+        ends = self.sequence.end_tokens
+        return [node for node in self.nodes if node.chance and not node.has_row and node.token not in ends]
+
+    def draft(self) -> Draft:
+        """The nodes that have a row, depth first. The likeliest path comes first, and so needs no copying."""
+        draft = Draft()
+        stack = [(self.root, ROOT)]
+        while stack:
+            node, parent = stack.pop()
+            index = ROOT if node is self.root else draft.add(node.token, parent, node.origin, node.q)
+            children = [(child, index) for child in node.children.values() if child.has_row]
+            if len(children) > 1:
+                children.sort(key=lambda pair: pair[0].probability)
+            stack += children
+        return draft
+
+    def learn(self, choices: list[Choice]) -> None:
+        """Score every estimate along the committed tokens."""
+        node: Node | None = self.root
+        for token, probability, _, _ in choices:
+            if node is None:
+                return
+            if node.estimate is not None:
+                node.estimate.learn(token)
+            if node.model_offer is not None:
+                self._planner.rates.of_model(self.stats).observe(
+                    node.model_offer.acceptance(token, probability)
+                )
+            node = node.children.get(token)
+
+    def move_sampler(self, path: list[DraftToken]) -> None:
+        """Bring the sampler to the position after these draft tokens."""
+        here = self._sampler_path
+        shared = 0
+        for ours, theirs in zip(here, path, strict=False):
+            if ours.token != theirs.token:
+                break
+            shared += 1
+        if shared < len(here):
+            self._roster.rewind(self.sequence, shared)
+        for draft_token in path[shared:]:
+            self._roster.advance(self.sequence, draft_token.token)
+        self._sampler_path = path
+
+    def _deserves_children(self, node: Node) -> bool:
+        is_last = node.depth >= self._max_depth or node.token in self.sequence.end_tokens
+        return not is_last and (node.chance >= self._least_chance or node.has_row)
+
+    def _read_offers(self, node: Node) -> None:
+        """Take each drafter's offer for the position after the node, and make children of the candidates."""
+        sequence = self.sequence
+        roster = self._roster
+        path = node.path
+        if path is None:
+            if node.parent is None:
+                path = []
+            elif node.parent.path is None:  # It was carried over, and the mask of its parent is late.
+                return
+            else:
+                path = [*node.parent.path, DraftToken(node.token, node.origin, node.q)]
+        self.move_sampler(path)
+        if not (self._max_depth and roster.of(sequence) and self._has_mask(sequence)):
+            return
+        drafts = node.drafts
+        node.drafts = {}
+        if node.path is None:
+            node.path = path
+            self.open_nodes.append(node)
+            for drafter in roster.of(sequence):
+                if drafter is not roster.model and drafter not in drafts:
+                    (drafts[drafter],) = roster.ask(drafter, [sequence], [self.budget(node)])
+        continued = []
+        drawn = None
+        for drafter, draft in drafts.items():
+            offer = roster.next_offer(drafter, sequence, draft)
+            if offer is None:
+                continue
+            node.offers += (offer,)
+            if drafter is roster.model:
+                node.model_offer = offer
+                node.model_was_asked = True
+            token = offer.token
+            if token is None:
+                token = drawn = self._draw(node, offer)
+            continued.append((token, drafter, draft))
+        if node.offers and (continued or node.estimate is None):
+            self._estimate(node, drawn)
+        for token, drafter, draft in continued:
+            if token in node.children:
+                node.children[token].drafts[drafter] = draft
+
+    def _draw(self, node: Node, offer: Offer) -> int | None:
+        """Draw a child from the offer's q, if its row pays. That is decided first, and never undone."""
+        children = node.children.values()
+        if any(child.q for child in children):
+            return None
+        rival = max([child.probability for child in children], default=0.0)
+        if self._planner.branches:
+            gain = offer.prior * (1 - rival)
+        elif rival > offer.prior or any(child.has_row for child in children):
+            return None
+        else:
+            gain = offer.prior
+        ancestors = []
+        ancestor: Node | None = node
+        while ancestor is not None and not ancestor.has_row:
+            ancestors.append(ancestor)
+            ancestor = ancestor.parent
+        if not self._planner.reserve_if_it_pays(self.stats, len(ancestors) + 1, node.chance * gain):
+            return None
+        token = offer.draw(self.sequence.sampler.rng)
+        child = node.children.get(token) or self._add_child(node, token, offer.origin)
+        if child.has_row:
+            self._planner.reserve(self.stats, -1)
+        child.q = offer.q
+        for reserved in (*ancestors, child):
+            reserved.has_row = True
+        return token
+
+    def _estimate(self, node: Node, drawn: int | None) -> None:
+        node.estimate = self._planner.rates.estimate(self.stats, node.offers, drawn)
+        probabilities = node.estimate.probabilities
+        children = node.children
+        if not self._planner.branches and probabilities:
+            # The target takes only a chain, so one child stands for the position.
+            reserved = [token for token, child in children.items() if child.has_row]
+            token = reserved[0] if reserved else max(probabilities, key=probabilities.__getitem__)
+            probabilities = {token: probabilities[token]}
+        for child in children.values():
+            child.probability = 0.0
+        for token, probability in probabilities.items():
+            child = children.get(token) or self._add_child(node, token, _origin(node.offers, token))
+            child.probability = probability
+
+    def _add_child(self, parent: Node, token: int, origin: str) -> Node:
+        child = parent.children[token] = Node(token, origin, parent, parent.depth + 1)
+        self.nodes.append(child)
+        return child
+
+
+def _origin(offers: tuple[Offer, ...], token: int) -> str:
+    """The first drafter that named the token gets the credit, and otherwise the model that ranked it."""
+    for offer in offers:
+        if offer.token == token:
+            return offer.origin
+    return next(offer.origin for offer in offers if offer.probabilities)
