@@ -121,12 +121,12 @@ typedef struct {
 typedef struct {
     Size row;  // of `qkv` and `y`
     Size position;
-    Size parent;  // of a branch token: the earlier token of its sequence that it follows
+    Size parent;  // the index of the earlier token of its sequence that it follows
 } Token;
 
 // One sequence's part of a pass is a tree: a trunk of `width` tokens from `start` on, and then branch tokens
-// up to `count`. A token sees the cache and its own ancestors. Branch tokens share their positions with others,
-// so their keys and values are stored in block 0, from `first_cell` on.
+// up to `count`. A token sees the cache and its own ancestors. Branch tokens share their positions with
+// others, so their keys and values are stored in block 0, from `first_cell` on.
 typedef struct {
     Size slot, start, width, count, first_cell;
     Token *tokens;

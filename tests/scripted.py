@@ -116,7 +116,7 @@ def generous_planner(depth, rows=31):
 
 
 def generous_methods(depth, rows=31):
-    """For a planner under which the draft model takes `depth` steps and `rows` nodes get a row, at any cost."""
+    """For a planner that takes `depth` draft steps and gives `rows` nodes a row, at any cost."""
     give_rows = Planner.give_rows
 
     def give_all(self, nodes):

@@ -130,7 +130,7 @@ static const char *read_sequences(const Call *call, Job *job, Token *listed) {
         for (Size i = 0; i < width; i++) {
             REQUIRE(rows[i] >= 0 && rows[i] < tokens, "a token is out of range");
             REQUIRE(cells[rows[i]] == slot * widest + i, "a token and its cell do not name each other");
-            sequence->tokens[sequence->count++] = (Token){rows[i], sequence->start + i};
+            sequence->tokens[sequence->count++] = (Token){rows[i], sequence->start + i, i - 1};
         }
         if (in[PARENTS].data) TRY(read_branches(call, job, sequence, limit));
         job->blocks =
@@ -191,12 +191,12 @@ static const char *run(Call *call) {
     return complaint;
 }
 
-#define ATTENTION(CACHE)                                                                   \
-    {"Attention",                                                                          \
-     COS,                                                                                  \
-     INPUTS,                                                                               \
-     3,                                                                                    \
+#define ATTENTION(CACHE)                                                                          \
+    {"Attention",                                                                                 \
+     COS,                                                                                         \
+     INPUTS,                                                                                      \
+     3,                                                                                           \
      {FLOAT, CACHE, CACHE, INT32, INT32, INT32, INT32, INT32, FLOAT, FLOAT, FLOAT, INT32, INT32}, \
-     {FLOAT, CACHE, CACHE},                                                                \
+     {FLOAT, CACHE, CACHE},                                                                       \
      run}
 const Operator half_attention_operator = ATTENTION(HALF), float_attention_operator = ATTENTION(FLOAT);

@@ -4,8 +4,8 @@
 // of CHUNK and not at the start of the pass, so a query meets the same sums however the text was cut into
 // passes. A block of the paged cache is one such span.
 //
-// A token on a branch of a tree takes the same sums in the same order as it would in a chain. Only the keys and
-// values of its branch come from another place.
+// A token on a branch of a tree takes the same sums in the same order as it would in a chain. Only the keys
+// and values of its branch come from another place.
 #pragma once
 
 #include "arithmetic.h"
@@ -36,7 +36,9 @@ INLINE void *branch_cell(const Attention *a, void *cache, Size kv_head, Size cel
     return (void *)skip(cache, a->format, (kv_head * a->capacity + cell) * a->head_size);
 }
 
-INLINE Size cell_of(const Sequence *sequence, Size token) { return sequence->first_cell + token - sequence->width; }
+INLINE Size cell_of(const Sequence *sequence, Size token) {
+    return sequence->first_cell + token - sequence->width;
+}
 
 INLINE void apply_rotary(const Attention *a, const float *x, Size position, float *restrict y) {
     Size pairs = a->rotary_pairs;
@@ -108,16 +110,18 @@ INLINE Size cached_end_of(const Sequence *sequence, Size token) {
 INLINE void score_branches(const Attention *a, const Sequence *sequence, Size kv_head, Size count,
                            float queries[][BLOCK_QUERIES][CHUNK], float scores[][CHUNK]) {
     for (Size q = 0; q < count; q++) clear(scores[q], CHUNK);
-    for (Size panel = sequence->first_cell / PANEL * PANEL; panel < cell_of(sequence, sequence->count); panel += PANEL)
+    for (Size panel = sequence->first_cell / PANEL * PANEL; panel < cell_of(sequence, sequence->count);
+         panel += PANEL)
         for (Size from = 0; from < a->head_size; from += CHUNK)
-            multiply_floats(&(FloatProduct){count, smaller(CHUNK, a->head_size - from), PANEL,
-                                            (const float *)queries[from / CHUNK], a->format,
-                                            skip(branch_cell(a, a->keys, kv_head, panel), a->format, from * PANEL),
-                                            (float *)scores + panel, CHUNK, 0});
+            multiply_floats(&(FloatProduct){
+                count, smaller(CHUNK, a->head_size - from), PANEL, (const float *)queries[from / CHUNK],
+                a->format, skip(branch_cell(a, a->keys, kv_head, panel), a->format, from * PANEL),
+                (float *)scores + panel, CHUNK, 0});
 }
 
 // Puts the scores for a token's own branch at their positions in the span at `start`.
-INLINE void place_branch_scores(const Sequence *sequence, Size token, Size start, const float *by_cell, float *scores) {
+INLINE void place_branch_scores(const Sequence *sequence, Size token, Size start, const float *by_cell,
+                                float *scores) {
     for (; token >= sequence->width; token = sequence->tokens[token].parent) {
         Size i = sequence->tokens[token].position - start;
         if (i >= 0 && i < CHUNK) scores[i] = by_cell[cell_of(sequence, token)];
@@ -136,7 +140,8 @@ INLINE void mix_branch_values(const Attention *a, const Sequence *sequence, Size
     }
     for (Size i = from; i < to; i++)
         multiply_floats(&(FloatProduct){1, 1, a->head_size, weights + i, a->format,
-                                        branch_cell(a, a->values, kv_head, cells[i]), mixed, a->head_size, 0});
+                                        branch_cell(a, a->values, kv_head, cells[i]), mixed, a->head_size,
+                                        0});
 }
 
 // Up to BLOCK_QUERIES of the queries that share a key head. They count through a token's heads, then the
@@ -212,7 +217,8 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
                     skip(values, a->format, (from - start) * size), mixed + q * size, size, later});
         }
         for (Size q = first_on_branch; q < count; q++)
-            mix_branch_values(a, sequence, kv_head, (first_query + q) / group, &softmax[q], start, scores[q], mixed + q * size);
+            mix_branch_values(a, sequence, kv_head, (first_query + q) / group, &softmax[q], start, scores[q],
+                              mixed + q * size);
     }
 
     for (Size q = 0; q < count; q++) {

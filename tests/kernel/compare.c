@@ -116,8 +116,8 @@ static void attention(const Variant *variant, int index, Format format) {
     Size group = 1 + below(3), width = 1 + below(a.head_size > 128 ? 3 : 24),
          start = below(3) ? below(150) : 0;
     bool paged = below(2);
-    a.heads = a.kv_heads * group,
-    a.capacity = paged ? (1 + divide_up(start + width, CHUNK)) * CHUNK : divide_up(start + width, PANEL) * PANEL;
+    a.heads = a.kv_heads * group, a.capacity = paged ? (1 + divide_up(start + width, CHUNK)) * CHUNK
+                                                     : divide_up(start + width, PANEL) * PANEL;
     Size count = width + (paged ? below(6) : 0);
     a.window = below(2) ? 1 + below(80) : 0;
     a.chunk = below(3) ? 0 : 1 + below(100);

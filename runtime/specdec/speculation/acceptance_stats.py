@@ -25,10 +25,10 @@ LEAST_PROBABILITY = 0.02
 
 _UNLISTED = 0.002
 """The draft model's probability for a token that is not among its likeliest."""
-_ROLES = {"first": (0.8, -0.3), "other": (0.8, -0.5), "drawn": (0.5, 1.0), "beside": (0.7, -0.8)}
+_ROLES = {"first": (0.9, 0.4), "other": (0.85, 0.1), "drawn": (0.45, 0.6), "beside": (0.7, -0.8)}
 """The priors of the slope and the bias on the draft model's log odds. A token is its first choice or another,
 or under rejection sampling the token that was drawn or one beside that."""
-_AGREEMENT = 1.5
+_AGREEMENT = 0.8
 """Beside the draft model, a drafter's prior log odds only shift the model's. This is added to them."""
 _BIAS_VARIANCE, _SLOPE_VARIANCE = 1.0, 0.05
 

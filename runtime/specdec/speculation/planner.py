@@ -32,6 +32,9 @@ MASK_SECONDS = 1.5e-4
 """The time that a grammar takes for the mask after one more node."""
 LEAST_CHANCE = 0.02
 """Nothing is drafted after a less likely node, however cheap rows are."""
+JOIN=1
+SIB=0
+MIX=.5
 READING_GAIN = 0.15
 """The share of time that a draft model saves by reading the whole text instead of skimming it."""
 
@@ -204,7 +207,8 @@ class Planner:
             model_rate = self.rates.of_model(stats).value
             high, low = max(free_rate, model_rate), min(free_rate, model_rate)
             # Two drafters together are right more often than either alone.
-            with_model = high + 0.5 * low * (1 - high)
+            with_model = high + MIX * low * (1 - high)
+            with_model += SIB*(1-with_model)*self.branches
             later_cost = share if model_rate > free_rate and self.draft_cost.stepwise else 0.0
             size = stats.num_tokens + rivals
             gain = self._profit(size, now, chance * with_model, high, later_cost, len(questions))
@@ -219,6 +223,11 @@ class Planner:
         if all(question.chance == 1 for question in questions):
             self._disabled_until = self._rounds + len(questions) // SEQUENCES_PER_DISABLED_ROUND
         return self._probe(questions)
+
+    def worth_joining_step(self, stats: AcceptanceStats, chance: float, num_tokens: int) -> bool:
+        """True if a step should read so many more tokens, to go on where a round ends with this chance."""
+        gain = chance * self.rates.of_model(stats).value - JOIN*self.least_chance(needs_masks=False)
+        return gain > self._price * self.draft_cost.per_token * num_tokens
 
     def steps_worth_taking(self, questions: Sequence[Question], most: int) -> int:
         """Return how many draft steps to chain in one run, for which a GPU waits once. At least one."""

@@ -92,6 +92,8 @@ class Drafter:
 class ModelBasedDrafter(Drafter):
     """A drafter that runs a model, and so is asked only when the planner expects a pass of that to pay."""
 
+    takes_trees = False
+    """True if one pass can go on after several nodes. `propose` may then get one sequence once for each."""
     num_masks = 0
     """How many mask tokens end each input of a model that drafts a block at a time."""
 

@@ -7,6 +7,8 @@ from specdec.speculation.tree import DraftTree, Node
 
 HORIZON = 96
 """An answer is expected to go on for this many tokens, or for its length so far if that is more."""
+MAX_NODES = 6
+"""One step goes on after at most so many nodes of a tree."""
 
 
 def step_model(trees: list[DraftTree], roster: Roster, planner: Planner, alone: bool) -> None:
@@ -28,8 +30,13 @@ def step_model(trees: list[DraftTree], roster: Roster, planner: Planner, alone: 
         sequences = [tree.sequence for tree, _, _ in asked]
         most = min(model.max_steps(sequences), max([tree.budget(node).length for tree, node, _ in asked]))
         steps = planner.steps_worth_taking([question for _, _, question in asked], most)
-        drafts = roster.ask(model, sequences, [tree.budget(node, steps) for tree, node, _ in asked], alone)
-        for (tree, node, _), draft in zip(asked, drafts, strict=True):
+        places = [(tree, node) for tree, node, _ in asked]
+        if alone and steps == 1 and model.takes_trees:
+            tree, node = places[0]
+            places += [(tree, other) for other in _beside(tree, node, planner)]
+        budgets = [tree.budget(node, steps) for tree, node in places]
+        drafts = roster.ask(model, [tree.sequence for tree, _ in places], budgets, alone)
+        for (tree, node), draft in zip(places, drafts, strict=True):
             tree.graft(node, model, draft)
         # A model that is still reading a long text gives nothing, and goes on in the next round.
         trees = [tree for tree, node, _ in asked if node.model_offer]
@@ -39,10 +46,7 @@ def _question(tree: DraftTree, model: ModelBasedDrafter, planner: Planner) -> tu
     sequence = tree.sequence
     length = len(sequence.tokens)
     horizon = min(sequence.max_length - length, max(HORIZON, length - sequence.prompt_length))
-    frontier = [node for node in tree.open_nodes if node.chance and not node.model_was_asked]
-    if len(frontier) > 1:
-        frontier.sort(key=Node.ending, reverse=True)
-    for node in frontier:
+    for node in _frontier(tree):
         unread = _backlog(tree, node, model, planner, horizon)
         if unread is not None:  # A head can go on only from its own last draft token.
             expected = node.chance * planner.rates.of_model(tree.stats).value
@@ -50,6 +54,36 @@ def _question(tree: DraftTree, model: ModelBasedDrafter, planner: Planner) -> tu
             free_rate = 1 - node.ending() / node.chance
             return node, Question(tree.stats, node.chance, free_rate, rivals, unread, horizon)
     return None
+
+
+def _beside(tree: DraftTree, first: Node, planner: Planner) -> list[Node]:
+    """The further nodes that are worth their tokens in a step that is taken for `first`."""
+    others = []
+    read = {first}  # the nodes that the step reads
+    top = first  # the one of them from which all others descend
+    for node in _frontier(tree)[:MAX_NODES]:
+        if node is first:
+            continue
+        added = set()
+        ours, theirs = node, top
+        while ours is not theirs and ours not in read:
+            if ours.depth >= theirs.depth:
+                added.add(ours)
+                ours = ours.parent or ours
+            else:
+                theirs = theirs.parent or theirs
+                added.add(theirs)
+        if planner.worth_joining_step(tree.stats, node.ending(), len(added)):
+            others.append(node)
+            read |= added
+            top = theirs if ours is theirs else top
+    return others
+
+
+def _frontier(tree: DraftTree) -> list[Node]:
+    """The nodes at which the model could go on, with the likeliest end of the round first."""
+    nodes = [node for node in tree.open_nodes if node.chance and not node.model_was_asked]
+    return sorted(nodes, key=Node.ending, reverse=True) if len(nodes) > 1 else nodes
 
 
 def _backlog(

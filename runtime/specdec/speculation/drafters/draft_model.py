@@ -29,9 +29,12 @@ class DraftModelDrafter(ModelBasedDrafter):
     def __init__(self, model: Model, manager: KVCacheManager) -> None:
         super().__init__(manager.add_model(model))
         self._model = model
+        self.takes_trees = model.max_branch_tokens > 0
         self._states: dict[Sequence, _State] = {}
 
     def propose(self, sequences: list[Sequence], budgets: list[Budget]) -> list[Iterable[Offer]]:
+        if len(sequences) > 1 and sequences[0] is sequences[-1]:
+            return self._propose_after_nodes(sequences[0], budgets)
         model = self._model
         room = model.max_batch_tokens
         inputs: dict[Sequence, SequenceInput] = {}
@@ -52,6 +55,29 @@ class DraftModelDrafter(ModelBasedDrafter):
                 positions = [(scores, len(drafts)) for scores in steps]
                 drafts[sequence] = model_offers("draft", model, sequence.sampler, positions)
         return [drafts.get(sequence, ()) for sequence in sequences]
+
+    def _propose_after_nodes(self, sequence: Sequence, budgets: list[Budget]) -> list[Iterable[Offer]]:
+        """One pass reads the paths to all the nodes as a tree. Only the first path stays in the cache."""
+        model = self._model
+        state = self._state(sequence)
+        paths = [[state.text[-1], *(guess.token for guess in budget.guesses)] for budget in budgets]
+        root = len(state.text) - 1
+        # A branch must fork within the input, so that may start with tokens that are cached already.
+        shared = min([common_prefix(paths[0], path, 1) for path in paths])
+        start = min(self._cached(state, budgets[0].guesses), root + shared - 1)
+        tokens, parents, ends = _as_tree([state.text[start:root] + path[max(0, start - root) :] for path in paths])
+        num_logits = len(tokens) - min(ends)
+        fits = (
+            len(tokens) <= min(model.max_logits, model.max_branch_tokens)
+            and all(self._can_read(state, budget.guesses) for budget in budgets)
+            and self.cache.reserve(state.table, root + max(map(len, paths)))
+        )
+        if not fits:
+            return [*self.propose([sequence], budgets[:1]), *[()] * (len(budgets) - 1)]
+        item = SequenceInput(state.table.slot, start, tokens, num_logits, sequence.sampler.temperature, parents, root)
+        (scores,) = self.run([item], budgets)
+        self.cache.commit(state.table, root)
+        return [model_offers("draft", model, sequence.sampler, [(scores, end - min(ends))]) for end in ends]
 
     def on_verified(self, outcome: Outcome) -> None:
         if state := self._states.get(outcome.sequence):
@@ -125,3 +151,15 @@ class DraftModelDrafter(ModelBasedDrafter):
             temperature=sequence.sampler.temperature,
             settled=len(state.text) - 1,  # The last token may be scored again.
         )
+
+
+def _as_tree(paths: list[list[int]]) -> tuple[list[int], list[int], list[int]]:
+    """Merge paths that start alike. Returns the tokens, their parents, and the index of each path's last."""
+    nodes: dict[tuple[int, int], int] = {}  # by parent and token
+    ends = []
+    for path in paths:
+        node = -1
+        for token in path:
+            node = nodes.setdefault((node, token), len(nodes))
+        ends.append(node)
+    return [token for _, token in nodes], [parent for parent, _ in nodes], ends
