@@ -199,7 +199,8 @@ class RetokenizedDrafter(ModelBasedDrafter):
         if not 0 < scores.denominator.item(index) < math.inf:
             raise not_a_number(self._model)
         if offer := self._offer(self._states[sequence], scores, index, heal):
-            yield offer
+            allowed = {token: p for token, p in offer.probabilities.items() if sequence.sampler.allows(token)}
+            yield offer._replace(probabilities=allowed)
 
     def _offer(self, state: _State, scores: Scores, index: int, heal: bool) -> Offer | None:
         denominator = scores.denominator.item(index)
