@@ -130,7 +130,7 @@ def generous_methods(depth, rows=31):
 
     return {
         "max_depth": depth,
-        "least_chance": lambda *_: 0.0,
+        "least_chance": lambda self, needs_masks: 0.0,
         "worth_asking": worth_asking,
         "reserve_if_it_pays": lambda self, stats, count, _: self.reserve(stats, count),
         "give_rows": give_all,

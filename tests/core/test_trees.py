@@ -5,6 +5,7 @@ import pytest
 
 from scripted import Loop, NoRepeats, ScriptedModel, near, random_logits
 from specdec.sampling.distribution import NumpyGenerator
+from specdec.speculation.tree import DraftTree
 
 VOCAB, PROMPT = 12, [3, 1, 4, 1, 5]
 TARGET = random_logits(VOCAB, 1)
@@ -68,6 +69,25 @@ def test_an_accepted_branch_stays_in_the_cache():
             table, text = each.cache.table(request.sequence), request.sequence.tokens[:-1]
             assert table.tokens[: len(text)] == each.target.storage.text(table.ids, len(text)) == text
     assert max(kept) > 1
+
+
+def test_one_step_of_the_draft_model_goes_on_after_several_nodes(monkeypatch):
+    learn, offers = DraftTree.learn, []
+
+    def noting(tree, choices):
+        text = tree.sequence.tokens[: -len(choices)]
+        for node in (tree.root, *tree.nodes):
+            if node.model_offer:
+                offers.append(
+                    (node.model_offer.token, DRAFT(text + [each.token for each in node.path]).argmax())
+                )
+        learn(tree, choices)
+
+    monkeypatch.setattr(DraftTree, "learn", noting)
+    each = loop(block_size=4)
+    each.generate(PROMPT, max_tokens=60, **GREEDY)
+    assert len(offers) > 1.5 * len(each.draft.passes) and not each.draft.faults
+    assert all(offered == right for offered, right in offers)
 
 
 def test_requests_with_no_seed_get_trees_that_save_passes():

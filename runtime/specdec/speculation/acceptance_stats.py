@@ -6,7 +6,7 @@ more often than either alone. The weights are learned from every committed token
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -24,13 +24,15 @@ LEAST_PROBABILITY = 0.02
 """A token to which the draft model gives less is no candidate, unless a drafter names it."""
 
 _UNLISTED = 0.002
-"""The draft model's probability for a token that is not among its likeliest."""
+"""Added to the draft model's probabilities, since a token that it does not list may still come."""
 _ROLES = {"first": (0.9, 0.4), "other": (0.85, 0.1), "drawn": (0.45, 0.6), "beside": (0.7, -0.8)}
 """The priors of the slope and the bias on the draft model's log odds. A token is its first choice or another,
 or under rejection sampling the token that was drawn or one beside that."""
 _AGREEMENT = 0.8
 """Beside the draft model, a drafter's prior log odds only shift the model's. This is added to them."""
-_BIAS_VARIANCE, _SLOPE_VARIANCE = 1.0, 0.05
+_BIAS_VARIANCE = 1.0
+_SLOPE_VARIANCE = 0.05
+_LARGEST_SCORE = 20.0
 
 
 @dataclass(slots=True)
@@ -64,13 +66,6 @@ class Weight:
     least_variance: float
     overall: "Weight | None" = None
 
-    def update(self, gradient: float, curvature: float) -> None:
-        """Take a Newton step on the log likelihood of one outcome."""
-        self.value += self.variance * gradient
-        self.variance = max(self.variance / (1 + self.variance * curvature), self.least_variance)
-        if self.overall is not None:
-            self.overall.update(gradient, curvature)
-
 
 @dataclass(slots=True, eq=False)
 class AcceptanceStats:
@@ -89,24 +84,28 @@ class Estimate(NamedTuple):
     """The candidates for one position."""
 
     probabilities: dict[int, float]
-    terms: dict[int, list[tuple[Weight, float]]]
-    """For each token, the weights in its score and what each is multiplied by."""
+    terms: list[tuple[Weight, Mapping[int, float]]]
+    """Each weight, and what it is multiplied by in the scores of the tokens that it bears on."""
 
     def learn(self, token: int) -> None:
-        """Update the weights, now that the target has picked this token."""
-        gradients: dict[Weight, float] = {}
-        curvatures: dict[Weight, float] = {}
+        """Take a Newton step on the log likelihood of this token, which the target has picked."""
+        probabilities = self.probabilities
+        steps = []
         damping = 1.0  # Several weights explain one error, and must not each correct all of it.
-        for candidate, probability in self.probabilities.items():
-            error = (candidate == token) - probability
-            spread = probability * (1 - probability)
-            for weight, x in self.terms[candidate]:
-                curvature = spread * x * x
-                gradients[weight] = gradients.get(weight, 0.0) + error * x
-                curvatures[weight] = curvatures.get(weight, 0.0) + curvature
-                damping += weight.variance * curvature
-        for weight, gradient in gradients.items():
-            weight.update(gradient / damping, curvatures[weight])
+        for weight, factors in self.terms:
+            mean = square = 0.0
+            for candidate, x in factors.items():
+                mean += probabilities[candidate] * x
+                square += probabilities[candidate] * x * x
+            curvature = square - mean * mean
+            damping += weight.variance * curvature
+            steps.append((weight, factors.get(token, 0.0) - mean, curvature))
+        for own, gradient, curvature in steps:
+            for weight in own, own.overall:
+                if weight is not None:
+                    weight.value += weight.variance * gradient / damping
+                    if weight.variance > weight.least_variance:
+                        weight.variance /= 1 + weight.variance * curvature
 
 
 class AcceptanceRates:
@@ -123,10 +122,19 @@ class AcceptanceRates:
             stats.model_rate = Rate(overall.value, min(overall.weight, _inherited(stats)), overall)
         return stats.model_rate
 
-    def estimate(self, stats: AcceptanceStats, offers: Sequence[Offer], drawn: int | None = None) -> Estimate:
-        """Return the probability of each token on offer. `drawn` is the token drawn from an offer's q."""
-        terms: dict[int, list[tuple[Weight, float]]] = {}
-        model = next((offer for offer in offers if offer.probabilities), None)
+    def estimate(
+        self, stats: AcceptanceStats, offers: Sequence[Offer], drawn: int | None, least: float
+    ) -> Estimate:
+        """Return the probability of each token on offer.
+
+        `drawn` is the token drawn from an offer's q. The model's runners-up below `least` are left out.
+        """
+        model = None
+        for offer in offers:
+            if offer.probabilities:
+                model = offer
+        terms: list[tuple[Weight, Mapping[int, float]]] = []
+        scores: dict[int, float] = {}
         for offer in offers:
             if offer is not model and offer.token is not None:
                 key = offer.origin, offer.evidence, model is None
@@ -134,49 +142,25 @@ class AcceptanceRates:
                 if weight is None:
                     prior = _log_odds(offer.prior) + (_AGREEMENT if model else 0.0)
                     weight = self._inherit(stats, key, prior, _BIAS_VARIANCE)
-                terms.setdefault(offer.token, []).append((weight, 1.0))
+                terms.append((weight, {offer.token: 1.0}))
+                scores[offer.token] = scores.get(offer.token, 0.0) + weight.value
         if model is not None:
-            self._add_model_terms(stats, model, drawn, terms)
-        odds = {}
-        for token, own in terms.items():
-            score = 0.0
-            for weight, x in own:
-                score += weight.value * x
-            odds[token] = math.exp(min(score, 20.0))
-        total = 1.0 + sum(odds.values())  # "None of these" has the score 0.
-        return Estimate({token: value / total for token, value in odds.items()}, terms)
-
-    def _add_model_terms(
-        self,
-        stats: AcceptanceStats,
-        offer: Offer,
-        drawn: int | None,
-        terms: dict[int, list[tuple[Weight, float]]],
-    ) -> None:
-        probabilities = offer.probabilities
-        first = next(iter(probabilities)) if drawn is None else drawn
-        if drawn is not None and drawn not in probabilities:
-            assert offer.q is not None
-            probabilities = {**probabilities, drawn: offer.q.probability(drawn)}
-        rest = 1.0
-        for token, probability in probabilities.items():
-            if probability >= LEAST_PROBABILITY or token == first:
-                terms.setdefault(token, [])
-                rest -= probability
-        rest = max(rest, LEAST_PROBABILITY)
-        roles = ("first", "other") if drawn is None else ("drawn", "beside")
-        weights = stats.weights
-        for token, own in terms.items():
-            role = roles[token != first]
-            slope = weights.get((role, "slope")) or self._inherit(
-                stats, (role, "slope"), _ROLES[role][0], _SLOPE_VARIANCE
-            )
-            bias = weights.get((role, "bias")) or self._inherit(
-                stats, (role, "bias"), _ROLES[role][1], _BIAS_VARIANCE
-            )
-            own += (slope, math.log(max(probabilities.get(token, 0.0), _UNLISTED) / rest)), (bias, 1.0)
-        key = offer.origin, offer.evidence, roles[0]
-        terms[first].append((weights.get(key) or self._inherit(stats, key, 0.0, _BIAS_VARIANCE / 4), 1.0))
+            for role, log_odds in _model_log_odds(model, drawn, scores, max(least, LEAST_PROBABILITY)):
+                slope = stats.weights.get((role, "slope"))
+                if slope is None:
+                    slope = self._inherit(stats, (role, "slope"), _ROLES[role][0], _SLOPE_VARIANCE)
+                    self._inherit(stats, (role, "bias"), _ROLES[role][1], _BIAS_VARIANCE)
+                bias = stats.weights[role, "bias"]
+                terms += (slope, log_odds), (bias, dict.fromkeys(log_odds, 1.0))
+                for token, x in log_odds.items():
+                    scores[token] = scores.get(token, 0.0) + slope.value * x + bias.value
+        total = 1.0  # "None of these" has the score 0.
+        for token, score in scores.items():
+            scores[token] = odds = math.exp(score if score < _LARGEST_SCORE else _LARGEST_SCORE)
+            total += odds
+        for token, odds in scores.items():
+            scores[token] = odds / total
+        return Estimate(scores, terms)
 
     def _inherit(self, stats: AcceptanceStats, key: Hashable, prior: float, variance: float) -> Weight:
         least = variance * PRIOR_WEIGHT / WINDOW
@@ -184,6 +168,30 @@ class AcceptanceRates:
         variance = max(overall.variance, variance * PRIOR_WEIGHT / _inherited(stats))
         weight = stats.weights[key] = Weight(overall.value, variance, least, overall)
         return weight
+
+
+def _model_log_odds(
+    offer: Offer, drawn: int | None, named: Iterable[int], least: float
+) -> list[tuple[str, dict[int, float]]]:
+    """For each role, the model's log odds of its candidates against all tokens that are no candidate."""
+    probabilities = offer.probabilities
+    others = {token: p for token, p in probabilities.items() if p >= least}
+    for token in named:
+        others[token] = probabilities.get(token, 0.0)
+    if drawn is None or offer.q is None:
+        roles = "first", "other"
+        first = next(iter(probabilities))
+        first_probability = probabilities[first]
+    else:
+        roles = "drawn", "beside"
+        first = drawn
+        first_probability = offer.q.probability(drawn)
+    others.pop(first, None)
+    rest = max(1 - first_probability - sum(others.values()), LEAST_PROBABILITY)
+    result = [(roles[0], {first: math.log((first_probability + _UNLISTED) / rest)})]
+    if others:
+        result.append((roles[1], {token: math.log((p + _UNLISTED) / rest) for token, p in others.items()}))
+    return result
 
 
 def _inherited(stats: AcceptanceStats) -> int:

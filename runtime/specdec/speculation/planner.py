@@ -28,13 +28,14 @@ TOKENS_PER_DRAFT_ROUND = 4
 """Output tokens for each round that uses the draft model. Its prefill is spread over these."""
 DRAFT_TOKEN_SECONDS = 5e-5
 """The host's work on one draft token. Only on a GPU is that more than its place in the pass costs."""
+MODEL_OFFER_SECONDS = 1e-4
+"""The host's work on the draft model's scores for one more node."""
 MASK_SECONDS = 1.5e-4
 """The time that a grammar takes for the mask after one more node."""
 LEAST_CHANCE = 0.02
 """Nothing is drafted after a less likely node, however cheap rows are."""
-JOIN=1
-SIB=0
-MIX=.5
+RESCUE_SHARE = 0.25
+"""Drafters tend to fail together. Where the better one is wrong, the other keeps this share of its rate."""
 READING_GAIN = 0.15
 """The share of time that a draft model saves by reading the whole text instead of skimming it."""
 
@@ -206,9 +207,7 @@ class Planner:
         for stats, chance, free_rate, rivals, unread, horizon in questions:
             model_rate = self.rates.of_model(stats).value
             high, low = max(free_rate, model_rate), min(free_rate, model_rate)
-            # Two drafters together are right more often than either alone.
-            with_model = high + MIX * low * (1 - high)
-            with_model += SIB*(1-with_model)*self.branches
+            with_model = high + RESCUE_SHARE * low * (1 - high)
             later_cost = share if model_rate > free_rate and self.draft_cost.stepwise else 0.0
             size = stats.num_tokens + rivals
             gain = self._profit(size, now, chance * with_model, high, later_cost, len(questions))
@@ -226,8 +225,8 @@ class Planner:
 
     def worth_joining_step(self, stats: AcceptanceStats, chance: float, num_tokens: int) -> bool:
         """True if a step should read so many more tokens, to go on where a round ends with this chance."""
-        gain = chance * self.rates.of_model(stats).value - JOIN*self.least_chance(needs_masks=False)
-        return gain > self._price * self.draft_cost.per_token * num_tokens
+        gain = chance * self.rates.of_model(stats).value - self.least_chance(needs_masks=False)
+        return gain > self._price * (self.draft_cost.per_token * num_tokens + MODEL_OFFER_SECONDS)
 
     def steps_worth_taking(self, questions: Sequence[Question], most: int) -> int:
         """Return how many draft steps to chain in one run, for which a GPU waits once. At least one."""

@@ -26,7 +26,8 @@ class Offer(NamedTuple):
     token: int | None
     """The draft token, or None if it is to be drawn from `q`."""
     evidence: Hashable
-    """The offer's class, such as the length of an n-gram match. Each class learns its own weight."""
+    """The offer's class, such as the length of an n-gram match. Each class learns its own weight, unless
+    the offer has `probabilities`, which say more."""
     prior: float
     """The acceptance rate to assume for that class until outcomes are known."""
     q: Distribution | None = None

@@ -84,7 +84,9 @@ class PlannedProposer:
             return False
         state = self._states[batch.decoding[0]]
         trunk = self._drafts[batch.decoding[0]].trunk()
-        is_drafting = state.tree and trunk and any(node.model_was_asked for node in state.tree.open_nodes)
+        is_drafting = (
+            state.tree and trunk and any(n.model_was_asked for n in (state.tree.root, *state.tree.nodes))
+        )
         self._steps_ahead = self.planner.overlap_steps(1 + len(trunk)) if is_drafting else 0
         return self._steps_ahead > 0
 

@@ -46,7 +46,7 @@ def _question(tree: DraftTree, model: ModelBasedDrafter, planner: Planner) -> tu
     sequence = tree.sequence
     length = len(sequence.tokens)
     horizon = min(sequence.max_length - length, max(HORIZON, length - sequence.prompt_length))
-    for node in _frontier(tree):
+    for node in tree.frontier():
         unread = _backlog(tree, node, model, planner, horizon)
         if unread is not None:  # A head can go on only from its own last draft token.
             expected = node.chance * planner.rates.of_model(tree.stats).value
@@ -61,7 +61,7 @@ def _beside(tree: DraftTree, first: Node, planner: Planner) -> list[Node]:
     others = []
     read = {first}  # the nodes that the step reads
     top = first  # the one of them from which all others descend
-    for node in _frontier(tree)[:MAX_NODES]:
+    for node in tree.frontier()[:MAX_NODES]:
         if node is first:
             continue
         added = set()
@@ -80,19 +80,13 @@ def _beside(tree: DraftTree, first: Node, planner: Planner) -> list[Node]:
     return others
 
 
-def _frontier(tree: DraftTree) -> list[Node]:
-    """The nodes at which the model could go on, with the likeliest end of the round first."""
-    nodes = [node for node in tree.open_nodes if node.chance and not node.model_was_asked]
-    return sorted(nodes, key=Node.ending, reverse=True) if len(nodes) > 1 else nodes
-
-
 def _backlog(
     tree: DraftTree, node: Node, model: ModelBasedDrafter, planner: Planner, horizon: int
 ) -> range | None:
     """Return the positions that the draft model would read: all unread ones, or a few if it skims."""
     sequence = tree.sequence
     stats = tree.stats
-    path = node.path or []
+    path = node.path
     if stats.skimmed and not path and planner.worth_reading(range(len(sequence.tokens)), horizon // 2):
         # The answer has turned out long, so reading the whole text pays after all.
         stats.skimmed = False

@@ -8,8 +8,9 @@ of its ancestors are reserved before the draw. Every other node is a point mass,
 depend, and may be kept or dropped for any reason.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from specdec.core.draft import ROOT, Choice, Draft
 from specdec.core.sequence import Sequence
@@ -22,6 +23,9 @@ from specdec.speculation.roster import Roster
 
 CARRIED_RATE = 0.7
 """The prior for a draft token that was drafted during the previous round."""
+FRESH_DRAFT_RATE = 0.3
+"""About how often a drafter with no model is right after a token that it did not propose itself."""
+_PROBABILITY = attrgetter("probability")
 
 
 @dataclass(slots=True, eq=False)
@@ -38,13 +42,21 @@ class Node:
     children: dict[int, "Node"] = field(default_factory=dict)
     drafts: dict[Drafter, Iterator[Offer]] = field(default_factory=dict)
     """The drafts that have led to this node, and whose next offers have yet to be read."""
-    path: list[DraftToken] | None = None
-    """The draft tokens up to this one. It is set when the drafters are asked what follows."""
+    is_open: bool = False
+    """True once the drafters with no model have been asked what follows."""
     offers: tuple[Offer, ...] = ()
     """What the drafters say of the position after this node."""
     model_offer: Offer | None = None
     model_was_asked: bool = False
     estimate: Estimate | None = None
+    _path: list[DraftToken] | None = None
+
+    @property
+    def path(self) -> list[DraftToken]:
+        """The draft tokens up to and including this one."""
+        if self._path is None:
+            self._path = [*self.parent.path, DraftToken(self.token, self.origin)] if self.parent else []
+        return self._path
 
     def ending(self) -> float:
         """The probability that the round ends here, because no child is the target's token."""
@@ -65,8 +77,6 @@ class DraftTree:
         self.root = Node(sequence.tokens[-1], "", None, 0, 1.0, 1.0, has_row=True)
         self.nodes: list[Node] = []
         """All but the root. A parent comes before its children."""
-        self.open_nodes: list[Node] = []
-        """The nodes after which the drafters have been asked for more."""
         self._roster = roster
         self._planner = planner
         self._has_mask = has_mask
@@ -88,15 +98,19 @@ class DraftTree:
 
     def grow(self, start: Node) -> None:
         """Below this node, update the chances and follow the drafts as far as that takes no model pass."""
+        if self._can_have_children(start):
+            self._read_offers(start)
+        least = self._least_chance
         stack = [start]
         while stack:
             node = stack.pop()
-            is_unread = node.path is None or node.drafts
-            if is_unread and (node is start or self._deserves_children(node)):
-                self._read_offers(node)
-            for child in node.children.values():
-                child.chance = node.chance * child.probability
-                stack.append(child)
+            for child in self._update_children(node):
+                if child.drafts or not child.is_open:
+                    is_promising = child.chance * (1.0 if child.drafts else FRESH_DRAFT_RATE) >= least
+                    if (is_promising or child.has_row) and self._can_have_children(child):
+                        self._read_offers(child)
+                if child.estimate is not None:
+                    stack.append(child)
 
     def graft(self, node: Node, model: Drafter, draft: Iterator[Offer]) -> None:
         """Add the draft that the model has made after this node."""
@@ -105,8 +119,19 @@ class DraftTree:
         self.grow(node)
 
     def budget(self, node: Node, steps: int = 1) -> Budget:
-        assert node.path is not None
         return Budget(node.path, self._max_depth - node.depth, steps)
+
+    def frontier(self) -> list[Node]:
+        """The nodes at which the draft model could go on, with the likeliest end of the round first."""
+        least = self._least_chance
+        nodes = [
+            node
+            for node in (self.root, *self.nodes)
+            if not node.model_was_asked
+            and (node.chance >= least or not node.depth)
+            and self._can_have_children(node)
+        ]
+        return sorted(nodes, key=Node.ending, reverse=True) if len(nodes) > 1 else nodes
 
     def candidates(self) -> list[Node]:
         """The nodes that could use a row. Nothing follows an end token, so its row would be wasted."""
@@ -116,14 +141,18 @@ class DraftTree:
     def draft(self) -> Draft:
         """The nodes that have a row, depth first. The likeliest path comes first, and so needs no copying."""
         draft = Draft()
-        stack = [(self.root, ROOT)]
-        while stack:
-            node, parent = stack.pop()
-            index = ROOT if node is self.root else draft.add(node.token, parent, node.origin, node.q)
-            children = [(child, index) for child in node.children.values() if child.has_row]
+
+        def add_children(node: Node, index: int) -> None:
+            children = list(node.children.values())
             if len(children) > 1:
-                children.sort(key=lambda pair: pair[0].probability)
-            stack += children
+                children.sort(key=_PROBABILITY, reverse=True)
+            for child in children:
+                if child.has_row:
+                    child_index = draft.add(child.token, index, child.origin, child.q)
+                    if child.children:
+                        add_children(child, child_index)
+
+        add_children(self.root, ROOT)
         return draft
 
     def learn(self, choices: list[Choice]) -> None:
@@ -142,6 +171,8 @@ class DraftTree:
 
     def move_sampler(self, path: list[DraftToken]) -> None:
         """Bring the sampler to the position after these draft tokens."""
+        if self.sequence.sampler.is_plain_greedy:  # Its offers are the same wherever it stands.
+            return
         here = self._sampler_path
         shared = 0
         for ours, theirs in zip(here, path, strict=False):
@@ -154,30 +185,20 @@ class DraftTree:
             self._roster.advance(self.sequence, draft_token.token)
         self._sampler_path = path
 
-    def _deserves_children(self, node: Node) -> bool:
-        is_last = node.depth >= self._max_depth or node.token in self.sequence.end_tokens
-        return not is_last and (node.chance >= self._least_chance or node.has_row)
+    def _can_have_children(self, node: Node) -> bool:
+        return node.depth < self._max_depth and not (node.depth and node.token in self.sequence.end_tokens)
 
     def _read_offers(self, node: Node) -> None:
-        """Take each drafter's offer for the position after the node, and make children of the candidates."""
+        """Take each drafter's offer for the position after the node, and estimate the candidates' probabilities."""
         sequence = self.sequence
         roster = self._roster
-        path = node.path
-        if path is None:
-            if node.parent is None:
-                path = []
-            elif node.parent.path is None:  # It was carried over, and the mask of its parent is late.
-                return
-            else:
-                path = [*node.parent.path, DraftToken(node.token, node.origin, node.q)]
-        self.move_sampler(path)
-        if not (self._max_depth and roster.of(sequence) and self._has_mask(sequence)):
+        self.move_sampler(node.path)
+        if not (roster.of(sequence) and self._has_mask(sequence)):
             return
         drafts = node.drafts
         node.drafts = {}
-        if node.path is None:
-            node.path = path
-            self.open_nodes.append(node)
+        if not node.is_open:
+            node.is_open = True
             for drafter in roster.of(sequence):
                 if drafter is not roster.model and drafter not in drafts:
                     (drafts[drafter],) = roster.ask(drafter, [sequence], [self.budget(node)])
@@ -194,19 +215,22 @@ class DraftTree:
             token = offer.token
             if token is None:
                 token = drawn = self._draw(node, offer)
-            continued.append((token, drafter, draft))
-        if node.offers and (continued or node.estimate is None):
-            self._estimate(node, drawn)
-        for token, drafter, draft in continued:
-            if token in node.children:
-                node.children[token].drafts[drafter] = draft
+            continued.append((token, offer.origin, drafter, draft))
+        if continued or (node.offers and node.estimate is None):
+            least = self._least_chance / max(2 * node.chance, 1e-9)  # The model may understate by half.
+            node.estimate = self._planner.rates.estimate(self.stats, node.offers, drawn, least)
+        for token, origin, drafter, draft in continued:
+            if token is not None:
+                child = node.children.get(token) or self._add_child(node, token, origin)
+                if not (drafter is roster.model and child.model_was_asked):
+                    child.drafts[drafter] = draft
 
     def _draw(self, node: Node, offer: Offer) -> int | None:
         """Draw a child from the offer's q, if its row pays. That is decided first, and never undone."""
         children = node.children.values()
         if any(child.q for child in children):
             return None
-        rival = max([child.probability for child in children], default=0.0)
+        rival = max(node.estimate.probabilities.values(), default=0.0) if node.estimate else 0.0
         if self._planner.branches:
             gain = offer.prior * (1 - rival)
         elif rival > offer.prior or any(child.has_row for child in children):
@@ -229,20 +253,22 @@ class DraftTree:
             reserved.has_row = True
         return token
 
-    def _estimate(self, node: Node, drawn: int | None) -> None:
-        node.estimate = self._planner.rates.estimate(self.stats, node.offers, drawn)
-        probabilities = node.estimate.probabilities
+    def _update_children(self, node: Node) -> Iterable[Node]:
+        """Give each child its chance. A candidate becomes a child once it is likely enough for a row."""
         children = node.children
-        if not self._planner.branches and probabilities:
+        probabilities = node.estimate.probabilities if node.estimate else {}
+        if not self._planner.branches and len(probabilities) > 1:
             # The target takes only a chain, so one child stands for the position.
             reserved = [token for token, child in children.items() if child.has_row]
             token = reserved[0] if reserved else max(probabilities, key=probabilities.__getitem__)
             probabilities = {token: probabilities[token]}
-        for child in children.values():
-            child.probability = 0.0
         for token, probability in probabilities.items():
-            child = children.get(token) or self._add_child(node, token, _origin(node.offers, token))
-            child.probability = probability
+            if token not in children and node.chance * probability >= self._least_chance:
+                self._add_child(node, token, _origin(node.offers, token))
+        for token, child in children.items():
+            child.probability = probabilities.get(token, 0.0)
+            child.chance = node.chance * child.probability
+        return children.values()
 
     def _add_child(self, parent: Node, token: int, origin: str) -> Node:
         child = parent.children[token] = Node(token, origin, parent, parent.depth + 1)

@@ -65,7 +65,9 @@ class DraftModelDrafter(ModelBasedDrafter):
         # A branch must fork within the input, so that may start with tokens that are cached already.
         shared = min([common_prefix(paths[0], path, 1) for path in paths])
         start = min(self._cached(state, budgets[0].guesses), root + shared - 1)
-        tokens, parents, ends = _as_tree([state.text[start:root] + path[max(0, start - root) :] for path in paths])
+        tokens, parents, ends = _as_tree(
+            [state.text[start:root] + path[max(0, start - root) :] for path in paths]
+        )
         num_logits = len(tokens) - min(ends)
         fits = (
             len(tokens) <= min(model.max_logits, model.max_branch_tokens)
@@ -74,7 +76,9 @@ class DraftModelDrafter(ModelBasedDrafter):
         )
         if not fits:
             return [*self.propose([sequence], budgets[:1]), *[()] * (len(budgets) - 1)]
-        item = SequenceInput(state.table.slot, start, tokens, num_logits, sequence.sampler.temperature, parents, root)
+        item = SequenceInput(
+            state.table.slot, start, tokens, num_logits, sequence.sampler.temperature, parents, root
+        )
         (scores,) = self.run([item], budgets)
         self.cache.commit(state.table, root)
         return [model_offers("draft", model, sequence.sampler, [(scores, end - min(ends))]) for end in ends]

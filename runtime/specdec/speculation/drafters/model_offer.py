@@ -10,7 +10,7 @@ from specdec.speculation.proposal import Offer
 
 _CONFIDENCE_CLASSES = (0.15, 0.25, 0.35, 0.5, 0.65, 0.8, 0.92, 0.98)
 _PRIORS = (0.25, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.88, 0.94)
-_LEADERS = 8
+_LEADERS = 6
 """How many of the model's top tokens an offer reports."""
 
 
@@ -45,7 +45,8 @@ def _offer(origin: str, sampler: Sampler, scores: Scores, index: int) -> Offer |
         weights = (all_weights[order] / all_weights.sum()).tolist()
     else:
         return None
-    size = sampler.vocab_size
-    probabilities = {token: p for token, p in zip(tokens, weights, strict=True) if p and token < size}
+    probabilities = dict(zip(tokens, weights, strict=True))
+    if not weights[-1] or max(tokens) >= sampler.vocab_size:
+        probabilities = {token: p for token, p in probabilities.items() if p and token < sampler.vocab_size}
     level = bisect_right(_CONFIDENCE_CLASSES, weights[0])
     return Offer(origin, None if q else tokens[0], level, _PRIORS[level], q, probabilities)
