@@ -18,8 +18,10 @@ WINDOW = 200
 """An estimate follows about this many of the latest outcomes."""
 PRIOR_WEIGHT = 4
 """A prior counts as this many outcomes."""
-INHERITED_WEIGHT = 20
-"""A new request counts what earlier requests have taught as at most this many outcomes."""
+INHERITED_RATE = 20
+"""A new request counts the draft model's rate over earlier requests as at most this many outcomes."""
+INHERITED_WEIGHTS = 100
+"""The same for the softmax's weights, which vary less from text to text."""
 LEAST_PROBABILITY = 0.02
 """A token to which the draft model gives less is no candidate, unless a drafter names it."""
 
@@ -119,7 +121,9 @@ class AcceptanceRates:
         """The acceptance rate of the draft model's own token, as it is known before the model runs."""
         if stats.model_rate is None:
             overall = self._model_rates.setdefault(stats.rule, Rate(0.6, PRIOR_WEIGHT))
-            stats.model_rate = Rate(overall.value, min(overall.weight, _inherited(stats)), overall)
+            stats.model_rate = Rate(
+                overall.value, min(overall.weight, _inherited(stats, INHERITED_RATE)), overall
+            )
         return stats.model_rate
 
     def estimate(
@@ -165,7 +169,7 @@ class AcceptanceRates:
     def _inherit(self, stats: AcceptanceStats, key: Hashable, prior: float, variance: float) -> Weight:
         least = variance * PRIOR_WEIGHT / WINDOW
         overall = self._weights.setdefault((stats.rule, key), Weight(prior, variance, least))
-        variance = max(overall.variance, variance * PRIOR_WEIGHT / _inherited(stats))
+        variance = max(overall.variance, variance * PRIOR_WEIGHT / _inherited(stats, INHERITED_WEIGHTS))
         weight = stats.weights[key] = Weight(overall.value, variance, least, overall)
         return weight
 
@@ -194,9 +198,9 @@ def _model_log_odds(
     return result
 
 
-def _inherited(stats: AcceptanceStats) -> int:
+def _inherited(stats: AcceptanceStats, outcomes: int) -> int:
     """The harm of skimming varies widely from text to text, so then other requests count for less."""
-    return PRIOR_WEIGHT if stats.skimmed else INHERITED_WEIGHT
+    return PRIOR_WEIGHT if stats.skimmed else outcomes
 
 
 def _log_odds(probability: float) -> float:

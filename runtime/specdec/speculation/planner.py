@@ -34,8 +34,6 @@ MASK_SECONDS = 1.5e-4
 """The time that a grammar takes for the mask after one more node."""
 LEAST_CHANCE = 0.02
 """Nothing is drafted after a less likely node, however cheap rows are."""
-RESCUE_SHARE = 0.25
-"""Drafters tend to fail together. Where the better one is wrong, the other keeps this share of its rate."""
 READING_GAIN = 0.15
 """The share of time that a draft model saves by reading the whole text instead of skimming it."""
 
@@ -207,7 +205,8 @@ class Planner:
         for stats, chance, free_rate, rivals, unread, horizon in questions:
             model_rate = self.rates.of_model(stats).value
             high, low = max(free_rate, model_rate), min(free_rate, model_rate)
-            with_model = high + RESCUE_SHARE * low * (1 - high)
+            # Two drafters together are right more often than either alone.
+            with_model = high + 0.5 * low * (1 - high)
             later_cost = share if model_rate > free_rate and self.draft_cost.stepwise else 0.0
             size = stats.num_tokens + rivals
             gain = self._profit(size, now, chance * with_model, high, later_cost, len(questions))
