@@ -17,16 +17,10 @@ from specdec.kv_cache import SequenceInput
 from specdec.speculation.drafters.head import HeadDrafter
 from specdec_export import export_bundle
 
+DEARER = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("dspark", "dflash2", "peagle")]
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        "eagle3",
-        "dflash",
-        "peagle",
-        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("dspark", "dflash2")),
-    ],
-)
+
+@pytest.fixture(scope="module", params=["eagle3", "dflash", *DEARER])
 def bundle(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     head = getattr(heads, request.param)(folder / "head")
