@@ -35,13 +35,13 @@ KEYS_FOR_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 
 
 def pair(folder, family="gemma4", layers=(), **fields):
-    """A target whose last two layers share keys and values, and an assistant of half its width."""
+    """A target whose last two layers share keys and values, and an assistant of another width."""
     layers = LAYERS | dict(layers)
     model = tiny.model(
         f"{family}_text", num_hidden_layers=6, layer_types=3 * KINDS, num_kv_shared_layers=2, **layers
     )
     tiny.save(folder / "target", model)
-    own = {"hidden_size": 32, "num_hidden_layers": 3, "layer_types": [KINDS[0], *KINDS]}
+    own = {"hidden_size": 128, "num_hidden_layers": 3, "layer_types": [KINDS[0], *KINDS]}
     text = heads.LAYERS | layers | own | {"model_type": f"{family}_text"}
     del text["rope_theta"]
     config = transformers.AutoConfig.for_model(
