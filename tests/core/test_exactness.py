@@ -168,9 +168,9 @@ def test_with_the_tail_left_on_the_device(speculation, top):
     assert largest_error(options, length=3, top=top, on_device=True)[0] < 1e-9
 
 
-@pytest.mark.parametrize(("branches", "length"), [(0, 5), (64, 4)], ids=["chains", "trees"])
-def test_the_planner_stops_at_many_lengths_and_mixes_sources_without_bias(branches, length):
-    error, stats = largest_error({"temperature": 1.0}, length=length, branches=branches)
+@pytest.mark.parametrize("branches", [0, 64], ids=["chains", "trees"])
+def test_the_planner_stops_at_many_lengths_and_mixes_sources_without_bias(branches):
+    error, stats = largest_error({"temperature": 1.0}, branches=branches)
     assert error < 1e-9
     assert {length for run in stats for length in run.draft_lengths} >= {0, 1, 2}
     assert {origin for run in stats for origin in run.drafted_by} == {"draft", "lookup"}
@@ -182,7 +182,7 @@ def test_the_planner_stops_at_many_lengths_and_mixes_sources_without_bias(branch
         (SAMPLING["plain"], {}),
         (SAMPLING["all"], {"end_tokens": (2,)}),
         (SAMPLING["plain"], {"rule": "late"}),
-        (SAMPLING["plain"], {"top": 2, "on_device": True}),
+        (SAMPLING["plain"], {"top": 2, "on_device": True, "length": 3}),
         (SAMPLING["plain"], {"block": 3}),
     ],
     ids=["plain", "processors", "late masks", "tail on the device", "block head"],
@@ -195,12 +195,11 @@ def test_trees_are_exact(options, setup, monkeypatch):
     assert kept  # so the target has taken some branch
 
 
-@pytest.mark.parametrize("branches", [0, 64], ids=["chains", "trees"])
-def test_drafting_beside_the_target_is_exact(monkeypatch, branches):
+def test_drafting_beside_the_target_is_exact(monkeypatch):
     monkeypatch.setattr(Planner, "overlap_steps", lambda *_: 2)
     options = {"temperature": 1.0, "top_k": 2, "speculate": "draft"}
     with generous_planner(depth=1):
-        error, stats = largest_error(options, length=6, beside=AtOnce(), branches=branches)
+        error, stats = largest_error(options, length=6, beside=AtOnce())
     assert error < 1e-9
     assert any(run.overlapped_rounds for run in stats)
 

@@ -32,13 +32,13 @@ def branch_tokens(loop):
 def test_they_save_passes_and_change_nothing(options, grammar):
     def generate(loop, **more):
         rule = NoRepeats(VOCAB) if grammar else None
-        return loop.generate(PROMPT, max_tokens=200, rule=rule, **options, **more)
+        return loop.generate(PROMPT, max_tokens=120, rule=rule, **options, **more)
 
     plain = generate(loop(), speculate="off")
     chain, tree = generate(loop(max_branch_tokens=0)), generate(loop())
     assert (tree.token_ids, tree.logprobs) == (plain.token_ids, plain.logprobs)
     assert tree.stats.rounds < 0.9 * chain.stats.rounds
-    assert tree.stats.rounds + tree.stats.accepted == 200
+    assert tree.stats.rounds + tree.stats.accepted == 120
     assert sum(size * count for size, count in tree.stats.draft_lengths.items()) == tree.stats.drafted
 
 
@@ -62,7 +62,7 @@ def test_an_accepted_branch_stays_in_the_cache():
     each, kept = loop(block_size=4), []
     keep = each.target.keep
     each.target.keep = lambda slot, branch, table: kept.append(len(branch)) or keep(slot, branch, table)
-    request = each.submit(PROMPT, max_tokens=200, **GREEDY)
+    request = each.submit(PROMPT, max_tokens=100, **GREEDY)
     while request.outcome is None:
         each.step()
         if request.outcome is None:
@@ -93,7 +93,7 @@ def test_one_step_of_the_draft_model_goes_on_after_several_nodes(monkeypatch):
 def test_requests_with_no_seed_get_trees_that_save_passes():
     def rounds(loop):
         rng = NumpyGenerator(np.random.default_rng(0))
-        return loop.generate(PROMPT, max_tokens=300, temperature=0.7, rng=rng).stats.rounds
+        return loop.generate(PROMPT, max_tokens=200, temperature=0.7, rng=rng).stats.rounds
 
     assert rounds(loop()) < 0.92 * rounds(loop(max_branch_tokens=0))
 

@@ -103,11 +103,10 @@ class Estimate(NamedTuple):
             damping += weight.variance * curvature
             steps.append((weight, factors.get(token, 0.0) - mean, curvature))
         for own, gradient, curvature in steps:
-            for weight in own, own.overall:
-                if weight is not None:
-                    weight.value += weight.variance * gradient / damping
-                    if weight.variance > weight.least_variance:
-                        weight.variance /= 1 + weight.variance * curvature
+            for weight in (own, own.overall) if own.overall else (own,):
+                weight.value += weight.variance * gradient / damping
+                if weight.variance > weight.least_variance:
+                    weight.variance /= 1 + weight.variance * curvature
 
 
 class AcceptanceRates:

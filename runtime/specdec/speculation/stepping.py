@@ -59,25 +59,19 @@ def _question(tree: DraftTree, model: ModelBasedDrafter, planner: Planner) -> tu
 def _beside(tree: DraftTree, first: Node, planner: Planner) -> list[Node]:
     """The further nodes that are worth their tokens in a step that is taken for `first`."""
     others = []
-    read = {first}  # the nodes that the step reads
-    top = first  # the one of them from which all others descend
+    reached = shared = _lineage(first)  # The step reads the nodes that are not shared, and the last that is.
     for node in tree.frontier()[:MAX_NODES]:
-        if node is first:
-            continue
-        added = set()
-        ours, theirs = node, top
-        while ours is not theirs and ours not in read:
-            if ours.depth >= theirs.depth:
-                added.add(ours)
-                ours = ours.parent or ours
-            else:
-                theirs = theirs.parent or theirs
-                added.add(theirs)
-        if planner.worth_joining_step(tree.stats, node.ending(), len(added)):
+        lineage = _lineage(node)
+        num_tokens = len(lineage - reached) + len(shared - lineage)
+        if node is not first and planner.worth_joining_step(tree.stats, node.ending(), num_tokens):
             others.append(node)
-            read |= added
-            top = theirs if ours is theirs else top
+            reached = reached | lineage
+            shared = shared & lineage
     return others
+
+
+def _lineage(node: Node | None) -> set[Node]:
+    return {node} | _lineage(node.parent) if node else set()
 
 
 def _backlog(

@@ -217,7 +217,8 @@ class DraftTree:
                 token = drawn = self._draw(node, offer)
             continued.append((token, offer.origin, drafter, draft))
         if continued or (node.offers and node.estimate is None):
-            least = self._least_chance / max(2 * node.chance, 1e-9)  # The model may understate by half.
+            # A runner-up may turn out twice as likely as the model says.
+            least = self._least_chance / max(2 * node.chance, 1e-9)
             node.estimate = self._planner.rates.estimate(self.stats, node.offers, drawn, least)
         for token, origin, drafter, draft in continued:
             if token is not None:
