@@ -77,6 +77,7 @@ class Planner:
         self._pads = self._padded != list(range(longest + 1))
         self._room = 0  # draft tokens that the pass can still score
         self._num_sequences = 1
+        self._last_rows = 0
         self._curve = [0.0]
         self._price = 0.0  # in tokens a second
         self._verify_price = 0.0
@@ -183,12 +184,15 @@ class Planner:
                 continue
             taken.append(index)
             earned += chance - host_cost
-            profit = earned - self._verify_price * (curve[self.num_tokens] - base)
+            # Exploration goes only a little beyond the last round, or it would not show where a jump lies.
+            price = self._verify_price if len(taken) <= 1.25 * self._last_rows + 1 else self._price
+            profit = earned - price * (curve[self.num_tokens] - base)
             if profit > best:
                 best = profit
                 count = len(taken)
         for index in taken[count:]:
             self.reserve(nodes[index][1], -1)
+        self._last_rows = count
         return taken[:count]
 
     def worth_reading(self, unread: range, horizon: int) -> bool:
