@@ -70,6 +70,8 @@ def test_an_incomplete_prediction_layer_is_reported_and_left_out(tmp_path, caplo
         ({"speculators_model_type": "medusa"}, {}, "'medusa', which specdec does not run"),
         ({"hidden_size": 96, "speculators_config": {"verifier": {"name_or_path": "a/b"}}}, {}, "for 'a/b'"),
         ({"dflash_config": {}}, {}, "lacks a field"),
+        ({"architectures": ["PEagleDraftModel"], "mask_token_id": 5}, {}, "lacks .*norm_before_residual"),
+        ({"architectures": ["Gemma4DSparkModel"]}, {}, "dspark with Gemma 4's layers"),
         ({"dflash_config": {"projector_type": "domino"}}, {}, "'domino', which specdec does not run"),
         ({"dflash_config": {"attention_value_scale": 0.5}}, {}, "'attention_value_scale' = 0.5"),
         ({"eagle_config": {"use_last_layernorm": False}}, {}, "'use_last_layernorm' = False"),

@@ -157,6 +157,9 @@ def _eagle(kind: HeadKind, fields: dict[str, Any], target: Checkpoint) -> HeadCo
 
 def _peagle(fields: dict[str, Any], target: Checkpoint) -> HeadConfig:
     options = _options(fields)
+    is_specforge = "speculators_model_type" not in fields and "ptd_token_id" not in fields
+    if is_specforge and "norm_before_residual" not in options:  # it is a setting of the training there
+        raise KeyError("norm_before_residual")
     methods = (fields.get("speculators_config") or {}).get("proposal_methods") or [{}]
     return replace(
         _eagle("peagle", fields, target),
