@@ -188,6 +188,27 @@ def test_in_a_batch_each_branch_is_a_run_that_forks_where_its_path_leaves_the_tr
     assert (inputs.block_table[0][0], inputs.block_table[1][:2]) == (4, [2, 6])
 
 
+def test_one_copy_keeps_a_run_of_branch_tokens_in_all_layers(bundle, monkeypatch):
+    model, copies = on_cuda(bundle, slots=1), []
+    told(model, (SequenceInput(0, 253, [5, 6, 7, 8, 9], 5, parents=[-1, 0, 0, 2, 3]), [4, 2]))
+    blocks = model.storage.tensors[0]
+    monkeypatch.setattr(blocks.memory, "copy_strided", lambda *arguments: copies.append(arguments))
+    model.keep(0, [2, 3, 4], [4, 2])
+    first, second, *_ = blocks.buffers
+    cell, pitch = first.size // 256, second.address - first.address
+    assert copies == [  # The second copy is for the token that falls into the next block.
+        (
+            first.address + to * cell,
+            pitch,
+            first.address + source * cell,
+            pitch,
+            count * cell,
+            len(blocks.buffers),
+        )
+        for to, source, count in [(4 * 256 + 254, 2, 2), (2 * 256, 4, 1)]
+    ]
+
+
 def test_a_pass_may_be_all_runs(bundle):
     model = on_cuda(bundle, slots=2)
     inputs = told(model, (SequenceInput(0, 3, [5], 1), [1]), (SequenceInput(1, 4, [6], 1), [2]))

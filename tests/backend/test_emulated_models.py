@@ -1,6 +1,7 @@
 """Whole models and engines on our CUDA kernel, emulated behind the real onnxruntime-gpu."""
 
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,7 +25,12 @@ GREEDY, SEEDED = {"temperature": 0, "max_tokens": 12}, {"temperature": 1.5, "see
 
 def emulated(null_driver, *jobs, sm=90, **environment):
     return null_jobs(
-        null_driver, *jobs, sm=sm, script="emulated_jobs.py", **emulating(null_driver) | environment
+        null_driver,
+        *jobs,
+        sm=sm,
+        script="emulated_jobs.py",
+        PYTHONPATH=Path(tiny.__file__).parent,
+        **emulating(null_driver) | environment,
     )
 
 

@@ -33,6 +33,7 @@ PROGRAMS = {
         Planner.overlap_steps = lambda *_: 2
         Planner.worth_asking = lambda _, asked: [True] * len(asked)
         Planner.max_depth = 1
+        Planner.least_chance = lambda *_, **__: 0.0
         Planner.give_rows = lambda self, nodes: [0] if self.reserve(nodes[0][1], 1) else []
         def work():
             threading.main_thread().join()

@@ -198,6 +198,8 @@ def test_a_walk_along_tokens_that_were_taken_back_finds_their_masks_and_another_
         masks.append(grammar.mask())
     grammar.rewind(5)
     grammar.rewind(0)
+    grammar.advance(tokens[0] + 1)  # another branch of a tree
+    grammar.rewind(0)
     for token, mask in zip(tokens, masks, strict=True):
         grammar.advance(token)
         assert grammar.mask() is mask
