@@ -196,16 +196,10 @@ def test_one_copy_keeps_a_run_of_branch_tokens_in_all_layers(bundle, monkeypatch
     model.keep(0, [2, 3, 4], [4, 2])
     first, second, *_ = blocks.buffers
     cell, pitch = first.size // 256, second.address - first.address
-    assert copies == [  # The second copy is for the token that falls into the next block.
-        (
-            first.address + to * cell,
-            pitch,
-            first.address + source * cell,
-            pitch,
-            count * cell,
-            len(blocks.buffers),
-        )
-        for to, source, count in [(4 * 256 + 254, 2, 2), (2 * 256, 4, 1)]
+    runs = [(4 * 256 + 254, 2, 2), (2 * 256, 4, 1)]  # The last token falls into the next block.
+    start, tensors = first.address, len(blocks.buffers)
+    assert copies == [
+        (start + to * cell, pitch, start + at * cell, pitch, n * cell, tensors) for to, at, n in runs
     ]
 
 

@@ -24,14 +24,8 @@ GREEDY, SEEDED = {"temperature": 0, "max_tokens": 12}, {"temperature": 1.5, "see
 
 
 def emulated(null_driver, *jobs, sm=90, **environment):
-    return null_jobs(
-        null_driver,
-        *jobs,
-        sm=sm,
-        script="emulated_jobs.py",
-        PYTHONPATH=Path(tiny.__file__).parent,
-        **emulating(null_driver) | environment,
-    )
+    environment = {"PYTHONPATH": Path(tiny.__file__).parent} | emulating(null_driver) | environment
+    return null_jobs(null_driver, *jobs, sm=sm, script="emulated_jobs.py", **environment)
 
 
 def exported(folder, source, providers="cuda", **options):

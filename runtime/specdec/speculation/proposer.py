@@ -116,6 +116,7 @@ class PlannedProposer:
             state = self._states.get(outcome.sequence)
             if state and state.tree:
                 state.tree.learn(outcome.choices)
+                state.tree.close()
                 state.tree = None
                 state.carried = _drafted_ahead(outcome)
             self.roster.on_verified(outcome)

@@ -128,7 +128,7 @@ class DraftTree:
             node
             for node in (self.root, *self.nodes)
             if not node.model_was_asked
-            and (node.chance >= least or not node.depth)
+            and (node.chance > least or not node.depth)
             and self._can_have_children(node)
         ]
         return sorted(nodes, key=Node.ending, reverse=True) if len(nodes) > 1 else nodes
@@ -141,18 +141,7 @@ class DraftTree:
     def draft(self) -> Draft:
         """The nodes that have a row, depth first. The likeliest path comes first, and so needs no copying."""
         draft = Draft()
-
-        def add_children(node: Node, index: int) -> None:
-            children = list(node.children.values())
-            if len(children) > 1:
-                children.sort(key=_PROBABILITY, reverse=True)
-            for child in children:
-                if child.has_row:
-                    child_index = draft.add(child.token, index, child.origin, child.q)
-                    if child.children:
-                        add_children(child, child_index)
-
-        add_children(self.root, ROOT)
+        _add_rows(draft, self.root, ROOT)
         return draft
 
     def learn(self, choices: list[Choice]) -> None:
@@ -168,6 +157,11 @@ class DraftTree:
                     node.model_offer.acceptance(token, probability)
                 )
             node = node.children.get(token)
+
+    def close(self) -> None:
+        """Undo the cycles between parents and children, so that no round leaves work for the collector."""
+        for node in self.nodes:
+            node.parent = None
 
     def move_sampler(self, path: list[DraftToken]) -> None:
         """Bring the sampler to the position after these draft tokens."""
@@ -189,7 +183,7 @@ class DraftTree:
         return node.depth < self._max_depth and not (node.depth and node.token in self.sequence.end_tokens)
 
     def _read_offers(self, node: Node) -> None:
-        """Take each drafter's offer for the position after the node, and estimate the candidates' probabilities."""
+        """Take each drafter's offer for the position after the node, and estimate the candidates."""
         sequence = self.sequence
         roster = self._roster
         self.move_sampler(node.path)
@@ -229,7 +223,7 @@ class DraftTree:
     def _draw(self, node: Node, offer: Offer) -> int | None:
         """Draw a child from the offer's q, if its row pays. That is decided first, and never undone."""
         children = node.children.values()
-        if any(child.q for child in children):
+        if not node.chance or any(child.q for child in children):
             return None
         rival = max(node.estimate.probabilities.values(), default=0.0) if node.estimate else 0.0
         if self._planner.branches:
@@ -275,6 +269,18 @@ class DraftTree:
         child = parent.children[token] = Node(token, origin, parent, parent.depth + 1)
         self.nodes.append(child)
         return child
+
+
+def _add_rows(draft: Draft, node: Node, index: int) -> None:
+    """Add the descendants of a node, which has this index in the draft."""
+    children = list(node.children.values())
+    if len(children) > 1:
+        children.sort(key=_PROBABILITY, reverse=True)
+    for child in children:
+        if child.has_row:
+            child_index = draft.add(child.token, index, child.origin, child.q)
+            if child.children:
+                _add_rows(draft, child, child_index)
 
 
 def _origin(offers: tuple[Offer, ...], token: int) -> str:
