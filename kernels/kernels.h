@@ -173,10 +173,11 @@ typedef struct {
     void (*mix)(const Mixture *, Size token);
 } Variant;
 
-// The variant of that name if this processor can run it, else NULL.
+// The variant of that name if this processor can run it, else NULL. For AMX this asks the operating
+// system's permission, which changes the whole process and may be refused.
 const Variant *find_variant(const char *name);
 
-// The names of the variants that this processor can run, the fastest first and the reference last; then NULL.
+// The names of the variants that this processor can run, the default first and the reference last; then NULL.
 const char *variant_name(int index);
 
 // How far ahead of a stream of weights, keys or values its bytes are asked for.

@@ -9,6 +9,8 @@
 //   load_halves(source)    WIDTH fp16 numbers as floats
 // With SIGNED_CODES, `dot` takes its codes as signed. With NARROW_SUMS there are also `narrow_dot`, which
 // sums in 16 bits, and `widen`, which joins a lane's two such sums.
+//
+// With MATRIX_ROWS, blocks of that many rows or more go to `matrix_tiles`, which the file defines afterwards.
 #pragma once
 
 // Loops over a tile are unrolled, which keeps its arrays in registers. Loops over the inputs are not.
@@ -125,6 +127,22 @@ typedef struct {
     Size chunks, block_rows;
 } Group;
 
+INLINE Group group_at(const Block *block, const Weights *weights, Size panel, Size index,
+                      const Format format) {
+    Size groups = weights->depth / weights->group;
+    Group group = {
+        .codes = skip(weights->values, format, (panel * groups + index) * weights->group * PANEL),
+        .scales = weights->scales + (panel * groups + index) * PANEL,
+        .x = (const int8_t *)block->values + index * weights->group * block->rows,
+        .steps = block->steps + index * block->rows,
+        .totals = block->totals + index * block->rows,
+        .chunks = weights->group / CHUNK,
+        .block_rows = block->rows,
+    };
+    __builtin_prefetch((const void *)((uintptr_t)group.scales + 8 * CACHE_LINE));
+    return group;
+}
+
 // Adds the products of four inputs. In int4, `shift` chooses the bytes' low or high halves.
 INLINE void add_four(Ints dots[][TILE_VECTORS], const uint8_t *codes, const int8_t *x, const Format format,
                      const int shift, const int rows) {
@@ -203,16 +221,7 @@ INLINE void code_tiles(const Block *block, const Weights *weights, Size panel, f
     Size groups = weights->depth / weights->group;
     Size tiles = divide_up(block->rows, TILE_ROWS) * (PANEL / TILE_COLUMNS);
     for (Size index = 0; index < groups; index++) {
-        Group group = {
-            .codes = skip(weights->values, format, (panel * groups + index) * weights->group * PANEL),
-            .scales = weights->scales + (panel * groups + index) * PANEL,
-            .x = (const int8_t *)block->values + index * weights->group * block->rows,
-            .steps = block->steps + index * block->rows,
-            .totals = block->totals + index * block->rows,
-            .chunks = weights->group / CHUNK,
-            .block_rows = block->rows,
-        };
-        __builtin_prefetch((const void *)((uintptr_t)group.scales + 8 * CACHE_LINE));
+        Group group = group_at(block, weights, panel, index, format);
         Prefetcher ahead = prefetcher_for(group.codes, weights->group * format / 32, 4 * PANEL, tiles);
         for (Size row = 0, rows; row < block->rows; row += rows) {
             rows = tile_height(block->rows - row);
@@ -222,8 +231,29 @@ INLINE void code_tiles(const Block *block, const Weights *weights, Size panel, f
     }
 }
 
+#ifdef MATRIX_ROWS
+INLINE void matrix_tiles(const Block *block, const Weights *weights, Size panel, float sums[][PANEL],
+                         const Format format);
+
+// Adds one vector of a row's products with a group's unsigned codes to its sums, as `code_tile` does.
+INLINE void add_scaled(const Group *group, float sums[][PANEL], Size row, Size column, Ints dots,
+                       const Format format) {
+    Floats dot = __builtin_convertvector(dots - zero_point(format) * group->totals[row], Floats);
+    Floats scales = load_halves(group->scales + column) * group->steps[row];
+    Floats sum = fused(dot, scales, (Floats)load(&sums[row][column]));
+    memcpy(&sums[row][column], &sum, sizeof sum);
+}
+#endif
+
 static TARGET void multiply_codes(const Block *block, const Weights *weights, Size panel,
                                   float sums[][PANEL]) {
+#ifdef MATRIX_ROWS
+    if (block->rows >= MATRIX_ROWS) {
+        if (weights->format == INT8) matrix_tiles(block, weights, panel, sums, INT8);
+        else matrix_tiles(block, weights, panel, sums, INT4);
+        return;
+    }
+#endif
     if (weights->format == INT8) code_tiles(block, weights, panel, sums, INT8);
     else code_tiles(block, weights, panel, sums, INT4);
 }

@@ -18,7 +18,10 @@ static _Thread_local const Variant *chosen;
 
 EXPORT const char *specdec_variant_name(int index) { return variant_name(index); }
 
-EXPORT void specdec_choose_variant(const char *name) { chosen = find_variant(name); }
+EXPORT int specdec_choose_variant(const char *name) {
+    chosen = find_variant(name);
+    return chosen != NULL;
+}
 
 // The CUDA operators are the runtime's own, but ONNX Runtime takes operators only from a library. So the
 // runtime can have this thread's next registration handed on to it.

@@ -3,6 +3,7 @@
 // size, so that the address sanitiser sees any step outside it.
 //
 // It tries the variants that the processor can run or, with -DEMULATED=name_variant, that one alone.
+// An argument limits it to the variant of that name.
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -271,12 +272,14 @@ static void compare(const char *name, const Variant *variant) {
     printf("%s %llx\n", name, (unsigned long long)total);
 }
 
-int main(void) {
+int main(int count, char **arguments) {
 #ifdef EMULATED
     extern const Variant EMULATED;
     compare("emulated", &EMULATED);
 #else
-    for (int i = 0; variant_name(i); i++) compare(variant_name(i), find_variant(variant_name(i)));
+    for (int i = 0; variant_name(i); i++)
+        if (count < 2 || strcmp(arguments[1], variant_name(i)) == 0)
+            compare(variant_name(i), find_variant(variant_name(i)));
 #endif
     return 0;
 }

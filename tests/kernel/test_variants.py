@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from specdec.backend.kernels import library_path, variants
+from specdec.backend.kernels import Kernel, library_path, variants
+from specdec.errors import ProviderError
 
 pytestmark = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="its toolchains are those of x86 Linux"
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.skipif(
 
 HERE = Path(__file__).parent
 KERNELS = HERE.parents[1] / "kernels"
-X86 = ["avx512_vnni", "avx512", "avx_vnni", "avx2"]
+X86 = ["avx512_vnni", "amx", "avx512", "avx_vnni", "avx2"]
 FLAGS = [
     "-std=gnu11",
     "-Og",  # under the sanitisers it compiles sooner than -O1, and runs as fast
@@ -32,6 +33,7 @@ FLAGS = [
 SANITISERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 ARM_LIBRARIES = "/usr/aarch64-linux-gnu"
 QEMU_ARM = ["qemu-aarch64", "-L", ARM_LIBRARIES]
+ARM_WITH_I8MM = "max,sve=off,pauth=off"  # QEMU is slow at these two, which the kernel does not use
 NO_LEAK_CHECK = {"ASAN_OPTIONS": "detect_leaks=0"}
 
 
@@ -82,7 +84,13 @@ def native(objects, tmp_path_factory):
 def test_this_processors_variants(native):
     assert list(native) == variants(library_path())
     flags = Path("/proc/cpuinfo").read_text().split()
-    needs = {"avx512-vnni": "avx512_vnni", "avx512": "avx512bw", "avx-vnni": "avx_vnni", "avx2": "avx2"}
+    needs = {
+        "avx512-vnni": "avx512_vnni",
+        "amx": "amx_int8",
+        "avx512": "avx512bw",
+        "avx-vnni": "avx_vnni",
+        "avx2": "avx2",
+    }
     assert list(native) == [name for name, flag in needs.items() if flag in flags] + ["reference"]
 
 
@@ -92,6 +100,8 @@ def test_newer_x86_variants_under_simde(name, native, objects, tmp_path):
         pytest.skip("this processor runs it")
     need("/usr/include/simde")
     emulation = ["-mavx2", "-mfma", "-mf16c", "-Wno-psabi", "-include", HERE / "emulate.h"]
+    if name == "amx":
+        emulation += ["-include", HERE / "emulate_amx.h"]
     run(
         "gcc",
         *FLAGS,
@@ -105,6 +115,21 @@ def test_newer_x86_variants_under_simde(name, native, objects, tmp_path):
     parts = [HERE / "compare.c", objects["reference"], tmp_path / "variant.o"]
     run("gcc", *FLAGS, *SANITISERS, f"-DEMULATED={name}_variant", *parts, "-lm", "-o", tmp_path / "compare")
     assert digests(tmp_path / "compare") == {"emulated": native["reference"]}
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"), [("grants", "amx asks"), ("refuses", "amx asks refused"), ("old", "")]
+)
+def test_amx_is_no_default_and_only_choosing_it_asks_linux(answer, expected, tmp_path):
+    need("gcc")
+    run("gcc", *FLAGS, HERE / "permission.c", "-o", tmp_path / "permission")
+    others = ["avx512", "avx-vnni", "avx2", "reference"]
+    assert run(tmp_path / "permission", answer).split() == ["avx512-vnni", *expected.split(), *others]
+
+
+def test_a_variant_that_the_library_cannot_give_is_an_error():
+    with pytest.raises(ProviderError, match="does not let this process use 'i8mm'"):
+        Kernel(library_path(), "i8mm").register(session_options=None)
 
 
 @pytest.mark.parametrize(("processor", "expected"), [("Haswell", "avx2 reference"), ("Nehalem", "reference")])
@@ -121,18 +146,22 @@ def test_the_installed_library_offers_an_older_processor_only_what_it_runs(proce
 def test_arm_gives_the_same_bits_as_x86_when_built_as_it_ships(native, tmp_path):
     need("qemu-aarch64", ARM_LIBRARIES)
     zig = [sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-linux-gnu.2.28", "-mcpu=baseline"]
-    run(*zig, *FLAGS, "-O3", HERE / "compare.c", *sources("dotprod"), "-o", tmp_path / "compare")
+    run(*zig, *FLAGS, "-O3", HERE / "compare.c", *sources("dotprod", "i8mm"), "-o", tmp_path / "compare")
     expected = dict.fromkeys(["dotprod", "reference"], native["reference"])
     assert digests(*QEMU_ARM, "-cpu", "neoverse-n1", tmp_path / "compare") == expected
     assert list(digests(*QEMU_ARM, "-cpu", "cortex-a72", tmp_path / "compare")) == ["reference"]
+    assert digests(*QEMU_ARM, "-cpu", ARM_WITH_I8MM, tmp_path / "compare", "i8mm") == {
+        "i8mm": native["reference"]
+    }
 
 
 def test_arm_under_the_sanitisers(native, tmp_path):
     need("qemu-aarch64", "aarch64-linux-gnu-gcc")
-    parts = [HERE / "compare.c", *sources("dotprod")]
+    parts = [HERE / "compare.c", *sources("dotprod", "i8mm")]
     run("aarch64-linux-gnu-gcc", *FLAGS, *SANITISERS, *parts, "-lm", "-o", tmp_path / "compare")
-    qemu = [*QEMU_ARM, "-cpu", "neoverse-n1"]
-    assert digests(*qemu, tmp_path / "compare", **NO_LEAK_CHECK)["dotprod"] == native["reference"]
+    qemu = [*QEMU_ARM, "-cpu", ARM_WITH_I8MM]
+    expected = [(name, native["reference"]) for name in ("i8mm", "dotprod", "reference")]
+    assert list(digests(*qemu, tmp_path / "compare", **NO_LEAK_CHECK).items()) == expected
 
 
 def test_the_operators_under_the_sanitisers(objects, tmp_path):

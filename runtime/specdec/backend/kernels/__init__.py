@@ -39,7 +39,11 @@ class Kernel:
     """The instruction set that it uses."""
 
     def register(self, session_options: Any) -> None:
-        open_library(self.path).specdec_choose_variant(self.variant.encode())
+        if not open_library(self.path).specdec_choose_variant(self.variant.encode()):
+            raise ProviderError(
+                f"The operating system does not let this process use {self.variant!r}. Linux refuses AMX "
+                f"while a thread has a small signal stack. Unset {SWITCH}."
+            )
         session_options.register_custom_ops_library(str(self.path))
 
 
@@ -58,7 +62,7 @@ def is_switched_off() -> bool:
 
 
 def find_kernel() -> Kernel:
-    """The fastest variant for this processor, or the one that the environment asks for."""
+    """The default variant for this processor, or the one that the environment asks for."""
     asked = _asked_for()
     if is_switched_off():
         raise KernelUnavailable(f"{SWITCH} is off. Unset it.")
@@ -79,7 +83,7 @@ def library_path() -> Path:
 
 
 def variants(path: Path) -> list[str]:
-    """Those that this processor can run, the fastest first."""
+    """Those that this processor can run, the default first."""
     names = map(open_library(path).specdec_variant_name, itertools.count())
     return [name.decode() for name in itertools.takewhile(bool, names)]
 
