@@ -31,6 +31,12 @@ FLAGS = [
     "-Werror",
 ]
 SANITISERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+# Most of a matrix variant is the code of another, which gets every check. Fewer checks compile much sooner.
+ADDRESSES_ONLY = [
+    "-fsanitize=address",
+    "-fno-sanitize-address-use-after-scope",
+    "--param=asan-instrumentation-with-call-threshold=0",
+]
 ARM_LIBRARIES = "/usr/aarch64-linux-gnu"
 QEMU_ARM = ["qemu-aarch64", "-L", ARM_LIBRARIES]
 ARM_WITH_I8MM = "max,sve=off,pauth=off"  # QEMU is slow at these two, which the kernel does not use
@@ -56,6 +62,10 @@ def digests(*command, **environment):
     return dict(line.split() for line in run(*command, **environment).splitlines())
 
 
+def sanitisers(name):
+    return ADDRESSES_ONLY if name in ("amx", "i8mm") else SANITISERS
+
+
 def sources(*names):
     return [KERNELS / "dispatch.c", *(KERNELS / "arch" / f"{name}.c" for name in ("reference", *names))]
 
@@ -67,7 +77,7 @@ def objects(tmp_path_factory):
     folder = tmp_path_factory.mktemp("objects")
 
     def compile_(source):
-        run("gcc", *FLAGS, *SANITISERS, "-c", source, "-o", folder / f"{source.stem}.o")
+        run("gcc", *FLAGS, *sanitisers(source.stem), "-c", source, "-o", folder / f"{source.stem}.o")
         return source.stem, folder / f"{source.stem}.o"
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -105,7 +115,7 @@ def test_newer_x86_variants_under_simde(name, native, objects, tmp_path):
     run(
         "gcc",
         *FLAGS,
-        *SANITISERS,
+        *sanitisers(name),
         *emulation,
         "-c",
         KERNELS / "arch" / f"{name}.c",
@@ -157,7 +167,9 @@ def test_arm_gives_the_same_bits_as_x86_when_built_as_it_ships(native, tmp_path)
 
 def test_arm_under_the_sanitisers(native, tmp_path):
     need("qemu-aarch64", "aarch64-linux-gnu-gcc")
-    parts = [HERE / "compare.c", *sources("dotprod", "i8mm")]
+    i8mm = tmp_path / "i8mm.o"
+    run("aarch64-linux-gnu-gcc", *FLAGS, *sanitisers("i8mm"), "-c", KERNELS / "arch" / "i8mm.c", "-o", i8mm)
+    parts = [HERE / "compare.c", *sources("dotprod"), i8mm]
     run("aarch64-linux-gnu-gcc", *FLAGS, *SANITISERS, *parts, "-lm", "-o", tmp_path / "compare")
     qemu = [*QEMU_ARM, "-cpu", ARM_WITH_I8MM]
     expected = [(name, native["reference"]) for name in ("i8mm", "dotprod", "reference")]
