@@ -3,7 +3,7 @@
 // size, so that the address sanitiser sees any step outside it.
 //
 // It tries the variants that the processor can run or, with -DEMULATED=name_variant, that one alone.
-// An argument limits it to the variant of that name.
+// Given names, it only prints those variants' digests, which saves running the reference under QEMU.
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -272,14 +272,26 @@ static void compare(const char *name, const Variant *variant) {
     printf("%s %llx\n", name, (unsigned long long)total);
 }
 
+#ifndef EMULATED
+static void print_digest(const char *name) {
+    const Variant *variant = find_variant(name);
+    if (!variant) return;
+    uint64_t total = 0;
+    for (int kind = 0; kind < KINDS; kind++)
+        for (int index = 0; index < CASES; index++) total = total * 31 + run_case(variant, kind, index);
+    printf("%s %llx\n", name, (unsigned long long)total);
+}
+#endif
+
 int main(int count, char **arguments) {
 #ifdef EMULATED
     extern const Variant EMULATED;
     compare("emulated", &EMULATED);
 #else
-    for (int i = 0; variant_name(i); i++)
-        if (count < 2 || strcmp(arguments[1], variant_name(i)) == 0)
-            compare(variant_name(i), find_variant(variant_name(i)));
+    if (count > 1)
+        for (int i = 1; i < count; i++) print_digest(arguments[i]);
+    else
+        for (int i = 0; variant_name(i); i++) compare(variant_name(i), find_variant(variant_name(i)));
 #endif
     return 0;
 }

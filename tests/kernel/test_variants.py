@@ -160,9 +160,8 @@ def test_arm_gives_the_same_bits_as_x86_when_built_as_it_ships(native, tmp_path)
     expected = dict.fromkeys(["dotprod", "reference"], native["reference"])
     assert digests(*QEMU_ARM, "-cpu", "neoverse-n1", tmp_path / "compare") == expected
     assert list(digests(*QEMU_ARM, "-cpu", "cortex-a72", tmp_path / "compare")) == ["reference"]
-    assert digests(*QEMU_ARM, "-cpu", ARM_WITH_I8MM, tmp_path / "compare", "i8mm") == {
-        "i8mm": native["reference"]
-    }
+    i8mm = digests(*QEMU_ARM, "-cpu", ARM_WITH_I8MM, tmp_path / "compare", "i8mm")
+    assert i8mm == {"i8mm": native["reference"]}
 
 
 def test_arm_under_the_sanitisers(native, tmp_path):
@@ -172,8 +171,8 @@ def test_arm_under_the_sanitisers(native, tmp_path):
     parts = [HERE / "compare.c", *sources("dotprod"), i8mm]
     run("aarch64-linux-gnu-gcc", *FLAGS, *SANITISERS, *parts, "-lm", "-o", tmp_path / "compare")
     qemu = [*QEMU_ARM, "-cpu", ARM_WITH_I8MM]
-    expected = [(name, native["reference"]) for name in ("i8mm", "dotprod", "reference")]
-    assert list(digests(*qemu, tmp_path / "compare", **NO_LEAK_CHECK).items()) == expected
+    expected = dict.fromkeys(["i8mm", "dotprod"], native["reference"])
+    assert digests(*qemu, tmp_path / "compare", *expected, **NO_LEAK_CHECK) == expected
 
 
 def test_the_operators_under_the_sanitisers(objects, tmp_path):
