@@ -34,7 +34,7 @@ PROGRAMS = {
         Planner.worth_asking = lambda _, asked: [True] * len(asked)
         Planner.max_depth = 1
         Planner.least_chance = lambda *_, **__: 0.0
-        Planner.give_rows = lambda self, nodes: [0] if self.reserve(nodes[0][1], 1) else []
+        Planner.give_rows = lambda self, nodes: [0] if nodes and self.reserve(nodes[0][1], 1) else []
         def work():
             threading.main_thread().join()
             result = engine.generate("Hi", max_tokens=5, speculate="draft")

@@ -148,9 +148,8 @@ class DraftCost:
         return self.per_token * self._further(len(positions), positions.start)
 
     def observe_run(self, run: ModelRun, seconds: float) -> None:
-        if run.num_sequences > 1:
-            self.observe_shared(run.num_sequences, run.num_tokens, seconds / run.steps)
-        else:
+        """Record a run for one sequence. One for several goes to `observe_shared`, with the host's work."""
+        if run.num_sequences == 1:
             self.observe(run.num_tokens, seconds, run.start, run.steps)
 
     def observe(self, tokens: int, seconds: float, start: int = 0, steps: int = 1) -> None:

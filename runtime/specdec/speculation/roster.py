@@ -26,7 +26,7 @@ class Roster:
         self.drafters = drafters
         self.model = next((d for d in drafters.values() if isinstance(d, ModelBasedDrafter)), None)
         self._on_model_run = on_model_run
-        self._clock = clock
+        self.clock = clock
         self._serving: dict[Sequence, list[Drafter]] = {}
 
     def of(self, sequence: Sequence) -> list[Drafter]:
@@ -116,10 +116,10 @@ class Roster:
             steps = min(budgets[0].steps, model.max_steps(sequences))
             budgets = [budget._replace(steps=steps) for budget in budgets]
         while True:
-            start = self._clock()
+            start = self.clock()
             model.last_run = None
             drafts = model.propose(sequences, budgets)
             if (run := model.last_run) is not None:
-                self._on_model_run(run, self._clock() - start)
+                self._on_model_run(run, self.clock() - start)
             if not (alone and run and run.is_behind):
                 return [iter(draft) for draft, _ in zip(drafts, budgets, strict=True)]

@@ -15,6 +15,7 @@ def step_model(trees: list[DraftTree], roster: Roster, planner: Planner, alone: 
     """One run serves all sequences. Each is continued at the node where its round is likeliest to end."""
     model = roster.model
     while model and not planner.draft_disabled:
+        began = roster.clock()
         trees = [tree for tree in trees if model in roster.of(tree.sequence)]
         try:
             asked = [(tree, *found) for tree in trees if (found := _question(tree, model, planner))]
@@ -38,6 +39,10 @@ def step_model(trees: list[DraftTree], roster: Roster, planner: Planner, alone: 
         drafts = roster.ask(model, [tree.sequence for tree, _ in places], budgets, alone)
         for (tree, node), draft in zip(places, drafts, strict=True):
             tree.graft(node, model, draft)
+        if (run := model.last_run) and run.num_sequences > 1:
+            # The host's work on each sequence is a part of a step's cost, and on a GPU most of it.
+            seconds = (roster.clock() - began) / run.steps
+            planner.draft_cost.observe_shared(run.num_sequences, run.num_tokens, seconds)
         # A model that is still reading a long text gives nothing, and goes on in the next round.
         trees = [tree for tree, node, _ in asked if node.model_offer]
 

@@ -165,8 +165,6 @@ class DraftTree:
 
     def move_sampler(self, path: list[DraftToken]) -> None:
         """Bring the sampler to the position after these draft tokens."""
-        if self.sequence.sampler.is_plain_greedy:  # Its offers are the same wherever it stands.
-            return
         here = self._sampler_path
         shared = 0
         for ours, theirs in zip(here, path, strict=False):
