@@ -80,7 +80,7 @@ def requests(bundle, batches, **load):
     kept, keep = [], ModelRunner.keep
 
     def noting(model, batch, *arguments, **options):
-        passes.append((len(batch.slots), batch.chained))
+        passes.append((len(batch.slots), batch.chained, len(batch.tokens) - sum(batch.lengths)))
         return forward(model, batch, *arguments, **options)
 
     def keeping(model, slot, branch, table):
@@ -93,7 +93,7 @@ def requests(bundle, batches, **load):
         if "logit_bias" in options:  # JSON has made text of its keys
             options["logit_bias"] = {int(token): bias for token, bias in options["logit_bias"].items()}
         results = engine.generate_batch(prompts, ignore_eos=True, **options)
-        sequences, chained = zip(*passes, strict=True)
+        sequences, chained, branch_tokens = zip(*passes, strict=True)
         return {
             "tokens": [result.token_ids for result in results],
             "drafted": sum(result.stats.drafted for result in results),
@@ -101,6 +101,7 @@ def requests(bundle, batches, **load):
             "cached": [result.stats.cached_tokens for result in results],
             "most sequences": max(sequences),
             "chained passes": sum(chained),
+            "branch tokens": sum(branch_tokens),
             "kept branches": list(kept),
         }
 

@@ -65,7 +65,7 @@ def assert_same_text(report, has_chains=True):
     assert report["batch"]["most sequences"] == len(alone)
     assert report["chains"]["drafted"] and bool(report["chains"]["chained passes"]) == has_chains
     assert 0 < report["trees"]["accepted"] < report["trees"]["drafted"]  # so some were rolled back
-    assert report["trees"]["kept branches"]
+    assert report["trees"]["branch tokens"]
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +104,7 @@ def test_greedy_tokens_are_those_of_transformers(llama):
 def test_neither_drafts_nor_neighbours_change_a_text(llama):
     assert_same_text(llama["cached"])
     assert llama["cached"]["chains"]["accepted"]
+    assert llama["cached"]["trees"]["kept branches"]
 
 
 def test_neither_a_cached_prefix_nor_a_replay_changes_a_text(llama):
