@@ -15,6 +15,7 @@ from specdec.backend import PROVIDERS, LoadSettings
 from specdec.backend import load as loading
 from specdec.backend.fingerprint import fingerprint
 from specdec.backend.kernels.cuda import compiler, support
+from specdec.backend.kernels.cuda.attention import WIDEST_SPLIT
 from specdec.backend.layouts.cuda_kernel import NO_FORK, WIDTHS
 from specdec.backend.layouts.paged_attention import PagedAttentionLayout
 from specdec.backend.providers import nvidia
@@ -162,7 +163,7 @@ def test_the_footprint_holds_the_partial_results_of_a_long_context(bundle):
         footprint(opened, opened.manifest.target, PROVIDERS["cuda"], LoadSettings(context_length=context))
         for context in (256, CONTEXT)
     )
-    assert long - short >= 64 * 4 * (56 - 2) * (16 + 2) * 4
+    assert long - short >= WIDEST_SPLIT * 4 * (56 - 2) * (16 + 2) * 4
 
 
 def test_a_chain_crosses_a_block_and_its_padding_goes_to_the_scratch_block(bundle):
