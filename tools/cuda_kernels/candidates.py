@@ -34,9 +34,10 @@ _WIDEST_SCALING = 32  # tokens, for a kernel that applies the norm itself
 
 
 def linear_schedules(tokens: int, bits: int, has_norm: bool, card: Card) -> Iterator[Schedule]:
+    widest = max(8, 1 << (tokens - 1).bit_length())
+    narrowest = max(widest // 4, min(widest, 16))
     for split, shapes in ((True, _SPLIT), (False, _UNSPLIT)):
-        widths = [width for width in shapes if min(tokens / 4, 64) <= width <= max(tokens, 8)]
-        widths = [width for width in widths if width >= min(tokens, 16)]
+        widths = [width for width in shapes if narrowest <= width <= widest]
         depths = (1, 2, 4) if bits == 4 and tokens <= 16 else (1, 2)
         for shape, depth in itertools.product([s for width in widths for s in shapes[width]], depths):
             for tile in _with_stages(Tile(*shape, split, depth, 2), bits, card):
@@ -47,11 +48,10 @@ def linear_schedules(tokens: int, bits: int, has_norm: bool, card: Card) -> Iter
 
 def attention_schedules(tokens: int, head_size: int, card: Card) -> Iterator[attention.Schedule]:
     splits = (True, False) if tokens <= attention.WIDEST_SPLIT else (False,)
+    most_warps = min(tokens, 256 // head_size)  # More would spill registers.
     for choice in itertools.product((1, 2, 4), (2, 3, 4), splits, (1, 2)):
         schedule = attention.Schedule(*choice)
-        if schedule.shared_bytes(head_size) <= card.shared_bytes and schedule.query_warps <= min(
-            tokens, 256 // head_size
-        ):
+        if schedule.query_warps <= most_warps and schedule.shared_bytes(head_size) <= card.shared_bytes:
             yield schedule
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from specdec.backend.kernels.cuda import attention, tiles
 
 from . import candidates
@@ -24,7 +26,7 @@ class Sweep:
         self.times: dict[str, list[tuple[Any, float]]] = {}
         """For each trial, its schedules and the microseconds of a layer with each."""
         self.differing: list[Schedule] = []
-        """The schedules that changed a bit of the result. None may."""
+        """The schedules that changed a bit of the result, or made it NaN, which would hide a change."""
 
     def linear_layers(self) -> None:
         decoder, tokens = self._decoder, self._step.tokens
@@ -52,9 +54,9 @@ class Sweep:
             else:
                 time = decoder.rig.microseconds(decoder.layers(step, chosen, self._layers)) / self._layers
             times.append((schedule, round(time, 2)))
-            found = decoder.rig.download(result).tobytes()
-            expected = expected or found
-            if found != expected:
+            found = decoder.rig.download(result)
+            expected = expected or found.tobytes()
+            if found.tobytes() != expected or not np.isfinite(found).all():
                 self.differing.append(schedule)
         self.times[trial] = sorted(times, key=lambda timed: timed[1])
         if times:
