@@ -115,8 +115,9 @@ def assert_runs_whole_on_the_gpu(null_driver, bundle, on_host=None):
 def test_chained_draft_steps_take_one_wait_and_their_hidden_states_stay_on_the_gpu(reports):
     chains = reports["chains"]
     assert len(chains) > 3
+    assert {counts["steps"] for counts in chains[:-1]} == {STEPS}  # The answer's end cuts the last short.
     for counts in chains:
-        assert [counts[name] for name in ("steps", "replays", "waits")] == [STEPS, STEPS, 1]
+        assert [counts["replays"], counts["waits"]] == [counts["steps"], 1]
         assert [counts["uploaded"], counts["downloaded"]] == counts["inputs and candidates"]
 
 

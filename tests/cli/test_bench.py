@@ -78,7 +78,7 @@ def test_each_drafter_has_its_own_rates():
 
 def test_the_modes_come_from_the_registry(cli, tiny_bundle, monkeypatch):
     monkeypatch.setitem(DRAFTERS, "new", lambda _: None)
-    assert "lookup, draft, " in (refusal := cli("bench", tiny_bundle, "--mode=prediction", code=2).stderr)
+    assert "draft, head, lookup, " in (refusal := cli("bench", tiny_bundle, "--mode=prediction", code=2).stderr)
     assert "new, auto" in refusal
     assert "No bundle given has the drafter 'new'" in cli("bench", tiny_bundle, "--mode=new", code=1).stderr
 
@@ -114,7 +114,7 @@ def test_a_bad_prompt_is_named_by_its_line(tmp_path, line):
 
 
 def test_bench_runs_every_mode(cli, tiny_bundle, library, prompts):
-    modes = ["plain", "off", "lookup", "draft", "auto"]
+    modes = ["plain", "off", "draft", "lookup", "auto"]
     flags = [f"--mode={mode}" for mode in modes] + ["--max-tokens=16", "--draft-tokens=2", "--json"]
     result = cli("bench", tiny_bundle, "--prompts", prompts, "--temperature", 0.7, "--seed", 1, *flags)
     report = json.loads(result.stdout)
@@ -139,7 +139,7 @@ def test_bench_runs_every_mode(cli, tiny_bundle, library, prompts):
 def test_bench_prints_a_table_on_its_own_prompts(cli, tiny_bundle):
     output = cli("bench", tiny_bundle, "--task", "chat", "--task", "math", "--max-tokens", 8).stdout
     rows = [[cell.strip() for cell in line.split("|")[1:3]] for line in output.splitlines() if "|" in line]
-    modes = ("plain", "off", "lookup", "draft", "auto")
+    modes = ("plain", "off", "draft", "lookup", "auto")
     expected = [[task, mode] for task in ("chat", "math", "overall") for mode in modes]
     assert rows[2:17] == expected and rows[17] == ["mode", "drafter"]
     assert "auto gave the same tokens as off on 2 of 2 prompts." in output
