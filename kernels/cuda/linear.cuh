@@ -24,16 +24,6 @@ struct Tile {
     static constexpr bool SPLIT = SPLIT_;
 };
 
-// The sum of the slices so far. A large tile has no registers for it, and needs it only once for each slice.
-template <typename Sums, bool IN_MEMORY>
-struct SliceTotals {
-    Sums sums;
-};
-template <typename Sums>
-struct SliceTotals<Sums, true> {
-    volatile Sums sums;
-};
-
 // BLOCK inputs share a scale, if BITS is under 16. The grid is [tiles of tokens, tiles of rows].
 template <typename Number, int BITS, int BLOCK, bool SCALES_INPUT, typename T>
 struct Linear {
@@ -78,7 +68,6 @@ struct Linear {
     };
 
     using Sums = float[T::ROW_TILES][T::TOKEN_TILES][4];
-    using Totals = SliceTotals<Sums, (sizeof(Sums) > 256)>;
     using Squares = float[divide_up(TOKENS, WARPS)];
     using Factors = Piece[T::DEPTH];
 
@@ -119,11 +108,7 @@ struct Linear {
             commit_copies();
         }
 
-        Sums slice_sums = {};
-        Totals totals;
-        for_each_sum([&](int i, int j, int k) {
-            if (!T::SPLIT) totals.sums[i][j][k] = 0;
-        });
+        Sums sums = {}, slice_sums = {};
         Squares squares = {};
         NO_UNROLL for (Cursor now; now.step < steps; advance(ahead)) {
             if (now.step == larger(0, steps - 1 - LEAD_STEPS)) let_next_kernel_start();
@@ -145,16 +130,13 @@ struct Linear {
             commit_copies();
             const int slice = now.slice;
             advance(now);
-            if (now.slice != slice) end_slice(slice_sums, totals);
+            if (now.slice != slice) end_slice(slice_sums, sums);
         }
 
         wait_for_copies<0>();
         barrier();
         Results &results = *(Results *)stages;
-        for_each_sum([&](int i, int j, int k) {
-            if (!T::SPLIT) slice_sums[i][j][k] = totals.sums[i][j][k];
-        });
-        share_sums(slice_sums, squares, results);
+        share_sums(T::SPLIT ? slice_sums : sums, squares, results);
         barrier();
         write_outputs(results);
     }
@@ -289,9 +271,9 @@ struct Linear {
         }
     }
 
-    static DEVICE void end_slice(Sums &slice_sums, Totals &totals) {
+    static DEVICE void end_slice(Sums &slice_sums, Sums &sums) {
         for_each_sum([&](int i, int j, int k) {
-            totals.sums[i][j][k] = totals.sums[i][j][k] + slice_sums[i][j][k];
+            sums[i][j][k] += slice_sums[i][j][k];
             slice_sums[i][j][k] = 0;
         });
     }
