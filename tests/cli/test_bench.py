@@ -78,8 +78,8 @@ def test_each_drafter_has_its_own_rates():
 
 def test_the_modes_come_from_the_registry(cli, tiny_bundle, monkeypatch):
     monkeypatch.setitem(DRAFTERS, "new", lambda _: None)
-    assert "draft, head, lookup, " in (refusal := cli("bench", tiny_bundle, "--mode=prediction", code=2).stderr)
-    assert "new, auto" in refusal
+    refusal = cli("bench", tiny_bundle, "--mode=prediction", code=2).stderr
+    assert "draft, head, lookup, new, auto" in refusal
     assert "No bundle given has the drafter 'new'" in cli("bench", tiny_bundle, "--mode=new", code=1).stderr
 
 
