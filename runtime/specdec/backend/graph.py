@@ -19,7 +19,7 @@ _REQUIRED = {
     "in-place": {"seqlens_k", "key_positions", *RAGGED_INPUTS},
     "standard": {"past_length"},
     "paged": {"row_offsets", "past_lengths", BLOCK_TABLE, "attention_bounds"},
-    "kernel": {"position_ids", "cells", "parents", "runs", BLOCK_TABLE},
+    "kernel": {"position_ids", "cells", PARENTS, "runs", BLOCK_TABLE},
 }
 RUN_FIELDS = 4
 """A run of tokens is its first token, their number, its row of the block table, and its fork."""
@@ -179,7 +179,7 @@ class CudaKernelShape(NamedTuple):
         return {
             **_token_inputs(self.tokens, self.num_logits),
             "cells": ((self.tokens,), "int32"),
-            "parents": ((self.tokens,), "int32"),
+            PARENTS: ((self.tokens,), "int32"),
             "runs": ((self.runs, RUN_FIELDS), "int32"),
             BLOCK_TABLE: ((self.rows, self.table_width), "int32"),
         }

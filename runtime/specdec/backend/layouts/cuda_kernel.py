@@ -12,7 +12,7 @@ from typing import Any
 from specdec.backend.devices.base import Device, Memory
 from specdec.backend.devices.blocks import stacked
 from specdec.backend.devices.cuda import CudaPass
-from specdec.backend.graph import BLOCK_TABLE, RUN_FIELDS, CudaKernelShape, Types
+from specdec.backend.graph import BLOCK_TABLE, PARENTS, RUN_FIELDS, CudaKernelShape, Types
 from specdec.backend.layouts.base import Move, Rehearse, Step
 from specdec.backend.layouts.paged_cuda import (
     LONGEST_DRAFT,
@@ -113,7 +113,7 @@ class _Step(PagedCudaStep):
         super().__init__(shape, buffers)
         self._pass = buffers
         self._cells = self.view("cells")
-        self._parents = self.view("parents")
+        self._parents = self.view(PARENTS)
         self._runs = self.view("runs")
         self._table = self.view(BLOCK_TABLE)
         self._table_width = shape.table_width
