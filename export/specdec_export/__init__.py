@@ -9,7 +9,7 @@ plan/        which graphs to write, from flags or a recipe
 job          one model with its list of graphs
 preflight    what is refused before any weight is fetched
 dry_run      those refusals alone, with the sizes from `estimate`
-train/       `train-head`, which trains an EAGLE-3 head for a target
+train/       `train-head` and `distill`, which train a head or a draft model for a target
 recipes/     the recipes that ship
 
 The folders' `__init__` files import nothing, so that graph/lower.py can be used without torch.
@@ -20,17 +20,17 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from specdec_export.api import export_bundle
-    from specdec_export.train.api import train_head
+    from specdec_export.train.api import distill, train_head
 
-__all__ = ["export_bundle", "train_head"]
+__all__ = ["distill", "export_bundle", "train_head"]
 
 
 def __getattr__(name: str) -> Callable[..., object]:
     """Imports on first use, so that `specdec-export --help` answers at once."""
-    if name == "train_head":
-        from specdec_export.train.api import train_head
+    if name in ("distill", "train_head"):
+        from specdec_export.train.api import distill, train_head
 
-        return train_head
+        return distill if name == "distill" else train_head
     if name != "export_bundle":
         raise AttributeError(name)
     from specdec_export.api import export_bundle

@@ -21,7 +21,7 @@ from specdec.cli.export_record import (
 )
 from specdec.cli.reporting import Notes, ShortErrors
 from specdec.cli.terminal import inert, note, write
-from specdec_export.train.cli import main as train_head
+from specdec_export.train.cli import COMMANDS
 
 if TYPE_CHECKING:
     from specdec_export.job import Job
@@ -30,11 +30,11 @@ _PRECISION = f"[PROVIDER=]{'|'.join(get_args(Precision))}"
 
 
 class _Export(ShortErrors):
-    """Hands over to `train-head` where that is the first word. Any other first word is a TARGET."""
+    """Hands over to `train-head` or `distill` if that is the first word. Any other is a TARGET."""
 
     def make_context(self, info_name: str | None, args: list[str], *more: Any, **extra: Any) -> click.Context:
-        if args[:1] == ["train-head"]:
-            return train_head.make_context(f"{info_name} train-head", args[1:], *more, **extra)
+        if args and args[0] in COMMANDS:
+            return COMMANDS[args[0]].make_context(f"{info_name} {args[0]}", args[1:], *more, **extra)
         return super().make_context(info_name, args, *more, **extra)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -45,7 +45,7 @@ class _Export(ShortErrors):
     "specdec-export",
     cls=_Export,
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="To train a head that drafts for TARGET, see `specdec-export train-head --help`.",
+    epilog="To train a drafter for TARGET, see `specdec-export distill --help` and `train-head --help`.",
 )
 @click.argument("target", required=False)
 @click.option("--draft", metavar="DRAFT", help="A small model, or a trained head, that drafts.")

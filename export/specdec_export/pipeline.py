@@ -37,6 +37,7 @@ from specdec_export.heads import (
 )
 from specdec_export.job import Job
 from specdec_export.preflight import check_job, needed_disk_bytes, refuse_unchecked_defaults
+from specdec_export.quantize import trained
 from specdec_export.quantize.quantizer import Quantizer
 from specdec_export.trace.head import find_head
 from specdec_export.trace.modules import find_parts
@@ -119,7 +120,12 @@ def _calibrate(
     job: Job, parts: dict[str, Part], tokenizer: Tokenizer, sample: Sequence[int], head: HeadReference | None
 ) -> tuple[Quantizer, Reference]:
     """One forward pass of transformers both calibrates the quantiser and gives the self-check's logits."""
-    checkpoint, quantizer = job.checkpoint, Quantizer(job.builds)
+    checkpoint = job.checkpoint
+    is_distilled = getattr(checkpoint.config, trained.CONFIG_KEY, False) and checkpoint.base.fetch(
+        [trained.FILE]
+    )
+    rounding = trained.TrainedRounding(checkpoint.base.folder / trained.FILE) if is_distilled else None
+    quantizer = Quantizer(job.builds, rounding)
     calibration = tokenizer.encode(quantizer.calibration_text) if quantizer.calibration_text else []
     meter = PeakMeter()
 

@@ -4,6 +4,7 @@ quantizer       collects one model's calibration, and chooses bits and group siz
 conditioning    outlier channels, SmoothQuant scaling and a Hadamard rotation
 experts         the same for a mixture of experts
 rounding        round-to-nearest and GPTQ
+trained         the rounding that a distilled draft brings along
 blocks          the layout of ONNX Runtime's MatMulNBits
 fp8             the scales of FP8 weights
 kv_cache        whether the KV cache can be fp16

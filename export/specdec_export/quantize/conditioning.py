@@ -71,6 +71,10 @@ class Conditioner:
         inverse = np.divide(1, self.factors, out=np.zeros_like(self.factors), where=self.factors != 0)
         return _rotate(pad_columns(weight, GROUP) * inverse)
 
+    def restore(self, conditioned: Array) -> Array:
+        """The inverse of `condition`, with zeros in the columns of the outliers and the padding."""
+        return _rotate(conditioned) * self.factors
+
     def condition_inputs(self, inputs: Array) -> Array:
         """[tokens, K] scaled and rotated as at run time, for GPTQ. Tokens of huge norm are scaled down."""
         rotated = _rotate(pad_columns(inputs, GROUP) * self.factors)

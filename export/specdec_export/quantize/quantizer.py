@@ -9,19 +9,26 @@ from specdec_export.quantize.blocks import largest_block
 from specdec_export.quantize.conditioning import OUTLIERS, Conditioner
 from specdec_export.quantize.experts import fit_experts
 from specdec_export.quantize.rounding import Rounded, round_to_nearest, round_with_gptq
+from specdec_export.quantize.trained import BITS, TrainedLayer, TrainedRounding
 from specdec_export.trace.parts import Array, Attention, Experts, Linear
 
 _CALIBRATION_FILE = resources.files("specdec_export.quantize") / "calibration.txt"
 _GROUP_LIMITS = {8: 256, 4: 128}
 """By bits: how many inputs share a scale in the kernel. Smaller groups slow down every token."""
-_CLIPS = {8: 1.0, 4: 0.9}
+CLIPS = {8: 1.0, 4: 0.9}
 """By bits: the clipping ratio. Rotated weights are near normal, so in 4 bits clipping pays."""
+
+
+def group_size(columns: int, bits: int) -> int:
+    """How many of a layer's padded inputs share a scale."""
+    return largest_block(columns, _GROUP_LIMITS[bits])
 
 
 class Quantizer:
     """The calibration of one model, which all its builds share."""
 
-    def __init__(self, builds: Sequence[Build]) -> None:
+    def __init__(self, builds: Sequence[Build], trained: TrainedRounding | None = None) -> None:
+        """`trained` is the rounding that a distilled draft brings along."""
         self.calibration_text = ""
         """Empty if no build needs it. Else `observe` must see its activations before any rounding."""
         if any(b.quantized and b.provider != "tensorrt" and b.precision != "fp8" for b in builds):
@@ -36,12 +43,16 @@ class Quantizer:
         # Only a draft is small enough to keep every layer's inputs in memory, and to run GPTQ in seconds.
         self._uses_gptq = draft_bits == [4]
         self._inputs: dict[str, Array] = {}
+        self._trained = trained if draft_bits == [BITS] else None
+        self._kept: dict[str, TrainedLayer] = {}
 
     def observe(self, linear: Linear, weight: Array, inputs: Array) -> None:
         """Called once for each linear layer, in order, with its weight [N, K] and its inputs [tokens, K]."""
         conditioner = Conditioner.fit(weight, inputs, OUTLIERS if linear.role == "head" else self._outliers)
         self.conditioners[linear.name] = conditioner
-        if self._uses_gptq:
+        if self._trained and (layer := self._trained.of(linear, weight)):
+            self._kept[linear.name] = layer
+        elif self._uses_gptq:
             self._inputs[linear.name] = conditioner.condition_inputs(inputs)
         if linear.role == "qkv":
             self._attention_peak = max(self._attention_peak, kv_cache.peak(linear, weight, inputs))
@@ -58,11 +69,13 @@ class Quantizer:
         self, linear: Linear, weight: Array, build: Build
     ) -> tuple[Conditioner, Rounded, int]:
         """Returns the layer's conditioner, its conditioned and rounded weight, and the number of bits."""
+        if linear.name in self._kept:
+            return *self._kept[linear.name], BITS
         # A target's LM head keeps 8 bits, since its rounding errors go straight into the logits.
         bits = 8 if linear.role == "head" and not build.is_draft else build.bits
         conditioner = self.conditioners[linear.name]
-        group = largest_block(len(conditioner.factors), _GROUP_LIMITS[bits])
+        group = group_size(len(conditioner.factors), bits)
         conditioned, inputs = conditioner.condition(weight), self._inputs.get(linear.name)
         if inputs is None:
-            return conditioner, round_to_nearest(conditioned, bits, group, _CLIPS[bits]), bits
-        return conditioner, round_with_gptq(conditioned, inputs, bits, group, _CLIPS[bits]), bits
+            return conditioner, round_to_nearest(conditioned, bits, group, CLIPS[bits]), bits
+        return conditioner, round_with_gptq(conditioned, inputs, bits, group, CLIPS[bits]), bits

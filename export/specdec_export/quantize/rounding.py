@@ -38,12 +38,17 @@ def round_to_nearest(weight: Array, bits: int, group: int, clip: float = 1.0) ->
 
 
 def round_with_gptq(weight: Array, inputs: Array, bits: int, group: int, clip: float) -> Rounded:
-    """GPTQ (Frantar et al., 2023): later columns make up for each one's error on `inputs` [tokens, K]."""
+    """GPTQ on a few hundred `inputs` [tokens, K]."""
+    return gptq(weight, inputs.T @ inputs, bits, group, clip, _DAMPING)
+
+
+def gptq(weight: Array, products: Array, bits: int, group: int, clip: float, damping: float) -> Rounded:
+    """Frantar et al., 2023: later columns make up for each one's error. `products` is inputs.T @ inputs."""
     import torch  # here, so that a graph can be written without it
 
     zero, columns = 1 << (bits - 1), np.ascontiguousarray(weight.T)
-    hessian = torch.from_numpy(inputs.T @ inputs)
-    hessian.diagonal().add_(_DAMPING * hessian.diagonal().mean() + 1e-12)
+    hessian = torch.tensor(products)
+    hessian.diagonal().add_(damping * hessian.diagonal().mean() + 1e-12)
     # `cholesky_ex` lets a damaged checkpoint's NaN through, for the self-check to report.
     inverse = torch.cholesky_inverse(torch.linalg.cholesky_ex(hessian).L)
     # Row i says how the columns from i on best absorb an error in column i.

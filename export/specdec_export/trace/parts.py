@@ -1,7 +1,7 @@
 """The parts of a decoder that become fused operators. They hold functions that read their weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -35,6 +35,10 @@ class Linear:
     bias: Reader | None
     integers: Callable[[], Integers | None] | None = None
     """Reads the same weight as a quantised checkpoint stores it, if it does so in groups of integers."""
+    modules: tuple[str, ...] = ()
+    """The paths of the modules that it merges, if it stands for whole ones."""
+    order: NDArray[np.intp] | None = field(default=None, compare=False)
+    """For each output, its place among those modules' outputs. None if they come in the same order."""
 
 
 @dataclass(frozen=True)

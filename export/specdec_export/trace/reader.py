@@ -76,7 +76,8 @@ class ModuleReader:
 
         shape = (sum(rows for rows, _ in shapes), shapes[0][1])
         bias = self.bias(paths[0]) and partial(read, "bias")
-        return Linear(paths[0], role, layer, shape, partial(read, "weight"), bias, integers)
+        weight = partial(read, "weight")
+        return Linear(paths[0], role, layer, shape, weight, bias, integers, tuple(paths), order)
 
     def stacked_linear(
         self, name: str, expert: int, role: Role, layer: int, transposed: bool, order: Order | None = None

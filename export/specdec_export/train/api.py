@@ -1,37 +1,42 @@
-"""The function behind `specdec-export train-head`."""
+"""The functions behind `specdec-export train-head` and `specdec-export distill`.
+
+Each imports torch only once its arguments have been checked, since that takes seconds.
+"""
 
 import contextlib
 import hashlib
-import json
 import logging
 import math
 import os
 import time
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from filelock import FileLock, Timeout
-
+from specdec.bundle import MANIFEST, Bundle
 from specdec.bundle.hf_config import end_tokens
 from specdec.errors import BundleError
 from specdec.tokenizer import Tokenizer
 from specdec_export.checkpoint.source import Source
+from specdec_export.train.workspace import Workspace
+
+if TYPE_CHECKING:
+    from specdec_export.train.loop import Teacher
+    from specdec_export.train.prompts import FilePrompts, InventedPrompts
 
 log = logging.getLogger("specdec.export")
 
-_WORK = "training"
-_STATE_FILES = ("answers-*.safetensors", "held-out.safetensors", "*.partial", "state.pt", "run.json")
+FilePath = str | os.PathLike[str]
 _MAX_TOKENS = 2048
 _ANSWER_TOKENS = 160
 
 
 def train_head(
-    target: str | os.PathLike[str],
-    output: str | os.PathLike[str],
+    target: FilePath,
+    output: FilePath,
     *,
     kind: str = "eagle3",
-    data: str | os.PathLike[str] | None = None,
+    data: FilePath | None = None,
     minutes: float = 60,
     revision: str | None = None,
     draft_vocab: int = 16384,
@@ -44,71 +49,164 @@ def train_head(
     The options are those of `specdec-export train-head`. An unfinished run at `output` is resumed.
     Notices go to the logger "specdec.export". A failure is a `SpecdecError`.
     """
-    began, place = time.monotonic(), Path(output)
+    began = time.monotonic()
     if kind not in ("eagle3", "dspark"):
         raise BundleError(f"kind is {kind!r}. Give 'eagle3' or 'dspark'.")
-    for name, value in (("minutes", minutes), ("cache_gb", cache_gb)):
-        if not isinstance(value, int | float) or not 0 < value < math.inf:
-            raise BundleError(f"{name} is {value!r}. Give a number above 0.")
+    _check_budgets(minutes=minutes, cache_gb=cache_gb)
     if type(draft_vocab) is not int or draft_vocab < 16:
         raise BundleError(f"draft_vocab is {draft_vocab!r}. Give a whole number of tokens, 16 or more.")
-    work = place / _WORK
-    if place.exists() and not (work / "run.json").is_file() and (place.is_file() or any(place.iterdir())):
-        raise BundleError(f"{str(place)!r} exists, and holds no run to resume. Name a new folder.")
+    workspace = Workspace(output)
     source = Source.find(target, revision, progress=progress)
-    try:  # only now, since torch takes seconds to import
+    with _needing_the_extra():
         from specdec_export.checkpoint.configuration import context_length, load_config
-        from specdec_export.train import folder
+        from specdec_export.train.head_learner import HeadLearner
         from specdec_export.train.kinds import find_kind
         from specdec_export.train.loop import Run
-        from specdec_export.train.prompts import FilePrompts, InventedPrompts
         from specdec_export.train.target import Target
-    except ImportError as error:
-        raise BundleError(
-            f"Training cannot import what it needs ({error}). Install it: pip install 'specdec-onnx[export]'."
-        ) from error
 
     config, tokenizer = load_config(source), Tokenizer.load(source.folder)
     context, draft_vocab = context_length(config, None), min(draft_vocab, config.vocab_size)
     if kind == "dspark":  # `speculators` would put the target's LM head in place of one for every token
         draft_vocab = min(draft_vocab, config.vocab_size - 1)
-    answer_tokens = min(_ANSWER_TOKENS, context // 2)
-    limit = min(context, _MAX_TOKENS) - answer_tokens
-    prompts = (
-        InventedPrompts(tokenizer, limit)
-        if data is None
-        else FilePrompts(Path(data), tokenizer, limit, config.vocab_size)
-    )
-    # A head's folder gets published, so a hash stands for the path that tells two folders of one name apart.
-    version = source.revision or hashlib.sha256(bytes(source.folder)).hexdigest()[:12]
-    settings: dict[str, Any] = {"target": source.name, "revision": version, "draft_vocab": draft_vocab}
-    settings["data"] = None if data is None else Path(data).name
+    prompts, answer_tokens = _prompts(data, tokenizer, context, config.vocab_size)
+    settings: dict[str, Any] = {"target": source.name, "revision": _version(source)}
+    settings |= {"draft_vocab": draft_vocab, "data": None if data is None else Path(data).name}
     if kind != "eagle3":  # which a run of an earlier release does not name
         settings["kind"] = kind
     by_path = settings | {"target": str(source.folder), "revision": None}  # as earlier releases stored it
-    before = json.loads((work / "run.json").read_text()) if (work / "run.json").is_file() else settings
-    if before not in (settings, by_path):
-        raise BundleError(f"{str(place)!r} holds a run with {before}. Give the same, or name a new folder.")
+    workspace.check_settings([settings, by_path])
     model = Target(source, config, end_tokens(source.folder, tokenizer))
     log.info("Training on %s in %s.", model.device.type, str(model.dtype).removeprefix("torch."))
 
-    work.mkdir(parents=True, exist_ok=True)
+    method = find_kind(kind)
+    with workspace.held(settings, keep_state):
+        learner = HeadLearner(
+            method,
+            model,
+            draft_vocab,
+            workspace.output,
+            lambda head: method.describe(head, source.name, config, model.taps, context, draft_vocab),
+        )
+        # No name keeps the run, since Windows cannot delete its files while they are mapped.
+        return Run(model, learner, prompts, workspace.folder, int(cache_gb * 1e9), answer_tokens).train(
+            minutes * 60, began
+        )
+
+
+def distill(
+    target: FilePath,
+    output: FilePath,
+    *,
+    draft: FilePath | None = None,
+    data: FilePath | None = None,
+    minutes: float = 60,
+    revision: str | None = None,
+    draft_revision: str | None = None,
+    cache_gb: float = 8,
+    keep_state: bool = False,
+    progress: bool = False,
+) -> list[dict[str, Any]]:
+    """Tune the model `draft` on the distributions of `target`, and return its learning curve.
+
+    `target` is a bundle, a hub id or a checkpoint's folder. A bundle's own draft is the default for `draft`.
+    The options are those of `specdec-export distill`. An unfinished run at `output` is resumed.
+    Notices go to the logger "specdec.export". A failure is a `SpecdecError`.
+    """
+    began = time.monotonic()
+    _check_budgets(minutes=minutes, cache_gb=cache_gb)
+    workspace = Workspace(output)
+    bundle = Bundle.open(target) if os.path.isfile(os.path.join(target, MANIFEST)) else None
+    if bundle and revision:
+        raise BundleError(
+            f"{os.fspath(target)!r} is a bundle, which has no revisions. Leave the revision out."
+        )
+    draft_source = _find_draft(draft, draft_revision, bundle, progress)
+    if bundle:
+        entry = bundle.manifest.target
+        source = Source(entry.source, bundle.folder, entry.revision)
+    else:
+        source = Source.find(target, revision, progress=progress)
+    with _needing_the_extra():
+        from specdec_export.checkpoint.configuration import context_length, load_config
+        from specdec_export.train.draft_learner import DraftLearner, load_draft
+        from specdec_export.train.loop import Run
+        from specdec_export.train.target import training_device
+
+    tokenizer = Tokenizer.load(bundle.path(entry.tokenizer) if bundle else source.folder)
+    checkpoint = load_draft(draft_source, tokenizer)
+    context = entry.context_length if bundle else context_length(load_config(source), None)
+    context = min(context, checkpoint.context_length, _MAX_TOKENS)
+    prompts, answer_tokens = _prompts(data, tokenizer, context, checkpoint.vocab_size)
+    settings: dict[str, Any] = {"target": source.name, "revision": _version(source)}
+    settings |= {"draft": draft_source.name, "draft_revision": _version(draft_source)}
+    settings |= {"from_bundle": bundle is not None, "data": None if data is None else Path(data).name}
+    workspace.check_settings([settings])
+    learner = DraftLearner(checkpoint, workspace.output, source.name, training_device())
+    log.info("Training on %s.", training_device().type)
+
+    with _teacher(source, bundle, tokenizer, context) as teacher, workspace.held(settings, keep_state):
+        return Run(teacher, learner, prompts, workspace.folder, int(cache_gb * 1e9), answer_tokens).train(
+            minutes * 60, began
+        )
+
+
+def _find_draft(
+    draft: FilePath | None, revision: str | None, bundle: Bundle | None, progress: bool
+) -> Source:
+    if draft is not None:
+        return Source.find(draft, revision, progress=progress)
+    own = bundle.manifest.draft if bundle else None
+    if own is None or own.revision is None:  # a bundle records no path of a folder
+        raise BundleError(
+            "Name the model to tune with --draft. Only a bundle whose draft came from the hub can do without."
+        )
+    return Source.find(own.source, revision or own.revision, progress=progress)
+
+
+@contextlib.contextmanager
+def _teacher(
+    source: Source, bundle: Bundle | None, tokenizer: Tokenizer, context: int
+) -> "Iterator[Teacher]":
+    from specdec_export.checkpoint.configuration import load_config
+    from specdec_export.train.bundle_target import open_bundle
+    from specdec_export.train.target import Target
+
+    if bundle:
+        with open_bundle(bundle.folder, context) as teacher:
+            yield teacher
+    else:
+        yield Target(source, load_config(source), end_tokens(source.folder, tokenizer), hidden_states=False)
+
+
+def _check_budgets(**budgets: float) -> None:
+    for name, value in budgets.items():
+        if not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise BundleError(f"{name} is {value!r}. Give a number above 0.")
+
+
+@contextlib.contextmanager
+def _needing_the_extra() -> Iterator[None]:
     try:
-        with FileLock(work / "lock", timeout=0):
-            folder.replace(work / "run.json", lambda path: path.write_text(json.dumps(settings)))
-            method = find_kind(kind)
-            run = Run(method, model, prompts, work, int(cache_gb * 1e9), draft_vocab, answer_tokens)
-            described = method.describe(run.head, source.name, config, model.taps, context, draft_vocab)
-            publish = partial(folder.write_head, place, run.head, described, model)
-            curve = run.train(minutes * 60, began, publish)
-            del run  # Windows cannot delete the files while they are mapped
-            for pattern in () if keep_state else _STATE_FILES:  # the user's own files there stay
-                for path in list(work.glob(pattern)):
-                    path.unlink()
-    except Timeout as error:
-        raise BundleError(f"Another run is training {str(place)!r}. Wait, or name a new folder.") from error
-    if not keep_state:
-        (work / "lock").unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # it is not empty
-            work.rmdir()
-    return curve
+        yield
+    except ImportError as error:
+        raise BundleError(
+            f"Training cannot import what it needs ({error}). Install it: pip install 'specdec-onnx[export]'."
+        ) from error
+
+
+def _prompts(
+    data: FilePath | None, tokenizer: Tokenizer, context: int, vocab_size: int
+) -> "tuple[FilePrompts | InventedPrompts, int]":
+    """Also returns how long an answer may be."""
+    from specdec_export.train.prompts import FilePrompts, InventedPrompts
+
+    answer_tokens = min(_ANSWER_TOKENS, context // 2)
+    limit = min(context, _MAX_TOKENS) - answer_tokens
+    if data is None:
+        return InventedPrompts(tokenizer, limit), answer_tokens
+    return FilePrompts(Path(data), tokenizer, limit, vocab_size), answer_tokens
+
+
+def _version(source: Source) -> str:
+    """The output gets published, so a hash stands for the path that tells two folders of one name apart."""
+    return source.revision or hashlib.sha256(bytes(source.folder)).hexdigest()[:12]

@@ -1,4 +1,4 @@
-"""The target's answers with their hidden states, in files of a bounded total size."""
+"""The target's answers with their labels and hidden states, in files of a bounded total size."""
 
 import os
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class Record:
     label_logits: Any
     """[tokens, labels]: the likeliest next tokens, in falling order."""
     shared: int
-    """The length of the start that the whole batch had in common. There is nothing to learn from it."""
+    """The length of the start that teaches nothing: the whole batch had it in common, or it has no labels."""
     prompt_length: int
 
     def __len__(self) -> int:

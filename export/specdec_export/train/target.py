@@ -1,4 +1,4 @@
-"""The target in torch: it answers prompts in batches, and records what a head learns from."""
+"""The target in torch: it answers prompts in batches, and records what a drafter learns from."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -29,13 +29,21 @@ def tapped_layers(count: int) -> list[int]:
     return [2, count // 2, count - 3] if count >= 7 else [0, count // 2, count - 1]
 
 
-class Target:
-    """A causal language model on the training device."""
+def training_device() -> Any:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
-    def __init__(self, source: Source, config: Any, end_tokens: Sequence[int]) -> None:
-        self.taps = tapped_layers(config.num_hidden_layers)
-        on_gpu = torch.cuda.is_available()
-        self.device = torch.device("cuda" if on_gpu else "cpu")
+
+class Target:
+    """A causal language model on the training device. Implements `loop.Teacher`."""
+
+    def __init__(
+        self, source: Source, config: Any, end_tokens: Sequence[int], hidden_states: bool = True
+    ) -> None:
+        """Only a head needs `hidden_states`. Without them, a record's taps and features have no columns."""
+        self.taps = tapped_layers(config.num_hidden_layers) if hidden_states else []
+        self.device = training_device()
+        on_gpu = self.device.type == "cuda"
+        self.rows = 256 if on_gpu else 128
         has_bf16 = (
             torch.cuda.is_bf16_supported(including_emulation=False)
             if on_gpu
@@ -63,7 +71,7 @@ class Target:
         self._end_tokens = torch.tensor(end_tokens, dtype=torch.long, device=self.device)
         self.embedding = self._model.get_input_embeddings().weight
         self.output_weight = self._model.get_output_embeddings().weight
-        if self.embedding.shape[1] != config.hidden_size:
+        if hidden_states and self.embedding.shape[1] != config.hidden_size:
             raise BundleError(
                 f"The embedding of {source.name!r} is narrower than its layers. No head fits it."
             )
@@ -72,8 +80,8 @@ class Target:
         # Cohere and Granite scale their logits.
         self._logit_scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
 
-    def batch_tokens(self) -> int:
-        """How many positions one call of `answer` may hold: 3 GB on the CPU, half of a GPU's free memory."""
+    def rows_at_once(self, length: int) -> int:
+        """As many as fit into 3 GB on the CPU, or into half of a GPU's free memory."""
         config = self._model.config
         heads = config.num_attention_heads
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -81,7 +89,7 @@ class Target:
             2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size
         )
         memory = torch.cuda.mem_get_info()[0] // 2 if self.device.type == "cuda" else 3 << 30
-        return int(memory // ((cache + 8 * config.hidden_size) * self.dtype.itemsize))
+        return max(1, int(memory // ((cache + 8 * config.hidden_size) * self.dtype.itemsize * length)))
 
     @torch.no_grad()
     def answer(
@@ -153,11 +161,12 @@ class Target:
         output = self._model(tokens, past_key_values=cache, use_cache=True, output_hidden_states=True)
         states = output.hidden_states  # [i] is the input of layer i, and the last that of the LM head
         logits, ids = likeliest(output.logits, LABELS)
-        return {
+        labels = {"label_ids": ids.int(), "label_logits": logits.float()}
+        if not self.taps:
+            return labels | dict.fromkeys(("taps", "features"), logits[..., :0].float())
+        return labels | {
             "taps": torch.cat([states[layer] for layer in self.taps], -1).bfloat16(),
             "features": (states[-1] * self._logit_scale).bfloat16(),
-            "label_ids": ids.int(),
-            "label_logits": logits.float(),
         }
 
 

@@ -64,17 +64,29 @@ def carry_license(source: Path, bundle: Path, credit: Credit) -> None:
     credit = _with_license(credit, _front_matter(source / CARD, credit.name))
     destination = bundle / credit.folder
     destination.mkdir(parents=True)
+    for path in license_files(source, credit.name):
+        shutil.copyfile(path, destination / path.name)
+    record = json.dumps(dataclasses.asdict(credit), indent=2)
+    (destination / RECORD).write_text(record + "\n", encoding="utf-8")
+
+
+def license_files(source: Path, name: str) -> list[Path]:
+    """The licence texts in the folder of the checkpoint `name`."""
+    texts = []
     for path in source.iterdir():
         if not (is_named_like_a_license(path.name) and path.is_file() and is_plain_path(path.name)):
             continue
         if is_license_text(path):
-            shutil.copyfile(path, destination / path.name)
+            texts.append(path)
         else:
-            logger.warning(
-                "%r of %r is not a licence text, so the bundle leaves it out.", path.name, credit.name
-            )
-    record = json.dumps(dataclasses.asdict(credit), indent=2)
-    (destination / RECORD).write_text(record + "\n", encoding="utf-8")
+            logger.warning("%r of %r is not a licence text, so the bundle leaves it out.", path.name, name)
+    return texts
+
+
+def license_fields(source: Path, name: str) -> dict[str, Any]:
+    """What the checkpoint's card says of its licence."""
+    fields = _front_matter(source / CARD, name)
+    return {key: fields[key] for key in ("license", "license_name", "license_link") if key in fields}
 
 
 def read_credits(bundle: Bundle) -> list[Credit]:
