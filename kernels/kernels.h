@@ -113,6 +113,7 @@ typedef struct {
     const float *cos, *sin;  // [positions, rotary_pairs]
     const float *qkv;        // [tokens, (heads + 2 * kv_heads) * head_size]
     Format format;
+    // In INT8, read `head_size` in these two as words of four bytes: those of codes, and one for the step.
     void *keys;    // [slots, kv_heads, capacity / PANEL, head_size, PANEL], padded to the size of `values`
     void *values;  // [slots, kv_heads, capacity, head_size]
     float *y;      // [tokens, heads * head_size]
@@ -194,4 +195,11 @@ static inline void prefetch_bytes(const void *start, Size bytes) {
 static inline Size smaller(Size a, Size b) { return a < b ? a : b; }
 static inline Size larger(Size a, Size b) { return a > b ? a : b; }
 static inline Size divide_up(Size a, Size b) { return (a + b - 1) / b; }
+static inline Size padded_head_size(const Attention *a) { return divide_up(a->head_size, CHUNK) * CHUNK; }
+
+// What the key, or the value, of one position takes in the cache.
+static inline Size position_bytes(const Attention *a) {
+    return a->format == INT8 ? padded_head_size(a) + (Size)sizeof(float) : a->head_size * a->format / 8;
+}
+
 static inline bool is_quantized(Format format) { return format <= INT8; }

@@ -27,6 +27,7 @@ from specdec.bundle.manifest import MANIFEST
 from specdec.cli.main import main
 from specdec.tokenizer import Tokenizer
 from specdec_export.cli import main as export_main
+from specdec_export.train.cli import COMMANDS as TRAINING_COMMANDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -58,7 +59,7 @@ def commands(block):
 
 def check_flags(words):
     command = export_main if words[0] == "specdec-export" else main.get_command(click.Context(main), words[1])
-    command = command or main
+    command = TRAINING_COMMANDS.get(words[1]) or command or main
     known = {
         flag
         for option in command.get_params(click.Context(command))

@@ -8,7 +8,7 @@ static void multiply_floats(const FloatProduct *p) {
         for (Size column = 0; column < p->columns; column++) {
             float *sum = &p->sums[row * p->stride + column];
             for (Size i = 0; i < p->depth; i++)
-                *sum = fmaf(p->a[row * CHUNK + i], float_at(p->b, p->format, i * p->columns + column), *sum);
+                *sum = fmaf(p->a[row * CHUNK + i], float_at(p->b, p->format, i * pitch_of(p) + column), *sum);
         }
 }
 

@@ -65,22 +65,26 @@ INLINE Size tile_height(Size rows_left) {
     return rows_left <= TILE_ROWS ? rows_left : rows_left < 2 * TILE_ROWS ? rows_left / 2 : TILE_ROWS;
 }
 
+INLINE Floats load_floats(const void *array, const Format format, Size place) {
+    if (format == FLOAT16) return load_halves((const Half *)array + place);
+    if (format == FLOAT32) return (Floats)load((const float *)array + place);
+    int8_t __attribute__((vector_size(WIDTH))) codes;
+    memcpy(&codes, (const int8_t *)array + place, sizeof codes);
+    return __builtin_convertvector(__builtin_convertvector(codes, Ints), Floats);
+}
+
 INLINE void float_tile(const FloatProduct *p, Prefetcher *prefetcher, Size row, Size column,
                        const Format format, const int vectors, const int rows) {
     float *out = p->sums + row * p->stride + column;
     const float *a = p->a + row * CHUNK;
-    const Size depth = p->depth, columns = p->columns, stride = p->stride;
+    const Size depth = p->depth, pitch = pitch_of(p), stride = p->stride;
     Prefetcher ahead = *prefetcher;
     Floats sums[TILE_ROWS][TILE_VECTORS], b[TILE_VECTORS];
     UNROLLED (r, rows)
         UNROLLED (v, vectors) sums[r][v] = (Floats)load(out + r * stride + v * WIDTH);
     ROLLED (i, depth, 1) {
         prefetch(&ahead, vectors * WIDTH * format / 8);
-        UNROLLED (v, vectors) {
-            Size place = i * columns + column + v * WIDTH;
-            b[v] = format == FLOAT16 ? load_halves((const Half *)p->b + place)
-                                     : (Floats)load((const float *)p->b + place);
-        }
+        UNROLLED (v, vectors) b[v] = load_floats(p->b, format, i * pitch + column + v * WIDTH);
         UNROLLED (r, rows) {
             Floats x = (Floats)broadcast(a + r * CHUNK + i);
             UNROLLED (v, vectors) sums[r][v] = fused(x, b[v], sums[r][v]);
@@ -93,7 +97,7 @@ INLINE void float_tile(const FloatProduct *p, Prefetcher *prefetcher, Size row, 
 
 INLINE void float_tiles(const FloatProduct *p, const Format format) {
     Size tiles = divide_up(p->rows, TILE_ROWS) * divide_up(p->columns, TILE_COLUMNS);
-    Prefetcher ahead = prefetcher_for(p->b, p->depth, p->columns * format / 8, tiles);
+    Prefetcher ahead = prefetcher_for(p->b, p->depth, pitch_of(p) * format / 8, tiles);
     if (p->later) ahead.address = (uintptr_t)p->b + p->later;
     for (Size row = 0, rows; row < p->rows; row += rows) {
         rows = tile_height(p->rows - row);
@@ -107,13 +111,14 @@ INLINE void float_tiles(const FloatProduct *p, const Format format) {
             for (Size r = row; r < row + rows; r++)
                 for (Size i = 0; i < p->depth; i++) {
                     float *sum = &p->sums[r * p->stride + column];
-                    *sum = fmaf(p->a[r * CHUNK + i], float_at(p->b, format, i * p->columns + column), *sum);
+                    *sum = fmaf(p->a[r * CHUNK + i], float_at(p->b, format, i * pitch_of(p) + column), *sum);
                 }
     }
 }
 
 static TARGET void multiply_floats(const FloatProduct *product) {
     if (product->format == FLOAT16) float_tiles(product, FLOAT16);
+    else if (product->format == INT8) float_tiles(product, INT8);
     else float_tiles(product, FLOAT32);
 }
 

@@ -50,13 +50,17 @@ static void attend(void *data, size_t task) {
 
 static const char *read_shapes(const Call *call, Attention *a) {
     const Tensor *in = call->inputs, *keys = &in[KEYS];
-    REQUIRE(fits(keys, a->format == FLOAT16 ? HALF : FLOAT, SHAPE(FREE, FREE, FREE, FREE)) &&
+    REQUIRE(fits(keys, keys->type, SHAPE(FREE, FREE, FREE, FREE)) &&
                 fits(&in[VALUES], keys->type, keys->rank, keys->shape),
             "the keys and values are no cache");
-    a->kv_heads = keys->shape[1], a->capacity = keys->shape[2], a->head_size = keys->shape[3];
-    REQUIRE(a->head_size <= MAX_HEAD_SIZE, "the heads are too large");
+    a->kv_heads = keys->shape[1], a->capacity = keys->shape[2];
     REQUIRE(a->heads > 0 && a->heads < INT32_MAX && a->heads % a->kv_heads == 0,
             "the heads do not fit the cache");
+    REQUIRE(fits(&in[QKV], FLOAT, SHAPE(FREE, FREE)), "the projection does not fit the heads");
+    // A cache in 8 bits is padded, so it does not tell the size of a head.
+    a->head_size = a->format == INT8 ? in[QKV].shape[1] / (a->heads + 2 * a->kv_heads) : keys->shape[3];
+    REQUIRE(a->head_size <= MAX_HEAD_SIZE, "the heads are too large");
+    REQUIRE(a->format != INT8 || position_bytes(a) == 4 * keys->shape[3], "the heads do not fit the cache");
     REQUIRE(a->window >= 0 && a->chunk >= 0, "the window is negative");
     REQUIRE(!a->sinks || fits(&in[SINKS], FLOAT, SHAPE(a->heads)), "the sinks do not fit the heads");
     REQUIRE(fits(&in[QKV], FLOAT, SHAPE(FREE, (a->heads + 2 * a->kv_heads) * a->head_size)),
@@ -142,11 +146,11 @@ static const char *read_sequences(const Call *call, Job *job, Token *listed) {
 }
 
 // The runtime binds one buffer as both past and present. For any other caller, the past is copied.
-static void *present(Call *call, size_t index, const Tensor *past, Format format) {
+static void *present(Call *call, size_t index, const Tensor *past, const Attention *a) {
     void *cache = output(call, index, past->rank, past->shape);
     const int64_t *shape = past->shape;
     if (cache && cache != past->data)
-        memcpy(cache, past->data, shape[0] * shape[1] * shape[2] * shape[3] * format / 8);
+        memcpy(cache, past->data, shape[0] * shape[1] * shape[2] * position_bytes(a));
     return cache;
 }
 
@@ -155,8 +159,8 @@ static const char *run_job(Call *call, Job *job, Token *tokens) {
     Attention *a = &job->attention;
     TRY(read_sequences(call, job, tokens));
     a->y = output(call, 0, SHAPE(in[QKV].shape[0], a->heads * a->head_size));
-    a->keys = present(call, 1, &in[KEYS], a->format);
-    a->values = present(call, 2, &in[VALUES], a->format);
+    a->keys = present(call, 1, &in[KEYS], a);
+    a->values = present(call, 2, &in[VALUES], a);
     REQUIRE(a->y && a->keys && a->values, "an output is missing");
 
     // Where several tasks read a key head, it must be stored before any of them starts.
@@ -179,7 +183,9 @@ static const char *run(Call *call) {
                    .cos = in[COS].data,
                    .sin = in[SIN].data,
                    .qkv = in[QKV].data,
-                   .format = in[KEYS].type == HALF ? FLOAT16 : FLOAT32,
+                   .format = in[KEYS].type == HALF    ? FLOAT16
+                             : in[KEYS].type == INT32 ? INT8
+                                                      : FLOAT32,
                }};
     TRY(read_shapes(call, &job.attention));
     job.sequences = malloc(in[WIDTHS].shape[0] * sizeof(Sequence));
@@ -200,3 +206,4 @@ static const char *run(Call *call) {
      {FLOAT, CACHE, CACHE},                                                                       \
      run}
 const Operator half_attention_operator = ATTENTION(HALF), float_attention_operator = ATTENTION(FLOAT);
+const Operator int8_attention_operator = ATTENTION(INT32);  // words of four codes

@@ -41,7 +41,7 @@ typedef struct {
 } Operator;
 
 extern const Operator linear_operator, embedding_operator, norm_operator, logits_operator, experts_operator;
-extern const Operator half_attention_operator, float_attention_operator;
+extern const Operator half_attention_operator, float_attention_operator, int8_attention_operator;
 extern const Operator convolve_operator, delta_net_operator, sigmoid_operator;
 
 #define REQUIRE(condition, complaint)       \

@@ -8,7 +8,7 @@
 // and values of its branch come from another place.
 #pragma once
 
-#include "arithmetic.h"
+#include "cache.h"
 
 // One query's softmax so far.
 typedef struct {
@@ -21,19 +21,6 @@ typedef struct {
 // Head `head` of a token's queries, keys and values laid end to end.
 INLINE const float *head_of(const Attention *a, const Sequence *sequence, Size token, Size head) {
     return a->qkv + (sequence->tokens[token].row * (a->heads + 2 * a->kv_heads) + head) * a->head_size;
-}
-
-// Where the keys or the values of a position start. This is the only function that follows the block table.
-INLINE void *cache_at(const Attention *a, void *cache, const Sequence *sequence, Size kv_head,
-                      Size position) {
-    if (sequence->blocks) position = (Size)sequence->blocks[position / CHUNK] * CHUNK + position % CHUNK;
-    Size head = sequence->slot * a->kv_heads + kv_head;
-    return (void *)skip(cache, a->format, (head * a->capacity + position) * a->head_size);
-}
-
-// The same for a cell of block 0, which holds the branch tokens of the pass.
-INLINE void *branch_cell(const Attention *a, void *cache, Size kv_head, Size cell) {
-    return (void *)skip(cache, a->format, (kv_head * a->capacity + cell) * a->head_size);
 }
 
 INLINE Size cell_of(const Sequence *sequence, Size token) {
@@ -50,31 +37,24 @@ INLINE void apply_rotary(const Attention *a, const float *x, Size position, floa
     for (Size i = 2 * pairs; i < a->head_size; i++) y[i] = x[i];
 }
 
-INLINE void store(void *cache, Format format, Size place, const Size stride, const float *x, Size count) {
-    if (format == FLOAT16)
-        for (Size i = 0; i < count; i++) ((Half *)cache)[place + i * stride] = (Half)x[i];
-    else
-        for (Size i = 0; i < count; i++) ((float *)cache)[place + i * stride] = x[i];
-}
-
 static TARGET void store_head(const Attention *a, const Sequence *sequence, Size kv_head) {
-    Size row_bytes = a->head_size * a->format / 8;
+    Size row_bytes = position_bytes(a);
     prefetch_bytes(cache_at(a, a->keys, sequence, kv_head, sequence->start / PANEL * PANEL),
                    PANEL * row_bytes);
     prefetch_bytes(cache_at(a, a->values, sequence, kv_head, sequence->start),
                    smaller(sequence->width, PANEL) * row_bytes);
     for (Size token = 0; token < sequence->count; token++) {
         bool on_trunk = token < sequence->width;
-        Size position = sequence->tokens[token].position, size = a->head_size;
+        Size position = sequence->tokens[token].position;
         Size place = on_trunk ? position : cell_of(sequence, token), column = place % PANEL;
-        void *panel = on_trunk ? cache_at(a, a->keys, sequence, kv_head, place - column)
+        char *panel = on_trunk ? cache_at(a, a->keys, sequence, kv_head, place - column)
                                : branch_cell(a, a->keys, kv_head, place - column);
-        void *row = on_trunk ? cache_at(a, a->values, sequence, kv_head, place)
+        char *row = on_trunk ? cache_at(a, a->values, sequence, kv_head, place)
                              : branch_cell(a, a->values, kv_head, place);
         float key[MAX_HEAD_SIZE];
         apply_rotary(a, head_of(a, sequence, token, a->heads + kv_head), position, key);
-        store(panel, a->format, column, PANEL, key, size);
-        store(row, a->format, 0, 1, head_of(a, sequence, token, a->heads + a->kv_heads + kv_head), size);
+        store_key(a, panel, column, key);
+        store_value(a, row, head_of(a, sequence, token, a->heads + a->kv_heads + kv_head));
     }
 }
 
@@ -107,16 +87,11 @@ INLINE Size cached_end_of(const Sequence *sequence, Size token) {
 }
 
 // The queries' scores for the keys of the sequence's branch tokens, by cell.
-INLINE void score_branches(const Attention *a, const Sequence *sequence, Size kv_head, Size count,
-                           float queries[][BLOCK_QUERIES][CHUNK], float scores[][CHUNK]) {
-    for (Size q = 0; q < count; q++) clear(scores[q], CHUNK);
+INLINE void score_branches(const Attention *a, const Sequence *sequence, Size kv_head, Queries *queries,
+                           float scores[][CHUNK]) {
     for (Size panel = sequence->first_cell / PANEL * PANEL; panel < cell_of(sequence, sequence->count);
          panel += PANEL)
-        for (Size from = 0; from < a->head_size; from += CHUNK)
-            multiply_floats(&(FloatProduct){
-                count, smaller(CHUNK, a->head_size - from), PANEL, (const float *)queries[from / CHUNK],
-                a->format, skip(branch_cell(a, a->keys, kv_head, panel), a->format, from * PANEL),
-                (float *)scores + panel, CHUNK, 0});
+        score_panel(a, queries, branch_cell(a, a->keys, kv_head, panel), (float *)scores + panel, 0);
 }
 
 // Puts the scores for a token's own branch at their positions in the span at `start`.
@@ -130,7 +105,7 @@ INLINE void place_branch_scores(const Sequence *sequence, Size token, Size start
 
 // Mixes in the values of that branch which the token sees in the span, in the order of their positions.
 INLINE void mix_branch_values(const Attention *a, const Sequence *sequence, Size kv_head, Size token,
-                              const Softmax *softmax, Size start, const float *weights, float *mixed) {
+                              const Softmax *softmax, Size start, float *weights, float *mixed) {
     Size from = larger(larger(softmax->first, softmax->cached_end), start) - start;
     Size to = smaller(softmax->end - start, CHUNK), cells[CHUNK];
     if (from >= to) return;
@@ -139,9 +114,7 @@ INLINE void mix_branch_values(const Attention *a, const Sequence *sequence, Size
         if (i >= from && i < to) cells[i] = cell_of(sequence, token);
     }
     for (Size i = from; i < to; i++)
-        multiply_floats(&(FloatProduct){1, 1, a->head_size, weights + i, a->format,
-                                        branch_cell(a, a->values, kv_head, cells[i]), mixed, a->head_size,
-                                        0});
+        mix_values(a, 1, 1, weights + i, branch_cell(a, a->values, kv_head, cells[i]), mixed, 0);
 }
 
 // Up to BLOCK_QUERIES of the queries that share a key head. They count through a token's heads, then the
@@ -149,7 +122,8 @@ INLINE void mix_branch_values(const Attention *a, const Sequence *sequence, Size
 static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_head, Size first_query) {
     Size group = a->heads / a->kv_heads, size = a->head_size;
     Size count = smaller(BLOCK_QUERIES, sequence->count * group - first_query);
-    _Alignas(64) float queries[MAX_HEAD_SIZE / CHUNK][BLOCK_QUERIES][CHUNK];
+    Queries queries;
+    queries.count = count;
     _Alignas(64) float scores[BLOCK_QUERIES][CHUNK], mixed[BLOCK_QUERIES * MAX_HEAD_SIZE];
     _Alignas(64) float branch_scores[BLOCK_QUERIES][CHUNK];
     Softmax softmax[BLOCK_QUERIES];
@@ -162,9 +136,8 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
         Size position = sequence->tokens[token].position;
         float query[MAX_HEAD_SIZE];
         apply_rotary(a, head_of(a, sequence, token, head), position, query);
-        for (Size from = 0; from < size; from += CHUNK)
-            for (Size i = 0; i < smaller(CHUNK, size - from); i++)
-                queries[from / CHUNK][q][i] = query[from + i] * a->scale;
+        for (Size i = 0; i < size; i++) query[i] *= a->scale;
+        set_query(a, &queries, q, query);
         Size chunk_start = a->chunk ? position / a->chunk * a->chunk : 0;
         Size last = a->bidirectional ? sequence->start + sequence->width - 1 : position;
         softmax[q] = (Softmax){.lanes = {a->sinks ? 1 : 0},
@@ -176,27 +149,26 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
         cached_end = larger(cached_end, softmax[q].cached_end);
     }
     clear(mixed, count * size);
-    if (first_on_branch < count) score_branches(a, sequence, kv_head, count, queries, branch_scores);
+    if (first_on_branch < count) score_branches(a, sequence, kv_head, &queries, branch_scores);
 
-    Size opening = smaller(CHUNK, end - first) * size * a->format / 8;  // the products prefetch the rest
+    Size opening = smaller(CHUNK, end - first) * position_bytes(a);  // the products prefetch the rest
     // A branch may reach past the sequence's last block, so no span after this one is looked up in the table.
     Size last_span = (cached_end - 1) / CHUNK * CHUNK;
     prefetch_bytes(cache_at(a, a->keys, sequence, kv_head, smaller(first, last_span)), opening);
     prefetch_bytes(cache_at(a, a->values, sequence, kv_head, smaller(first, last_span)), opening);
     for (Size start = first; start < end; start += CHUNK) {
-        const void *keys = cache_at(a, a->keys, sequence, kv_head, smaller(start, last_span));
-        const void *values = cache_at(a, a->values, sequence, kv_head, smaller(start, last_span));
+        const char *keys = cache_at(a, a->keys, sequence, kv_head, smaller(start, last_span));
+        const char *values = cache_at(a, a->values, sequence, kv_head, smaller(start, last_span));
         // The next span's block may lie anywhere, and its keys and values are equally far from this one's.
         const char *next_keys =
             start < last_span ? cache_at(a, a->keys, sequence, kv_head, start + CHUNK) : keys;
-        Size later = next_keys - (const char *)keys;
-        for (Size q = 0; q < count; q++) clear(scores[q], CHUNK);
-        for (Size panel = start; panel < smaller(start + CHUNK, cached_end); panel += PANEL)
-            for (Size from = 0; from < size; from += CHUNK)
-                multiply_floats(&(FloatProduct){count, smaller(CHUNK, size - from), PANEL,
-                                                (const float *)queries[from / CHUNK], a->format,
-                                                skip(keys, a->format, (panel - start) * size + from * PANEL),
-                                                (float *)scores + (panel - start), CHUNK, later});
+        Size later = next_keys - keys;
+        for (Size column = 0; column < CHUNK; column += PANEL) {
+            if (start + column < cached_end)
+                score_panel(a, &queries, keys + column * position_bytes(a), (float *)scores + column, later);
+            else
+                for (Size q = 0; q < count; q++) clear(scores[q] + column, PANEL);
+        }
 
         for (Size q = first_on_branch; q < count; q++)
             if (softmax[q].cached_end < start + CHUNK)
@@ -212,9 +184,8 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
                     smaller(softmax[next].cached_end, start + CHUNK) != to)
                     break;
             if (from < to)
-                multiply_floats(&(FloatProduct){
-                    next - q, to - from, size, (float *)scores + q * CHUNK + (from - start), a->format,
-                    skip(values, a->format, (from - start) * size), mixed + q * size, size, later});
+                mix_values(a, next - q, to - from, (float *)scores + q * CHUNK + (from - start),
+                           values + (from - start) * position_bytes(a), mixed + q * size, later);
         }
         for (Size q = first_on_branch; q < count; q++)
             mix_branch_values(a, sequence, kv_head, (first_query + q) / group, &softmax[q], start, scores[q],

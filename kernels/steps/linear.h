@@ -2,32 +2,7 @@
 #pragma once
 
 #include "norm.h"
-
-// Rounds one group of a row to 8 bits. The scale bounds each pair's sum as well as each value: a pair's
-// product with two unsigned bytes is then at most 255 * 128, so x86's fast 16-bit product (vpmaddubsw) cannot
-// saturate.
-INLINE void quantize_group(const Block *block, Size row, Size index, const float *x, Size group) {
-    int32_t peak = bits_of(1e-30f);  // as bits, under which a NaN wins and so reaches the result
-    for (Size i = 0; i < group; i += 2) {
-        // Neighbours of opposite signs cancel, and then the larger one counts.
-        int32_t sum = bits_of(fabsf(x[i] + x[i + 1])), a = bits_of(fabsf(x[i])), b = bits_of(fabsf(x[i + 1]));
-        int32_t most = a > b ? a : b;
-        most = sum > most ? sum : most;
-        peak = most > peak ? most : peak;
-    }
-    float inverse_step = 127 / float_of(peak);
-    int32_t total = 0;
-    for (Size start = 0; start < group; start += CHUNK) {
-        int8_t *restrict values =
-            (int8_t *)block->values + (index * group + start) * block->rows + row * CHUNK;
-        for (int i = 0; i < CHUNK; i++) {
-            values[i] = (int8_t)bits_of(fmaf(x[start + i], inverse_step, ROUNDER));
-            total += values[i];
-        }
-    }
-    block->steps[index * block->rows + row] = float_of(peak) / 127;
-    block->totals[index * block->rows + row] = total;
-}
+#include "rounding.h"
 
 // The norm and, for quantised weights, the conditioning: set the outliers aside, scale, rotate and round.
 static TARGET void prepare_row(const Linear *linear, Size index) {

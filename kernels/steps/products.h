@@ -10,11 +10,12 @@
 typedef struct {
     Size rows, depth, columns;  // depth is at most CHUNK
     const float *a;             // [rows, CHUNK]
-    Format format;
-    const void *b;  // [depth, columns]
+    Format format;              // INT8 is signed here, and has no scale
+    const void *b;              // [depth, columns]
     float *sums;
     Size stride;  // from one row of `sums` to the next
     Size later;   // bytes from `b` to the matrix to prefetch meanwhile; 0 if the stream goes straight on
+    Size pitch;   // numbers from one row of `b` to the next; 0 if that is `columns`
 } FloatProduct;
 
 static TARGET void multiply_floats(const FloatProduct *product);
@@ -23,7 +24,10 @@ static TARGET void multiply_floats(const FloatProduct *product);
 static TARGET void multiply_codes(const Block *block, const Weights *weights, Size panel,
                                   float sums[][PANEL]);
 
+INLINE Size pitch_of(const FloatProduct *p) { return p->pitch ? p->pitch : p->columns; }
+
 INLINE float float_at(const void *array, Format format, Size index) {
+    if (format == INT8) return ((const int8_t *)array)[index];
     return format == FLOAT16 ? (float)((const Half *)array)[index] : ((const float *)array)[index];
 }
 

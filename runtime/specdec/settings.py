@@ -49,6 +49,11 @@ class EngineSettings:
     )
     graph_capture: bool = option(True, "Replay captured GPU graphs.")
     paged_cache: bool = option(True, "Use a paged cache wherever the card and the bundle allow it.")
+    kv_cache_dtype: str = option(
+        "auto",
+        "How the target's cache is stored. int8 is for the CPU kernel. Default: auto, as exported.",
+        choices=("auto", "int8"),
+    )
     cuda_kernel: bool | None = option(
         None, "Run specdec's own CUDA operators. Default: on, wherever the card and the bundle allow it."
     )
@@ -104,6 +109,7 @@ class EngineOptions(TypedDict, total=False):
     public_prefixes: FilePath | None
     graph_capture: bool
     paged_cache: bool
+    kv_cache_dtype: str
     cuda_kernel: bool | None
     chat_template: FilePath | None
     tool_call_parser: str

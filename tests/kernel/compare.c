@@ -110,6 +110,12 @@ static void linear(const Variant *variant, int index, Format format) {
     record(row, l.inputs * sizeof(float));
 }
 
+// In 8 bits, a small float serves both as four codes and as a step.
+static void *some_cache(const Attention *a) {
+    Size bytes = a->kv_heads * a->capacity * position_bytes(a);
+    return a->format == INT8 ? floats(bytes / 4, 0.02f) : numbers(a->format, bytes * 8 / a->format, 3);
+}
+
 static void attention(const Variant *variant, int index, Format format) {
     static const Size head_sizes[] = {8, 16, 24, 64, 80, 128, 20, MAX_HEAD_SIZE};
     Attention a = {
@@ -129,12 +135,11 @@ static void attention(const Variant *variant, int index, Format format) {
         a.cos = floats((start + count) * a.rotary_pairs, 1);
         a.sin = floats((start + count) * a.rotary_pairs, 1);
     }
-    Size cache = a.kv_heads * a.capacity * a.head_size;
     a.bidirectional = count == width && index % 2;
     Size results = count * a.heads * a.head_size;
     a.qkv = floats(count * (a.heads + 2 * a.kv_heads) * a.head_size, 3);
-    a.keys = numbers(format, cache, 3);
-    a.values = numbers(format, cache, 3);
+    a.keys = some_cache(&a);
+    a.values = some_cache(&a);
     a.y = array(results * sizeof(float));
     Token *tokens = array(count * sizeof(Token));
     for (Size i = 0; i < count; i++) {
@@ -152,8 +157,8 @@ static void attention(const Variant *variant, int index, Format format) {
         for (Size q = 0; q < count * group; q += BLOCK_QUERIES) variant->attend(&a, &sequence, head, q);
     }
     record(a.y, results * sizeof(float));
-    record(a.keys, cache * format / 8);
-    record(a.values, cache * format / 8);
+    record(a.keys, a.kv_heads * a.capacity * position_bytes(&a));
+    record(a.values, a.kv_heads * a.capacity * position_bytes(&a));
 }
 
 static void row_steps(const Variant *variant, int index, Format format) {
@@ -248,6 +253,7 @@ static const struct {
     {"attention", attention, FLOAT16}, {"attention", attention, FLOAT32},
     {"row steps", row_steps, FLOAT32}, {"experts", experts, FLOAT32},
     {"gates", gates, FLOAT32},         {"delta rule", delta_rule, FLOAT32},
+    {"attention", attention, INT8},
 };
 enum { KINDS = sizeof kinds / sizeof kinds[0] };
 

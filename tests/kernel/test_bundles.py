@@ -60,13 +60,17 @@ def test_every_width_and_batch_gives_the_same_bits_with_no_padding_and_no_probe(
 def test_a_tree_gets_the_bits_of_plain_steps_and_its_kept_path_those_of_a_chain(family, tmp_path):
     source = tiny.checkpoint(tmp_path / "model", family)
     export_bundle(source, tmp_path / "bundle", providers="cpu", precision="int8")
+    for int8_cache in (False, True):
+        assert_a_tree_is_as_plain_steps(Scorer(load(tmp_path / "bundle", slots=3, int8_cache=int8_cache)))
+
+
+def assert_a_tree_is_as_plain_steps(scorer):
     text = random.Random(0).choices(range(250), k=68)
     inputs = [
         SequenceInput(2, 20, [1, 2, 3], 3, parents=[-1, 0, 0]),
         # Its longest branch reaches past its trunk, and past its last block.
         SequenceInput(0, 61, list(range(10, 19)), 9, parents=[-1, 0, 1, 0, 3, 3, 5, 6, 2]),
     ]
-    scorer = Scorer(load(tmp_path / "bundle", slots=3))
     scorer.forward([SequenceInput(0, 0, text[:61], 0), SequenceInput(2, 0, text[:20], 0)])
     found = all_logits(scorer.forward(inputs))
     scorer._cache.keep(inputs[1], [3, 5, 6, 7])

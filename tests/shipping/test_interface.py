@@ -17,6 +17,7 @@ from specdec.options import RequestOptions
 from specdec.server.protocols.fields import Body
 from specdec.settings import EngineOptions, EngineSettings
 from specdec_export.cli import main as export_main
+from specdec_export.train.cli import COMMANDS as TRAINING_COMMANDS
 
 PINNED = Path(__file__).with_name("interface.txt")
 
@@ -66,6 +67,8 @@ def interface():
     for name in COMMANDS:
         yield from flags(f"specdec {name}", main.get_command(click.Context(main), name))
     yield from flags("specdec-export", export_main)
+    for name, command in TRAINING_COMMANDS.items():
+        yield from flags(f"specdec-export {name}", command)
 
 
 def test_the_interface_is_the_pinned_one():

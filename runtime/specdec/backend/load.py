@@ -15,6 +15,7 @@ from specdec.backend.devices.tensorrt import EngineDevice, EngineSession
 from specdec.backend.graph import BLOCK_TABLE, PagedKind, check_graph
 from specdec.backend.kernels import Kernel, KernelUnavailable, find_kernel, is_width_invariant, uses_kernel
 from specdec.backend.kernels.cuda import support
+from specdec.backend.kernels.int8_cache import int8_cache_shape
 from specdec.backend.kernels.paging import with_paging
 from specdec.backend.layouts.base import Layout
 from specdec.backend.layouts.contiguous import ContiguousLayout, batch_size
@@ -155,6 +156,15 @@ class _Loader:
             self._report_missing_cuda_kernel()
             self.kernel = _kernel_for(self.name) if uses_kernel(self.outline) else None
             self.width_invariant = self.kernel is not None and is_width_invariant(self.outline)
+        self.pages_for_kernel = bool(self.kernel and self.provider.on_host and self.settings.paged_cache)
+        self.int8_cache = self.settings.int8_cache and self.role == "target"
+        if self.int8_cache:
+            if not self.pages_for_kernel:
+                raise ProviderError(
+                    f"The {self.name} cannot run with kv_cache_dtype='int8', which needs specdec's CPU "
+                    "kernel and its paged cache.\nLeave kv_cache_dtype out, or use a new export for the CPU."
+                )
+            self.variant = dataclasses.replace(self.variant, cache=int8_cache_shape(self.variant.cache))
         self.causal = not (self.role == "head" and head and head.block and head.kind != "peagle")
         # Over a contiguous cache a captured pass is padded, and a block's tokens would attend to the padding.
         self.capture = (
@@ -191,7 +201,7 @@ class _Loader:
             states,
             vocab_size=self.entry.vocab_size,
             slots=self.settings.slots,
-            cache_dtype=self.variant.cache.dtype,
+            cache_dtype="int8" if self.int8_cache else self.variant.cache.dtype,
             kernel=support.NAME if self.on_cuda_kernel else cpu_kernel,
             width_invariant=self.width_invariant,
         )
@@ -212,8 +222,9 @@ class _Loader:
 
     def _session(self, stream: Stream | None) -> Any:
         content = None
-        if self.kernel and self.provider.on_host and self.settings.paged_cache:
-            content = with_paging(self.bundle.path(self.variant.graph).read_bytes())
+        if self.pages_for_kernel:
+            stored = self.bundle.path(self.variant.graph).read_bytes()
+            content = with_paging(stored, self.variant.cache if self.int8_cache else None)
         cuda_ops = None
         if self.on_cuda_kernel and stream:
             cuda_ops = support.custom_ops(self.variant.cache.dtype, self.settings, stream)

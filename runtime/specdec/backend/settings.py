@@ -26,6 +26,8 @@ class LoadSettings:
     """Where TensorRT engines and the results of checks are kept. None: the user's cache folder."""
     graph_capture: bool = True
     paged_cache: bool = True
+    int8_cache: bool = False
+    """Only a target's cache is rounded. That of a draft or a head is small beside it."""
     cuda_kernel: bool | None = None
     """None: wherever it can run, if graphs are captured. True: the target fails to load without it."""
     drafts_by_token: bool | None = None

@@ -43,7 +43,7 @@ TransitionsKind = Literal["vanilla", "gated", "rnn", "selector"]
 Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
 _FORMAT_1_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _FORMAT_2_HEADS = ("eagle3", "dflash", "mtp")
-_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4}
 
 
 @dataclass(frozen=True)

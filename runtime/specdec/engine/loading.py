@@ -88,6 +88,7 @@ def _load_models(bundle: Bundle, settings: EngineSettings) -> Models:
         cache_dir=settings.cache_dir,
         graph_capture=settings.graph_capture,
         paged_cache=settings.paged_cache,
+        int8_cache=settings.kv_cache_dtype == "int8",
         cuda_kernel=settings.cuda_kernel,
         reproducible=settings.reproducible,
     )

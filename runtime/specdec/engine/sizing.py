@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from specdec import backend
 from specdec.backend.devices.cuda_stream import free_memory
 from specdec.backend.graph_choice import kernel_graph, outline_of, paged_graph
+from specdec.backend.kernels.int8_cache import int8_cache_shape
 from specdec.backend.load import check_card
 from specdec.backend.providers import nvidia
 from specdec.backend.scratch import scratch_bytes
@@ -63,6 +64,8 @@ def size_caches(
     check_card(bundle, target, provider, settings)
     placed = [(entry, where) for entry, where in placed if where.device == provider.device]
     variants = [backend.pick_variant(*model) for model in placed]
+    if settings.int8_cache:
+        variants[0] = replace(variants[0], cache=int8_cache_shape(variants[0].cache))
     per_token = sum(v.cache.bytes_per_token * (2 if v.kind in ("standard", "stock") else 1) for v in variants)
     if (head := bundle.manifest.head) and len(placed) > 1:  # the hidden states that it reads
         per_token += head.size * (4 if provider.on_host else 2)

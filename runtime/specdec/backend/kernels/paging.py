@@ -5,13 +5,16 @@ A graph is stored without them: the built-in operators that stand in for the ker
 
 from specdec.backend.graph import BLOCK_TABLE, PARENTS
 from specdec.backend.kernels import DOMAIN
+from specdec.backend.kernels.int8_cache import declare_int8_cache
+from specdec.bundle import CacheShape
 from specdec.bundle.onnx_proto import model_class
 
 _INT32 = 6
 _INPUTS_BEFORE_TABLE = 11  # BLOCK_TABLE in kernels/operators/attention.c
 
 
-def with_paging(graph: bytes) -> bytes:
+def with_paging(graph: bytes, int8_cache: CacheShape | None = None) -> bytes:
+    """`int8_cache` is the shape that the cache takes instead of its own, if it is to be in 8 bits."""
     model = model_class(editable=True).FromString(graph)
     table = model.graph.input.add(name=BLOCK_TABLE).type.tensor_type
     table.elem_type = _INT32
@@ -23,5 +26,7 @@ def with_paging(graph: bytes) -> bytes:
     for node in model.graph.node:
         if (node.domain, node.op_type) == (DOMAIN, "Attention"):
             node.input.extend([*[""] * (_INPUTS_BEFORE_TABLE - len(node.input)), BLOCK_TABLE, PARENTS])
+    if int8_cache:
+        declare_int8_cache(model.graph, int8_cache)
     del model.functions[:]  # the stand-ins, which take no table
     return bytes(model.SerializeToString())
