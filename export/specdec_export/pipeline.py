@@ -25,6 +25,7 @@ from specdec_export.check.reference import (
     sample_token_ids,
     save_reference,
 )
+from specdec_export.checkpoint.rounding import read_rounding
 from specdec_export.checkpoint.tokenizer import checkpoint_end_tokens, write_tokenizers
 from specdec_export.graph.builder import GRAPH_FILE
 from specdec_export.graph.lower import graph_kind, write_graph
@@ -37,7 +38,6 @@ from specdec_export.heads import (
 )
 from specdec_export.job import Job
 from specdec_export.preflight import check_job, needed_disk_bytes, refuse_unchecked_defaults
-from specdec_export.quantize import trained
 from specdec_export.quantize.quantizer import Quantizer
 from specdec_export.trace.head import find_head
 from specdec_export.trace.modules import find_parts
@@ -121,11 +121,7 @@ def _calibrate(
 ) -> tuple[Quantizer, Reference]:
     """One forward pass of transformers both calibrates the quantiser and gives the self-check's logits."""
     checkpoint = job.checkpoint
-    is_distilled = getattr(checkpoint.config, trained.CONFIG_KEY, False) and checkpoint.base.fetch(
-        [trained.FILE]
-    )
-    rounding = trained.TrainedRounding(checkpoint.base.folder / trained.FILE) if is_distilled else None
-    quantizer = Quantizer(job.builds, rounding)
+    quantizer = Quantizer(job.builds, read_rounding(checkpoint))
     calibration = tokenizer.encode(quantizer.calibration_text) if quantizer.calibration_text else []
     meter = PeakMeter()
 

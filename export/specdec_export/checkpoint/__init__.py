@@ -10,6 +10,7 @@ adapter          a LoRA adapter, merged into the weights; adapter_config has the
 peft_loader      the same adapter as PEFT runs it, for the self-check
 model            `Checkpoint`, which joins these and is what later stages use
 head             the same for a drafting head, with head_config and head_model
+rounding         the file that a distilled draft keeps its rounding in
 streaming        runs that model without holding its weights
 tokenizer        copies the tokenizers into the bundle
 """

@@ -1,7 +1,8 @@
 """Collects a model's calibration, and rounds its linear layers for the CPU kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
+from typing import Any
 
 from specdec_export.plan.builds import Build, FloatName
 from specdec_export.quantize import kv_cache
@@ -27,7 +28,7 @@ def group_size(columns: int, bits: int) -> int:
 class Quantizer:
     """The calibration of one model, which all its builds share."""
 
-    def __init__(self, builds: Sequence[Build], trained: TrainedRounding | None = None) -> None:
+    def __init__(self, builds: Sequence[Build], trained: Mapping[str, Any] | None = None) -> None:
         """`trained` is the rounding that a distilled draft brings along."""
         self.calibration_text = ""
         """Empty if no build needs it. Else `observe` must see its activations before any rounding."""
@@ -43,7 +44,7 @@ class Quantizer:
         # Only a draft is small enough to keep every layer's inputs in memory, and to run GPTQ in seconds.
         self._uses_gptq = draft_bits == [4]
         self._inputs: dict[str, Array] = {}
-        self._trained = trained if draft_bits == [BITS] else None
+        self._trained = TrainedRounding(trained) if trained and draft_bits == [BITS] else None
         self._kept: dict[str, TrainedLayer] = {}
 
     def observe(self, linear: Linear, weight: Array, inputs: Array) -> None:

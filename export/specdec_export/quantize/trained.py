@@ -6,12 +6,10 @@ again would add errors that no training has made up for, so the CPU's int4 graph
 
 import logging
 from collections.abc import Mapping
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from specdec.errors import BundleError
 from specdec_export.quantize.blocks import pack
 from specdec_export.quantize.conditioning import Conditioner
 from specdec_export.quantize.rounding import Rounded
@@ -19,9 +17,6 @@ from specdec_export.trace.parts import Array, Linear
 
 log = logging.getLogger("specdec.export")
 
-FILE = "rounding.safetensors"
-CONFIG_KEY = "specdec_rounding"
-"""True in the config.json of a checkpoint that has the file."""
 BITS = 4
 _TOLERANCE = 0.01
 """The checkpoint's weights are in bf16, whose relative error is below 0.004."""
@@ -38,30 +33,22 @@ class TrainedLayer(NamedTuple):
         return self.conditioner.restore((levels * scales[..., None]).reshape(codes.shape))[:, :columns]
 
 
-def write_rounding(path: Path, layers: Mapping[str, TrainedLayer]) -> None:
-    """`layers` is keyed by the names of the linear layers."""
-    from safetensors.numpy import save_file
-
-    tensors = {}
+def rounding_tensors(layers: Mapping[str, TrainedLayer]) -> dict[str, Any]:
+    """What the checkpoint stores. `layers` is keyed by the names of the linear layers."""
+    tensors: dict[str, Any] = {}
     for name, (conditioner, rounded) in layers.items():
         tensors[f"{name}.outliers"] = conditioner.outliers
         tensors[f"{name}.factors"] = conditioner.factors
         tensors[f"{name}.codes"] = pack(rounded.codes, BITS)
         tensors[f"{name}.scales"] = rounded.scales
-    save_file(tensors, path)
+    return tensors
 
 
 class TrainedRounding:
-    """Reads that file."""
+    """Reads those tensors."""
 
-    def __init__(self, path: Path) -> None:
-        from safetensors import SafetensorError
-        from safetensors.numpy import load_file
-
-        try:
-            self._tensors = load_file(path)
-        except SafetensorError as error:
-            raise BundleError(f"{str(path)!r} is damaged ({error}). Copy it again, or delete it.") from error
+    def __init__(self, tensors: Mapping[str, Any]) -> None:
+        self._tensors = tensors
         self._has_warned = False
 
     def of(self, linear: Linear, weight: Array) -> TrainedLayer | None:
@@ -78,7 +65,9 @@ class TrainedRounding:
             pass
         if not self._has_warned:
             self._has_warned = True
-            log.warning("%s does not match the draft's %s. Such layers are rounded anew.", FILE, linear.name)
+            log.warning(
+                "The draft's %s has changed since it was distilled, and is rounded anew.", linear.name
+            )
         return None
 
     def _read(self, name: str) -> TrainedLayer:

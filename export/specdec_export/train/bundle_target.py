@@ -10,6 +10,7 @@ import torch
 from specdec import Engine, Result
 from specdec.options import MAX_LOGPROBS
 from specdec_export.train.store import Record
+from specdec_export.train.target import answering_memory
 
 ROWS = 64
 _RUNNING = 32
@@ -61,7 +62,10 @@ class BundleTarget:
 
 @contextmanager
 def open_bundle(folder: Path, context: int) -> Iterator[BundleTarget]:
-    with Engine.load(folder, max_context=context, max_sequences=_RUNNING, max_queue=ROWS) as engine:
+    # With no limit, the engine would keep old answers in the memory that the training needs.
+    with Engine.load(
+        folder, max_context=context, max_sequences=_RUNNING, max_queue=ROWS, memory_limit=answering_memory()
+    ) as engine:
         yield BundleTarget(engine)
 
 

@@ -10,13 +10,15 @@ from typing import Any
 
 import torch
 import yaml
+from safetensors.numpy import save_file as save_arrays
 from safetensors.torch import save_file
 
 from specdec.bundle.licenses import CARD, license_fields, license_files
 from specdec.tokenizer import Tokenizer
+from specdec_export.checkpoint import rounding
 from specdec_export.checkpoint.model import Checkpoint
 from specdec_export.checkpoint.tokenizer import write_tokenizers
-from specdec_export.quantize import trained
+from specdec_export.quantize.trained import rounding_tensors
 from specdec_export.train.folder import replace
 from specdec_export.train.rounded import RoundedLinear
 
@@ -32,9 +34,9 @@ def write_draft(
         name: x.to("cpu", torch.bfloat16 if x.is_floating_point() else x.dtype, copy=True).contiguous()
         for name, x in weights.items()
     }
-    rounding = {layer.linear.name: layer.trained() for layer in layers}
+    codes = rounding_tensors({layer.linear.name: layer.trained() for layer in layers})
     replace(folder / "model.safetensors", lambda path: save_file(tensors, path, {"format": "pt"}))
-    replace(folder / trained.FILE, lambda path: trained.write_rounding(path, rounding))
+    replace(folder / rounding.FILE, lambda path: save_arrays(codes, path))
     if (folder / "config.json").is_file():
         return
     with _tokenizer_folder(checkpoint) as tokenizer:
@@ -42,7 +44,7 @@ def write_draft(
     _write_credits(checkpoint, target_name, folder)
     config = copy.deepcopy(checkpoint.config)
     # The embedding stays unrounded. A pass reads only its tokens' rows, so that costs no time.
-    config.update({"tie_word_embeddings": False, "dtype": torch.bfloat16, trained.CONFIG_KEY: True})
+    config.update({"tie_word_embeddings": False, "dtype": torch.bfloat16, rounding.CONFIG_KEY: True})
     replace(folder / "config.json", config.to_json_file)
 
 

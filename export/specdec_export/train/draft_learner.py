@@ -20,9 +20,10 @@ from specdec_export.train.packing import Pack, packs
 from specdec_export.train.rounded import RoundedLinear, calibrate
 from specdec_export.train.store import Record
 
-_LEARNING_RATE = 0.004
+_LEARNING_RATE = 0.0006
 _TEMPERATURE = 0.7
 """Of both models in the loss. Below 1, the few likeliest tokens that a record keeps hold nearly all mass."""
+_KL_WEIGHT = 0.4
 _CALIBRATION_TOKENS = 12_000
 _PACK_TOKENS = 1024
 """A pack's attention is computed in full, so its cost grows with the square of this."""
@@ -51,7 +52,7 @@ class DraftLearner:
         parts = find_parts(checkpoint).values()
         attention = [part for part in parts if isinstance(part, Attention)]
         self._device = device
-        self.step_tokens = 8192 if device.type == "cuda" else 512
+        self.step_tokens = 8192 if device.type == "cuda" else 640
         # A pack's mask would replace a window, and a recurrent state would run on from text to text.
         is_local = any(layer.window or layer.chunk for layer in attention)
         is_recurrent = any(isinstance(part, Recurrent) for part in parts)
@@ -89,7 +90,7 @@ class DraftLearner:
         weight = sum(pack.weights.sum() for pack in all_packs)
         total = 0.0
         for pack in all_packs:
-            loss = (self._divergence(pack) * pack.weights).sum() / weight
+            loss = (self._loss(pack) * pack.weights).sum() / weight
             loss.backward()
             total += loss.item()
         return total
@@ -121,14 +122,18 @@ class DraftLearner:
     def publish(self) -> None:
         self._publish()
 
-    def _divergence(self, pack: Pack) -> Any:
-        """At each position, the KL divergence from the target's likeliest tokens to the draft."""
-        log_q = (pack.logits(self._model) / _TEMPERATURE).log_softmax(-1)
-        known = (
-            pack.label_ids < log_q.shape[1]
-        )  # the target's matrix may have more rows than there are tokens
+    def _loss(self, pack: Pack) -> Any:
+        """At each position: the chance of a rejection, plus some of the KL divergence from the target.
+
+        The first is what costs time. The second still teaches where the draft is so wrong that the first has
+        no gradient.
+        """
         log_p = (pack.label_logits / _TEMPERATURE).log_softmax(-1)
-        return (known * log_p.exp() * (log_p - log_q.gather(1, pack.label_ids * known))).sum(1)
+        logits = pack.logits(self._model) / _TEMPERATURE
+        known = pack.label_ids < logits.shape[1]  # a target's matrix may have more rows than there are tokens
+        log_q = logits.gather(1, pack.label_ids * known) - logits.logsumexp(1, keepdim=True)
+        p = known * log_p.exp()
+        return ((p - log_q.exp()).clamp(min=0) + _KL_WEIGHT * p * (log_p - log_q)).sum(1)
 
     def _use_rounded_layers(self) -> None:
         for layer in self._layers:

@@ -22,6 +22,8 @@ _ANNEAL_FROM = 0.5
 _WARMUP_STEPS = 8
 _CHECKPOINT_SECONDS = 180
 _POINTS = 10
+_MEASURING_SHARE = 0.04
+"""The curve has fewer points where they would take more than this share of the time."""
 _SILENCE_SECONDS = 60
 
 
@@ -118,6 +120,7 @@ class Run:
         if not self._counts["steps"]:
             self._learner.start(self._store.records)
         measured = saved = -float("inf")
+        interval = 0.0
         while True:
             self._step()
             if self._progress() >= 1:
@@ -128,9 +131,10 @@ class Run:
             # A full store holds too little of a long run's data for the run to end on it alone.
             data_until = 1 if self._store.is_full else _DATA_UNTIL
             make_data = starved and self._progress() < data_until
-            if time.monotonic() - measured >= max(seconds / _POINTS, 5):
+            if (now := time.monotonic()) - measured >= interval:
                 self._measure(held_out)
                 measured = time.monotonic()
+                interval = max(seconds / _POINTS, (measured - now) / _MEASURING_SHARE, 5)
             if measured > saved or time.monotonic() - saved >= _CHECKPOINT_SECONDS:
                 self._save()
                 saved = time.monotonic()

@@ -1,8 +1,9 @@
 """A model's linear layers as the CPU kernel computes them in 4 bits, in a form that can be trained.
 
-The codes are chosen once, by GPTQ. Training then moves what the kernel keeps in floats: each group's scale,
+The codes are chosen once, by GPTQ. Training then moves what the kernel keeps in floats: each output's scales,
 each input's factor, and the columns of the outliers. So every step sees the very model that will be exported,
-and no gradient has to be passed through a rounding (after Kim et al., 2023, PEQA).
+and no gradient has to be passed through a rounding (after Kim et al., 2023, PEQA). An output's scales move
+together, since moving each group's apart would need the gradient of the whole matrix.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from specdec_export.quantize.conditioning import GROUP, OUTLIERS, Conditioner, rotation
+from specdec_export.quantize.conditioning import GROUP, OUTLIERS, Conditioner
 from specdec_export.quantize.quantizer import CLIPS, group_size
 from specdec_export.quantize.rounding import Rounded, gptq
 from specdec_export.quantize.trained import BITS, TrainedLayer
@@ -45,8 +46,7 @@ class RoundedLinear(nn.Module):
         self.register_buffer("first_factors", torch.zeros(padded))
         self.register_buffer("first_outlier_weights", torch.zeros(rows, outliers))
         self.register_buffer("outlier_units", torch.zeros(outliers))
-        self.register_buffer("rotation", torch.from_numpy(rotation()), persistent=False)
-        self.log_scales = nn.Parameter(torch.zeros(rows, groups))
+        self.log_scales = nn.Parameter(torch.zeros(rows))
         self.log_factors = nn.Parameter(torch.zeros(padded))
         self.outlier_changes = nn.Parameter(torch.zeros(rows, outliers))
 
@@ -67,7 +67,7 @@ class RoundedLinear(nn.Module):
 
     @property
     def scales(self) -> Any:
-        return self.first_scales * self.log_scales.exp()
+        return self.first_scales * self.log_scales.exp()[:, None]
 
     @property
     def factors(self) -> Any:
@@ -79,17 +79,18 @@ class RoundedLinear(nn.Module):
 
     def forward(self, x: Any) -> Any:
         """The rows of `linear`, in its order and without its bias."""
-        scaled = nn.functional.pad(x, (0, len(self.first_factors) - x.shape[-1])) * self.factors
-        rotated = (scaled.unflatten(-1, (-1, GROUP)) @ self.rotation).flatten(-2)
-        # The outliers join the product as further columns, which saves a pass over the outputs.
-        weight = torch.cat([(self.levels * self.scales[..., None]).flatten(1), self.outlier_weights], 1)
-        return torch.cat([rotated, x[..., self.outliers]], -1) @ weight.T
+        scaled = x * self.log_factors[: x.shape[-1]].exp()
+        outliers = x[..., self.outliers] @ self.outlier_weights.T
+        return torch.addcmul(outliers, scaled @ self._first_weight.T, self.log_scales.exp())
 
     @torch.no_grad()
     def trained(self) -> TrainedLayer:
-        conditioner = Conditioner(self.outliers.int().cpu().numpy(), self.factors.cpu().numpy())
+        return self._with(self.factors, self.scales)
+
+    def _with(self, factors: Any, scales: Any) -> TrainedLayer:
+        conditioner = Conditioner(self.outliers.int().cpu().numpy(), factors.cpu().numpy())
         codes = (self.levels + _ZERO).flatten(1).to("cpu", torch.uint8).numpy()
-        return TrainedLayer(conditioner, Rounded(codes, self.scales.cpu().numpy()))
+        return TrainedLayer(conditioner, Rounded(codes, scales.cpu().numpy()))
 
     @torch.no_grad()
     def module_weights(self, model: Any) -> dict[str, Any]:
@@ -104,6 +105,8 @@ class RoundedLinear(nn.Module):
 
     def replace_modules(self, model: Any) -> None:
         """Make the model's modules give this layer's outputs. The first to run computes them for all."""
+        weight = self._with(self.first_factors, self.first_scales).weight(self.linear.shape[1])
+        self._first_weight = torch.from_numpy(weight).to(self.levels.device).contiguous()
         waiting: dict[int, Any] = {}
 
         def forward(index: int, module: Any, x: Any) -> Any:

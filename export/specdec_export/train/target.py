@@ -33,6 +33,11 @@ def training_device() -> Any:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def answering_memory() -> int:
+    """The bytes that a batch of answers may take: 3 GB on the CPU, or half of a GPU's free memory."""
+    return int(torch.cuda.mem_get_info()[0] // 2) if torch.cuda.is_available() else 3 << 30
+
+
 class Target:
     """A causal language model on the training device. Implements `loop.Teacher`."""
 
@@ -81,14 +86,13 @@ class Target:
         self._logit_scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
 
     def rows_at_once(self, length: int) -> int:
-        """As many as fit into 3 GB on the CPU, or into half of a GPU's free memory."""
         config = self._model.config
         heads = config.num_attention_heads
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
         cache = (
             2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * head_size
         )
-        memory = torch.cuda.mem_get_info()[0] // 2 if self.device.type == "cuda" else 3 << 30
+        memory = answering_memory()
         return max(1, int(memory // ((cache + 8 * config.hidden_size) * self.dtype.itemsize * length)))
 
     @torch.no_grad()

@@ -147,7 +147,7 @@ def test_a_weight_that_was_changed_since_is_rounded_anew(pair, distilled, tmp_pa
     save_file(weights, changed / "model.safetensors", {"format": "pt"})
     with caplog.at_level(logging.WARNING, "specdec"):
         assert draft_kl(pair, changed, tmp_path / "bundle") < 0.3
-    assert "does not match the draft's model.layers.1.self_attn.o_proj" in caplog.text
+    assert "model.layers.1.self_attn.o_proj has changed since it was distilled" in caplog.text
 
     (changed / "rounding.safetensors").write_bytes(b"cut")
     with pytest.raises(SpecdecError, match="is damaged"):
