@@ -9,6 +9,7 @@ from specdec.speculation.costs import TargetCost
 from specdec.speculation.drafters.skimming import OPENING
 from specdec.speculation.planner import Planner, Question
 from specdec.speculation.proposal import SKIMMED
+from specdec.speculation.proposer import PlannedProposer
 
 VOCAB, TOKENS = 64, 600
 TEXT = np.random.default_rng(0).integers(0, VOCAB, 4096)
@@ -142,6 +143,49 @@ def test_it_backs_off_as_the_batch_fills():
         loop.drain()
         lengths.append(np.mean([usual_length(request.outcome.stats) for request in requests]))
     assert lengths[0] > 1.5 and lengths[1] < 0.6
+
+
+def slow_planting(monkeypatch, loop, seconds):
+    """Each tree takes the host so long."""
+    plant = PlannedProposer._plant
+
+    def slowly(*arguments):
+        loop.clock.now += seconds
+        return plant(*arguments)
+
+    monkeypatch.setattr(PlannedProposer, "_plant", slowly)
+
+
+def test_where_no_row_pays_a_large_batch_stops_paying_for_trees(monkeypatch):
+    def seconds(speculate):
+        loop = simulate(lambda width, _: 1 + 0.5 * max(0, width - 16), 0.7, slots=16)
+        with monkeypatch.context() as patch:
+            slow_planting(patch, loop, 0.015)  # a quarter of a pass in all
+            start = loop.clock()
+            for n in range(16):
+                loop.submit(TEXT[: 8 + n].tolist(), max_tokens=300, speculate=speculate)
+            loop.drain()
+        return loop.clock() - start
+
+    assert seconds("auto") < 1.04 * seconds("off")
+
+
+def test_speculation_returns_as_soon_as_that_batch_has_shrunk(monkeypatch):
+    loop = simulate(lambda width, _: 1 + 0.5 * max(0, width - 16), 0.9, slots=16)
+    slow_planting(monkeypatch, loop, 0.015)
+    last, *_ = (loop.submit(TEXT[: 8 + n].tolist(), max_tokens=150 if n else 250) for n in range(16))
+    loop.drain()
+    assert np.mean([len(chunk.token_ids) for chunk in last.chunks[-10:]]) > 3
+
+
+def test_the_first_prefill_shows_what_a_wide_pass_costs():
+    def cost(width, _):
+        return 0.004 + 5e-5 * max(0, width - 16)
+
+    loop = simulate(cost, 0.7)
+    loop.generate(TEXT[:100].tolist(), max_tokens=1)
+    curve = loop.planner.target_cost.curve(1, 0, 64)
+    assert curve[64] - curve[32] == pytest.approx(cost(64, 0) - cost(32, 0), rel=0.25)
 
 
 def planner_on_a_gpu(num_sequences, jump=0.0):

@@ -9,6 +9,9 @@ MAX_PASS_TOKENS = 320
 STEPS = 32
 """Up to this many tokens the curve may take any shape. Beyond, it is a line, or concave with experts."""
 
+_KNEES = (8, 16, STEPS)
+"""Where the curve's slope may change. A pass is bound by memory at first and by arithmetic later, so narrow
+passes say little of wide ones. Without these, the filter would take a wide pass for a slow machine."""
 _NOISE = 0.05
 """The standard deviation of one timing, as a share of that timing."""
 _LOAD_DRIFT = 0.02
@@ -37,13 +40,13 @@ class TargetCost:
     def __init__(self, expert_share: float | None = None) -> None:
         sizes = np.arange(MAX_PASS_TOKENS + 1.0)[:, None]
         # The shape is [num_tokens, terms]. The terms are three that `_attention` fills, a constant, the
-        # number of tokens, and the steps.
-        self._terms = np.hstack(
-            [np.zeros((MAX_PASS_TOKENS + 1, 3)), sizes**0, sizes, sizes >= np.arange(2, STEPS + 1)]
-        )
+        # number of tokens, the steps, and the tokens beyond each knee.
+        steps = sizes >= np.arange(2, STEPS + 1)
+        beyond = np.maximum(sizes - _KNEES, 0)
+        self._terms = np.hstack([np.zeros((MAX_PASS_TOKENS + 1, 3)), sizes**0, sizes, steps, beyond])
         # The weights and their standard deviations are in units of the first timing.
-        self._weights = np.array([0.1, 0.0, 0.01, 1.0, 0.04] + [0.0] * (STEPS - 1))
-        spread = np.array([0.3, 0.1, 0.03, 0.3, 0.1] + [0.04] * (STEPS - 1))
+        self._weights = np.array([0.1, 0.0, 0.01, 1.0, 0.04] + [0.0] * (STEPS - 1 + len(_KNEES)))
+        spread = np.array([0.3, 0.1, 0.03, 0.3, 0.1] + [0.04] * (STEPS - 1) + [0.04] * len(_KNEES))
         if expert_share and 0 < expert_share < 1:
             # These terms count the expert weights that a pass reads beyond those of one token. Neighbouring
             # tokens choose similar experts, so the truth lies between the first term, which assumes
@@ -60,6 +63,8 @@ class TargetCost:
         self._drift = _SHAPE_DRIFT * self._covariance
         self._outliers = [0] * (MAX_PASS_TOKENS + 1)
         self._seen = [0] * (MAX_PASS_TOKENS + 1)
+        self.widest = 0
+        """The most tokens of any pass that has been observed."""
         self._unit = 0.0
         self._seconds_since_update = 0.0
         # Computed curves are kept until the next update of the filter.
@@ -68,6 +73,7 @@ class TargetCost:
     def observe(self, num_tokens: int, num_sequences: int, context: int, seconds: float) -> None:
         """Record the time of a pass. `context` is the total length of its sequences."""
         self._seen[num_tokens] += 1
+        self.widest = max(self.widest, num_tokens)
         self._seconds_since_update += seconds
         if self._seconds_since_update < _LEARN_EVERY and self._seen[num_tokens] > _ALWAYS_OBSERVED:
             return

@@ -14,6 +14,7 @@ from specdec.model import ANY_LENGTH
 from specdec.options import MAX_DRAFT_TOKENS
 from specdec.speculation.acceptance_stats import AcceptanceRates, AcceptanceStats
 from specdec.speculation.costs import MAX_PASS_TOKENS, DraftCost, TargetCost
+from specdec.speculation.gain import Gain
 
 LOOKAHEAD = 8
 """The planner looks this many draft tokens ahead, since a jump in the pass's cost may pay off later."""
@@ -67,6 +68,7 @@ class Planner:
         self.rates = AcceptanceRates()
         self.target_cost = TargetCost()
         self.draft_cost = DraftCost()
+        self.gain = Gain()
         self.num_tokens = 0
         """The tokens in the coming pass so far, over all sequences and with padding."""
         self.branches = False
@@ -82,8 +84,6 @@ class Planner:
         self._price = 0.0  # in tokens a second
         self._verify_price = 0.0
         self._plain_token = 0.0  # seconds for a token without speculation
-        self._earned = 0.0  # seconds that the recent tokens would have taken without speculation
-        self._spent = 0.0  # seconds that they really took
         self._exploration_budget = 0.0  # seconds that a probe may take
         self._rounds = 0
         self._disabled_until = 0
@@ -110,9 +110,9 @@ class Planner:
         self._curve = self.target_cost.curve(
             num_sequences, context, min(self._max_batch_tokens, MAX_PASS_TOKENS, self.num_tokens + 80)
         )
-        self._plain_token = self._curve[num_sequences * self._padded[1]] / num_sequences
-        speed_up = max(1.0, self._earned / self._spent) if self._spent else 1.0
-        self._price = speed_up / self._plain_token
+        plain_pass = self._curve[num_sequences * self._padded[1]]
+        self._plain_token = plain_pass / num_sequences + self.gain.host_seconds
+        self._price = self.gain.speed_up / self._plain_token
         self._verify_price = self._price * (1.0 if self._rounds % EXPLORE_EVERY else 0.5)
 
     @property
@@ -328,7 +328,7 @@ class Planner:
         gain = steps_saved * self.draft_cost.step - (seconds - self._curve[self.num_tokens])
         self._overlap_gain += 0.1 * (gain - self._overlap_gain)
 
-    def observe_round(self, tokens: int, seconds: float) -> None:
-        self._earned = 0.95 * self._earned + tokens * self._plain_token
-        self._spent = 0.95 * self._spent + seconds
+    def observe_round(self, tokens: int, seconds: float, planting_seconds: float) -> None:
+        """Record a round in which trees were planted."""
+        self.gain.observe(self._num_sequences, tokens * self._plain_token, seconds, planting_seconds)
         self._exploration_budget += PROBE_SHARE * seconds

@@ -8,6 +8,7 @@ from specdec.core.sequence import Sequence
 from specdec.model import Model
 from specdec.sampling.draft_token import DraftToken
 from specdec.speculation.acceptance_stats import AcceptanceStats, Rule
+from specdec.speculation.costs import MAX_PASS_TOKENS
 from specdec.speculation.fixed import FixedProposer
 from specdec.speculation.planner import Planner
 from specdec.speculation.proposal import Drafter
@@ -48,6 +49,9 @@ class PlannedProposer:
         self._states: dict[Sequence, _State] = {}
         self._drafts: dict[Sequence, Draft] = {}
         self._began = 0.0
+        self._planting_seconds: float | None = None
+        self._pass_seconds = 0.0
+        self._is_plain = False
         self._context = 0
         self._has_prefills = False
         self._steps_ahead = 0
@@ -63,11 +67,12 @@ class PlannedProposer:
         self._begin_plan(batch, drafts)
 
         # Draft: first what costs no pass of a model, and then the draft model's steps, while they pay.
-        trees = [
-            self._plant(sequence, batch)
-            for sequence in batch.decoding
-            if sequence.options.draft_tokens is None and self.roster.of(sequence)
-        ]
+        planned = [sequence for sequence in batch.decoding if sequence.options.draft_tokens is None]
+        if self.planner.gain.is_paused(len(batch.decoding)):
+            planned = [sequence for sequence in planned if self._states[sequence].carried]
+        planting = self._clock()
+        trees = [self._plant(sequence, batch) for sequence in planned if self.roster.of(sequence)]
+        self._planting_seconds = self._clock() - planting if trees else None
         if trees:
             step_model(trees, self.roster, self.planner, batch.alone)
             # Plan: of all the trees' nodes, the likeliest get the rows that pay.
@@ -77,6 +82,7 @@ class PlannedProposer:
                 ranked[index][0].has_row = True
             drafts |= {tree.sequence: tree.draft() for tree in trees}
         self._drafts = {sequence: drafts.get(sequence) or Draft() for sequence in batch.decoding}
+        self._is_plain = not (trees or fixed)
         return self._drafts
 
     def plans_to_draft_ahead(self, batch: Batch) -> bool:
@@ -103,6 +109,7 @@ class PlannedProposer:
         return {sequence: draft.extended(len(trunk) - 1, chain[len(trunk) :])}
 
     def on_pass(self, batch: Batch, seconds: float, overlapped: bool) -> None:
+        self._pass_seconds = seconds
         if overlapped:
             batch.decoding[0].stats.overlapped_rounds += 1
             self._overlap_seconds = seconds
@@ -110,6 +117,8 @@ class PlannedProposer:
             self.planner.target_cost.observe(
                 self.planner.num_tokens, len(batch.decoding), self._context, seconds
             )
+        else:
+            self._observe_prefill(batch, seconds)
 
     def on_verified(self, outcomes: list[Outcome]) -> None:
         for outcome in outcomes:
@@ -125,9 +134,14 @@ class PlannedProposer:
                 self._overlap_seconds, len(self._states[outcomes[0].sequence].carried)
             )
             self._overlap_seconds = None
-        if not self._has_prefills:
+        if self._has_prefills or not outcomes:
+            return
+        seconds = self._clock() - self._began
+        if self._planting_seconds is not None:
             tokens = sum([len(outcome.choices) for outcome in outcomes])
-            self.planner.observe_round(tokens, self._clock() - self._began)
+            self.planner.observe_round(tokens, seconds, self._planting_seconds)
+        elif self._is_plain:
+            self.planner.gain.observe_plain_host((seconds - self._pass_seconds) / len(outcomes))
 
     def release(self, sequence: Sequence) -> None:
         self._states.pop(sequence, None)
@@ -146,8 +160,20 @@ class PlannedProposer:
             room -= drafted
             all_stats.append(stats)
         self._context = sum([len(sequence.tokens) for sequence in batch.decoding])
-        prefill_tokens = sum([self._target.padded(len(chunk.tokens)) for chunk in batch.prefills.values()])
+        prefill_tokens = self._prefill_tokens(batch)
         self.planner.begin(all_stats, self._context, prefill_tokens, room, self._target.max_branch_tokens)
+
+    def _observe_prefill(self, batch: Batch, seconds: float) -> None:
+        """A prefill scores few tokens, so it is a poor guide to verifying. But it is better than none."""
+        cost = self.planner.target_cost
+        chunks = batch.prefills.values()
+        num_tokens = self.planner.num_tokens if batch.decoding else self._prefill_tokens(batch)
+        if 2 * cost.widest < num_tokens <= MAX_PASS_TOKENS:
+            context = sum([len(s.tokens) for s in batch.decoding] + [chunk.start for chunk in chunks])
+            cost.observe(num_tokens, len(batch.decoding) + len(chunks), context, seconds)
+
+    def _prefill_tokens(self, batch: Batch) -> int:
+        return sum([self._target.padded(len(chunk.tokens)) for chunk in batch.prefills.values()])
 
     def _plant(self, sequence: Sequence, batch: Batch) -> DraftTree:
         state = self._states[sequence]
