@@ -41,7 +41,10 @@ def test_a_cut_run_is_reported_on_its_whole_prompts(tmp_path):
     (tmp_path / "runs.jsonl").write_text("\n".join(lines))
     output = peers("report", tmp_path / "runs.jsonl", "--chart", tmp_path / "chart.svg").stdout
     rows = [line.replace("|", " ").split() for line in output.splitlines() if "overall" in line]
-    assert rows == [["overall", "1", "20.0", "10.0", "2.00x"], ["overall", "1", "0.250", "0.500", "0.50x"]]
+    speeds, first_token, whole_request = (row[2:] for row in rows)
+    assert speeds == ["20.0", "10.0", "2.00x"]
+    assert first_token == ["0.250", "0.500", "0.50x"]
+    assert whole_request == ["16.8", "8.4", "2.00x"]
     chart = ElementTree.parse(tmp_path / "chart.svg").getroot()
     ours, theirs = (float(bar.get("height")) for bar in chart.findall("{*}rect")[-2:])
     assert ours == 2 * theirs
@@ -71,6 +74,13 @@ def test_a_run_resumes_and_never_overwrites(work, tiny_bundle):
     assert [run["task"] for run in runs] == ["chat", "chat", "math", "math"]
     assert runs[0]["prompt_tokens"] < 200 and 295 < runs[2]["prompt_tokens"] < 305
     assert runs[0]["timing"]["token_ids"] == runs[1]["timing"]["token_ids"]
+
+
+def test_another_draft_and_the_8_bit_cache_take_their_turns(work, tiny_bundle, tiny_int8_bundle):
+    contenders = ("-c", "specdec", "-c", "specdec-int8-cache", "--distilled", tiny_int8_bundle)
+    options = ("-o", work / "runs.jsonl", "--max-tokens=4", "--task=chat")
+    output = peers("run", work, tiny_bundle, *contenders, *options).stdout
+    assert "specdec-distilled / specdec " in output and "specdec-int8-cache / specdec " in output
 
 
 def test_an_untuned_peer_is_refused(work, tiny_bundle):

@@ -17,6 +17,7 @@ from .chart import svg
 from .race import (
     BASELINE,
     CONTENDERS,
+    DISTILLED,
     PEERS,
     SETTINGS,
     WITHOUT_DRAFT,
@@ -55,7 +56,7 @@ def prompt_options(limit: int | None) -> Callable[[Callable[..., None]], Any]:
 
 @click.group(context_settings={"show_default": True})
 def main() -> None:
-    """Compare specdec with onnxruntime-genai and llama.cpp on the CPU: setup, then tune, then run."""
+    """Compare specdec with its peers on the CPU: setup, then tune, then run."""
 
 
 @main.command()
@@ -83,13 +84,15 @@ def setup(
 ) -> None:
     """Install the peers in WORK and convert the models. Needs CMake, a C++ compiler, and 14 GB of memory."""
     shop, source = set_up(
-        work, target, None if draft == "none" else draft, genai_python, llama_bin, llama_source
+        work, target, None if draft == "none" else draft, peers, genai_python, llama_bin, llama_source
     )
     for role in ("draft", "target") if shop.draft else ("target",):
-        if "genai" in peers:
-            for precision in precisions:
+        for precision in precisions:
+            if "genai" in peers:
                 shop.convert_for_genai(role, precision)
-        if "llama" in peers:
+            if "openvino" in peers:
+                shop.convert_for_openvino(role, precision)
+        if "llama" in peers and source:
             shop.convert_for_llama(role, precisions, source)
 
 
@@ -131,10 +134,10 @@ def tune(
     "-c",
     "--contender",
     "names",
-    type=click.Choice([name for name in CONTENDERS if name != BASELINE]),
+    type=click.Choice([name for name in CONTENDERS if name not in (BASELINE, DISTILLED)]),
     multiple=True,
     default=["plain", "specdec", *PEERS],
-    help="Repeatable. A bare genai or llama is its tuned setting.",
+    help="Repeatable. A bare peer is its tuned setting.",
 )
 @click.option(
     "--baseline",
@@ -142,6 +145,7 @@ def tune(
     metavar="PYTHON BUNDLE",
     help="Also run another installation of specdec, such as the last release, on a bundle of its own.",
 )
+@click.option("--distilled", type=EXISTING, help="Also run this bundle: the same target with another draft.")
 @prompt_options(limit=None)
 @click.option("--pad-to", type=click.IntRange(1), help="Lengthen each prompt to about this many tokens.")
 @click.option("--max-tokens", type=click.IntRange(2), default=96)
@@ -153,6 +157,7 @@ def run(
     resume: bool,
     names: tuple[str, ...],
     baseline: tuple[Path, Path] | None,
+    distilled: Path | None,
     prompts: Path | None,
     tasks: tuple[str, ...],
     limit: int | None,
@@ -167,8 +172,9 @@ def run(
     if pad_to:
         others, tokenizer = load_questions(prompts), Tokenizer.load(shop.target)
         questions = [lengthen(question, others, tokenizer, pad_to) for question in questions]
-    race = Race(shop, precision_of(bundle), threads, max_tokens, questions, baseline)
+    race = Race(shop, precision_of(bundle), threads, max_tokens, questions, baseline, distilled)
     names += (BASELINE,) if baseline else ()
+    names += (DISTILLED,) if distilled else ()
     runs = race.run(list(dict.fromkeys(map(race.best, names))), bundle, output, resume and output.exists())
     click.echo(markdown(figures(runs)))
 

@@ -13,14 +13,17 @@ COLOURS = {
     "plain-sampled": "#cccccc",
     "off": "#555555",
     "specdec": "#0072b2",
+    "specdec-distilled": "#332288",
+    "specdec-int8-cache": "#6699cc",
     "specdec-sampled": "#56b4e9",
     "specdec-seeded": "#a6d8f5",
     "specdec-fixed": "#004466",
     "baseline": "#cc79a7",
+    "openvino": "#d55e00",
     "genai": "#e69f00",
     "llama": "#009e73",
 }
-LABELS = {"genai": "onnxruntime-genai", "llama": "llama.cpp"}
+LABELS = {"openvino": "OpenVINO GenAI", "genai": "onnxruntime-genai", "llama": "llama.cpp"}
 
 
 def svg(by_task: Figures, title: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 from tqdm import tqdm
@@ -20,27 +21,37 @@ from specdec.files import read_jsonl
 from specdec.options import RequestOptions
 from specdec.tokenizer import Tokenizer
 
-from . import genai, llama
+from . import genai, llama, openvino
 from .piped import piped
 from .workshop import Workshop
 
 Start = Callable[[Workshop, str, str, int, int], AbstractContextManager[Contender]]
-PEERS: dict[str, Start] = {"genai": genai.start, "llama": llama.start}
-SETTINGS = {"genai": list(genai.SETTINGS), "llama": list(llama.SETTINGS)}
+PEERS: dict[str, Start] = {"openvino": openvino.start, "genai": genai.start, "llama": llama.start}
+SETTINGS = {"openvino": list(openvino.SETTINGS), "genai": list(genai.SETTINGS), "llama": list(llama.SETTINGS)}
 WITHOUT_DRAFT = ["plain", "lookup"]
-"""The settings of either peer that need no draft model."""
+"""The settings of any peer that need no draft model."""
 
-# name: (reproducible, options)
-OURS: dict[str, tuple[bool, RequestOptions]] = {
-    "plain": (False, GREEDY | {"speculate": "off"}),
-    "plain-sampled": (False, TOP_P | {"speculate": "off"}),
-    "off": (True, GREEDY | {"speculate": "off"}),
-    "specdec": (True, GREEDY),
-    "specdec-fixed": (True, GREEDY | {"speculate": "draft", "draft_tokens": 4}),
-    "specdec-sampled": (True, TOP_P),
-    "specdec-seeded": (True, SEEDED),
-}
 BASELINE = "baseline"
+DISTILLED = "specdec-distilled"
+
+
+class Ours(NamedTuple):
+    options: RequestOptions
+    reproducible: bool = True
+    kv_cache_dtype: str = "auto"
+
+
+OURS = {
+    "plain": Ours(GREEDY | {"speculate": "off"}, reproducible=False),
+    "plain-sampled": Ours(TOP_P | {"speculate": "off"}, reproducible=False),
+    "off": Ours(GREEDY | {"speculate": "off"}),
+    "specdec": Ours(GREEDY),
+    DISTILLED: Ours(GREEDY),
+    "specdec-int8-cache": Ours(GREEDY, kv_cache_dtype="int8"),
+    "specdec-fixed": Ours(GREEDY | {"speculate": "draft", "draft_tokens": 4}),
+    "specdec-sampled": Ours(TOP_P),
+    "specdec-seeded": Ours(SEEDED),
+}
 CONTENDERS = [*OURS, BASELINE, *PEERS, *(f"{peer}:{setting}" for peer in PEERS for setting in SETTINGS[peer])]
 
 
@@ -53,6 +64,7 @@ class Race:
     questions: Sequence[Question]
     baseline: tuple[Path, Path] | None = None
     """The Python of another installation of specdec, and a bundle for it."""
+    distilled: Path | None = None
 
     def tune(self, peer: str, settings: Sequence[str]) -> None:
         """Let a peer's settings take turns, and record each one's speed."""
@@ -98,16 +110,19 @@ class Race:
     def _start(
         self, stack: ExitStack, names: Sequence[str], bundle: Path | None, context: int
     ) -> dict[str, Contender]:
-        workers: dict[bool, Worker] = {}
+        workers: dict[object, Worker] = {}
         contenders: dict[str, Contender] = {}
         for name in names:
             click.echo(f"Loading {name}...", err=True)
             if name in OURS:
-                reproducible, options = OURS[name]
-                if reproducible not in workers:
-                    load = {"provider": "cpu", "threads": self.threads, "reproducible": reproducible}
-                    workers[reproducible] = stack.enter_context(Worker(str(bundle), load))
-                contenders[name] = Mode(workers[reproducible], dict(options))
+                options, reproducible, cache = OURS[name]
+                folder = str(self.distilled if name == DISTILLED else bundle)
+                engine = (folder, reproducible, cache)
+                if engine not in workers:
+                    load = {"provider": "cpu", "threads": self.threads}
+                    load |= {"reproducible": reproducible, "kv_cache_dtype": cache}
+                    workers[engine] = stack.enter_context(Worker(folder, load))
+                contenders[name] = Mode(workers[engine], dict(options))
             elif name == BASELINE and self.baseline:
                 python, its_bundle = self.baseline
                 process = piped("The baseline", python, "baseline_worker.py", its_bundle, self.threads)

@@ -7,7 +7,7 @@ import click
 from specdec.bench.summary import Row, cell, complete, ratio, summarise, table
 from specdec.bench.turns import Run
 
-from .race import CONTENDERS
+from .race import CONTENDERS, DISTILLED
 
 Figures = dict[str, dict[str, Row]]
 """By task, then by contender."""
@@ -26,7 +26,9 @@ def figures(runs: Sequence[Run]) -> Figures:
 def markdown(by_task: Figures) -> str:
     names = list(next(iter(by_task.values())))
     # Greedy specdec meets every greedy rival. A sampled mode meets plain decoding, sampled too if that ran.
-    pairs = [("specdec", other) for other in names if not other.startswith(("specdec", "plain-"))]
+    rivals = [name for name in names if not name.startswith(("specdec", "plain-"))]
+    pairs = [(ours, other) for ours in ("specdec", DISTILLED) for other in rivals]
+    pairs += [(ours, "specdec") for ours in (DISTILLED, "specdec-int8-cache", "specdec-sampled")]
     plain = "plain-sampled" if "plain-sampled" in names else "plain"
     pairs += [("off", "plain"), ("specdec-fixed", "plain")]
     pairs += [("specdec-sampled", plain), ("specdec-seeded", plain)]
@@ -45,6 +47,7 @@ def markdown(by_task: Figures) -> str:
     sections = [
         section("Tokens a second while decoding", lambda row: row.tokens_per_second, "{:.1f}"),
         section("Seconds to the first token", lambda row: row.time_to_first_token, "{:.3f}"),
+        section("Tokens a second over the whole request", lambda row: row.whole_tokens_per_second, "{:.1f}"),
     ]
     details = [
         [

@@ -18,6 +18,14 @@ HERE = Path(__file__).parent
 GENAI_PACKAGES = ("onnxruntime-genai==0.18.0", "transformers>=5", "torch==2.13.0", "onnx", "onnx-ir")
 CONVERTER_PACKAGES = ("sentencepiece",)
 """What llama.cpp's converter needs beside those."""
+OPENVINO_PACKAGES = (
+    "openvino-genai==2026.4.1.0",
+    "optimum-intel==2.2.0",
+    "transformers==4.57.6",
+    "torch==2.13.0",
+)
+OPENVINO_UNWANTED = ("openvino-telemetry", "torchvision")
+"""Those bring these along. The first reports to its maker, and the second need not match our torch."""
 LLAMA_SDIST = "llama-cpp-python==0.3.38"
 # A generic build runs at less than half the speed, and would be no fair peer.
 LLAMA_CMAKE = (
@@ -47,6 +55,13 @@ class Workshop:
 
     def genai_model(self, role: str, precision: str) -> Path:
         return self.folder / f"genai-{role}-{precision}"
+
+    @property
+    def openvino_python(self) -> Path:
+        return self.folder / "openvino" / "bin" / "python"
+
+    def openvino_model(self, role: str, precision: str) -> Path:
+        return self.folder / f"openvino-{role}-{precision}"
 
     def gguf(self, role: str, precision: str) -> Path:
         return self.folder / f"{role}-{precision}.gguf"
@@ -80,6 +95,13 @@ class Workshop:
                 )
                 _run(*builder, "-i", getattr(self, role), "-o", partial, "-c", self.folder / "builder-cache")
 
+    def convert_for_openvino(self, role: str, precision: str) -> None:
+        if not (model := self.openvino_model(role, precision)).exists():
+            with _whole(model) as partial:
+                exporter = (self.openvino_python.with_name("optimum-cli"), "export", "openvino")
+                options = ("--task", "text-generation-with-past", "--weight-format", precision)
+                _run(*exporter, "--model", getattr(self, role), *options, partial)
+
     def convert_for_llama(self, role: str, precisions: Sequence[str], source: Path) -> None:
         """`source` is llama.cpp's source tree, whose converter knows every model that it runs."""
         if missing := [precision for precision in precisions if not self.gguf(role, precision).exists()]:
@@ -95,16 +117,25 @@ def set_up(
     folder: Path,
     target: str,
     draft: str | None,
+    peers: Sequence[str],
     python: Path | None,
     llama_bin: Path | None,
     source: Path | None,
-) -> tuple[Workshop, Path]:
-    """Returns the workshop and llama.cpp's source. What is not given is fetched or built."""
+) -> tuple[Workshop, Path | None]:
+    """Returns the workshop and llama.cpp's source. What these peers need and is not given is installed."""
     folder = folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    python = python.absolute() if python else _install_genai(folder / "genai")
-    source = source or _fetch_llama(folder / "llama.cpp", python)
-    llama_bin = llama_bin.absolute() if llama_bin else _build_llama(source, folder / "llama.cpp" / "build")
+    if not python and ("genai" in peers or "llama" in peers):
+        # An environment of its own: it needs transformers 5, which Optimum cannot live with.
+        _install(folder / "genai", (*GENAI_PACKAGES, *CONVERTER_PACKAGES))
+    python = python.absolute() if python else folder / "genai" / "bin" / "python"
+    if "openvino" in peers:
+        _install(folder / "openvino", OPENVINO_PACKAGES, OPENVINO_UNWANTED)
+    build = folder / "llama.cpp" / "build"
+    if "llama" in peers:
+        source = source or _fetch_llama(folder / "llama.cpp", python)
+        llama_bin = llama_bin or _build_llama(source, build)
+    llama_bin = llama_bin.absolute() if llama_bin else build / "bin"
     shop = Workshop(folder, python, llama_bin, _checkpoint(target), _checkpoint(draft) if draft else None)
     if (folder / "peers.json").exists():
         before = Workshop.open(folder)
@@ -128,13 +159,17 @@ def _checkpoint(source: str) -> Path:
     )
 
 
-def _install_genai(venv: Path) -> Path:
-    """An environment of its own: it needs transformers 5, which Optimum cannot live with."""
-    python = venv / "bin" / "python"
-    if not python.exists():
-        _run(sys.executable, "-m", "venv", venv)
-    _run(python, "-m", "pip", "install", "--quiet", *GENAI_PACKAGES, *CONVERTER_PACKAGES)
-    return python
+def _install(venv: Path, packages: Sequence[str], unwanted: Sequence[str] = ()) -> None:
+    """Once it is done, this needs no network again, so the later steps can run without one."""
+    done = venv / "packages.txt"
+    if done.is_file() and done.read_text(encoding="utf-8").split() == list(packages):
+        return
+    pip = (venv / "bin" / "python", "-m", "pip", "--quiet")
+    _run(sys.executable, "-m", "venv", venv)
+    _run(*pip, "install", *packages)
+    if unwanted:
+        _run(*pip, "uninstall", "--yes", *unwanted)
+    done.write_text("\n".join(packages), encoding="utf-8")
 
 
 def _fetch_llama(folder: Path, python: Path) -> Path:

@@ -22,6 +22,8 @@ class Row:
     acceptance: float | None
     time_to_first_token: float
     peak_memory: int | None
+    whole_tokens_per_second: float | None
+    """With the time to the first token counted too."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,10 @@ def summarise(runs: Sequence[Run], modes: Sequence[str], baseline: str) -> list[
                     acceptance=ratio(sum(t.accepted for t in timings), sum(t.drafted for t in timings)),
                     time_to_first_token=fmean(t.time_to_first_token for t in timings),
                     peak_memory=max(t.peak_memory or 0 for t in timings) or None,
+                    whole_tokens_per_second=ratio(
+                        sum(len(t.token_ids) for t in timings),
+                        sum(t.time_to_first_token + t.decode_seconds for t in timings),
+                    ),
                 )
             )
     return rows
