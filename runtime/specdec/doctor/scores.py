@@ -72,6 +72,8 @@ def check_reference(
     agreement = float(np.mean(logits.argmax(axis=1) == ids[:, 0]))
     # A model that was lossy at export was warned about then. Here the question is the machine.
     limit = max(KL_LIMITS[variant.precision], 3 * (variant.check.kl or 0))
+    if scorer.model.cache_dtype == "int8":  # which rounds more than float weights do
+        limit = max(limit, KL_LIMITS["int8"])
     summary = f"KL {kl:.2g} from transformers (limit {limit:.2g}), same top token at {agreement:.0%}"
     data = {"kl": kl, "limit": limit, "top_agreement": agreement, "positions": len(tokens)}
     return Finding(check, "ok" if kl <= limit else "failure", summary, data)
