@@ -75,7 +75,9 @@ def _head(name: str) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     """A part as its class's name and its fields. An array, or a way to read weights, becomes True."""
     if dataclasses.is_dataclass(value):
-        return {type(value).__name__: [_plain(getattr(value, f.name)) for f in dataclasses.fields(value)]}
+        # The fields that are not compared come last, and only say where a checkpoint holds the weights.
+        fields = [field for field in dataclasses.fields(value) if field.compare]
+        return {type(value).__name__: [_plain(getattr(value, field.name)) for field in fields]}
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
     return True if callable(value) or isinstance(value, np.ndarray) else value

@@ -35,7 +35,7 @@ class Linear:
     bias: Reader | None
     integers: Callable[[], Integers | None] | None = None
     """Reads the same weight as a quantised checkpoint stores it, if it does so in groups of integers."""
-    modules: tuple[str, ...] = ()
+    modules: tuple[str, ...] = field(default=(), compare=False)
     """The paths of the modules that it merges, if it stands for whole ones."""
     order: NDArray[np.intp] | None = field(default=None, compare=False)
     """For each output, its place among those modules' outputs. None if they come in the same order."""
