@@ -241,6 +241,7 @@ def test_tensorrt_rtx_builds_our_graph(tmp_path):
     assert row["status"] == "missing" and row["figures"]["engine for SM89"].endswith("bytes"), row
 
 
+@pytest.mark.slow
 def test_transformers_races_compiled_and_at_the_scripted_acceptance(bench):
     race = check_called(bench, "race")
     figures = race.run(bench, race.models)

@@ -108,7 +108,7 @@ def test_the_wheel_has_every_file_of_both_packages(built):
     assert {"specdec/py.typed", "specdec_export/py.typed"} <= sources
 
 
-@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("form", ["wheel", "sdist", pytest.param("git", marks=pytest.mark.slow)])
 def test_each_form_installs_lean_and_generates(form, built, tiny_bundle, expected, tmp_path):
     if form == "git" and not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
