@@ -1,1 +1,1 @@
-"""specdec beside onnxruntime-genai and llama.cpp. Run `python -m tools.peers --help` in a checkout."""
+"""specdec beside its peers on the CPU. Run `python -m tools.peers --help` in a checkout."""
