@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from specdec.bundle import MANIFEST, Bundle
 from specdec.bundle.hf_config import end_tokens
 from specdec.errors import BundleError
+from specdec.settings import FilePath
 from specdec.tokenizer import Tokenizer
 from specdec_export.checkpoint.source import Source
 from specdec_export.train.workspace import Workspace
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("specdec.export")
 
-FilePath = str | os.PathLike[str]
 _MAX_TOKENS = 2048
 _ANSWER_TOKENS = 160
 

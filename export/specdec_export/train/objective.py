@@ -16,7 +16,7 @@ STEPS = 3
 _STEP_WEIGHTS = (1.0, 0.25, 0.12)
 _LABEL_TEMPERATURE = 0.7
 """Sharper labels favour the target's likeliest token, which is the one that a draft token has to match."""
-_PROMPT_WEIGHT = 0.5
+PROMPT_WEIGHT = 0.5
 _FEATURE_WEIGHT = 3.0
 _POSITION_JUMP = 2048
 _TOKENS_FOR_A_BLOCK = 5
@@ -66,7 +66,7 @@ def _loss_function(
         log_q = (output @ rows.T).log_softmax(-1).gather(1, columns[at].clamp(min=0))
         distance = functional.mse_loss(output.float(), features[at].float(), reduction="none").mean(1)
         each = _FEATURE_WEIGHT * distance - (labels[at] * log_q).sum(1)
-        weights = weights * torch.where(batch.answering[at], 1.0, _PROMPT_WEIGHT)
+        weights = weights * torch.where(batch.answering[at], 1.0, PROMPT_WEIGHT)
         return (each * weights).sum() / weights.sum().clamp(min=1)
 
     return weighted_loss

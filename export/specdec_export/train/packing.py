@@ -1,22 +1,19 @@
 """Several records in one pass of a draft model, with no padding. A start that they share is read once."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from specdec_export.train.store import Record
-
-_PROMPT_WEIGHT = 0.5
+from specdec_export.train.objective import PROMPT_WEIGHT
+from specdec_export.train.store import Record, common_start
 
 
 class Pack:
     """Records end to end, as one sequence. A mask keeps each from seeing the others."""
 
     def __init__(self, records: Sequence[Record], device: Any) -> None:
-        columns = zip(*(record.tokens[: record.shared].tolist() for record in records), strict=False)
-        common = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
+        common = common_start([record.tokens[: record.shared].tolist() for record in records])
         pieces = [(records[0], torch.arange(common))]
         pieces += [(record, torch.arange(common, len(record))) for record in records]
         self._positions = torch.cat([rows for _, rows in pieces]).to(device)
@@ -33,7 +30,7 @@ class Pack:
         """These two have a row for each row of `logits`."""
         answering = [torch.arange(r.shared, len(r)) >= r.prompt_length - 1 for r in records]
         self.answering = torch.cat(answering).to(device)
-        self.weights = torch.where(self.answering, 1.0, _PROMPT_WEIGHT)
+        self.weights = torch.where(self.answering, 1.0, PROMPT_WEIGHT)
 
     def logits(self, model: Any) -> Any:
         """The model's logits at the positions that have a label."""

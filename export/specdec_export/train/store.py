@@ -1,5 +1,6 @@
 """The target's answers with their labels and hidden states, in files of a bounded total size."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,6 +33,11 @@ class Record:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+
+def common_start(texts: Sequence[Sequence[int]]) -> int:
+    """How many first tokens are the same in all texts."""
+    return len(list(itertools.takewhile(lambda column: len(set(column)) == 1, zip(*texts, strict=False))))
 
 
 def write_records(path: Path, records: Sequence[Record]) -> None:

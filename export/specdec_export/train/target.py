@@ -1,6 +1,5 @@
 """The target in torch: it answers prompts in batches, and records what a drafter learns from."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from specdec.errors import BundleError
 from specdec_export.checkpoint.keys import check_unused
 from specdec_export.checkpoint.source import Source
 from specdec_export.checkpoint.tensors import Tensors
-from specdec_export.train.store import Record
+from specdec_export.train.store import Record, common_start
 
 LABELS = 24
 """How many of the target's likeliest tokens make the soft label of a position."""
@@ -111,8 +110,7 @@ class Target:
         count, device = len(prompts), self.device
         lengths = torch.tensor([len(prompt) for prompt in prompts], device=device)
         shortest, longest = int(lengths.min()), int(lengths.max()) + max_tokens
-        alike = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*prompts, strict=False))
-        shared = min(len(list(alike)), shortest - 1)
+        shared = min(common_start(prompts), shortest - 1)
         tokens = torch.zeros(count, longest + 1, dtype=torch.long, device=device)
         for row, prompt in enumerate(prompts):
             tokens[row, : len(prompt)] = torch.tensor(prompt)
