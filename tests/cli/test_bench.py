@@ -137,7 +137,9 @@ def test_bench_runs_every_mode(cli, tiny_bundle, library, prompts):
 
 
 def test_bench_prints_a_table_on_its_own_prompts(cli, tiny_bundle):
-    output = cli("bench", tiny_bundle, "--task", "chat", "--task", "math", "--max-tokens", 8).stdout
+    # Left to itself, the planner may time a tiny draft as no gain, and the drafters' table would be missing.
+    flags = ("--task=chat", "--task=math", "--max-tokens=8", "--draft-tokens=2")
+    output = cli("bench", tiny_bundle, *flags).stdout
     rows = [[cell.strip() for cell in line.split("|")[1:3]] for line in output.splitlines() if "|" in line]
     modes = ("plain", "off", "draft", "lookup", "auto")
     expected = [[task, mode] for task in ("chat", "math", "overall") for mode in modes]
