@@ -47,6 +47,7 @@ class KernelSession(host_cuda.PagedSession):
 
     def __init__(self, path):
         model = onnx.load(path)
+        del model.functions[:]
         self._graph = model.graph
         operators = [type(name, (OnReference,), {}) for name in REFERENCES]
         operators += [host_cuda.SimplifiedLayerNormalization, host_cuda.SwiGLU]
@@ -114,11 +115,11 @@ def run(session, feed):
     return dict(zip(names, results, strict=True))
 
 
-def assert_twins(fused_path, paged_path, cache, id_limit):
+def assert_twins(fused_path, paged_path, cache, id_limit, paged=None):
     """The paged graph takes a batch, and the fused one each sequence alone. Returns what was compared."""
     fused = ort().InferenceSession(fused_path, providers=["CPUExecutionProvider"])
     is_ours = paged_path.name in (KERNEL_GRAPH, KERNEL_HEAD_GRAPH)
-    paged = KernelSession(paged_path) if is_ours else host_cuda.PagedSession(paged_path)
+    paged = paged or (KernelSession if is_ours else host_cuda.PagedSession)(paged_path)
     size = next((value.shape[1] for value in fused.get_inputs() if value.name == "features"), 1)
     rng = np.random.default_rng(0)
     count = 1 if cache.state else 2

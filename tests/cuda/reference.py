@@ -56,6 +56,7 @@ def linear(
     residual=None,
     *,
     output_size,
+    input_size=None,
     gated=0,
     activation="",
     scale=0.0,

@@ -154,11 +154,13 @@ class Graph:
 
     def save(self, folder: Path, opset: int = OPSET, name: str = GRAPH_FILE) -> None:
         for file, proto in ({name: self.proto} | self.extra_graphs).items():
-            nodes = [*proto.node, *(node for function in self.functions for node in function.node)]
+            called = {(node.domain, node.op_type, node.overload) for node in proto.node}
+            functions = [each for each in self.functions if (each.domain, each.name, each.overload) in called]
+            nodes = [*proto.node, *(node for function in functions for node in function.node)]
             model = helper.make_model(
                 proto,
                 opset_imports=opsets_of(nodes, opset),
-                functions=self.functions,
+                functions=functions,
                 ir_version=_IR_VERSION,
                 producer_name="specdec-export",
             )

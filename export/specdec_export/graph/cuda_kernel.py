@@ -12,6 +12,7 @@ import onnx
 
 from specdec.backend.kernels import DOMAIN
 from specdec_export.graph.builder import Graph
+from specdec_export.graph.cuda_fallback import add_fallbacks
 from specdec_export.graph.kernel.folding import fold
 from specdec_export.graph.kernel.inputs import LinearInputs
 from specdec_export.graph.paged import PagedAttention, PagedInputs, PagedOperators
@@ -105,6 +106,7 @@ class CudaKernelOperators(PagedOperators):
             if node.op_type == "Linear" and (weight := LinearInputs(*node.input).norm_weight):
                 largest = self._largest_norm_weights[weight]
                 node.attribute.append(onnx.helper.make_attribute("largest_norm_weight", largest))
+        add_fallbacks(graph, ours)
         graph.extra_graphs[self._kernel_file] = ours
         for index in reversed(range(len(graph.proto.node))):
             if graph.proto.node[index].name in graph.replacements:
@@ -120,10 +122,8 @@ class CudaKernelOperators(PagedOperators):
         graph, matrix, (rows, columns) = self._graph, self._weights.matrix(linear), linear.shape
         if matrix and columns % _STEP == 0:
             inputs = LinearInputs(x, *matrix)._replace(bias=stored_bias(graph, linear))
-            size = rows // 2 if gated else rows
-            _replace_with_scratch(
-                graph, [y], kind, *inputs, output_size=size, gated=int(gated), activation=activation
-            )
+            sizes = {"input_size": columns, "output_size": rows // 2 if gated else rows}
+            _replace_with_scratch(graph, [y], kind, *inputs, **sizes, gated=int(gated), activation=activation)
 
     def _normalize(self, y: str, norm: Norm, x: str, weights: Sequence[str]) -> None:
         graph, centred = self._graph, 1 if norm.centred else None

@@ -1,75 +1,27 @@
-"""Each of specdec's operators as an ONNX function of built-in ones.
+"""Each of the CPU kernel's operators as an ONNX function of built-in ones."""
 
-With the library registered, ONNX Runtime runs our operator; without it, it inlines the function. What a
-function does to its weights is folded into constants at load.
-"""
-
-import io
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
-from onnx import helper, numpy_helper
 
-from specdec.backend.kernels import DOMAIN, PANEL
+from specdec.backend.kernels import PANEL
 from specdec_export.graph.attention import AttentionInputs, grouped_query_attention
-from specdec_export.graph.builder import CONTRIB, Graph, opsets_of
+from specdec_export.graph.builder import CONTRIB, Graph
 from specdec_export.graph.experts import Router, route
+from specdec_export.graph.functions import FunctionBody, add_functions
 from specdec_export.graph.kernel.inputs import ExpertsInputs, LinearInputs
-from specdec_export.graph.operators import activate, normalize, reduce_logits
+from specdec_export.graph.operators import activate, reduce_logits
 from specdec_export.graph.recurrent import Rule, Run, convolve, delta_net
 from specdec_export.quantize.conditioning import GROUP, rotation
 
 
 def add_fallbacks(graph: Graph) -> None:
-    """Nodes that differ in shape or form get different overloads of their operator's function."""
-    proto = graph.proto
-    known = {tensor.name: (tensor.data_type, list(tensor.dims)) for tensor in proto.initializer}
-    for value in (*proto.input, *proto.output):
-        tensor = value.type.tensor_type
-        known[value.name] = (tensor.elem_type, [dimension.dim_value for dimension in tensor.shape.dim])
-    overloads: dict[bytes, str] = {}
-    for node in proto.node:
-        if node.domain == DOMAIN:
-            function = _FunctionBody(node, known).function()
-            key = function.SerializeToString()
-            if key not in overloads:
-                overloads[key] = function.overload = str(len(overloads))
-                graph.functions.append(function)
-            node.overload = overloads[key]
+    add_functions(graph, graph.proto, _FunctionBody, _BODIES)
 
 
-class _FunctionBody(Graph):
-    """The body of the function that replaces one node."""
-
-    def __init__(self, node: onnx.NodeProto, known: dict[str, tuple[int, list[int]]]) -> None:
-        super().__init__(io.BytesIO(), "float32")
-        self._node = node
-        self._parameters = [f"input_{index}" for index in range(len(node.input))]
-        pairs = list(zip(self._parameters, node.input, strict=True))
-        self.inputs = [parameter if given else "" for parameter, given in pairs]
-        self.shapes = {parameter: known[given][1] for parameter, given in pairs if given in known}
-        self.types = {
-            p: helper.tensor_dtype_to_np_dtype(known[given][0]) for p, given in pairs if given in known
-        }
-        self.attributes: dict[str, Any] = {a.name: helper.get_attribute_value(a) for a in node.attribute}
-
-    def function(self) -> onnx.FunctionProto:
-        results, nodes = _BODIES[self._node.op_type](self), self.proto.node
-        return helper.make_function(
-            DOMAIN,
-            self._node.op_type,
-            self._parameters,
-            results,
-            nodes,
-            opsets_of(nodes),
-            list(self.attributes),
-        )
-
-    def weight(self, name: str, array: NDArray[Any]) -> str:
-        return self.op("Constant", value=numpy_helper.from_array(array))
+class _FunctionBody(FunctionBody):
+    """Knows the panels in which the CPU kernel's weights lie."""
 
     def widen(self, value: str) -> str:
         return self.cast(value, self.types[value], np.float32)
@@ -88,10 +40,6 @@ class _FunctionBody(Graph):
         rotated = self.op("MatMul", self.reshape(x, -1, GROUP), self.constant(matrix, np.float32))
         return self.reshape(rotated, -1, in_features)
 
-    def normalize(self, x: str, *weights: str) -> str:
-        epsilon, centred = self.attributes["epsilon"], bool(self.attributes["centred"])
-        return normalize(self, x, list(filter(None, weights)), epsilon, centred=centred, fused=False)
-
 
 def _linear(body: _FunctionBody) -> Sequence[str]:
     inputs, attributes = LinearInputs(*body.inputs), body.attributes
@@ -104,7 +52,7 @@ def _linear(body: _FunctionBody) -> Sequence[str]:
         y = _gate(body, y, width)
     elif "activation" in attributes:
         y = activate(body, attributes["activation"].decode(), y, fused=True)
-    return [_finish(body, body.first_columns(y, attributes["output_size"], width), inputs.residual)]
+    return [body.finish_product(body.first_columns(y, attributes["output_size"], width), inputs.residual)]
 
 
 def _product(body: _FunctionBody, inputs: LinearInputs, size: int) -> str:
@@ -137,12 +85,6 @@ def _gate(body: _FunctionBody, y: str, width: int) -> str:
     return body.op("Mul", gate, up)
 
 
-def _finish(body: _FunctionBody, y: str, residual: str) -> str:
-    if scale := body.attributes.get("scale"):
-        y = body.op("Mul", y, body.constant(scale, np.float32))
-    return body.op("Add", y, residual) if residual else y
-
-
 def _experts(body: _FunctionBody) -> Sequence[str]:
     """All experts as one wide MLP, in which those that a token did not choose have a weight of 0."""
     inputs, attributes = ExpertsInputs(*body.inputs), body.attributes
@@ -171,7 +113,7 @@ def _experts(body: _FunctionBody) -> Sequence[str]:
     y = _product(body, down, count * depth)
     if inputs.down_bias:
         y = body.op("Gemm", shares, inputs.down_bias, y)
-    return [_finish(body, body.first_columns(y, size, down_panels * PANEL), inputs.residual)]
+    return [body.finish_product(body.first_columns(y, size, down_panels * PANEL), inputs.residual)]
 
 
 def _side_by_side(body: _FunctionBody, inputs: ExpertsInputs, x: str, depth: int) -> LinearInputs:

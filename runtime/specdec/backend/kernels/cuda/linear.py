@@ -135,6 +135,7 @@ LINEAR = Operator(
     required_inputs=2,
     outputs={"y": "T", "scratch": "uint8"},
     attributes={
+        "input_size": 0,  # for the node's ONNX function, which cannot see the shape of x
         "output_size": 0,
         "gated": 0,
         "activation": "",
