@@ -73,6 +73,7 @@ def test_with_no_gpu_it_says_so_in_a_line(tmp_path):
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1) and "No GPU" in done.stderr
 
 
+@pytest.mark.slow
 def test_on_the_cpu_every_kind_of_check_passes_without_the_export_extra(half_bundle, tmp_path):
     for name in WITHOUT_EXPORT_EXTRA:
         (tmp_path / f"{name}.py").write_text("raise ImportError")

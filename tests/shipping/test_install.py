@@ -79,9 +79,10 @@ class Site:
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    """The wheel is built from the sdist, so a file that the sdist lacks is missed in both."""
+    """The wheel is built from the sdist with no compiler at hand, as pip would build it for a user."""
     folder = tmp_path_factory.mktemp("dist")
-    uv("build", ROOT, "--python", sys.executable, "--out-dir", folder)
+    path = path_without_compilers(tmp_path_factory.mktemp("path") / "bin")
+    uv("build", ROOT, "--python", sys.executable, "--out-dir", folder, PATH=path)
     return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz"))}
 
 
@@ -108,7 +109,9 @@ def test_the_wheel_has_every_file_of_both_packages(built):
     assert {"specdec/py.typed", "specdec_export/py.typed"} <= sources
 
 
-@pytest.mark.parametrize("form", ["wheel", "sdist", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "form", ["wheel", *(pytest.param(form, marks=pytest.mark.slow) for form in ("sdist", "git"))]
+)
 def test_each_form_installs_lean_and_generates(form, built, tiny_bundle, expected, tmp_path):
     if form == "git" and not (ROOT / ".git").exists():
         pytest.skip("not a git checkout")
