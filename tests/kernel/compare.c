@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../../kernels/kernels.h"
+#include "../../kernels/cpu/kernels.h"
 
 extern const Variant reference_variant;
 

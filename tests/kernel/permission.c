@@ -28,7 +28,7 @@ static long made_up_linux(long call, long option, uintptr_t argument) {
 #define __get_cpuid_count(leaf, subleaf, ...) every_feature(__VA_ARGS__)
 #define __asm__(...) saved = 0x602e7  // in place of xgetbv
 #define syscall(call, option, argument) made_up_linux(call, option, (uintptr_t)(argument))
-#include "../../kernels/dispatch.c"
+#include "../../kernels/cpu/dispatch.c"
 
 const Variant reference_variant, avx2_variant, avx_vnni_variant, avx512_variant, avx512_vnni_variant,
     amx_variant;

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 HERE = Path(__file__).parent
-KERNELS = HERE.parents[1] / "kernels"
+KERNELS = HERE.parents[1] / "kernels" / "cpu"
 X86 = ["avx512_vnni", "amx", "avx512", "avx_vnni", "avx2"]
 FLAGS = [
     "-std=gnu11",
@@ -72,12 +72,14 @@ def sources(*names):
 
 @pytest.fixture(scope="module")
 def objects(tmp_path_factory):
-    """The dispatcher, the reference and the x86 variants, sanitised."""
+    """The dispatcher, the reference and the x86 variants. Those that this processor can run are sanitised."""
     need("gcc")
     folder = tmp_path_factory.mktemp("objects")
 
     def compile_(source):
-        run("gcc", *FLAGS, *sanitisers(source.stem), "-c", source, "-o", folder / f"{source.stem}.o")
+        is_idle = source.stem in X86 and source.stem.replace("_", "-") not in variants(library_path())
+        checks = [] if is_idle else sanitisers(source.stem)
+        run("gcc", *FLAGS, *checks, "-c", source, "-o", folder / f"{source.stem}.o")
         return source.stem, folder / f"{source.stem}.o"
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -164,6 +166,7 @@ def test_arm_gives_the_same_bits_as_x86_when_built_as_it_ships(native, tmp_path)
     assert i8mm == {"i8mm": native["reference"]}
 
 
+@pytest.mark.slow
 def test_arm_under_the_sanitisers(native, tmp_path):
     need("qemu-aarch64", "aarch64-linux-gnu-gcc")
     i8mm = tmp_path / "i8mm.o"

@@ -26,7 +26,7 @@ _L2_EPSILON = 1e-6  # transformers'. GatedDeltaNet's own normalisation has 1e-12
 
 
 class Run(NamedTuple):
-    """The inputs that both kinds of layer start with, in the order of kernels/operators/recurrent.c."""
+    """The inputs that both kinds of layer start with, in the order of kernels/cpu/operators/recurrent.c."""
 
     x: str
     history: str

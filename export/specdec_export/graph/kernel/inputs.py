@@ -1,4 +1,4 @@
-"""The inputs of specdec.Linear and specdec.Experts, in the order of their files in kernels/operators."""
+"""The inputs of specdec.Linear and specdec.Experts, in the order of their files in kernels/cpu/operators."""
 
 from typing import NamedTuple
 

@@ -30,5 +30,5 @@ def declare_int8_cache(graph: Any, cache: CacheShape) -> None:
 
 
 def _words(head_size: int) -> int:
-    """`position_bytes` of kernels/kernels.h, in words."""
+    """`position_bytes` of kernels/cpu/kernels.h, in words."""
     return 16 * -(-head_size // 64) + 1

@@ -10,7 +10,7 @@ from specdec.bundle import CacheShape
 from specdec.bundle.onnx_proto import model_class
 
 _INT32 = 6
-_INPUTS_BEFORE_TABLE = 11  # BLOCK_TABLE in kernels/operators/attention.c
+_INPUTS_BEFORE_TABLE = 11  # BLOCK_TABLE in kernels/cpu/operators/attention.c
 
 
 def with_paging(graph: bytes, int8_cache: CacheShape | None = None) -> bytes:

@@ -26,7 +26,7 @@ from specdec.bundle import CacheShape, ModelEntry
 from specdec.model import SCRATCH_BLOCK, ForwardBatch, blocks_for
 
 BLOCK_SIZE = 64
-"""The span in which the kernel reads its cache: CHUNK in kernels/kernels.h."""
+"""The span in which the kernel reads its cache: CHUNK in kernels/cpu/kernels.h."""
 
 
 class KernelLayout(RaggedLayout):

@@ -1,4 +1,4 @@
-"""The little of ONNX Runtime's C API that the CUDA operators use, as kernels/operators/ort.h has it for C."""
+"""The little of ONNX Runtime's C API that the CUDA operators use. kernels/cpu/operators/ort.h is its twin."""
 
 import ctypes
 from collections.abc import Callable
