@@ -18,6 +18,7 @@ from specdec_export.graph.functions import FunctionBody, Known, add_functions
 from specdec_export.graph.kernel.inputs import LinearInputs
 from specdec_export.graph.operators import activate, reduce_logits
 
+_LEAST_SCORE = float(np.finfo(np.float32).min)
 _UNSEEN = (1 << 31) - 1
 """The position of a cell that is not on a token's path."""
 
@@ -144,7 +145,7 @@ def _attention(body: _Body) -> Sequence[str]:
     scores = body.op("Mul", scores, body.number(attributes["scale"]))
     if cap := attributes.get("softcap"):
         scores = body.op("Mul", body.op("Tanh", body.op("Div", scores, body.number(cap))), body.number(cap))
-    scores = body.op("Where", _seen_cells(body, inputs, keys), scores, body.number(np.finfo(np.float32).min))
+    scores = body.op("Where", _seen_cells(body, inputs, keys), scores, body.number(_LEAST_SCORE))
     largest = body.op("ReduceMax", scores, body.constant([-1]))
     weights = body.op("Exp", body.op("Sub", scores, largest))
     total = body.op("ReduceSum", weights, body.constant([-1]))
