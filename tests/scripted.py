@@ -297,7 +297,7 @@ class Letters:
     def push(self, token):
         return chr(ord("a") + token)
 
-    def flush(self):
+    def flush(self, ends_turn=False):
         return ""
 
 

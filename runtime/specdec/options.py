@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict
 
 import msgspec
 
+from specdec.chat.efforts import REASONING_EFFORTS
 from specdec.declaration import check_number, check_options, declared_options, option
 from specdec.errors import InvalidRequest
 
@@ -19,8 +20,6 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 Speculate = Literal["auto", "off", "draft", "lookup"] | str
 """Or the name of any other drafter."""
-
-REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 _MODELS_OWN = "Default: the model's own."
 

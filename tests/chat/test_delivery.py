@@ -11,7 +11,7 @@ from chats import CONTROL, past, say, tokenizer
 from specdec import InvalidRequest
 from specdec.chat import exact_json
 from specdec.chat.parsers import CALL_FORMS, ParserNames
-from specdec.chat.templates import ChatTemplate
+from specdec.chat.template import ChatTemplate
 from specdec.tokenizer import Tokenizer
 
 CALLS = "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
@@ -208,7 +208,11 @@ def test_a_text_joins_the_reasoning_only_if_the_template_takes_one_of_them(check
 
 def test_tools_are_refused_if_the_template_takes_none():
     with pytest.raises(InvalidRequest, match="takes no tools"):
-        tokenizer(turns(tools="")).render_chat(say("a"), tools=TOOLS)
+        tokenizer(turns(tools="", body="{{ m.content }}")).render_chat(say("a"), tools=TOOLS)
+
+
+def test_a_template_that_prints_calls_and_has_no_place_for_tools_gets_them_in_a_message():
+    assert "Finds tides." in tokenizer(turns(tools="")).render_chat(say("a"), tools=TOOLS)
 
 
 @pytest.mark.parametrize(("name", "count"), [("plain", 2), ("first system only", 4)])

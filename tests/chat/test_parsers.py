@@ -52,23 +52,42 @@ REPLIES = [
         '<|tool_call>call:tide{port:<|"|>Co"rk\né<|"|>,days:3,deep:true,tags:[<|"|>a<|"|>,<|"|>7<|"|>]}'
         "<tool_call|><|tool_call>call:now{}<tool_call|>",
     ),
+    (
+        "deepseek",
+        f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>tide<｜tool▁sep｜>{JSON}<｜tool▁call▁end｜>\n"
+        "<｜tool▁call▁begin｜>now<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ),
+    (
+        "kimi",
+        f"<|tool_calls_section_begin|><|tool_call_begin|>functions.tide:17<|tool_call_argument_begin|>{JSON}"
+        "<|tool_call_end|><|tool_call_begin|> functions.now:18 <|tool_call_argument_begin|> {} "
+        "<|tool_call_end|><|tool_calls_section_end|>",
+    ),
+    (
+        "minimax",
+        '<minimax:tool_call>\n<invoke name="tide">\n<parameter name="port">Co"rk\né</parameter>\n'
+        '<parameter name="days">3</parameter><parameter name="deep">true</parameter>\n<parameter name="tags">'
+        '["a", "7"]</parameter>\n</invoke>\n<invoke name="now">\n</invoke>\n</minimax:tool_call>',
+    ),
 ]
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 
 
-def parser(form="json", state="free", parallel=True, reasoning=None, tools=TOOLS, demanded=False):
+def parser(
+    form="json", state="free", parallel=True, reasoning=None, tools=TOOLS, demanded=False, template=""
+):
     names = ParserNames(form, reasoning or ("harmony" if form == "harmony" else "think"))
-    calls = names.call_form("")
+    calls = names.call_form(template)
     layout = Layout(names.reasoning_form("")[0], state, calls, calls.markers, calls.bare)
     return Parser(layout, Reply(tools, parallel, demanded))
 
 
-def read_pieces(pieces, *settings, **more):
+def read_pieces(pieces, *settings, ends_turn=False, **more):
     reader = parser(*settings, **more)
     for piece in pieces:
         reader.feed(piece)
         reader.reply.take()
-    reader.finish()
+    reader.finish(ends_turn=ends_turn)
     reader.reply.take()
     content, reasoning, calls = reader.reply.whole()
     if broken := reader.reply.broken_call():
@@ -100,6 +119,46 @@ def test_each_form_is_read_after_reasoning_and_prose(form, text):
 @pytest.mark.parametrize(("form", "text"), REPLIES)
 def test_a_call_inside_reasoning_is_no_call(form, text):
     assert read(f"<think>{text}</think>No.", form) == (text, "No.", [])
+
+
+@pytest.mark.parametrize(("form", "text"), REPLIES)
+def test_calls_that_end_the_turn_are_its_answer_though_the_reasoning_is_open(form, text):
+    thought = f"I could write {text} or so."
+    assert read(f"{thought}\n{text}\n", form, "open", ends_turn=True) == (thought, "", BOTH)
+    assert read(text, form, "open") == (text, "", [])  # a limit has cut it
+    assert read(thought, form, "open", ends_turn=True) == (thought, "", [])
+
+
+def test_a_function_tag_needs_no_opener_if_it_names_a_tool():
+    assert read("Well.\n<function=now>\n</function>\n</tool_call>", "xml") == ("", "Well.", BOTH[1:])
+    assert read("A <function=x> tag.", "xml") == ("", "A <function=x> tag.", [])
+
+
+@pytest.mark.parametrize(
+    ("form", "closer"), [("xml", "\n</parameter>"), ("glm", "</arg_value>"), ("minimax", "</parameter>")]
+)
+def test_a_last_value_needs_no_closer_if_the_turn_ends_with_its_call(form, closer):
+    calls = [("tide", {"days": 3, "port": "Cork"})]
+    text = "".join(ParserNames(form).call_form("").write(calls).rsplit(closer, 1))
+    assert read(text, form, ends_turn=True) == ("", "", calls)
+    assert read(text, form) == ("", text, [])  # a limit may have cut a value that holds those tags
+    assert read(f"{text} Done.", form, ends_turn=True) == ("", f"{text} Done.", [])
+    holding_tags = [("tide", {"port": text.rpartition("Cork")[2] + " ends a call"})]
+    assert read(ParserNames(form).call_form("").write(holding_tags), form, ends_turn=True)[2] == holding_tags
+
+
+@pytest.mark.parametrize(("form", "template"), [("deepseek", "｜DSML｜"), ("kimi", "<|end_of_msg|>")])
+def test_a_tag_that_names_a_type_tells_a_string_from_a_number(form, template):
+    for value in ("1", 1, "null", None, '["a"]', ["a"]):
+        text = ParserNames(form).call_form(template).write([("f", {"k": value})])
+        assert repr(read(text, form, tools=offering({}), template=template)[2]) == repr([("f", {"k": value})])
+
+
+def test_kimis_block_around_the_answer_is_no_content():
+    text = (
+        "Hm.<|close|>think<|sep|><|open|>response<|sep|>Noon.<|close|>response<|sep|><|close|>message<|sep|>"
+    )
+    assert read(text, "kimi", "open", reasoning="kimi", template="<|end_of_msg|>") == ("Hm.", "Noon.", [])
 
 
 @pytest.mark.parametrize(("form", "text"), [("json", f" {TIDE}\n{NOW}"), ("pythonic", f"[{PYTHON}, now()]")])
@@ -226,7 +285,7 @@ def test_the_template_chooses_the_forms_unless_overruled(template, form, reasoni
 
 
 def test_an_unknown_parser_is_refused_with_the_known_ones():
-    with pytest.raises(InvalidRequest, match=r"tool_call_parser must be one of auto, gemma.*not 'hermes'"):
+    with pytest.raises(InvalidRequest, match=r"tool_call_parser must be one of auto, deepseek.*not 'hermes'"):
         ParserNames("hermes")
 
 

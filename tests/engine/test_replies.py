@@ -27,6 +27,14 @@ pytest.importorskip("llguidance")
 
 HARMONY = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "<|constrain|>"]
 SPECIAL = [*HARMONY, "[TOOL_CALLS]", "[ARGS]", "<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_call_start|>"]
+SPECIAL += ["<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>", "｜DSML｜", "<|open|>", "<|close|>", "<|sep|>"]
+VALUE_CLOSERS = {
+    "xml": "</parameter>",
+    "glm": "</arg_value>",
+    "minimax": "</parameter>",
+    "deepseek 4": "</｜DSML｜",
+    "kimi 3": "<|close|>",
+}
 SIGNS = {
     "hermes": "<tool_call></tool_call>",
     "list": "[TOOL_CALLS]",
@@ -39,6 +47,13 @@ SIGNS = {
     "mistral": "[ARGS]",
     "gemma": "<|tool_call>",
     "harmony": "<|channel|>",
+    "deepseek 3": "<｜tool▁calls▁begin｜> ```json",
+    "deepseek 3.1": "<｜tool▁calls▁begin｜>",
+    "deepseek 4": "｜DSML｜",
+    "kimi 2": "<|tool_calls_section_begin|>",
+    "kimi 3": "<|end_of_msg|>",
+    "minimax": "<minimax:tool_call>",
+    "own markers": '<CALLS>[{"name": "f", "arguments": {}}]</CALLS>',
 }
 SOURCES = {name: f"{{# {sign} </think> #}}a" for name, sign in SIGNS.items()}
 SOURCES |= {"plain": "a", "opened": "{# <tool_call></tool_call> #}<think>\n"}
@@ -235,11 +250,11 @@ def wander(rule, ids, name, chance):
     """A random token that the grammar allows. In a string, which chance would seldom end, mostly its end."""
     allowed, spell = np.flatnonzero(rule.mask()).tolist(), tokenizer().token_bytes
     if len(allowed) > 100 and chance.random() > 0.05:
-        text, closer = b"".join(map(spell, ids)), {"xml": b"</parameter>", "glm": b"</arg_value>"}.get(name)
+        text, closer = b"".join(map(spell, ids)), VALUE_CLOSERS.get(name, "").encode()
         ends = [b'"', b"'", b'<|"|>']
         if closer:
             done = max(size for size in range(len(closer)) if text.endswith(closer[:size]))
-            ends = [closer[done : done + 1]]
+            ends = [closer[done : done + 1], closer[done:]]
         allowed = [token for token in allowed if spell(token) in ends] or allowed
     return chance.choice(allowed)
 

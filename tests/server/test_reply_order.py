@@ -18,7 +18,8 @@ from specdec.results import TextDelta
 from specdec.server import create_app
 
 FORMS = [
-    *itertools.product(sorted(CALL_FORMS.keys() - {"harmony"}), sorted(REASONING_FORMS.keys() - {"harmony"})),
+    *itertools.product(("gemma", "glm", "json", "mistral", "pythonic", "xml"), ("gemma", "mistral", "think")),
+    *itertools.product(("deepseek", "kimi", "minimax"), ["think"]),
     ("harmony", "harmony"),
 ]
 ASK = [{"role": "user", "content": "Hi"}]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
 
-from specdec.chat.history import Message, with_calls_in_content
+from specdec.chat.history import Message, completed_tool, with_calls_in_content
 from specdec.chat.messages import InvalidMessage, Messages
 from specdec.chat.parsers.form import CallForm
 from specdec.chat.tracing import (
@@ -78,6 +78,8 @@ def deliver(
     `form` is the way in which the model writes calls. `mark` keeps a tag from the template: see control.py.
     """
     first = best = _attempt(render, messages, tools)
+    if best.error and tools and (completed := list(map(completed_tool, tools))) != list(tools):
+        best = _attempt(render, messages, completed)
     if best.has_lost_tools:
         described = _attempt(render, _with_tools_described(messages, tools or (), form), None)
         best = described if described.is_better_than(best) else best

@@ -1,16 +1,14 @@
-"""Past tool calls and reasoning, put in the form that one chat template expects."""
+"""Tools, past calls and reasoning, put in the form that one chat template expects."""
 
 import contextlib
 import hashlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from specdec.chat import exact_json
 from specdec.chat.parsers.form import CallForm
-from specdec.chat.parsers.parser import Layout, Parser
-from specdec.chat.parsers.reply import Reply
-from specdec.chat.parsers.tools import read_tools
 from specdec.errors import InvalidRequest
 
 Message = dict[str, Any]
@@ -37,8 +35,6 @@ class Habits:
     """It takes one call in a message, as Llama 3's does, or prints only the first."""
     text_or_thinking: bool = False
     """It takes a text or `thinking` beside a call, but not both, as gpt-oss's does."""
-    sample: str = ""
-    """A chat with one call, as it renders it."""
 
     @classmethod
     def of(cls, render: Callable[[list[Message], list[Message]], str]) -> "Habits":
@@ -56,31 +52,18 @@ class Habits:
                 return render([habits._reshaped(message) for message in chat], [_TOOL])
             return ""
 
-        failed = True
         for habits in (cls(True, text, short) for short in (False, True) for text in (False, True)):
             sample = tried(habits, 1)
-            failed &= not sample
             if _VALUE in sample and repr({"k": _VALUE}) not in sample:
                 one_call = tried(habits, 2).count(_VALUE) <= sample.count(_VALUE)
                 exclusive = not tried(habits, 1, content="c", thinking="d")
-                return replace(habits, one_call=one_call, text_or_thinking=exclusive, sample=sample)
-        return cls(prints_calls=failed)  # a template that fails on every call says why when it gets one
-
-    def is_read_by(self, form: CallForm) -> bool:
-        """Whether `form` finds the call that the template printed. True if it prints none."""
-        layout = Layout(calls=form, markers=form.markers, bare=form.bare)
-        head = self.sample.partition(_VALUE)[0]
-        bare_starts = [place for place, letter in enumerate(head) if letter in form.bare]
-        for start in (0, *bare_starts[-4:]):
-            parser = Parser(layout, Reply(read_tools([_TOOL]), parallel=True))
-            parser.finish(self.sample[start:])
-            if any(_VALUE in delta.arguments for delta in parser.reply.take().tool_calls):
-                return True
-        return not self.sample
+                return replace(habits, one_call=one_call, text_or_thinking=exclusive)
+        return cls(prints_calls=False)
 
     def adapt(self, messages: list[Message], form: CallForm) -> list[Message]:
         if not self.prints_calls:
             return [with_calls_in_content(message, form) for message in messages]
+        messages = _with_ids_of(form, messages)
         return [self._reshaped(message) for message in (_singly(messages) if self.one_call else messages)]
 
     def _reshaped(self, message: Message) -> Message:
@@ -107,9 +90,50 @@ def with_thinking(message: Message) -> Message:
     return message | {"thinking": message["reasoning_content"]}
 
 
+def completed_tool(tool: Mapping[str, Any]) -> Message:
+    """In OpenAI's shape, and with the optional fields that some templates take for granted."""
+    function = tool.get("function", tool)
+    if not isinstance(function, Mapping) or not isinstance(function.get("parameters") or {}, Mapping):
+        return dict(tool)  # it is refused when the tools are read
+    parameters = _with(function.get("parameters") or {}, type="object", properties={}, required=[])
+    if isinstance(properties := parameters["properties"], Mapping):
+        parameters["properties"] = {
+            name: _with(schema, description="") if isinstance(schema, Mapping) else schema
+            for name, schema in properties.items()
+        }
+    return {"type": "function", "function": _with(function, description="") | {"parameters": parameters}}
+
+
+def _with(fields: Mapping[str, Any], **defaults: Any) -> Message:
+    return {**fields, **{name: value for name, value in defaults.items() if fields.get(name) is None}}
+
+
+def with_reasoning(message: Message) -> Message:
+    return {"reasoning_content": ""} | message if message["role"] == "assistant" else message
+
+
 def with_parts(message: Message) -> Message:
     """The templates of some multimodal models print a content only if it is a list of parts."""
     return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _with_ids_of(form: CallForm, messages: list[Message]) -> list[Message]:
+    """With the ids that the form demands, if it demands any."""
+    ids: dict[str, str] = {}
+    counter, renamed = itertools.count(), []
+    for message in map(dict, messages):
+        calls = []
+        for call in message.get("tool_calls") or ():
+            if not (id_ := form.call_id(call["function"]["name"], next(counter))):
+                return messages
+            ids[str(call.get("id"))] = id_
+            calls.append({**call, "id": id_})
+        if calls:
+            message["tool_calls"] = calls
+        if "tool_call_id" in message:
+            message["tool_call_id"] = ids.get(str(message["tool_call_id"]), message["tool_call_id"])
+        renamed.append(message)
+    return renamed
 
 
 def _short(id_: Any) -> str:

@@ -26,6 +26,15 @@ class UnsupportedContent(InvalidMessage):
     """A part of a message that is not text."""
 
 
+def unseen_part(kind: str) -> str:
+    """What the model reads in place of a part of a tool's result that is no text.
+
+    The result stays in the chat's history, so to refuse it would end the agent's work for good.
+    """
+    what = "a picture" if "image" in kind else "audio" if "audio" in kind else "a file"
+    return f"[The tool gave {what} here, which you cannot read. Only text reaches you.]"
+
+
 def is_list_of_dicts(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(item, Mapping) for item in value)
 
@@ -79,7 +88,8 @@ def _message(given: Mapping[str, Any], where: str, template_roles: Collection[st
         raise InvalidMessage(f"{where}.reasoning_content must be a string.", f"{where}.reasoning_content")
     if not isinstance(refusal := message.pop("refusal", ""), str):
         raise InvalidMessage(f"{where}.refusal must be a string.", f"{where}.refusal")
-    content = _text(message.get("content", "" if calls or reasoning or refusal else None), where)
+    given_content = message.get("content", "" if calls or reasoning or refusal else None)
+    content = _text(given_content, where, is_result=message["role"] == "tool")
     message["content"] = f"{content}\n{refusal}" if content and refusal else content or refusal
     return message
 
@@ -95,7 +105,7 @@ def _role(role: Any, where: str, template_roles: Collection[str]) -> str:
     return "system" if role == "developer" else role
 
 
-def _text(content: Any, where: str) -> str:
+def _text(content: Any, where: str, is_result: bool) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
@@ -107,6 +117,8 @@ def _text(content: Any, where: str) -> str:
         match part:
             case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
+            case {"type": str(kind)} if is_result and kind not in ("text", "refusal"):
+                texts.append(unseen_part(kind))
             case _:
                 place, cure = f"{where}.content[{index}]", 'Give parts like {"type": "text", "text": "..."}.'
                 raise UnsupportedContent(f"{place} is not text, so specdec cannot render it. {cure}", place)

@@ -34,7 +34,7 @@ class TextSink(Protocol):
 
     def push(self, token: int) -> str: ...
 
-    def flush(self) -> str: ...
+    def flush(self, ends_turn: bool = False) -> str: ...
 
 
 class Sequence:
@@ -123,7 +123,7 @@ class Sequence:
         try:
             piece = "" if ended else self._text.push(token)
             if ended or self._text.stopped or len(self.tokens) >= self.max_length:
-                piece += self._text.flush()
+                piece += self._text.flush(ends_turn=ended)
                 self.finish_reason = "stop" if ended or self._text.stopped else "length"
             self._pieces.append(piece)
         except BaseException as error:

@@ -90,8 +90,6 @@ class RequestValidator:
                 "reasoning_effort, reasoning_budget and continue_final_message need a chat template. "
                 "Give the prompt as messages."
             )
-        if options.tools and self._tokenizer.has_chat_template and not self._tokenizer.takes_tools:
-            raise InvalidRequest("This model's chat template takes no tools. Describe them in a message.")
         if not is_chat and not isinstance(items, str):
             if bounded:
                 self._check_length(len(items))

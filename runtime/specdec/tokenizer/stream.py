@@ -34,7 +34,7 @@ class Reader(Protocol):
 
     def feed(self, text: str) -> None: ...
 
-    def finish(self, text: str) -> None: ...
+    def finish(self, text: str, ends_turn: bool) -> None: ...
 
 
 class TextStream:
@@ -114,11 +114,11 @@ class TextStream:
             text = self._release(text, self._reader.settled)
         return text.translate(self._hidden)
 
-    def flush(self) -> str:
-        """At the end: what was held back. Half a character becomes U+FFFD."""
+    def flush(self, ends_turn: bool = False) -> str:
+        """At the end: what was held back. Half a character becomes U+FFFD. `ends_turn`: at an end token."""
         text = self._filter.push(self._characters.decode(b"", final=True)) + self._filter.flush()
         if self._reader:
-            self._reader.finish(text.translate(self._spelled))
+            self._reader.finish(text.translate(self._spelled), ends_turn)
             text = self._release(text, self._reader.settled)
         return text.translate(self._hidden)
 

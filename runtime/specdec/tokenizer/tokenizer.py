@@ -86,7 +86,8 @@ class Tokenizer:
             config = read_settings(folder)
             named = _named_tokens(config)
             _apply_config(backend, config, named)
-            templates = ChatTemplates(replaced or find_templates(folder, config), named, parsers)
+            sources = replaced or find_templates(folder, config)
+            templates = ChatTemplates(sources, named, parsers, config.get("response_template"))
             tokenizer = cls(backend, templates, named.get("eos_token"))
         except (KeyboardInterrupt, SystemExit):
             raise

@@ -1,7 +1,8 @@
-"""Reasoning and tool calls, in the forms that model families write. Each form has a file."""
+"""Reasoning and tool calls, in the forms that model families write. chat/forms.py chooses among them."""
 
 from dataclasses import dataclass
 
+from specdec.chat.parsers.families import DSML, KIMI_3_SIGN, DeepSeekCalls, KimiCalls, MiniMaxCalls
 from specdec.chat.parsers.form import CallForm
 from specdec.chat.parsers.gemma import GemmaCalls
 from specdec.chat.parsers.glm import GlmCalls
@@ -9,12 +10,15 @@ from specdec.chat.parsers.harmony import HarmonyCalls, HarmonyReasoning
 from specdec.chat.parsers.json_calls import JsonCalls
 from specdec.chat.parsers.mistral import MistralCalls
 from specdec.chat.parsers.pythonic import LFM_SIGNS, OLMO_OPENER, PythonicCalls
-from specdec.chat.parsers.reasoning import GemmaReasoning, MistralReasoning, ReasoningForm
+from specdec.chat.parsers.reasoning import GemmaReasoning, KimiReasoning, MistralReasoning, ReasoningForm
 from specdec.chat.parsers.xml import XmlCalls
 from specdec.errors import InvalidRequest
 
 CALL_FORMS: dict[str, tuple[type[CallForm], tuple[str, ...]]] = {
     "harmony": (HarmonyCalls, ("<|channel|>",)),
+    "deepseek": (DeepSeekCalls, ("<｜tool▁calls▁begin｜>", DSML)),
+    "kimi": (KimiCalls, ("<|tool_calls_section_begin|>", KIMI_3_SIGN)),
+    "minimax": (MiniMaxCalls, ("<minimax:tool_call>",)),
     "gemma": (GemmaCalls, ("<|tool_call>",)),
     "glm": (GlmCalls, ("<arg_key>",)),
     "xml": (XmlCalls, ("<parameter=",)),
@@ -27,6 +31,7 @@ CALL_FORMS: dict[str, tuple[type[CallForm], tuple[str, ...]]] = {
 REASONING_FORMS: dict[str, tuple[ReasoningForm, str]] = {
     "harmony": (HarmonyReasoning(), "<|channel|>"),
     "gemma": (GemmaReasoning(), "<|channel>"),
+    "kimi": (KimiReasoning(), KIMI_3_SIGN),
     "mistral": (MistralReasoning(), "[THINK]"),
     "think": (ReasoningForm(), "</think>"),
 }
@@ -34,7 +39,7 @@ REASONING_FORMS: dict[str, tuple[ReasoningForm, str]] = {
 
 @dataclass(frozen=True)
 class ParserNames:
-    """The forms that the user chose. "auto" leaves one to the chat template."""
+    """The forms that the user chose. "auto" takes the one whose signs the chat template has."""
 
     tool_calls: str = "auto"
     reasoning: str = "auto"

@@ -24,6 +24,8 @@ class Cursor:
 
     def __init__(self) -> None:
         self.text, self.position, self.ended = "", 0, False
+        self.turn_ended = False
+        """The model itself has ended the text, and no limit or stop string has cut it."""
         self.in_value = False
         """The reader is inside a string, or between the tags of an argument."""
 
@@ -106,9 +108,22 @@ class Cursor:
         self.in_value = False
         return found
 
-    def before(self, *markers: str) -> Reading[str]:
-        """The text up to a marker that must come, which is passed too."""
+    def before(self, *markers: str, keep: bool = False) -> Reading[str]:
+        """The text up to a marker that must come, which is passed too unless `keep` is set."""
         pieces: list[str] = []
-        if not (yield from self.until(pieces.append, *markers)):
+        if not (marker := (yield from self.until(pieces.append, *markers))):
             raise Malformed
+        self.position -= len(marker) * keep
         return "".join(pieces)
+
+    def ends_turn(self, *literals: str) -> Reading[bool]:
+        """Whether the model ends its turn with `literals`, or the first few. If so, they are passed."""
+        start = self.position
+        for literal in literals:
+            if not (yield from self.take(literal)):
+                break
+        yield from self.space()
+        if not (yield from self.ahead(1)) and self.turn_ended:
+            return True
+        self.position = start
+        return False

@@ -34,6 +34,10 @@ class CallForm(ABC):
     def __init__(self, template: str) -> None:  # noqa: B027
         """`template` is the chat template's source, which shows the family's variant of the form."""
 
+    def call_id(self, name: str, index: int) -> str | None:
+        """The id that the chat's `index`th call must have in the template. None if any will do."""
+        return None
+
     @property
     def markers(self) -> tuple[str, ...]:
         """What begins a call anywhere in the answer."""
@@ -108,7 +112,7 @@ class CallForm(ABC):
 
         def text_before(marker: str) -> str:
             if (token := lark.markup(marker)) != literal(marker):
-                return f"{text}? {token}"
+                return f"{text}? {token}" if token.startswith("<[") else lark.text_before(marker)
             return lark.rule(f"{text} {literal(marker)}", "text", "[lazy]")
 
         return f"({closed} {lark.any_of([text_before(marker) for marker in self.markers])})* {last}"
@@ -129,6 +133,15 @@ def attempt(reading: Reading[None], cursor: Cursor, reply: Reply, marker: str = 
             reply.content(written)
         return False
     return True
+
+
+def read_answer(
+    cursor: Cursor, reply: Reply, calls: CallForm | None, markers: Sequence[str], skipped: Sequence[str] = ()
+) -> Reading[None]:
+    """Read to the end: content, and the calls that `markers` begin. `skipped` is markup, and no content."""
+    while marker := (yield from cursor.until(reply.content, *markers, *skipped)):
+        if calls and marker in markers:
+            yield from attempt(calls.read(cursor, reply), cursor, reply, marker)
 
 
 def has_unopened(text: str, opening: str, closing: str) -> bool:

@@ -17,11 +17,12 @@ class GlmCalls(CallForm):
         tool = reply.tool((yield from cursor.run(NAME)))
         tag = yield from cursor.expect("<arg_key>", "</tool_call>")
         reply.begin_call(tool)
-        arguments = TaggedArguments(reply, tool, ("</arg_value>",), "<arg_key>")
+        arguments = TaggedArguments(reply, tool, ("</arg_value>",), "<arg_key>", ["</tool_call>"])
         while tag == "<arg_key>":
             name = yield from cursor.before("</arg_key>")
             yield from cursor.expect("<arg_value>")
-            yield from arguments.read(cursor, name)
+            if (yield from arguments.read(cursor, name)):
+                break
             tag = yield from cursor.expect("<arg_key>", "</tool_call>")
         reply.finish_call()
 

@@ -1,6 +1,7 @@
 """Calls in JSON, `{"name": ..., "arguments": {...}}`, alone or in a list: Qwen3, SmolLM3, Granite, Llama."""
 
 import json
+from typing import NamedTuple
 
 from specdec.chat import exact_json
 from specdec.chat.parsers.cursor import Cursor, Malformed, Reading
@@ -19,27 +20,39 @@ _CLOSERS = {
     "<|python_tag|>": "",  # Llama 3, which mostly writes no marker
 }
 _KEYS = ("arguments", "parameters")
-_LABELS = ("id", "type")
+_LABELS = ("id", "type", "tool_call_id")
 """Keys that some models add to a call, and that say nothing about it."""
+
+
+class JsonMarkers(NamedTuple):
+    """One model's variant of the form."""
+
+    opener: str
+    closer: str
+    in_list: bool
+    name_key: str = "name"
+    arguments_key: str = "arguments"
 
 
 class JsonCalls(CallForm):
     bare = ("{", "[")
-    inner = ("</tool_call>", "<|/tool_call|>")
+    inner: tuple[str, ...] = ("</tool_call>", "<|/tool_call|>")
 
-    def __init__(self, template: str) -> None:
-        self.opener = next((m for m in ("<tool_call>", "<|tool_call|>", "[TOOL_CALLS]") if m in template), "")
-        self._closer = closer if (closer := _CLOSERS.get(self.opener, "")) in template else ""
-        self._in_list = self.opener in ("<|tool_call|>", "[TOOL_CALLS]")
-        self._key = "parameters" if '"parameters": ' in template and not self.opener else "arguments"
+    def __init__(self, template: str, own: JsonMarkers | None = None) -> None:
+        """`own` is for a model with markers or keys of its own. The common ones count for it too."""
+        self._variant = own or _common_variant(template)
+        self._keys = tuple(dict.fromkeys((*_KEYS, self._variant.arguments_key)))
+        self.opener = self._variant.opener
+        self.inner = tuple(filter(None, dict.fromkeys((*self.inner, self._variant.closer))))
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return tuple(_CLOSERS)
+        return tuple(filter(None, dict.fromkeys((*_CLOSERS, self.opener))))
 
     def bare_starts(self, name: str) -> tuple[str, ...]:
+        key = literal(self._variant.name_key)
         return tuple(
-            f'{bracket}{{"name":{space}{literal(name)}' for bracket in ("", "[") for space in (" ", "")
+            f"{bracket}{{{key}:{space}{literal(name)}" for bracket in ("", "[") for space in (" ", "")
         )
 
     def read(self, cursor: Cursor, reply: Reply) -> Reading[None]:
@@ -59,17 +72,23 @@ class JsonCalls(CallForm):
             yield from self._read_call(cursor, reply)
 
     def _read_call(self, cursor: Cursor, reply: Reply) -> Reading[None]:
-        yield from self.end_call(cursor, reply, (yield from _read_object(cursor, reply)))
+        yield from self.end_call(
+            cursor, reply, (yield from _read_object(cursor, reply, self._variant.name_key, self._keys))
+        )
 
     def write(self, calls: Calls) -> str:
-        texts = [exact_json.dumps({"name": name, self._key: values}) for name, values in calls]
-        if self._in_list:
-            return f"{self.opener}[{', '.join(texts)}]{self._closer}"
-        return "\n".join(f"{self.opener}\n{text}\n{self._closer}".strip() for text in texts)
+        opener, closer, in_list, name_key, arguments_key = self._variant
+        texts = [exact_json.dumps({name_key: name, arguments_key: values}) for name, values in calls]
+        if in_list:
+            return f"{opener}[{', '.join(texts)}]{closer}"
+        return "\n".join(f"{opener}\n{text}\n{closer}".strip() for text in texts)
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:
-        name, keys = literal(literal(tool.name)), " | ".join(literal(literal(key)) for key in _KEYS)
-        head = f'"{{" {SPACE} "\\"name\\":" {SPACE} {name} "," {SPACE} ({keys}) ":" {SPACE}'
+        name, keys = literal(literal(tool.name)), " | ".join(literal(literal(key)) for key in self._keys)
+        name_key = literal(f"{literal(self._variant.name_key)}:")
+        if self._variant.name_key == "tool_name":  # Cohere's models number each call first
+            name_key = f'("\\"tool_call_id\\":" {SPACE} /"[0-9]{{1,6}}"/ "," {SPACE})? {name_key}'
+        head = f'"{{" {SPACE} {name_key} {SPACE} {name} "," {SPACE} ({keys}) ":" {SPACE}'
         return f'{head} {lark.json(lark.parameters(tool))} {SPACE} "}}"'
 
     def calls_rule(self, lark: Lark, call: str, parallel: bool) -> str:
@@ -85,12 +104,23 @@ class JsonCalls(CallForm):
 
     def _rules(self, lark: Lark, call: str, parallel: bool) -> tuple[str, str, str]:
         """The grammars of a row of calls, of that row in a list, and of the marker after either."""
-        calls = lark.rule(f'{call} (("," | ";") {SPACE} {call})*') if parallel else call
+        calls = lark.rule(f'{call} (("," | ";")? {SPACE} {call})*') if parallel else call
         closer = f"({SPACE} ({' | '.join(map(lark.markup, self.inner))}))"
         return calls, f'"[" {SPACE} {calls} {SPACE} "]"', closer
 
 
-def _read_object(cursor: Cursor, reply: Reply) -> Reading[Tool]:
+def _common_variant(template: str) -> JsonMarkers:
+    opener = next((m for m in ("<tool_call>", "<|tool_call|>", "[TOOL_CALLS]") if m in template), "")
+    closer = _CLOSERS.get(opener, "")
+    key = "parameters" if '"parameters": ' in template and not opener else "arguments"
+    return JsonMarkers(
+        opener, closer * (closer in template), opener in ("<|tool_call|>", "[TOOL_CALLS]"), "name", key
+    )
+
+
+def _read_object(
+    cursor: Cursor, reply: Reply, name_key: str, arguments_keys: tuple[str, ...]
+) -> Reading[Tool]:
     """Read a call to its last brace. Arguments stream if the name came first, and else wait for it."""
     yield from cursor.expect("{")
     values = ValueReader(cursor)
@@ -98,7 +128,7 @@ def _read_object(cursor: Cursor, reply: Reply) -> Reading[Tool]:
     fields: dict[str, list[str]] = {}  # each key so far, with the JSON of a value that has not streamed
     while not (yield from cursor.take("}")):
         key = yield from values.key()
-        key = "arguments" if key in _KEYS else key
+        key = "arguments" if key in arguments_keys else "name" if key == name_key else key
         if key in fields or key not in ("name", "arguments", *_LABELS):
             raise Malformed  # other JSON, or an argument that stands outside the arguments
         fields[key] = []

@@ -56,13 +56,24 @@ class Lark:
 
     def markup(self, text: str) -> str:
         """Fixed text, in which a marker that has a token of its own is that token."""
-        parts = [part for part in re.split(r"(<[^<>]+>|\[[A-Z_]+\])", text) if part]
-        return " ".join(f"<[{self._added[p]}]>" if p in self._added else literal(p) for p in parts)
+        return " ".join(
+            f"<[{self._added[p]}]>" if p in self._added else literal(p) for p in self._parts(text)
+        )
+
+    def _parts(self, text: str) -> list[str]:
+        """`text`, cut at the markers that have a token. DeepSeek has one for a word inside its tags."""
+        found = re.findall(r"(?=(<[^<>]+>|\[[A-Z_]+\]|｜\w+｜))", text)
+        tokens = "|".join(re.escape(marker) for marker in found if marker in self._added)
+        return [part for part in (re.split(f"({tokens})", text) if tokens else [text]) if part]
 
     def text_before(self, closer: str) -> str:
         """Any text, and `closer` after it."""
-        if closer not in self._added:
+        first, *rest = self._parts(closer)
+        if first not in self._added and not rest:
             return self.rule(f"/(?s:.*)/ {literal(closer)}", "text", "[lazy]")
+        if first not in self._added:  # only the token after it shows that the text has ended
+            free = self.rule(f"/(?s:.*)/ {literal(first)} & ~(/(?s:.*)/ {literal(closer)} /(?s:.*)/)", "TEXT")
+            return f"{free} {self.markup(''.join(rest))}"
         free = self.rule(f"/(?s:.*)/ & ~(/(?s:.*)/ {literal(closer)} /(?s:.*)/)", "TEXT")
         return f"{free}? {self.markup(closer)}"
 

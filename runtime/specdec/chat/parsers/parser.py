@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from specdec.chat.parsers.cursor import Cursor, Reading
-from specdec.chat.parsers.form import CallForm, attempt
+from specdec.chat.parsers.form import CallForm, attempt, read_answer
 from specdec.chat.parsers.reasoning import BlockState, ReasoningForm
 from specdec.chat.parsers.reply import Ended, Reply
 
@@ -28,7 +28,7 @@ class Layout:
         """All markers in one string. A special token that is part of it must reach the reader."""
         texts = [*self.markers, *(self.calls.inner if self.calls else ())]
         if form := self.reasoning:
-            texts += [form.opener, form.closer, *form.inner]
+            texts += [form.opener, form.closer, *form.inner, *form.answer_closers]
         return "\0".join(texts)
 
 
@@ -68,9 +68,11 @@ class Parser:
         if text:
             self._read_on(text)
 
-    def finish(self, text: str = "") -> None:
+    def finish(self, text: str = "", ends_turn: bool = False) -> None:
+        """`ends_turn` says that the model has written an end token."""
         if not self._cursor.ended:
             self._cursor.ended = True
+            self._cursor.turn_ended = ends_turn
             self._read_on(text)
 
     def _read_on(self, text: str) -> None:
@@ -92,6 +94,6 @@ def _read(layout: Layout, cursor: Cursor, reply: Reply) -> Reading[None]:
             yield from attempt(calls.read(cursor, reply), cursor, reply)
         if not (first or layout.after_prose):
             markers = ()
-    while (marker := (yield from cursor.until(reply.content, *markers))) and calls:
-        yield from attempt(calls.read(cursor, reply), cursor, reply, marker)
+    skipped = layout.reasoning.answer_closers if layout.reasoning else ()
+    yield from read_answer(cursor, reply, calls, markers, skipped)
     reply.end()

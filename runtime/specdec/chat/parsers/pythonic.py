@@ -16,18 +16,23 @@ _FUNCTION = re.compile(r"[^\s<>(){}\[\]=\"']*")
 
 class PythonicCalls(CallForm):
     bare = ("[",)
-    inner = ("<|tool_call_end|>", "<|python_end|>", "</function_calls>")
+    inner: tuple[str, ...] = ("<|tool_call_end|>", "<|python_end|>", "</function_calls>")
 
-    def __init__(self, template: str) -> None:
+    def __init__(self, template: str, markers: tuple[str, str] | None = None) -> None:
+        """`markers` are a model's own opener and closer."""
         self.opener, self._closer = "", ""
-        if any(sign in template for sign in LFM_SIGNS):
+        if markers:
+            self.opener, self._closer = markers
+            self.inner = (*self.inner, self._closer) if self._closer else self.inner
+        elif any(sign in template for sign in LFM_SIGNS):
             self.opener, self._closer = "<|tool_call_start|>", "<|tool_call_end|>"
         elif OLMO_OPENER in template:  # a call on each line, and no brackets
             self.opener, self._closer = OLMO_OPENER, "</function_calls>"
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return ("<|tool_call_start|>", "<|python_start|>", OLMO_OPENER)
+        usual = ("<|tool_call_start|>", "<|python_start|>", OLMO_OPENER)
+        return usual if self.opener in ("", *usual) else (self.opener, *usual)
 
     def bare_starts(self, name: str) -> tuple[str, ...]:
         return () if self.opener == OLMO_OPENER else (f"[{name}(",)

@@ -70,6 +70,10 @@ class Reply:
         self._content_space = self._reasoning_space = self._space_before_call = ""
         self._has_content = self._has_reasoning = self._after_markup = self._space_is_markup = False
 
+    def blank(self) -> "Reply":
+        """An empty reply with the same tools, on which to try a reading."""
+        return Reply(self.tools, parallel=True, demanded=self._demanded)
+
     def stop_at(self, stop: Iterable[str]) -> None:
         self._stops = StopFilter(stop)
 
@@ -85,8 +89,10 @@ class Reply:
         self._add_text("reasoning", shown)
         self.settled = self.cursor.position
 
-    def end_reasoning(self) -> None:
-        self.reasoning_tokens, self._after_markup = self.tokens, True
+    def end_reasoning(self, tokens: int | None = None) -> None:
+        """It took so many `tokens`: by default, all so far."""
+        self.reasoning_tokens = self.tokens if tokens is None else max(tokens, 0)
+        self._after_markup = True
 
     def content(self, text: str) -> None:
         """`text` ends at the cursor."""

@@ -8,6 +8,7 @@ from specdec.chat.parsers.tagged import TaggedArguments, as_written, unquoted
 from specdec.chat.parsers.tools import Schema, Tool
 from specdec.errors import InvalidRequest
 
+_VALUE_CLOSERS = ("\n</parameter>", "</parameter>")
 _AFTER_ARGUMENT = ("<parameter=", "</function>", "</tool_call>")
 
 
@@ -15,15 +16,21 @@ class XmlCalls(CallForm):
     opener = "<tool_call>"
     inner = ("</tool_call>", "<function=", "</function>", "<parameter=", "</parameter>")
 
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """After a sentence, Qwen3-Coder often leaves the opener out."""
+        return (self.opener, "<function=")
+
     def read(self, cursor: Cursor, reply: Reply) -> Reading[None]:
-        yield from cursor.expect("<function=")
+        yield from cursor.skip("<function=")
         tool = reply.tool((yield from cursor.run(NAME)))
         yield from cursor.expect(">")
         reply.begin_call(tool)
-        arguments = TaggedArguments(reply, tool, ("\n</parameter>", "</parameter>"), "<parameter=")
+        arguments = TaggedArguments(reply, tool, _VALUE_CLOSERS, "<parameter=", _AFTER_ARGUMENT[1:])
         while (tag := (yield from cursor.expect(*_AFTER_ARGUMENT))) == "<parameter=":
             name = yield from cursor.before(">\n", ">")  # one line break on each side of a value is markup
-            yield from arguments.read(cursor, name)
+            if (yield from arguments.read(cursor, name)):
+                break
         if tag == "</function>":
             yield from self.end_call(cursor, reply, tool)
         else:
@@ -54,8 +61,9 @@ class XmlCalls(CallForm):
             )
             return f'"<parameter=" {key} {value} {line}'
 
-        head, tail = literal(f"\n<function={tool.name}>\n"), lark.markup("</function>\n</tool_call>")
-        return f"{head} {lark.arguments(tool, member, '', _as_tag)} {tail}"
+        opening, name = literal("\n<function="), literal(f"{tool.name}>\n")
+        tail = lark.markup("</function>\n</tool_call>")
+        return f"{opening}? {name} {lark.arguments(tool, member, '', _as_tag)} {tail}"
 
 
 def _as_tag(name: str) -> str:
