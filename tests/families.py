@@ -106,6 +106,17 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
             "logits_scaling": 2.0,
         },
     ),
+    "granite 4": (
+        "granitemoehybrid",
+        {
+            "layer_types": ["attention"] * 2,
+            "position_embedding_type": "rope",
+            "num_local_experts": 0,
+            "shared_intermediate_size": 128,
+            "residual_multiplier": 0.4,
+            "attention_multiplier": 0.1,
+        },
+    ),
     "olmo2": ("olmo2", {}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "gpt_neox parallel": ("gpt_neox", {"intermediate_size": 128, "rotary_pct": 0.25}),

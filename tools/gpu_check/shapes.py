@@ -101,6 +101,7 @@ HEADS: dict[str, tuple[str, dict[str, Any]]] = {
 """For each target with a head: the target's name, and the head's config.json."""
 
 LIKE = {
+    "granitemoehybrid": "llama",
     "glm": "glm4",
     "ministral3": "llama4_text",
     "qwen3_moe": "mixtral",

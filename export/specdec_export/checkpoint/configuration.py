@@ -28,6 +28,7 @@ _RECURRENT = {
     "zamba2",
 }
 _RECURRENT_WORDS = ("mamba", "ssm_", "conv_kernel", "conv_L_cache", "linear_attention")
+_ATTENTION = frozenset({"attention", "full_attention"})
 _ORIGINAL = "original_max_position_embeddings"
 
 
@@ -135,7 +136,11 @@ def _text_model(whole: dict[str, Any]) -> dict[str, Any]:
 def _refuse_unsupported(name: str, fields: dict[str, Any]) -> None:
     kind = fields.get("model_type")
     searched = f"{kind} {list(fields)} {fields.get('layer_types')}"
-    if str(kind) in FAMILIES:
+    # Granite 4's architecture is a hybrid, and some of its models have attention in every layer.
+    has_mamba = kind == "granitemoehybrid" and not _ATTENTION.issuperset(
+        map(str, fields.get("layer_types") or ["mamba"])
+    )
+    if str(kind) in FAMILIES and not has_mamba:
         if kind not in CONFIG_MAPPING:
             raise BundleError(
                 f"{name!r} ({kind}) is newer than transformers {__version__}. Install the exporter that "

@@ -96,6 +96,7 @@ FAMILIES: dict[str, Family] = {
     "mixtral": replace(_EXPERTS, up=("w1", "w3"), down="w2", shared_window=True),
     "qwen3_moe": _EXPERTS,
     "granitemoe": _EXPERTS,
+    "granitemoehybrid": Family(up=("input_linear",), down="output_linear"),
     "glm4_moe": replace(_EXPERTS, routing=Routing("sigmoid")),
     "gpt_oss": replace(_EXPERTS, routing=Routing(transposed=True, interleaved=True)),
     "llama4_text": replace(

@@ -19,7 +19,10 @@ def find_attention(modules: ModuleReader, path: str, layer: int, earlier: Sequen
     kind = (getattr(config, "layer_types", None) or {layer: None})[layer]
     window = getattr(config if family.shared_window else module, "sliding_window", None)
     chunk = config.attention_chunk_size if kind == "chunked_attention" else None
-    rotary = _rotary(modules, kind) if family.rotary and getattr(module, "use_rope", True) else None
+    has_rope = getattr(module, "use_rope", True)
+    if config.model_type == "granitemoehybrid":
+        has_rope = config.position_embedding_type == "rope"
+    rotary = _rotary(modules, kind) if family.rotary and has_rope else None
 
     shares = _shared_layer(config, layer) if getattr(module, "is_kv_shared_layer", False) else None
     projections = [f"{path}.{name}" for name in family.qkv]

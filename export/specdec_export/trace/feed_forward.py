@@ -28,7 +28,7 @@ def activation_name(config: Any) -> str:
 
 def find_feed_forward(modules: ModuleReader, path: str, layer: int) -> dict[str, Part]:
     """The parts that follow the attention of the layer at `path`."""
-    block = modules.child(path, "mlp", "feed_forward", "block_sparse_moe")
+    block = modules.child(path, "mlp", "feed_forward", "block_sparse_moe", "shared_mlp")
     assert block is not None
     if router := modules.child(block, "gate", "router.layer", "router"):
         return {block: _experts(modules, block, modules.child(block, "experts") or block, router, layer)}

@@ -29,6 +29,8 @@ def why_not_fused(config: Any, providers: Collection[str] = ()) -> str | None:
     fields = config.to_dict()
     if (size := fields.get("head_dim") or config.hidden_size // config.num_attention_heads) % 8:
         return f"fused attention needs a head size that is a multiple of 8, not {size}"
+    if config.model_type == "granitemoehybrid" and config.num_local_experts:
+        return "Granite 4's experts have no fused form"
     if fields.get("n_group", 1) > 1:
         return "a router that first picks groups of experts has no fused form"
     return None
