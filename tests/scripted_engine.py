@@ -9,9 +9,9 @@ from specdec.engine import Engine
 from specdec.engine.loading import Models
 
 
-def scripted_engine(folder, tokenizer, template, logits, vocab_size):
+def scripted_engine(folder, tokenizer, template, logits, vocab_size, **limits):
     def load_models(bundle, settings):
-        model = ScriptedModel(logits, vocab_size, reproducible=True, kernel=None)
+        model = ScriptedModel(logits, vocab_size, reproducible=True, kernel=None, **limits)
         return Models(bundle, "cpu", model, None, None, CachePolicy(), side_by_side=False, close=lambda: None)
 
     (folder / "template.jinja").write_text(template)

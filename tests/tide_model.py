@@ -49,10 +49,10 @@ def _answer(prompt):
     return json.dumps({"answer": answer}, separators=(",", ":")) if "JSON" in prompt else answer
 
 
-def _rest(text):
+def _rest(text, answer):
     """What the model has yet to say after `text`."""
     prompt, _, said = text.rpartition("<|im_start|>assistant\n")
-    script = _answer(prompt)
+    script = answer(prompt)
     if "</think>" in said:
         said = said.partition("</think>")[2].lstrip()
     elif said[:1] in ("", "<"):
@@ -60,8 +60,8 @@ def _rest(text):
     return script[len(said) :]
 
 
-def engine(folder):
-    """A token is a byte. The rest of the vocabulary is padding."""
+def engine(folder, answer=None, **limits):
+    """A token is a byte. The rest of the vocabulary is padding. `answer` gives another script."""
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     level = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     vocab = {piece: id_ for id_, piece in enumerate([*special, *sorted(level.alphabet())])}
@@ -70,7 +70,7 @@ def engine(folder):
     backend.add_special_tokens(special)
 
     def logits(history):
-        rest = _rest(backend.decode(history, skip_special_tokens=False))
+        rest = _rest(backend.decode(history, skip_special_tokens=False), answer or _answer)
         return 30.0 * (np.arange(_VOCAB) == (backend.encode(rest[0]).ids[0] if rest else _END))
 
-    return scripted_engine(folder, backend, TEMPLATE, logits, _VOCAB)
+    return scripted_engine(folder, backend, TEMPLATE, logits, _VOCAB, **limits)

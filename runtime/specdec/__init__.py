@@ -12,7 +12,16 @@ from specdec.errors import (
     ProviderError,
     SpecdecError,
 )
-from specdec.results import Chunk, Result, Stats, TextDelta, TokenLogprobs, ToolCall, ToolCallDelta
+from specdec.results import (
+    CacheMemory,
+    Chunk,
+    Result,
+    Stats,
+    TextDelta,
+    TokenLogprobs,
+    ToolCall,
+    ToolCallDelta,
+)
 
 if TYPE_CHECKING:
     from specdec.engine import Engine
@@ -22,6 +31,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AsyncStream",
     "BundleError",
+    "CacheMemory",
     "Chunk",
     "ContextOverflow",
     "Engine",

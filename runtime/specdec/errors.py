@@ -18,6 +18,10 @@ class InvalidRequest(SpecdecError):
 class ContextOverflow(InvalidRequest):
     """The prompt leaves no room to generate."""
 
+    prompt_tokens: int = 0
+    """How many it has, or has at least."""
+    context_length: int = 0
+
 
 class InvalidAnswer(SpecdecError):
     """The model finished an answer or a tool call that does not meet its schema."""

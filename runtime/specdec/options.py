@@ -137,6 +137,20 @@ class Options:
         server_field="draft_tokens",
     )
     prediction: str | None = option(None, "Text that the answer will resemble.", syntax="file contents")
+    suffix: str | None = option(
+        None, "Text after the answer. The model fills in the middle.", syntax="file contents"
+    )
+    context_files: Sequence[Mapping[str, str]] | None = option(
+        None,
+        "Other files that the model reads before it fills in the middle.",
+        expected='a list of dicts such as {"filename": "a.py", "text": "..."}',
+        syntax="json",
+    )
+    token_healing: bool | None = option(
+        None,
+        "A prompt that ends inside a word goes on with that word. Default: on with a suffix.",
+        server_field="token_healing",
+    )
     timeout: float | None = option(None, "End a request after this many seconds.", high=1e9)
     logprobs: int | None = option(
         None, "Give each token's log probability, and those of the N likeliest.", high=MAX_LOGPROBS
@@ -217,6 +231,7 @@ class Options:
             check_number("min_tokens", self.min_tokens, 0, self.max_tokens, whole=True)
         self._check_stop()
         self._check_prediction()
+        self._check_infill()
         for token, bias in (self.logit_bias or {}).items():
             check_number("A token id in logit_bias", token, 0, whole=True, required=True)
             check_number("A value in logit_bias", bias, -100, 100, required=True)
@@ -239,6 +254,24 @@ class Options:
             raise InvalidRequest(
                 f"prediction holds the lone surrogate {text[error.start]!a}. Check its source's encoding."
             ) from error
+
+    @property
+    def has_grammar(self) -> bool:
+        return not (self.json_schema is self.regex is self.grammar is None)
+
+    def _check_infill(self) -> None:
+        if self.context_files and self.suffix is None:
+            raise InvalidRequest('context_files is for fill-in-the-middle. Give a suffix too, or suffix="".')
+        for index, file in enumerate(self.context_files or ()):
+            is_file = isinstance(file, Mapping) and {"text"} <= file.keys() <= {"text", "filename"}
+            if not (is_file and all(isinstance(value, str) for value in file.values())):
+                raise InvalidRequest(
+                    f"context_files[{index}] must have a text and may have a filename, as strings."
+                )
+        if self.token_healing and self.has_grammar:
+            raise InvalidRequest(
+                "token_healing and a json_schema, regex or grammar exclude each other. Give one."
+            )
 
     def _check_stop(self) -> None:
         if len(self.stop) > MAX_STOP_STRINGS + len(self.model_defaults.stop_strings or ()):
@@ -277,6 +310,9 @@ class RequestOptions(TypedDict, total=False):
     speculate: Speculate | None
     draft_tokens: int | None
     prediction: str | None
+    suffix: str | None
+    context_files: Sequence[Mapping[str, str]] | None
+    token_healing: bool | None
     timeout: float | None
     logprobs: int | None
     prompt_logprobs: int | None

@@ -93,6 +93,17 @@ class Stats:
 
 
 @dataclass(frozen=True)
+class CacheMemory:
+    """The bytes of an engine's KV caches, counted in the target's blocks."""
+
+    capacity: int
+    in_use: int
+    """Held by running requests and by pins."""
+    idle: int
+    """Prefixes that are kept until their memory is needed."""
+
+
+@dataclass(frozen=True)
 class Chunk:
     """One round's share of a stream. `text` may lag behind `token_ids`, and may be empty."""
 

@@ -35,11 +35,17 @@ class Marked(NamedTuple):
 class ControlTokens:
     """The special tokens, and those added tokens that the template uses as tags."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, template: str, unknown: str | None) -> None:
-        """`unknown` is the token for characters that the vocabulary lacks, which any text may yield."""
+    def __init__(
+        self, backend: tokenizers.Tokenizer, template: str, unknown: str | None, markers: Collection[str] = ()
+    ) -> None:
+        """`unknown` is the token for characters that the vocabulary lacks, which any text may yield.
+
+        `markers` are further added tokens that count as tags.
+        """
         self._backend, self._added = backend, backend.get_added_tokens_decoder()
         special = {token.content for token in self._added.values() if token.special} - {unknown}
         tags = {token.content for token in self._added.values() if _is_tag(token.content, template)}
+        tags.update(markers)
         self._ids: dict[str, int] = {
             token.content: id_
             for id_, token in self._added.items()

@@ -49,10 +49,15 @@ class ChatTemplates:
 
     @property
     def takes_tools(self) -> bool:
+        return not self.why_no_tools()
+
+    def why_no_tools(self) -> str:
+        """Empty if tools are taken."""
         try:
-            return self.template("tool_use" if "tool_use" in self.sources else "default").takes_tools
-        except (BundleError, InvalidRequest):
-            return False
+            self.template("tool_use" if "tool_use" in self.sources else "default").check_tools()
+        except (BundleError, InvalidRequest) as error:
+            return str(error)
+        return ""
 
     def check_printing(self, origin: str) -> None:
         """Refuse templates that are broken, or that leave a plain question out of the prompt."""

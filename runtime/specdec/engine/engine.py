@@ -30,7 +30,7 @@ from specdec.engine.validation import RequestValidator
 from specdec.errors import InvalidRequest, SpecdecError
 from specdec.kv_cache import PUBLIC
 from specdec.options import Prompt, RequestOptions
-from specdec.results import Chunk, Result
+from specdec.results import CacheMemory, Chunk, Result
 from specdec.settings import EngineOptions, EngineSettings
 from specdec.speculation.calibration import calibrate
 from specdec.speculation.drafters import Resources
@@ -60,6 +60,7 @@ class Engine:
             planner, target, models.head or models.draft, time.perf_counter, self.manifest.target.expert_share
         )
         cache = self._cache = KVCacheManager(target, models.cache_policy)
+        self._bytes_per_token = models.bytes_per_token
         self._pinning = threading.Lock()
         draft = None if models.head else models.draft
         resources = Resources(cache, draft, _tokenizers(models, tokenizer), models.head)
@@ -195,6 +196,18 @@ class Engine:
     def waiting(self) -> int:
         """Requests in the queue."""
         return len(self._scheduler.waiting)
+
+    @property
+    def cache_memory(self) -> CacheMemory:
+        pool, size = self._cache.target.pool, self._cache.target.block_size * self._bytes_per_token
+        return CacheMemory(
+            pool.num_blocks * size, (pool.num_blocks - pool.num_free) * size, pool.num_idle * size
+        )
+
+    @property
+    def fills_middle(self) -> bool:
+        """Whether the model has markers for fill-in-the-middle, and so takes a `suffix`."""
+        return self._validator.infill is not None
 
     def close(self) -> None:
         """Cancel all requests and free the models."""

@@ -14,7 +14,7 @@ from specdec.bundle.hub.download import HubId, download
 from specdec.bundle.strays import refuse_stray_tokenizer_files
 from specdec.bundle.watch import unchanged
 from specdec.core.kv_cache_manager import CachePolicy
-from specdec.engine.sizing import footprint, size_caches
+from specdec.engine.sizing import MemoryNeeds, Placed, footprint, needs_of, size_caches
 from specdec.errors import BundleError, InvalidRequest
 from specdec.kv_cache import DiskCache
 from specdec.kv_cache.matching import DiskTier
@@ -37,6 +37,8 @@ class Models:
     """The two have devices or threads of their own, so both can run at once."""
     close: Callable[[], None]
     """Frees both, and waits until the disk has all blocks that are to be saved."""
+    bytes_per_token: int = 0
+    """In the caches of the models that share the target's device."""
 
 
 def open_bundle(name: str | os.PathLike[str], settings: EngineSettings, check_hashes: bool = True) -> Bundle:
@@ -79,10 +81,14 @@ def load_models(bundle: Bundle, settings: EngineSettings) -> Models:
     return models
 
 
-def _load_models(bundle: Bundle, settings: EngineSettings) -> Models:
-    target = bundle.manifest.target
-    draft = bundle.manifest.draft
-    shared = backend.LoadSettings(
+def memory_needs(bundle: Bundle, settings: EngineSettings) -> MemoryNeeds:
+    """What `load_models` would take, found without loading anything."""
+    shared = _shared_settings(settings)
+    return needs_of(bundle, _place(bundle, settings, shared), settings, shared)
+
+
+def _shared_settings(settings: EngineSettings) -> backend.LoadSettings:
+    return backend.LoadSettings(
         threads=settings.threads,
         device_id=settings.device_id,
         cache_dir=settings.cache_dir,
@@ -92,21 +98,31 @@ def _load_models(bundle: Bundle, settings: EngineSettings) -> Models:
         cuda_kernel=settings.cuda_kernel,
         reproducible=settings.reproducible,
     )
+
+
+def _place(bundle: Bundle, settings: EngineSettings, shared: backend.LoadSettings) -> Placed:
+    target, draft, head = bundle.manifest.target, bundle.manifest.draft, bundle.manifest.head
     provider = _provider_for(bundle, target, settings.provider, shared)
     placed = [(target, provider)]
-    draft_provider = provider
     if draft is not None:
-        if settings.draft_provider is not None:
-            draft_provider = _provider_for(bundle, draft, settings.draft_provider, shared)
-        placed.append((draft, draft_provider))
+        own = settings.draft_provider and _provider_for(bundle, draft, settings.draft_provider, shared)
+        placed.append((draft, own or provider))
     elif settings.draft_provider is not None:
         raise InvalidRequest(
             "The bundle has no draft model. Leave draft_provider out, or export with --draft."
         )
+    if head and backend.head_variant(bundle, provider):
+        placed.append((head.model, provider))
+    return placed
+
+
+def _load_models(bundle: Bundle, settings: EngineSettings) -> Models:
+    shared = _shared_settings(settings)
+    placed = _place(bundle, settings, shared)
+    (target, provider), draft = placed[0], bundle.manifest.draft
+    draft_provider = placed[1][1] if draft else provider
     head_entry = bundle.manifest.head if backend.head_variant(bundle, provider) else None
-    if head_entry:
-        placed.append((head_entry.model, provider))
-    elif bundle.manifest.head:
+    if bundle.manifest.head and not head_entry:
         log.warning("The bundle's head has no graph for %s, so it is left out.", provider.name)
 
     size = size_caches(bundle, placed, settings, shared)
@@ -162,4 +178,5 @@ def _load_models(bundle: Bundle, settings: EngineSettings) -> Models:
             cache_policy=CachePolicy(settings.prefix_cache, size.retained_tokens, tiers),
             side_by_side=draft is not None and (provider.device != draft_provider.device or split_threads),
             close=opened.pop_all().close,
+            bytes_per_token=size.bytes_per_token,
         )

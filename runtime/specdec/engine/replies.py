@@ -90,7 +90,7 @@ class ReplyPlanner:
         )
 
     def _content_rule(self, options: Options) -> Rule | None:
-        if not _has_grammar(options):
+        if not options.has_grammar:
             return None
         return self._grammars.compile(
             json_schema=options.json_schema,
@@ -121,7 +121,7 @@ class ReplyPlanner:
         lenient: bool,
     ) -> Rule:
         parallel = options.parallel_tool_calls and options.tool_choice in ("auto", "required")
-        with_text = options.tool_choice == "auto" and not _has_grammar(options)
+        with_text = options.tool_choice == "auto" and not options.has_grammar
         added_tokens = self._vocabulary.speller.tokenizer.added_ids
         lark = Lark(added_tokens, held, partial(prepare_schema, lenient=lenient, name="a schema"), LONG)
         try:
@@ -137,13 +137,9 @@ class ReplyPlanner:
             raise InvalidRequest(f"{_NOT_HELD}: {name_keyword(str(error))}") from error
 
 
-def _has_grammar(options: Options) -> bool:
-    return not (options.json_schema is options.regex is options.grammar is None)
-
-
 def _is_dictated(options: Options) -> bool:
     """Whether a grammar holds from the answer's first token."""
-    return _has_grammar(options) or options.tool_choice not in ("auto", "none")
+    return options.has_grammar or options.tool_choice not in ("auto", "none")
 
 
 def _tools_on_offer(options: Options) -> dict[str, Tool]:
@@ -162,14 +158,14 @@ def _layout(chat: ChatPrompt, options: Options, tools: dict[str, Tool]) -> Layou
     if not tools:
         return layout
     form = template.calls
-    if options.tool_choice != "auto" or not (_has_grammar(options) or any(t.strict for t in tools.values())):
+    if options.tool_choice != "auto" or not (options.has_grammar or any(t.strict for t in tools.values())):
         return replace(layout, calls=form, markers=form.markers, bare=form.bare)
     # A text counts as a call only if it begins in a way that sets the grammar off.
-    if _has_grammar(options) and form.opener:
+    if options.has_grammar and form.opener:
         markers = tuple(marker for marker in form.markers if form.opener.endswith(marker))
         return replace(layout, calls=form, markers=markers, after_prose=False)
     bare = tuple(start for name in tools for start in form.bare_starts(name))
-    return replace(layout, calls=form, markers=form.markers, bare=bare, after_prose=not _has_grammar(options))
+    return replace(layout, calls=form, markers=form.markers, bare=bare, after_prose=not options.has_grammar)
 
 
 def _budget(chat: ChatPrompt, options: Options) -> int | None:

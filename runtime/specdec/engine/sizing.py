@@ -46,6 +46,21 @@ class CacheSize:
     """The earlier states that each hybrid may keep."""
     retained_tokens: int | None = None
     """What idle prefixes may keep, where that is less."""
+    bytes_per_token: int = 0
+
+
+@dataclass(frozen=True)
+class MemoryNeeds:
+    """Of a bundle on its target's device, in bytes."""
+
+    models: int
+    """The weights, and on a GPU their scratch memory."""
+    context: int
+    """The caches for one whole context."""
+    on_host: bool
+    """There `memory_limit` is for the caches alone. On a device it covers the models too."""
+    available: int
+    """What the device has for them now."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +70,37 @@ class _Costs:
     bytes_per_token: int
     state: int
     """A hybrid's recurrent state for one sequence, counted in tokens."""
+    state_bytes: int
+
+
+def needs_of(
+    bundle: Bundle, placed: Placed, limits: EngineSettings, settings: backend.LoadSettings
+) -> MemoryNeeds:
+    target, provider = placed[0]
+    placed = [(entry, where) for entry, where in placed if where.device == provider.device]
+    costs = _costs(bundle, placed, settings)
+    context = min(limits.max_context or target.context_length, target.context_length)
+    sized = replace(settings, context_length=context)
+    return MemoryNeeds(
+        models=sum(footprint(bundle, entry, where, sized) for entry, where in placed),
+        context=(context + MAX_STEP + _SPARE_BLOCKS * BLOCK_SIZE + 4 * costs.state) * costs.bytes_per_token,
+        on_host=provider.on_host,
+        available=free_memory(settings.device_id)
+        if provider.device == "cuda"
+        else backend.available_memory(),
+    )
+
+
+def _costs(bundle: Bundle, placed: Placed, settings: backend.LoadSettings) -> _Costs:
+    provider = placed[0][1]
+    variants = [backend.pick_variant(*model) for model in placed]
+    if settings.int8_cache:
+        variants[0] = replace(variants[0], cache=int8_cache_shape(variants[0].cache))
+    per_token = sum(v.cache.bytes_per_token * (2 if v.kind in ("standard", "stock") else 1) for v in variants)
+    if (head := bundle.manifest.head) and len(placed) > 1:  # the hidden states that it reads
+        per_token += head.size * (4 if provider.on_host else 2)
+    state_bytes = sum(v.cache.state.bytes_per_slot for v in variants if v.cache.state)
+    return _Costs(per_token, -(-state_bytes // per_token), state_bytes)
 
 
 def size_caches(
@@ -63,14 +109,8 @@ def size_caches(
     target, provider = placed[0]
     check_card(bundle, target, provider, settings)
     placed = [(entry, where) for entry, where in placed if where.device == provider.device]
-    variants = [backend.pick_variant(*model) for model in placed]
-    if settings.int8_cache:
-        variants[0] = replace(variants[0], cache=int8_cache_shape(variants[0].cache))
-    per_token = sum(v.cache.bytes_per_token * (2 if v.kind in ("standard", "stock") else 1) for v in variants)
-    if (head := bundle.manifest.head) and len(placed) > 1:  # the hidden states that it reads
-        per_token += head.size * (4 if provider.on_host else 2)
-    state_bytes = sum(v.cache.state.bytes_per_slot for v in variants if v.cache.state)
-    costs = _Costs(per_token, -(-state_bytes // per_token))
+    costs = _costs(bundle, placed, settings)
+    per_token, state_bytes = costs.bytes_per_token, costs.state_bytes
     context = min(limits.max_context or target.context_length, target.context_length)
     if provider.on_host:
         size = _on_host(bundle, placed, limits, context, costs)
@@ -82,7 +122,7 @@ def size_caches(
             f"The memory for the cache holds a context of {max(size.context, 0)} tokens, at {per_token} "
             f"bytes each{beside}. Raise memory_limit, or lower max_context or max_sequences."
         )
-    return size
+    return replace(size, bytes_per_token=per_token)
 
 
 def footprint(

@@ -1,8 +1,8 @@
 """From a caller's prompt and options to a sequence that is ready to run. All bad input stops here."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -11,17 +11,22 @@ import numpy as np
 from specdec.bundle import Manifest
 from specdec.chat.templates import ChatPrompt
 from specdec.core.sequence import Event, Sequence
+from specdec.engine.edits import Edit, Edits
 from specdec.engine.instructions import with_instruction_apart, with_schema
 from specdec.engine.parts import with_parts
 from specdec.engine.replies import ReplyPlanner
+from specdec.engine.streams import Listener
 from specdec.errors import ContextOverflow, InvalidRequest
 from specdec.grammar.compiler import Grammars
 from specdec.grammar.constraints import Vocabulary
+from specdec.grammar.healing import Beginning, tokens_to_take_back
 from specdec.options import Options, Prompt, RequestOptions
 from specdec.results import Chunk, Result
 from specdec.sampling.sampler import Sampler
 from specdec.speculation.drafters import DRAFTERS
+from specdec.speculation.drafters.history import tenant_of
 from specdec.tokenizer import TextStream, Tokenizer
+from specdec.tokenizer.infill import Infill
 from specdec.tokenizer.prediction import Overlap, Prediction
 from specdec.tokenizer.spelling import Speller
 
@@ -34,7 +39,11 @@ class Tokenized(NamedTuple):
     chat: ChatPrompt | None = None
     message_ends: Collection[int] = ()
     between_messages: Collection[int] | None = None
-    """This and `message_ends` are found only for an anonymous caller's chat."""
+    """This and `message_ends` are found only for an anonymous caller's chat or file."""
+    taken_back: bytes = b""
+    """The end of the prompt, which token healing has left out of `ids`."""
+    prefix: str | None = None
+    """The prompt's text, if the model is to fill in the middle."""
 
 
 class RequestValidator:
@@ -48,9 +57,13 @@ class RequestValidator:
         self._vocab_size = manifest.target.vocab_size
         self._end_tokens = frozenset(manifest.end_tokens)
         self._grammars = Grammars(tokenizer, self._vocab_size, manifest.end_tokens)
-        self._replies = ReplyPlanner(
-            self._grammars, Vocabulary(self._speller, self._vocab_size, self._end_tokens)
-        )
+        self._vocabulary = Vocabulary(self._speller, self._vocab_size, self._end_tokens)
+        self._replies = ReplyPlanner(self._grammars, self._vocabulary)
+        self._edits = Edits()
+
+    @cached_property
+    def infill(self) -> Infill | None:
+        return Infill.of(self._tokenizer)
 
     def options(self, given: RequestOptions) -> Options:
         options = Options.resolve(given, self._manifest.sampling)
@@ -90,6 +103,8 @@ class RequestValidator:
                 "reasoning_effort, reasoning_budget and continue_final_message need a chat template. "
                 "Give the prompt as messages."
             )
+        if not isinstance(items, str) and (options.suffix is not None or options.token_healing):
+            raise InvalidRequest("suffix and token_healing are for text. Give the prompt as a string.")
         if not is_chat and not isinstance(items, str):
             if bounded:
                 self._check_length(len(items))
@@ -97,13 +112,15 @@ class RequestValidator:
             return Tokenized([int(token) for token in items])
         if isinstance(items, str):
             if bounded:
-                self._check_characters(len(items))
-            return Tokenized(self._tokenizer.encode(items))
+                files = (text for file in options.context_files or () for text in file.values())
+                self._check_characters(sum(map(len, (items, options.suffix or "", *files))))
+            return self._tokenize_text(items, options)
         items = with_schema(items, options)
         arguments = dict(options.template_args or {})
         if options.continue_final_message:
             arguments["continue_final_message"] = True
-        chat = self._tokenizer.chat_prompt(items, options.tools, arguments, options.reasoning_effort)
+        shown = options.tools and [tool for tool in options.tools if not _is_deferred(tool)]
+        chat = self._tokenizer.chat_prompt(items, shown or options.tools, arguments, options.reasoning_effort)
         if options.continue_final_message and options.json_schema is not None:
             _check_no_json_begun(chat)
         if bounded:
@@ -114,8 +131,30 @@ class RequestValidator:
         ids, message_ends, between = self._tokenizer.encode_bounded(with_instruction_apart(chat, options))
         return Tokenized(ids, chat, message_ends, between)
 
+    def _tokenize_text(self, text: str, options: Options) -> Tokenized:
+        if options.suffix is None:
+            tokenized = Tokenized(self._tokenizer.encode(text))
+        elif self.infill is None:
+            raise InvalidRequest(
+                "This model's tokenizer has no markers for fill-in-the-middle, so it cannot honour suffix. "
+                "Leave that out, or use a code model."
+            )
+        else:  # between strangers, each file counts as a message, and so do the prefix and the suffix
+            ids, parts = self.infill.prompt(text, options.suffix, options.context_files or ())
+            tokenized = Tokenized(ids, None, parts, parts, prefix=text)
+        heals = options.token_healing
+        if heals is None:
+            heals = options.suffix is not None and not options.has_grammar
+        ids = tokenized.ids
+        if not heals or max(ids, default=0) >= self._vocab_size:
+            return tokenized
+        kept = len(ids) - tokens_to_take_back(self._vocabulary, ids, keep=1)
+        return tokenized._replace(
+            ids=ids[:kept], taken_back=b"".join(map(self._tokenizer.token_bytes, ids[kept:]))
+        )
+
     def checked(self, prompt: Prompt, options: Options) -> Tokenized:
-        is_empty = isinstance(prompt, str) and not prompt
+        is_empty = isinstance(prompt, str) and not prompt and options.suffix is None
         tokenized = Tokenized([]) if is_empty else self.tokenize(prompt, options, bounded=True)
         if not (ids := tokenized.ids):
             raise InvalidRequest("The prompt is empty. Give some text, a message or a token id.")
@@ -124,29 +163,45 @@ class RequestValidator:
             self._check_ids(ids, "The prompt")
         return tokenized
 
-    def sequence(
-        self, prompt: Tokenized, options: Options, listener: Callable[[Event], None], arrival: float
-    ) -> Sequence:
-        ids = prompt.ids
-        if options.prediction:
-            prediction = Prediction(options.prediction, self._speller)
-            options = replace(options, predicted=prediction)
-            listener = partial(_count_predicted, Overlap(prediction), len(prediction.ids), listener)
+    def sequence(self, prompt: Tokenized, options: Options, listener: Listener, arrival: float) -> Sequence:
+        ids, end_tokens = prompt.ids, self._end_tokens
+        options, listener = self._with_prediction(prompt, options, listener)
         grammar, parser = self._replies.plan(prompt.chat, options)
-        sampler = Sampler(options, ids, self._vocab_size, grammar, end_tokens=self._end_tokens)
-        text = TextStream(self._tokenizer, ids, options.stop, parser)
+        if prompt.taken_back:
+            grammar = Beginning(self._vocabulary, prompt.taken_back)
+        if prompt.prefix is not None and self.infill:
+            end_tokens |= {token for token in self.infill.end_tokens if token < self._vocab_size}
+        sampler = Sampler(options, ids, self._vocab_size, grammar, end_tokens=end_tokens)
+        text = TextStream(self._tokenizer, ids, options.stop, parser, prompt.taken_back)
         listener = partial(with_parts, parser, text, self._replies.checked(options, listener))
         return Sequence(
             ids,
             sampler,
             text,
-            self._end_tokens,
+            end_tokens,
             self._context_length,
             listener,
             arrival,
             prompt.message_ends,
             prompt.between_messages,
         )
+
+    def _with_prediction(
+        self, prompt: Tokenized, options: Options, listener: Listener
+    ) -> tuple[Options, Listener]:
+        """The request's own prediction, or else the one that its caller's last edit gives."""
+        repeated, expected = prompt.taken_back.decode(errors="ignore"), ""
+        if prompt.prefix is not None and (caller := tenant_of(options)):
+            edit, expected = self._edits.record(caller, prompt.prefix, options.suffix or "")
+            listener = partial(_keep_answer, edit, listener)
+        if options.prediction:
+            prediction = Prediction(repeated + options.prediction, self._speller)
+            listener = partial(_count_predicted, Overlap(prediction), len(prediction.ids), listener)
+        elif expected:
+            prediction = Prediction(repeated + expected, self._speller, is_sure=True)
+        else:
+            return options, listener
+        return replace(options, predicted=prediction), listener
 
     def close(self) -> None:
         self._grammars.close()
@@ -155,18 +210,25 @@ class RequestValidator:
         if count > self._context_length:
             limit = min(MAX_PROMPT_CHARACTERS, self._context_length * self._tokenizer.max_token_length)
             if count > limit:
-                raise ContextOverflow(
+                raise self._overflow(
                     f"The prompt has {count} characters, and a context of {self._context_length} tokens "
-                    f"takes {limit} at most. Shorten it."
+                    f"takes {limit} at most. Shorten it.",
+                    count * self._context_length // limit,
                 )
 
     def _check_length(self, length: int) -> None:
         if length >= self._context_length:
             cure = " or raise max_context" * (self._context_length < self._manifest.target.context_length)
-            raise ContextOverflow(
+            raise self._overflow(
                 f"The prompt has {length} tokens, too many for a context of {self._context_length}. "
-                f"Shorten it{cure}."
+                f"Shorten it{cure}.",
+                length,
             )
+
+    def _overflow(self, message: str, prompt_tokens: int) -> ContextOverflow:
+        error = ContextOverflow(message)
+        error.prompt_tokens, error.context_length = prompt_tokens, self._context_length
+        return error
 
     def _check_ids(self, ids: Any, where: str) -> None:
         for token in ids:
@@ -179,6 +241,11 @@ class RequestValidator:
                 )
 
 
+def _is_deferred(tool: Any) -> bool:
+    """Such a tool can be called, but only a message describes it."""
+    return isinstance(tool, Mapping) and tool.get("defer_loading") is True
+
+
 def _check_no_json_begun(chat: ChatPrompt) -> None:
     """A schema's grammar writes a whole value, so after a "{" the message would be no JSON."""
     unclosed = sum(map(chat.begun.count, "{[")) - sum(map(chat.begun.count, "}]"))
@@ -189,7 +256,14 @@ def _check_no_json_begun(chat: ChatPrompt) -> None:
         )
 
 
-def _count_predicted(overlap: Overlap, total: int, listener: Callable[[Event], None], event: Event) -> None:
+def _keep_answer(edit: Edit, listener: Listener, event: Event) -> None:
+    """A chunk at a time, since an editor cancels its request at the next keystroke."""
+    if isinstance(event, Chunk):
+        edit.answer += event.text
+    listener(event)
+
+
+def _count_predicted(overlap: Overlap, total: int, listener: Listener, event: Event) -> None:
     """Pass an event on, and tell the result how many of the prediction's `total` tokens appeared."""
     if isinstance(event, Chunk):
         overlap.extend(event.token_ids)

@@ -13,7 +13,7 @@ class WholeCalls:
     """For the chunks of one choice."""
 
     def __init__(self) -> None:
-        self.held: list[ToolCallDelta] = []
+        self._held: list[ToolCallDelta] = []
         """The pieces of a call that is still being written."""
 
     def filter(self, chunk: Chunk) -> Chunk:
@@ -25,11 +25,11 @@ class WholeCalls:
             if isinstance(part, TextDelta):
                 parts.append(part)
                 continue
-            self.held.append(part)
+            self._held.append(part)
             if part.status == "finished":
-                arguments = "".join(piece.arguments for piece in self.held)
-                parts.append(replace(self.held[0], arguments=arguments, status="finished"))
+                arguments = "".join(piece.arguments for piece in self._held)
+                parts.append(replace(self._held[0], arguments=arguments, status="finished"))
             if part.status != "open":
-                self.held = []
+                self._held = []
         calls = [part for part in parts if isinstance(part, ToolCallDelta)]
         return replace(chunk, parts=parts, tool_calls=calls)

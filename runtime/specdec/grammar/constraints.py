@@ -68,6 +68,29 @@ class Vocabulary:
     def line_breaks(self) -> list[int]:
         return [token for text, token in self._starting_with(b"\n") if text in (b"\n", b"\n\n")]
 
+    @cached_property
+    def is_markup(self) -> Mask:
+        """For each token: whether it is special or a tag, and so stands for no text of a file."""
+        tokenizer = self.speller.tokenizer
+        tags = (token for text, token in tokenizer.added_ids.items() if text[:1] in "<[")
+        return np.isin(np.arange(self.size), [*tokenizer.special_ids, *tags])
+
+    @cached_property
+    def _sorted_ids(self) -> NDArray[np.int64]:
+        return np.array([token for _, token in self._sorted])
+
+    def longer_tokens(self, data: bytes) -> NDArray[np.int64]:
+        """The tokens of text that begin with `data`, and go on."""
+        return self._of_text(data + b"\0", data + b"\xff")
+
+    def tokens_spelling(self, data: bytes) -> NDArray[np.int64]:
+        return self._of_text(data, data + b"\0")
+
+    def _of_text(self, least: bytes, beyond: bytes) -> NDArray[np.int64]:
+        start, stop = (bisect.bisect_left(self._sorted, (text,)) for text in (least, beyond))
+        tokens = self._sorted_ids[start:stop]
+        return tokens[~self.is_markup[tokens]]
+
     def _starting_with(self, data: bytes) -> list[tuple[bytes, int]]:
         start, stop = (bisect.bisect_left(self._sorted, (text,)) for text in (data, data + b"\xff"))
         return self._sorted[start:stop]
@@ -92,7 +115,9 @@ class Vocabulary:
         return Marker(data, next_tokens, overruns)
 
 
-class _Masked:
+class Masked:
+    """A rule that knows only its mask."""
+
     def mask(self) -> Mask:
         raise NotImplementedError
 
@@ -105,7 +130,7 @@ class _Masked:
         return int(mask.argmax()) if np.count_nonzero(mask) == 1 else None
 
 
-class Free(_Masked):
+class Free(Masked):
     """Any text."""
 
     def __init__(self, vocabulary: Vocabulary, may_end: bool = True) -> None:
@@ -128,7 +153,7 @@ class Free(_Masked):
         """It holds no process."""
 
 
-class Either(_Masked):
+class Either(Masked):
     """The text follows any of several rules."""
 
     def __init__(self, *rules: Rule) -> None:
@@ -176,7 +201,7 @@ class _Late(Exception):
     """A mask of the second rule was not there by the deadline."""
 
 
-class Switch(_Masked):
+class Switch(Masked):
     """One rule up to a marker, and another from there on.
 
     With `at_start` the marker counts only at the start, and is allowed there whatever the first rule says.

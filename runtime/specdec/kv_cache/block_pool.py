@@ -96,6 +96,11 @@ class BlockPool:
         """How many blocks `allocate` could give."""
         return self.num_blocks - self._last_id + len(self._empty) + len(self._idle)
 
+    @property
+    def num_idle(self) -> int:
+        """How many of the free ones hold a prefix."""
+        return len(self._idle)
+
     def allocate(self) -> Block:
         if not self.num_free:
             raise MemoryError("every block of the KV cache is in use")

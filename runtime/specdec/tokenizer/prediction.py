@@ -35,12 +35,16 @@ class Place(NamedTuple):
     crlf: bool = False
     """The answer has had a carriage return."""
     after_cr: bool = False
+    is_anchored: bool = False
+    """There has been a sure match."""
 
 
 class Prediction:
     """The text in tokens. A byte order mark and the kind of line ending make no difference."""
 
-    def __init__(self, text: str, speller: Speller) -> None:
+    def __init__(self, text: str, speller: Speller, is_sure: bool = False) -> None:
+        """With `is_sure` the answer is expected to begin with it, so it is drafted in full from the start."""
+        self.start = Place(matched=SURE, is_anchored=True) if is_sure else Place()
         self._speller, self._bytes_of = speller, speller.tokenizer.token_bytes
         text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
         self.ids = array("i", speller.tokenizer.encode(text, add_special_tokens=False))
@@ -59,7 +63,8 @@ class Prediction:
         else:
             (at, matched), misses = self._find(tail, place.anchor), place.misses + 1
         anchor, misses = (at, 0) if matched >= SURE else (place.anchor, misses)
-        return Place(at, matched, anchor, misses, tail, place.crlf or piece != written, written[-1:] == b"\r")
+        crlf, is_anchored = place.crlf or piece != written, place.is_anchored or matched >= SURE
+        return Place(at, matched, anchor, misses, tail, crlf, written[-1:] == b"\r", is_anchored)
 
     def tokens_from(self, place: Place) -> Iterator[int]:
         """The tokens that the answer goes on with, if it keeps to the prediction."""

@@ -54,8 +54,11 @@ class TextStream:
         prompt_ids: Sequence[int],
         stop: Sequence[str] = (),
         reader: Reader | None = None,
+        repeated: bytes = b"",
     ) -> None:
+        """The tokens begin with the `repeated` bytes, which are the end of the caller's prompt."""
         self._tokenizer, self._reader = tokenizer, reader
+        self._to_skip = len(repeated)
         markup = reader.markup if reader else ""
         wanted = "\0".join([markup, *stop])
         named = [
@@ -83,7 +86,7 @@ class TextStream:
         self._unsettled = ""  # what the reader has had, and may yet find a stop string in
         self._released = 0  # how many of the reader's characters lie before that
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        tail = b""
+        tail = repeated
         for token in reversed(prompt_ids):
             tail = self._bytes(token) + tail
             if len(tail) >= 3:
@@ -106,6 +109,8 @@ class TextStream:
         """The text that `token` releases, which may be none."""
         is_spelled = self._reader and self._reader.in_value and token not in self._stand_ins
         data = self._tokenizer.token_bytes(token) if is_spelled else self._bytes(token)
+        if self._to_skip:
+            data, self._to_skip = data[self._to_skip :], max(0, self._to_skip - len(data))
         if self._drop_space and data:
             data, self._drop_space = data.removeprefix(b" "), False
         text = self._filter.push(self._characters.decode(data) + self._stand_ins.get(token, ""))

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -108,6 +108,9 @@ class Tokenizer:
     def takes_tools(self) -> bool:
         return self._templates.takes_tools
 
+    def why_no_tools(self) -> str:
+        return self._templates.why_no_tools()
+
     @cached_property
     def max_token_length(self) -> int:
         """Characters that one token can span. A normaliser such as NFC may first join up to four into one."""
@@ -151,10 +154,11 @@ class Tokenizer:
     ) -> ChatPrompt:
         return self._templates.prompt(messages, tools, template_args, self._control, reasoning_effort)
 
-    def encode_marked(self, text: Marked) -> list[int]:
+    def encode_marked(self, text: Marked, control: ControlTokens | None = None) -> list[int]:
         """The ids of a rendered chat. Its only control tokens are those that the template wrote."""
+        control = control or self._control
         ids = self.encode(text.plain, add_special_tokens=False)  # a template writes its own BOS
-        return ids if self._control.are_the_templates(ids, text) else self._control.encode(text)[0]
+        return ids if control.are_the_templates(ids, text) else control.encode(text)[0]
 
     def encode_bounded(self, chat: ChatPrompt) -> BoundedChat:
         """The ids of `encode_marked(chat.text)`, with the places of the messages."""
@@ -178,10 +182,14 @@ class Tokenizer:
 
     @cached_property
     def _control(self) -> ControlTokens:
+        return self.control_tokens()
+
+    def control_tokens(self, markers: Collection[str] = ()) -> ControlTokens:
+        """The special tokens, the chat template's tags, and these added tokens."""
         named = dict(self._templates.special_tokens)
         unknown = named.pop("unk_token", None)
         source = "\n".join(self._templates.sources.values())
-        return ControlTokens(self.backend, source, None if unknown in named.values() else unknown)
+        return ControlTokens(self.backend, source, None if unknown in named.values() else unknown, markers)
 
     def render_chat(
         self,

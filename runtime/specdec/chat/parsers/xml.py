@@ -8,6 +8,7 @@ from specdec.chat.parsers.tagged import TaggedArguments, as_written, unquoted
 from specdec.chat.parsers.tools import Schema, Tool
 from specdec.errors import InvalidRequest
 
+_BEFORE_NAME = literal("\n<function=")
 _VALUE_CLOSERS = ("\n</parameter>", "</parameter>")
 _AFTER_ARGUMENT = ("<parameter=", "</function>", "</tool_call>")
 
@@ -61,9 +62,15 @@ class XmlCalls(CallForm):
             )
             return f'"<parameter=" {key} {value} {line}'
 
-        opening, name = literal("\n<function="), literal(f"{tool.name}>\n")
-        tail = lark.markup("</function>\n</tool_call>")
-        return f"{opening}? {name} {lark.arguments(tool, member, '', _as_tag)} {tail}"
+        name, tail = literal(f"{tool.name}>\n"), lark.markup("</function>\n</tool_call>")
+        return f"{name} {lark.arguments(tool, member, '', _as_tag)} {tail}"
+
+    def calls_rule(self, lark: Lark, call: str, parallel: bool) -> str:
+        return super().calls_rule(lark, f"{_BEFORE_NAME} {call}", parallel)
+
+    def closed_rule(self, lark: Lark, call: str, parallel: bool) -> str:
+        """Where the model is free to begin a call, its marker may have been the function's tag."""
+        return f"{_BEFORE_NAME}? {call}"
 
 
 def _as_tag(name: str) -> str:

@@ -33,7 +33,7 @@ class PredictionDrafter(Drafter):
         self._places.pop(sequence, None)
 
     def _draft(self, sequence: Sequence, prediction: Prediction, budget: Budget) -> Iterator[Offer]:
-        place, read = self._places.get(sequence, (Place(), sequence.prompt_length))
+        place, read = self._places.get(sequence, (prediction.start, sequence.prompt_length))
         for token in sequence.tokens[read:]:
             place = prediction.after(place, token)
         self._places[sequence] = place, len(sequence.tokens)
@@ -43,7 +43,7 @@ class PredictionDrafter(Drafter):
         lost = place.misses >= PATIENCE
         if lost and place.matched < SURE // 2:
             return
-        reach = 1 + place.matched // 2 if lost or not place.anchor else None
+        reach = 1 + place.matched // 2 if lost or not place.is_anchored else None
         for draft_token in budget.guesses:
             place = prediction.after(place, draft_token.token)
         for position, token in enumerate(prediction.tokens_from(place), len(budget.guesses)):
