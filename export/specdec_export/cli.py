@@ -19,7 +19,8 @@ from specdec.cli.export_record import (
     shipped_recipe,
     waiting_for,
 )
-from specdec.cli.reporting import Notes, ShortErrors
+from specdec.cli.log import Notes
+from specdec.cli.reporting import ShortErrors
 from specdec.cli.terminal import inert, note, write
 from specdec_export.train.cli import COMMANDS
 

@@ -1,16 +1,15 @@
-import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import openai
 import pytest
-import uvicorn
 
 import tide_model
 from live_server import LiveServer, specdec_server
+from server.support import in_a_thread
 from specdec.engine import Engine
-from specdec.server import ServerSettings, create_app, run
+from specdec.server import ServerSettings, create_app
 
 
 @pytest.fixture(autouse=True)
@@ -55,14 +54,8 @@ def tide_engine(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Engine]:
 @pytest.fixture(scope="session")
 def tide_url(tide_engine: Engine) -> Iterator[str]:
     """A server of the model that reasons and calls tools, on a thread of this process."""
-    app = create_app(tide_engine, ServerSettings("tide"))
-    server = uvicorn.Server(uvicorn.Config(app, ws="none", loop="asyncio", log_config=None))
-    with run.bind("127.0.0.1", 0) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        yield run.url_of(listener)
-        server.should_exit = True
-        thread.join()
+    with in_a_thread(create_app(tide_engine, ServerSettings("tide"))) as url:
+        yield url
 
 
 @pytest.fixture(scope="session")

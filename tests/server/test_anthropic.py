@@ -196,7 +196,14 @@ def test_models(claude):
     [
         ({"model": "other"}, "not_found_error", "other"),
         ({"container": "c"}, "invalid_request_error", "container"),
-        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "invalid_request_error", "tools[0].type"),
+        (
+            {
+                "tools": [{"type": "bash_20250124", "name": "bash"}],
+                "tool_choice": {"type": "tool", "name": "bash"},
+            },
+            "invalid_request_error",
+            "cannot run",
+        ),
         (
             {"tools": TOOLS, "tool_choice": {"type": "tool", "name": "x"}},
             "invalid_request_error",

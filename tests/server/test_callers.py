@@ -139,7 +139,7 @@ def test_the_metrics_confirm_no_guess_at_an_anonymous_prompt(serve):
         for prompt in ("The code is 48", "The code is 4839."):
             usage = post(http, "/v1/completions", {"prompt": prompt, "max_tokens": 0} | caller)["usage"]
         assert usage["prompt_tokens_details"]["cached_tokens"] == len("The code is 48")
-        return float(re.search(r"^specdec_cached_tokens_total (.*)", http.get("/metrics").text, re.M)[1])
+        return float(re.search(r"^specdec_cached_tokens_total\S* (.*)", http.get("/metrics").text, re.M)[1])
 
     assert (counted(), counted(user="ann")) == (0, len("The code is 48"))
 

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specdec.engine.offload import in_thread
-from specdec.server import ServerSettings, body_budget, create_app, encoding, event_stream
+from specdec.server import ServerSettings, backlog, body_budget, create_app, encoding
 from specdec.server.body_budget import SizeClass, memory_cost
 from specdec.server.protocols import choices
 from specdec.server.protocols.chat import ChatCompletions
@@ -300,7 +300,7 @@ def events_of(call):
 
 
 def test_a_client_that_keeps_reading_is_not_cut_off_however_far_behind(app, monkeypatch):
-    monkeypatch.setattr(event_stream, "MAX_UNREAD_BYTES", 1000)
+    monkeypatch.setattr(backlog, "MAX_UNREAD_BYTES", 1000)
     fields = {"prompt": [5] * 300, "echo": True, "logprobs": 20, "max_tokens": 30, "ignore_eos": True, "n": 2}
     call = ask(app, "/v1/completions", fields | {"stream": True})
     columns = [event["choices"][0]["logprobs"] for event in events_of(call)]

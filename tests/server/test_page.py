@@ -80,7 +80,7 @@ def test_model_text_stays_text(page):
 
 
 def test_an_error_is_shown_as_text(page):
-    add_options(page, **{"<b>bold</b>": 1})
+    add_options(page, speculate="<b>bold</b>", model="<b>bold</b>")
     assert "<b>bold</b>" in run_page(page)
     assert page.find_elements(By.CSS_SELECTOR, "b") == []
 

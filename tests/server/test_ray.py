@@ -8,7 +8,8 @@ program that runs in there.
 import importlib.util
 import json
 import os
-import shutil
+import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -17,23 +18,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import openai
 import psutil
 import pytest
 
+from server.support import ISOLATED, assert_isolated, can_isolate
 from specdec import BundleError, InvalidRequest
 
-# With a process namespace too, whatever Ray leaves behind ends with the program.
-ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
-ISOLATED += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
 PROMPTS = [f"Count from {number}:" for number in range(6)]
 OPTIONS = {"max_tokens": 40, "temperature": 1, "seed": 3}
-
-
-def can_isolate():
-    return (
-        shutil.which("unshare") and subprocess.run([*ISOLATED, "true"], capture_output=True).returncode == 0
-    )
 
 
 @pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs the extra `ray`")
@@ -45,7 +39,9 @@ def test_a_replica_dies_under_load_and_no_request_is_lost(tiny_bundle, library, 
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     with tempfile.TemporaryDirectory() as scratch:  # tmp_path is too long to hold Unix sockets
         command = [*ISOLATED, sys.executable, __file__, tiny_bundle, scratch, report_file]
-        environment = os.environ | settings | {"SPECDEC_API_KEY": "sesame"}
+        environment = (
+            os.environ | settings | {"SPECDEC_API_KEY": "sesame", "PYTHONPATH": os.pathsep.join(sys.path)}
+        )
         run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert run.returncode == 0, run.stderr[-4000:]
     report = json.loads(report_file.read_text())
@@ -57,6 +53,8 @@ def test_a_replica_dies_under_load_and_no_request_is_lost(tiny_bundle, library, 
     assert (len(before), len(after), before - after) == (2, 2, {report["killed"]})
     assert report["keyless_status"] == 401
     assert set(report["flood"]) == {"answered", "rate_limit_exceeded"}
+    assert report["returned"] == [True] * 12 and report["fetched"]
+    assert report["was_cancelled"]
 
 
 @pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs the extra `ray`")
@@ -71,6 +69,31 @@ def test_a_replica_needs_a_key_or_the_opt_out(monkeypatch):
         Replica(Arguments(bundle="no-such-bundle", allow_no_key="true"))
 
 
+def own_port(client, through_rays_proxy):
+    """Chats return to their replica on either way in, and the front's own port limits its clients."""
+    stalled = socket.create_connection(("127.0.0.1", 8080), timeout=60)
+    returned = []
+    for number in range(12):
+        chat, way = (
+            [{"role": "user", "content": f"Question {number}. " * 9}],
+            (client, through_rays_proxy)[number % 2],
+        )
+        first = way.chat.completions.create(model="tiny", messages=chat, max_tokens=2, user="me")
+        second = client.chat.completions.create(model="tiny", messages=chat * 2, max_tokens=2, user="me")
+        returned.append(second.usage.prompt_tokens_details.cached_tokens > first.usage.prompt_tokens // 2)
+    made = [client.responses.create(model="tiny", input=f"Hi {n}", max_output_tokens=2) for n in range(6)]
+    fetched = all(through_rays_proxy.responses.retrieve(each.id).id == each.id for each in made)
+    with client.completions.create(
+        model="tiny", prompt="a", max_tokens=500, n=8, stream=True, extra_body={"ignore_eos": True}
+    ) as stream:
+        next(stream)
+    assert stalled.recv(1) == b""
+    headers = {"x-api-key": "sesame"}
+    metrics = "".join(httpx.get("http://127.0.0.1:8080/metrics", headers=headers).text for _ in range(16))
+    cancelled = re.search(r'finished_total.*"cancelled"', metrics)
+    return {"returned": returned, "fetched": fetched, "was_cancelled": bool(cancelled)}
+
+
 def exercise(bundle, folder):
     import ray
     from ray import serve
@@ -82,7 +105,7 @@ def exercise(bundle, folder):
     )
     serve.start(http_options={"host": "127.0.0.1", "port": 8000})
     sizes = {"replicas": "2", "max_sequences": "4", "max_queue": "4"}
-    serve.run(build({"bundle": bundle, "model_name": "tiny"} | sizes))
+    serve.run(build({"bundle": bundle, "model_name": "tiny", "port": "8080"} | sizes))
     # Ray does not repeat a request whose replica died under it. The client does, as it would by default.
     client = openai.OpenAI(base_url="http://127.0.0.1:8000/v1", api_key="sesame", max_retries=4, timeout=120)
     answers, enough = [], threading.Event()
@@ -104,7 +127,7 @@ def exercise(bundle, folder):
 
     def replicas():
         named = psutil.process_iter(["cmdline"])
-        return [p.pid for p in named if "ServeReplica" in " ".join(p.info["cmdline"] or ())]
+        return [p.pid for p in named if "ServeReplica:default:specdec" in " ".join(p.info["cmdline"] or ())]
 
     def healthy():
         return serve.status().applications["default"].deployments["specdec"].replica_states == {"RUNNING": 2}
@@ -132,12 +155,12 @@ def exercise(bundle, folder):
     with pytest.raises(openai.APIStatusError) as keyless:
         client.with_options(api_key="wrong").models.list()
     report = {"answers": answers, "streamed": streamed, "keyless_status": keyless.value.status_code}
+    report |= own_port(client.with_options(base_url="http://127.0.0.1:8080/v1"), client)
     with ThreadPoolExecutor(48) as pool:
         report["flood"] = list(pool.map(ask_once, PROMPTS * 8))
     return report | {"before": before, "killed": before[0], "after": replicas()}
 
 
 if __name__ == "__main__":
-    routes = Path("/proc/net/route").read_text().splitlines()[1:]
-    assert not routes, "This network has a way out. Run this file through pytest."
+    assert_isolated()
     Path(sys.argv[3]).write_text(json.dumps(exercise(*sys.argv[1:3])))

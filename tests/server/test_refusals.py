@@ -16,7 +16,7 @@ from specdec.server.body import Uploads
 from specdec.server.errors import ApiError
 from specdec.server.protocols.anthropic import MessagesBody
 from specdec.server.protocols.chat import ChatBody
-from specdec.server.protocols.responses import ResponsesBody
+from specdec.server.protocols.responses_body import ResponsesBody
 from specdec.server.settings import MAX_NESTING
 
 CHAT = "/v1/chat/completions"
@@ -48,7 +48,7 @@ BAD_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments"
         ({"audio": {"voice": "alloy", "format": "wav"}}, "audio"),
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"temprature": 1}, "temprature"),
-        ({"stream_options": {"colour": True}}, "stream_options.colour"),
+        ({"stream_options": {"includeUsage": True}}, "stream_options.includeUsage"),
         ({"messages": []}, "messages"),
         ({"messages": ["Hi"]}, "messages[0]"),
         ({"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role"),
@@ -60,7 +60,7 @@ BAD_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments"
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [TOOL, TOOL]}, "same name"),
         ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "tool_choice"),
-        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+        ({"tools": [{"type": "fucntion", "function": {"name": "f"}}]}, "tools[0] has the type 'fucntion'"),
         ({"tools": [{"type": "function", "function": {"name": ""}}]}, "tools[0].function.name"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

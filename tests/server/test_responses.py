@@ -141,25 +141,29 @@ def test_the_search_for_tools_that_can_be_strict_is_bounded():
 def test_fields_that_change_no_answer(tide_client):
     harmless = {"store": True, "include": ["reasoning.encrypted_content"], "reasoning": {"summary": "auto"}}
     response = respond(tide_client, metadata={"run": "7"}, truncation="disabled", **harmless)
-    assert (response.output_text, response.metadata, response.store) == (GUESS, {"run": "7"}, False)
+    assert (response.output_text, response.metadata, response.store) == (GUESS, {"run": "7"}, True)
 
 
 @pytest.mark.parametrize(
     ("change", "param", "named"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id", "earlier turns"),
+        ({"conversation": "conv_1"}, "conversation", "conversation"),
         ({"background": True}, "background", "background"),
         ({"truncation": "auto"}, "truncation", "disabled"),
         ({"include": ["message.output_text.logprobs"]}, "include", "logprobs"),
         ({"text": {"verbosity": "low"}}, "text.verbosity", "medium"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0]", "web_search"),
-        ({"input": [{"type": "item_reference", "id": "1"}]}, "input[0]", "item_reference"),
+        (
+            {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}},
+            "tool_choice",
+            "cannot run",
+        ),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice", "cannot run"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
             "input[0].content[0]",
             "input_image",
         ),
-        ({"input": [{"role": "user", "content": "a", "colour": 1}]}, "input[0].colour", "colour"),
+        ({"input": [{"role": "user", "content": "a", "contents": 1}]}, "input[0].contents", "mean 'content'"),
     ],
 )
 def test_what_we_lack_is_refused_by_name(tide_client, change, param, named):

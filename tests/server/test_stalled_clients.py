@@ -21,13 +21,13 @@ CANCELLED = {"name": "specdec_sequences_finished_total", "reason": "cancelled"}
 PROGRAM = """
 import resource
 from specdec.cli.main import main
-from specdec.server import body, connections, event_stream, run
+from specdec.server import backlog, body, connections, run
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 connections.HEADER_SECONDS = connections.READ_SECONDS = {deadline}
 body.MAX_UPLOAD_BYTES = 1 << 20
-event_stream.MAX_UNREAD_BYTES = 200_000
-event_stream.STALL_SECONDS = 0.2
+backlog.MAX_UNREAD_BYTES = 200_000
+backlog.STALL_SECONDS = 0.2
 run.SHUTDOWN_SECONDS, run.SEND_BUFFER_BYTES = 1, 4096
 main()
 """

@@ -1,15 +1,17 @@
 """Reasoning and tool calls through /v1/chat/completions. tests/chat has the forms that models write."""
 
 import json
+import threading
 from typing import Literal
 
+import httpx
 import openai
 import pydantic
 import pytest
 from starlette.testclient import TestClient
 
 import tide_model
-from specdec.server import create_app
+from specdec.server import create_app, event_stream
 from tide_model import ANSWER, GUESS, PARAMETERS, PREAMBLE, QUESTION, THOUGHT, TIDES, tide
 
 ASK = [{"role": "user", "content": QUESTION}]
@@ -62,7 +64,11 @@ def test_a_tool_loop(tide_client, tide_engine, streamed):
     ("route", "body", "sign"),
     [
         ("chat/completions", {"messages": ASK, "tools": [TIDE]}, ":"),
-        ("responses", {"input": ASK, "tools": [{"type": "function", **TIDE["function"]}]}, ":"),
+        (
+            "responses",
+            {"input": ASK, "tools": [{"type": "function", **TIDE["function"]}]},
+            "event: response.in_progress",
+        ),
         (
             "messages",
             {"messages": ASK, "tools": [{"name": "tide", "input_schema": PARAMETERS}]},
@@ -70,10 +76,27 @@ def test_a_tool_loop(tide_client, tide_engine, streamed):
         ),
     ],
 )
-def test_a_stream_shows_life_while_a_call_is_written(tide_engine, route, body, sign):
-    with TestClient(create_app(tide_engine)) as http:
-        stream = http.post(f"/v1/{route}", json=body | {"stream": True, "speculate": "off"}).text
-    assert stream.partition("call_")[0].split("\n").count(sign) >= len('"port": "Cork"')
+@pytest.mark.parametrize("stalls_at", [">assistant\n", '"port"'], ids=["the prompt", "a call"])
+def test_a_stream_shows_life_while_it_has_nothing_to_send(
+    tide_url, monkeypatch, route, body, sign, stalls_at
+):
+    heard, rest = threading.Event(), tide_model._rest
+
+    def stalling(text, answer):
+        if stalls_at in text[text.rindex(">assistant") :]:
+            assert heard.wait(60)
+        return rest(text, answer)
+
+    monkeypatch.setattr(tide_model, "_rest", stalling)
+    monkeypatch.setattr(event_stream, "PULSE_SECONDS", 0.01)
+    lines = []
+    with httpx.stream("POST", f"{tide_url}/v1/{route}", json=body | {"stream": True}, timeout=60) as reply:
+        for line in reply.iter_lines():
+            lines.append(line)
+            if lines.count(sign) > 5:
+                heard.set()
+    assert any("Brest" in line for line in lines)
+    assert route != "messages" or lines[0] == "event: message_start"
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from specdec.cli.reporting import Notes, ShortErrors
+from specdec.cli.log import Notes
+from specdec.cli.reporting import ShortErrors
 from specdec.cli.terminal import note
 
 _SETTINGS = {"help_option_names": ["-h", "--help"]}

@@ -7,7 +7,8 @@ import sys
 
 import click
 
-from specdec.cli.reporting import Notes, ShortErrors
+from specdec.cli.log import Notes
+from specdec.cli.reporting import ShortErrors
 
 # Command NAME is the function NAME in cli/NAME.py. The summaries live here so that `--help` imports none.
 COMMANDS = {

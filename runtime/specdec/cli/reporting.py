@@ -1,6 +1,5 @@
-"""How a command reports failures and its log. `specdec-export` does it the same way."""
+"""How a command reports failures. `specdec-export` does it the same way."""
 
-import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -60,11 +59,3 @@ def _drop_stdout() -> None:
         sys.stdout.flush()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-class Notes(logging.Handler):
-    """The log, as lines on stderr."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
-        note(prefix + self.format(record))

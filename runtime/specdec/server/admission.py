@@ -2,75 +2,63 @@
 
 import hmac
 import ipaddress
-import logging
-from collections.abc import Collection
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from specdec.server.callers import API_KEY
 from specdec.server.errors import ApiError, route_of
-from specdec.server.service import Service
+from specdec.server.settings import ServerSettings
 
-logger = logging.getLogger(__name__)
-
-OPEN_ROUTES = frozenset({"/", "/health", "/ready"})
-"""They need no key: probes carry none, and the page asks its user for one."""
+PROBES = frozenset({"/health", "/ready"})
+"""A cluster's probes carry no key, and name the pod's address as their host. They learn nothing private."""
+OPERATORS_ROUTES = frozenset({"/metrics", "/reload"})
 
 
 class AdmissionMiddleware:
-    """Refuses a request with a wrong Host header or API key, and counts every response."""
+    """Refuses a request with a wrong Host header or API key."""
 
-    def __init__(self, app: ASGIApp, service: Service, routes: Collection[str]) -> None:
-        """Responses of other paths than `routes` are counted together."""
-        self._app, self._service, self._routes = app, service, routes
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+        self._app, self._settings = app, settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        route = route_of(scope)
-
-        async def count_and_send(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                self._service.metrics.responses.labels(
-                    route if route in self._routes else "other", message["status"]
-                ).inc()
-                logger.debug("%s %.200r %d", scope["method"], route, message["status"])
-            await send(message)
-
         try:
-            scope = {**scope, API_KEY: self._admit(route, scope)}
+            scope = {**scope, API_KEY: admit(scope, self._settings)}
         except ApiError as refusal:
-            return await refusal.response(scope)(scope, receive, count_and_send)
-        await self._app(scope, receive, count_and_send)
+            return await refusal.response(scope)(scope, receive, send)
+        await self._app(scope, receive, send)
 
-    def _admit(self, route: str, scope: Scope) -> str | None:
-        """Returns the request's API key, if it needs one."""
-        settings, headers = self._service.settings, Headers(scope=scope)
-        hosts = settings.allowed_hosts
-        if hosts is not None and (host := _host_name(headers.get("host", ""))) not in hosts:
+
+def admit(scope: Scope, settings: ServerSettings) -> str | None:
+    """Returns the request's API key, if it needs one."""
+    route, headers, hosts = route_of(scope), Headers(scope=scope), settings.allowed_hosts
+    if route in PROBES:
+        return None
+    if hosts is not None and (host := _host_name(headers.get("host", ""))) not in hosts:
+        message = (
+            f"This server does not answer as {host!r:.80}. Use localhost, or start it with --allow-host."
+        )
+        raise ApiError(403, message, code="host_not_allowed")
+    if route == "/":  # the page asks its user for a key
+        return None
+    if not settings.api_keys:
+        # `specdec serve` checks this at its start. In another's server, the address shows only now.
+        if not settings.allow_no_key and _came_from_network(scope):
             message = (
-                f"This server does not answer as {host!r:.80}. Use localhost, or start it with --allow-host."
+                "This server has no API key, so it answers only on the loopback. "
+                "Its operator can give it api_keys, or allow_no_key."
             )
-            raise ApiError(403, message, code="host_not_allowed")
-        if route in OPEN_ROUTES:
-            return None
-        if not settings.api_keys:
-            # `specdec serve` checks this at its start. In another's server, the address shows only now.
-            if not settings.allow_no_key and _came_from_network(scope):
-                message = (
-                    "This server has no API key, so it answers only on the loopback. "
-                    "Its operator can give it api_keys, or allow_no_key."
-                )
-                raise ApiError(403, message, code="api_key_required")
-            return None
-        key = _matching_key(headers, settings.api_keys)
-        if key is None:
-            message = "The API key is missing or wrong. Send Authorization: Bearer KEY, or X-Api-Key: KEY."
-            raise ApiError(401, message, code="invalid_api_key")
-        if route == "/metrics" and key != settings.api_keys[0]:
-            raise ApiError(403, "The metrics count every caller's tokens. Send the server's first API key.")
-        return key
+            raise ApiError(403, message, code="api_key_required")
+        return None
+    key = _matching_key(headers, settings.api_keys)
+    if key is None:
+        message = "The API key is missing or wrong. Send Authorization: Bearer KEY, or X-Api-Key: KEY."
+        raise ApiError(401, message, code="invalid_api_key")
+    if route in OPERATORS_ROUTES and key != settings.api_keys[0]:
+        raise ApiError(403, f"{route} concerns every caller. Send the server's first API key.")
+    return key
 
 
 def _matching_key(headers: Headers, keys: tuple[str, ...]) -> str | None:

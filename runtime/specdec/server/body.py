@@ -47,6 +47,15 @@ class Uploads:
             raise ApiError(429, message, code="rate_limit_exceeded")
         return bytes(body)
 
+    def check_conversation(self, size: int) -> None:
+        """`size` counts a body and the stored items that it refers to."""
+        if size > self._limit:
+            message = (
+                f"With its stored items, the conversation is over {self._limit} bytes. Send a shorter one in "
+                "input, or raise the server's --max-body-bytes."
+            )
+            raise ApiError(413, message, code="request_too_large")
+
     def _check_size(self, size: int) -> None:
         if size > self._limit:
             message = (

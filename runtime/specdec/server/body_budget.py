@@ -51,21 +51,39 @@ class _Pool:
 class HeldBody:
     """A body that the budget counts."""
 
-    def __init__(self, data: bytes, pool: _Pool) -> None:
+    def __init__(self, data: bytes, pools: list[_Pool]) -> None:
         self.data = data
-        self.threads = pool.threads
-        """Where to parse and tokenise it. None for a small body, which may use any thread."""
-        self._turns = pool.turns
+        self._pools, self._pool, self._cost = pools, pools[0], 0
         self._between_turns = asyncio.Event()
         self._between_turns.set()
+
+    @property
+    def threads(self) -> ThreadPoolExecutor | None:
+        """Where to parse and tokenise it. None for a small body, which may use any thread."""
+        return self._pool.threads
+
+    def grow(self, more: list[bytes]) -> None:
+        """Count this JSON too, or refuse it with a 429. That may move the body to another class."""
+        cost = self._cost + memory_cost(b"".join(more))
+        self.release()
+        pool = next(pool for pool in self._pools if cost <= pool.size_class.largest)
+        if pool.used and pool.used + cost > pool.size_class.room:
+            message = "Too many requests of this size are waiting. Send it again later, or send less."
+            raise ApiError(429, message, code="rate_limit_exceeded")
+        pool.used += cost
+        self._pool, self._cost = pool, cost
+
+    def release(self) -> None:
+        self._pool.used -= self._cost
+        self._cost = 0
 
     @contextlib.asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
         """A turn in which to parse or to tokenise the body. Leaving it lets the next body in."""
-        if self._turns is None:
+        if self._pool.turns is None:
             yield
             return
-        async with self._turns:
+        async with self._pool.turns:
             self._between_turns.clear()
             try:
                 yield
@@ -87,13 +105,9 @@ class BodyBudget:
     @contextlib.contextmanager
     def hold(self, data: bytes) -> Iterator[HeldBody]:
         """Count a body until the block ends, or refuse it with a 429."""
-        cost = memory_cost(data)
-        pool = next(pool for pool in self._pools if cost <= pool.size_class.largest)
-        if pool.used and pool.used + cost > pool.size_class.room:
-            message = "Too many requests of this size are waiting. Send it again later, or send less."
-            raise ApiError(429, message, code="rate_limit_exceeded")
-        pool.used += cost
+        body = HeldBody(data, self._pools)
         try:
-            yield HeldBody(data, pool)
+            body.grow([data])
+            yield body
         finally:
-            pool.used -= cost
+            body.release()

@@ -6,7 +6,7 @@ Uvicorn sets no deadline for a request's headers or for a client to read, and ac
 import asyncio
 import enum
 import sys
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
@@ -24,13 +24,17 @@ class Wait(enum.Enum):
     READ_RESPONSE = enum.auto()
 
 
+class Droppable(Protocol):
+    def drop(self) -> None: ...
+
+
 class Connections:
     """The open connections of one server."""
 
     def __init__(self) -> None:
         self.limit = _connection_limit()
-        self.open: set[Connection] = set()
-        self.waiting: dict[Connection, Wait] = {}
+        self.open: set[Droppable] = set()
+        self.waiting: dict[Droppable, Wait] = {}
         """Those that wait for their client, the longest wait first."""
         self.protocol: type[Connection] = type("Connection", (Connection,), {"pool": self})
         """The class from which uvicorn makes this server's connections."""
@@ -59,7 +63,8 @@ class Connection(H11Protocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        transport.set_write_buffer_limits(0)  # `pause_writing` then reports any byte that cannot be sent
+        # `pause_writing` then reports any byte that cannot be sent. TLS would pause at once at 0.
+        transport.set_write_buffer_limits(1 if transport.get_extra_info("ssl_object") else 0, 0)
         self.pool.open.add(self)
         self._update()
         self.pool.make_room()

@@ -9,6 +9,7 @@ from starlette.types import Scope
 
 from specdec.chat.messages import InvalidMessage, UnsupportedContent
 from specdec.errors import ContextOverflow, InvalidAnswer, InvalidRequest, Overloaded, SpecdecError
+from specdec.server.request_log import RECORD, record_of
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,6 @@ _ANTHROPIC_TYPES = _TYPES | {
 }
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 _ENGINE_ERRORS: tuple[tuple[type[SpecdecError], int, str | None], ...] = (
-    (ContextOverflow, 400, "context_length_exceeded"),
     (UnsupportedContent, 400, "unsupported_parameter"),
     (InvalidRequest, 400, None),
     (InvalidAnswer, 422, "invalid_answer"),  # no 5xx, which clients repeat unasked
@@ -44,6 +44,8 @@ class ApiError(SpecdecError):
         """What the client is told about `error`. The details of a bug go to the log alone."""
         if isinstance(error, ApiError):
             return error
+        if isinstance(error, ContextOverflow):
+            return _Overflow(error)
         for kind, status, code in _ENGINE_ERRORS:
             if isinstance(error, kind):
                 param = error.param if isinstance(error, InvalidMessage) else None
@@ -52,9 +54,17 @@ class ApiError(SpecdecError):
         known = isinstance(error, SpecdecError)
         return cls(500, str(error) if known else "The server failed on this request. Its log has the cause.")
 
+    @property
+    def kind(self) -> str:
+        return "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+
+    @property
+    def cause(self) -> str:
+        """For the log. A message may quote the request."""
+        return self.code or self.kind
+
     def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        return {"error": {"message": str(self), "type": self.kind, "param": self.param, "code": self.code}}
 
     def anthropic_body(self) -> dict[str, Any]:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
@@ -63,11 +73,28 @@ class ApiError(SpecdecError):
 
     def response(self, scope: Scope) -> JSONResponse:
         """In the shape of the protocol that the request speaks."""
+        if RECORD in scope:
+            record_of(scope).cause = self.cause
         is_anthropic = route_of(scope).startswith("/v1/messages") or "anthropic-version" in Headers(
             scope=scope
         )
         body = self.anthropic_body() if is_anthropic else self.body()
         return JSONResponse(body, self.status, _HEADERS.get(self.status))
+
+
+class _Overflow(ApiError):
+    """A full context. Agents know it by each provider's own words, and only then shorten the chat."""
+
+    def __init__(self, error: ContextOverflow) -> None:
+        message = f"This model's maximum context length is {error.context_length} tokens. {error}"
+        super().__init__(400, message, code="context_length_exceeded")
+        most = error.context_length - 1
+        self._anthropic = ApiError(
+            400, f"prompt is too long: {error.prompt_tokens} tokens > {most} maximum. Shorten it."
+        )
+
+    def anthropic_body(self) -> dict[str, Any]:
+        return self._anthropic.anthropic_body()
 
 
 def route_of(scope: Scope) -> str:

@@ -1,92 +1,75 @@
-"""A response as server-sent events, with a bound on what a slow reader leaves in memory."""
+"""A response as server-sent events."""
 
 import asyncio
 from typing import Any
 
 from starlette.types import Send
 
+from specdec.server.backlog import Backlog
 from specdec.server.encoding import encode
 from specdec.server.errors import ApiError
+from specdec.server.generation import Generation
 from specdec.server.protocols.translator import Translator
-from specdec.server.service import Generation
-from specdec.server.settings import MAX_UNREAD_BYTES
+from specdec.server.request_log import Record
 
 HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
-STALL_SECONDS = 10.0
-"""For a client that is over `MAX_UNREAD_BYTES` behind to take some more."""
+PULSE_SECONDS = 5.0
+"""A stream that sent nothing since the last look gets a pulse, so it is never silent for twice as long."""
 
 
 class EventStream:
-    """The events not yet sent to a client.
+    """One request's events, from the translator to the client."""
 
-    The engine never waits for a reader. When too many events wait here, no more are written, and the engine's
-    chunks wait instead. Being behind is no fault of the client's, since one event can be of any size. Only a
-    client that is behind and has stopped reading loses its request.
-    """
+    def __init__(self, translator: Translator, generation: Generation) -> None:
+        self._translator, self._generation = translator, generation
+        self._backlog = Backlog()
+        self._has_spoken = False
 
-    def __init__(self) -> None:
-        self._unsent: asyncio.Queue[list[bytes] | None] = asyncio.Queue()
-        """Each event in its pieces. None marks the end."""
-        self._unsent_bytes = 0
-        self._piece_sent = asyncio.Event()
-
-    async def fill(self, translator: Translator, generation: Generation) -> None:
+    async def fill(self, record: Record) -> None:
         """Queue the events as they come, until they end or fail, or the client stalls."""
-        named = translator.named_events
+        translator = self._translator
+        pulses = asyncio.create_task(self._pulse())
         try:
-            async for event in translator.events(generation):
-                self._put([b":\n\n"] if event is None else await _encode_event(event, named))
-                if generation.unfinished:  # otherwise there is nothing left to cancel
-                    await self._wait_for_reader()
-            if not named:
-                self._put([b"data: [DONE]\n\n"])
+            async for event in translator.events(self._generation):
+                await self._put(event)
+                if self._generation.unfinished:  # otherwise there is nothing left to cancel
+                    await self._backlog.wait_for_reader()
+            if translator.ends_with_done:
+                self._backlog.put([b"data: [DONE]\n\n"])
         except Exception as error:  # too late for a status
-            for event in translator.failure(ApiError.of(error)):
-                self._put(await _encode_event(event, named))
-        self._unsent.put_nowait(None)
+            failure = ApiError.of(error)
+            record.cause = failure.cause
+            for event in translator.failure(failure):
+                await self._put(event)
+        finally:
+            pulses.cancel()
+        self._backlog.end()
 
     async def send_to(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": HEADERS})
-        while (event := await self._unsent.get()) is not None:
-            for piece in event:
-                await send({"type": "http.response.body", "body": piece, "more_body": True})
-                self._unsent_bytes -= len(piece)
-                self._piece_sent.set()
-        await send({"type": "http.response.body", "body": b""})
+        await self._backlog.send_to(send)
 
-    def _put(self, event: list[bytes]) -> None:
-        self._unsent_bytes += sum(map(len, event))
-        self._unsent.put_nowait(event)
+    async def _put(self, event: dict[str, Any] | None) -> None:
+        self._has_spoken = True
+        self._backlog.put(
+            [b":\n\n"] if event is None else await encode_event(event, self._translator.named_events)
+        )
 
-    async def _wait_for_reader(self) -> None:
-        await asyncio.sleep(0)  # with a backlog of chunks, nothing else here would let other tasks run
-        while self._unsent_bytes > MAX_UNREAD_BYTES:
-            self._piece_sent.clear()
-            try:
-                async with asyncio.timeout(STALL_SECONDS):
-                    await self._piece_sent.wait()
-            except TimeoutError:
-                # An event that is partly sent has left the queue, so the error never lands inside one.
-                while not self._unsent.empty():
-                    self._unsent.get_nowait()
-                raise _too_slow() from None
+    async def _pulse(self) -> None:
+        while True:
+            await asyncio.sleep(PULSE_SECONDS)
+            if not self._has_spoken:
+                self._generation.queue.put_nowait(None)
+            self._has_spoken = False
 
 
-async def _encode_event(data: dict[str, Any], named: bool) -> list[bytes]:
+async def encode_event(data: dict[str, Any], named: bool) -> list[bytes]:
     name = f"event: {data['type']}\n" if named else ""
     pieces = await encode(data, ascii_only=True)  # some clients split lines at U+2028 and its like
     pieces[0] = f"{name}data: ".encode() + pieces[0]
     pieces[-1] += b"\n\n"
     return pieces
-
-
-def _too_slow() -> ApiError:
-    message = (
-        f"The request was cancelled, since over {MAX_UNREAD_BYTES} bytes of its stream were left unread for "
-        f"{STALL_SECONDS:g} s. Read events as they come, or leave stream out."
-    )
-    return ApiError(408, message, code="slow_reader")

@@ -10,16 +10,18 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from specdec.engine.offload import in_thread, tokenizing_turn
-from specdec.options import RequestOptions
-from specdec.server.body import parse_object
 from specdec.server.body_budget import HeldBody
-from specdec.server.callers import API_KEY, caller_options
+from specdec.server.callers import API_KEY, Caller
+from specdec.server.context import Context
 from specdec.server.encoding import encode
-from specdec.server.errors import ApiError
+from specdec.server.errors import ApiError, invalid
 from specdec.server.event_stream import EventStream
 from specdec.server.protocols.fields import Json
 from specdec.server.protocols.translator import Translator
-from specdec.server.service import Generation, Service
+from specdec.server.request import AFFINITY, new_id
+from specdec.server.request_log import record_of
+from specdec.server.service import Service
+from specdec.server.store import Recalled
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Responder(ABC):
     """An ASGI endpoint. A framework's route would not notice a client leave before its reply has begun."""
 
     service: Service
+    protocol: type[Translator]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self.service
@@ -48,7 +51,7 @@ class Responder(ABC):
         self, body: HeldBody, scope: Scope, receive: Receive, send: Send
     ) -> None:
         answer = asyncio.create_task(self._answer(body, scope, send))
-        hang_up = asyncio.create_task(_hang_up(receive))
+        hang_up = asyncio.create_task(wait_for_hang_up(receive))
         try:
             await asyncio.wait((answer, hang_up), return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -60,88 +63,96 @@ class Responder(ABC):
         if answer.done():
             answer.result()
 
-    def _caller(self, fields: Json, scope: Scope) -> RequestOptions:
-        """The options that say whose request it is."""
-        return caller_options(fields, scope[API_KEY], self.service.settings.single_user)
+    async def _open(
+        self, body: HeldBody, scope: Scope, held: contextlib.AsyncExitStack
+    ) -> tuple[Json, Context]:
+        """Parse the body, and wait for the model that it names. `held` keeps that loaded."""
+        service = self.service
 
-    async def _translate(self, protocol: type[Translator], body: HeldBody, scope: Scope) -> Translator:
-        def read() -> Translator:
-            fields = protocol.parse_body(body.data)
-            return protocol(self.service, fields, self._caller(fields, scope))
+        def parse() -> tuple[Json, Caller, Recalled]:
+            fields = self.protocol.parse_body(body.data)
+            caller = Caller.of(fields, scope[API_KEY], service.settings.single_user)
+            return fields, caller, self.protocol.recall(fields, caller, service.store)
 
+        async with service.until_shutdown():
+            async with body.turn():  # megabytes of JSON take long enough to stall other clients' streams
+                fields, caller, recalled = await in_thread(body.threads, parse)
+            service.uploads.check_conversation(len(body.data) + sum(map(len, recalled.data)))
+            body.grow(recalled.data)
+            if not isinstance(fields.get("model"), str | None):
+                raise invalid("model", "model: Input should be a valid string.")
+            source, record = service.models.find(fields.get("model")), record_of(scope)
+            record.model = source.name
+            engine = await held.enter_async_context(service.models.use(source))
+        id_ = new_id(scope.get(AFFINITY))
+        return fields, Context(engine, source.name, caller, id_, record, service.store, recalled)
+
+    async def _translate(self, body: HeldBody, scope: Scope, held: contextlib.AsyncExitStack) -> Translator:
+        fields, context = await self._open(body, scope, held)
         tokenizing_turn.set(body.turn)  # for the rest of this request's task
         async with self.service.until_shutdown():
-            async with body.turn():  # megabytes of JSON take long enough to stall other clients' streams
-                translator = await in_thread(body.threads, read)
-            self.service.check(translator.request)
+            async with body.turn():
+                translator = await in_thread(body.threads, lambda: self.protocol(context, fields))
             await translator.settle()
         return translator
 
-    async def _send_tokenized(self, reply: Callable[[], Json], body: HeldBody, send: Send) -> None:
+    async def _tokenized(self, reply: Callable[[], Json], body: HeldBody) -> list[bytes]:
         """`reply` may tokenise the whole body."""
         async with self.service.until_shutdown(), body.turn():
-            pieces = await encode(await in_thread(body.threads or self.service.tokenizing, reply))
-        await _send_json(pieces, send)
+            return await encode(await in_thread(body.threads or self.service.tokenizing, reply))
 
     @abstractmethod
-    async def _answer(self, body: HeldBody, scope: Scope, send: Send) -> None: ...
-
-
-@dataclass
-class GenerationResponder(Responder):
-    protocol: type[Translator]
-
     async def _answer(self, body: HeldBody, scope: Scope, send: Send) -> None:
-        translator = await self._translate(self.protocol, body, scope)
-        async with contextlib.AsyncExitStack() as running:
-            generation = await running.enter_async_context(self.service.run(translator.request))
+        """It lets go of the model before it waits for a reader, so a slow one holds up no other model."""
+
+
+class GenerationResponder(Responder):
+    async def _answer(self, body: HeldBody, scope: Scope, send: Send) -> None:
+        async with contextlib.AsyncExitStack() as held:
+            translator = await self._translate(body, scope, held)
+            generation = await held.enter_async_context(
+                self.service.run(translator.context, translator.request)
+            )
             if translator.request.stream:
-                return await _stream(translator, generation, running, send)
+                stream = EventStream(translator, generation)
+                sending = asyncio.create_task(stream.send_to(send))
+                try:
+                    await stream.fill(translator.context.record)
+                    await held.aclose()
+                    return await sending
+                finally:
+                    sending.cancel()
             reply = await translator.whole(generation)
-        await _send_json(await encode(reply), send)
+        await send_json(await encode(reply), send)
 
 
 @dataclass
 class CountResponder(Responder):
     """For the routes that count the tokens of a protocol's request."""
 
-    protocol: type[Translator]
     reply: Callable[[int], Json]
 
     async def _answer(self, body: HeldBody, scope: Scope, send: Send) -> None:
-        request = (await self._translate(self.protocol, body, scope)).request
-        await self._send_tokenized(lambda: self.reply(len(self.service.tokenize(request))), body, send)
+        async with contextlib.AsyncExitStack() as held:
+            translator = await self._translate(body, scope, held)
+            pieces = await self._tokenized(lambda: self.reply(len(translator.tokenize())), body)
+        await send_json(pieces, send)
 
 
 @dataclass
 class TokensResponder(Responder):
     """For the routes that need the tokenizer alone."""
 
-    reply: Callable[[Service, Json, RequestOptions], Json]
+    reply: Callable[[Context, Json], Json]
 
     async def _answer(self, body: HeldBody, scope: Scope, send: Send) -> None:
-        def reply() -> Json:
-            fields = parse_object(body.data)
-            return self.reply(self.service, fields, self._caller(fields, scope))
-
-        await self._send_tokenized(reply, body, send)
-
-
-async def _stream(
-    translator: Translator, generation: Generation, running: contextlib.AsyncExitStack, send: Send
-) -> None:
-    """`running` holds the request on the engine."""
-    stream = EventStream()
-    sending = asyncio.create_task(stream.send_to(send))
-    try:
-        await stream.fill(translator, generation)
-        await running.aclose()  # so that a slow reader holds nothing of the engine's
-        await sending
-    finally:
-        sending.cancel()
+        async with contextlib.AsyncExitStack() as held:
+            fields, context = await self._open(body, scope, held)
+            pieces = await self._tokenized(lambda: self.reply(context, fields), body)
+        await send_json(pieces, send)
 
 
-async def _send_json(pieces: list[bytes], send: Send) -> None:
+async def send_json(pieces: list[bytes], send: Send) -> None:
     """Send one piece at a time, so that the transport never holds a second copy of a large reply."""
     length = sum(map(len, pieces))
     headers = [(b"content-length", b"%d" % length), (b"content-type", b"application/json")]
@@ -165,6 +176,6 @@ def _drop_tracebacks(error: BaseException) -> None:
             errors += [link.__cause__, link.__context__]
 
 
-async def _hang_up(receive: Receive) -> None:
+async def wait_for_hang_up(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

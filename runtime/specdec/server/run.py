@@ -1,19 +1,24 @@
 """The server as a process: its socket, and how it drains."""
 
 import asyncio
+import functools
 import ipaddress
 import logging
 import socket
+import ssl
 import time
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from specdec.errors import InvalidRequest
 from specdec.server.connections import Connections
 from specdec.server.service import Service
+from specdec.server.tls import Handshake
 
 logger = logging.getLogger(__name__)
 
@@ -45,25 +50,39 @@ def is_loopback(listener: socket.socket) -> bool:
     return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, scheme: str = "http") -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
+    return (
+        f"{scheme}://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"{scheme}://{host}:{port}"
+    )
 
 
-def serve(app: FastAPI, listener: socket.socket, drain_seconds: float, on_ready: Callable[[], None]) -> None:
+def serve(
+    app: FastAPI,
+    listener: socket.socket,
+    drain_seconds: float,
+    on_ready: Callable[[], None],
+    tls: ssl.SSLContext | None = None,
+) -> None:
     """Answer requests until SIGTERM or Ctrl-C, then finish those under way."""
     connections = Connections()
-    config = uvicorn.Config(
+    config = limited_config(app, connections, tls)
+    _DrainingServer(config, app.state.service, connections, drain_seconds, on_ready).run([listener])
+
+
+def limited_config(app: ASGIApp, connections: Connections, tls: ssl.SSLContext | None) -> uvicorn.Config:
+    """For a uvicorn whose connections keep to our limits."""
+    protocol: Any = functools.partial(Handshake, connections, tls) if tls else connections.protocol
+    return uvicorn.Config(
         app,
         loop="asyncio",
-        http=connections.protocol,
+        http=protocol,
         ws="none",
         backlog=ACCEPT_BATCH,
         log_config=None,
         access_log=False,
         timeout_graceful_shutdown=2 * SHUTDOWN_SECONDS,
     )
-    _DrainingServer(config, app.state.service, connections, drain_seconds, on_ready).run([listener])
 
 
 class _DrainingServer(uvicorn.Server):

@@ -45,9 +45,21 @@ class ServerSettings:
     """With no key, answer other machines and any web site too."""
     single_user: bool = False
     """All the requests of one API key that name no caller are one person's."""
+    aliases: tuple[str, ...] = ()
+    """Further names of the model."""
+    max_tokens: int | None = None
+    """The longest answer, whatever a request asks for."""
+    store_bytes: int = 256 << 20
+    store_seconds: float = 3600
+    """The memory for stored responses, and how long each is kept. With either at 0, none is."""
 
     def __post_init__(self) -> None:
         check_number("max_body_bytes", self.max_body_bytes, 1, whole=True, required=True)
+        check_number("max_tokens", self.max_tokens, 1, whole=True)
+        check_number("store_bytes", self.store_bytes, 0, whole=True, required=True)
+        check_number("store_seconds", self.store_seconds, 0, required=True)
+        if isinstance(self.aliases, str):
+            raise InvalidRequest("aliases is a string. Give a tuple of names.")
         if self.model_name == "":
             raise InvalidRequest("The model name is empty. Give a name, or leave the option out.")
         for origin in self.allowed_origins:

@@ -1,9 +1,10 @@
 """Anthropic's /v1/messages."""
 
+import re
 from collections.abc import AsyncIterator
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from specdec.chat import exact_json
 from specdec.options import RequestOptions
@@ -11,16 +12,28 @@ from specdec.results import Result, Stats
 from specdec.server.body import parse_object
 from specdec.server.encoding import Verbatim
 from specdec.server.errors import NO_THREADS, ApiError
+from specdec.server.generation import Generation
 from specdec.server.protocols import tools
 from specdec.server.protocols.blocks import Block, Blocks, Chat, Step
-from specdec.server.protocols.fields import Body, Fields, Items, Json, ToolName, Tools, string_is_part
+from specdec.server.protocols.fields import (
+    Body,
+    Fields,
+    Items,
+    Json,
+    ToolName,
+    Tools,
+    as_note,
+    string_is_part,
+)
+from specdec.server.protocols.tools import Toolbox
 from specdec.server.protocols.translator import Translator
 from specdec.server.request import GenerationRequest
-from specdec.server.service import Generation
 
 SIGNATURE = "unsigned"
 """Some clients send a thinking block back only if it has a signature. None is checked."""
 _KEEP_THINKING = {"type": "clear_thinking_20251015", "keep": "all"}
+_BILLING_LABEL = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+"""Claude Code's first system block. It is no instruction, and its changes would cost the cached prefix."""
 
 
 class Text(Fields):
@@ -46,31 +59,95 @@ class ToolUse(Fields):
     input: Json
 
 
+def _as_texts(given: Any) -> Any:
+    """The parts of a result that hold text under another type."""
+
+    def text(part: Any) -> Any:
+        match part:
+            case {"type": "document", "source": {"type": "text", "data": str(data)}}:
+                return {"type": "text", "text": data}
+            case {"type": "search_result", "source": str(source), "content": list(texts)}:
+                lines = (str(each.get("text", "")) for each in texts if isinstance(each, dict))
+                return {"type": "text", "text": "\n".join([f"{part.get('title', '')} ({source})", *lines])}
+        return part
+
+    return list(map(text, given)) if isinstance(given, list) else given
+
+
+class ToolReference(Fields):
+    """What a client's search for tools has found."""
+
+    ignored = ("cache_control",)
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
 class ToolResult(Fields):
     ignored = ("cache_control",)
-    neutral: ClassVar = {"status": ("completed",)}
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Texts = []
+    content: Annotated[
+        Items[Annotated[Text | ToolReference, Field(discriminator="type")]],
+        string_is_part("text"),
+        as_note("text", ["text", "tool_reference"]),
+        BeforeValidator(_as_texts),
+    ] = []
     is_error: bool = False
+    status: str = "completed"
+
+    def text(self, toolbox: Toolbox) -> str:
+        """Templates have no place for a failure but the text."""
+        label = (
+            "Error: "
+            if self.is_error or self.status == "failed"
+            else "Still running: " * (self.status == "running")
+        )
+        texts = (
+            part.text if isinstance(part, Text) else toolbox.introduce(part.tool_name)
+            for part in self.content
+        )
+        return label + "\n".join(texts)
+
+
+class Tool(Fields):
+    ignored = ("cache_control", "eager_input_streaming")
+    neutral: ClassVar = {"allowed_callers": (["direct"],), "input_examples": ([],)}
+    type: Literal["custom"] = "custom"
+    name: ToolName
+    description: str | None = None
+    input_schema: Json | None = None
+    defer_loading: bool = False
+    strict: bool | None = None
+
+
+class ToolByName(Fields):
+    type: Literal["tool_reference"]
+    name: str
+
+
+class ToolByDefinition(Fields):
+    type: Literal["tool_definition"]
+    definition: Tool
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+
+class ToolChange(Fields):
+    ignored = ("cache_control",)
+    type: Literal["tool_addition", "tool_removal"]
+    tool: Annotated[ToolByName | ToolByDefinition, Field(discriminator="type")]
 
 
 class Message(Fields):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        Items[Annotated[Text | PastThinking | ToolUse | ToolResult, Field(discriminator="type")]],
+        Items[
+            Annotated[Text | PastThinking | ToolUse | ToolResult | ToolChange, Field(discriminator="type")]
+        ],
         string_is_part("text"),
     ]
-
-
-class Tool(Fields):
-    ignored = ("cache_control", "eager_input_streaming")
-    neutral: ClassVar = {"defer_loading": (False,), "allowed_callers": (["direct"],), "input_examples": ([],)}
-    type: Literal["custom"] = "custom"
-    name: ToolName
-    description: str | None = None
-    input_schema: Json
-    strict: bool | None = None
 
 
 class ToolMode(Fields):
@@ -87,7 +164,7 @@ class NamedTool(Fields):
 class Thinking(Fields):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = None
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: str = "summarized"
 
 
 class Format(Fields):
@@ -96,6 +173,7 @@ class Format(Fields):
 
 
 class OutputConfig(Fields):
+    refused = frozenset({"task_budget"})
     effort: str | None = None
     format: Format | None = None
 
@@ -103,7 +181,7 @@ class OutputConfig(Fields):
 class MessagesBody(Body):
     ignored = (
         *("metadata", "service_tier", "speed", "inference_geo", "cache_control", "diagnostics"),
-        *("user_profile_id", "workspace_id"),
+        *("user_profile_id", "workspace_id", "billing_policy"),
     )
     neutral: ClassVar = {
         "context_management": ({}, {"edits": []}, {"edits": [_KEEP_THINKING]}),
@@ -113,17 +191,18 @@ class MessagesBody(Body):
     system: Texts = []
     max_tokens: int | None = None
     stop_sequences: Items[str] = []
-    tools: Tools[Tool] = []
+    tools: Tools[Tool | None] = []
     tool_choice: Annotated[ToolMode | NamedTool, Field(discriminator="type")] = ToolMode(type="auto")
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: Format | None = None
     """The older place of `output_config.format`."""
 
-    def chat(self) -> list[Json]:
+    def chat(self, toolbox: Toolbox) -> list[Json]:
         chat = Chat()
         for part in self.system:
-            chat.say("system", part.text)
+            if text := _BILLING_LABEL.sub("", part.text):
+                chat.say("system", text)
         for message in self.messages:
             for block in message.content:
                 match block:
@@ -133,10 +212,33 @@ class MessagesBody(Body):
                         chat.reason(block.thinking)
                     case ToolUse():
                         chat.call(tools.past_call(block.id, block.name, block.input))
-                    case ToolResult():  # templates have no place for is_error but the text
-                        text = "\n".join(part.text for part in block.content)
-                        chat.answer(block.tool_use_id, "Error: " * block.is_error + text)
+                    case ToolResult():
+                        chat.answer(block.tool_use_id, block.text(toolbox))
+                    case ToolChange(type="tool_addition"):
+                        chat.say(message.role, toolbox.introduce(block.tool.name))
+                    case ToolChange():
+                        chat.say(message.role, f"The tool {block.tool.name} can no longer be called.")
         return chat.messages()
+
+    def fill(self, toolbox: Toolbox) -> None:
+        """With the tools as the chat's last change has left them."""
+        changes = [
+            block for message in self.messages for block in message.content if isinstance(block, ToolChange)
+        ]
+        last = {change.tool.name: change.type for change in changes}
+        defined = {c.tool.name: c.tool.definition for c in changes if isinstance(c.tool, ToolByDefinition)}
+        for tool in (*(tool for tool in self.tools if tool and tool.name not in defined), *defined.values()):
+            if last.get(tool.name) != "tool_removal":
+                toolbox.add(tools.Origin(tool.name), tool.description, tool.input_schema, tool.strict)
+                if tool.defer_loading or tool.name in defined:
+                    toolbox.deferred.add(tool.name)
+
+    def tool_options(self, toolbox: Toolbox) -> RequestOptions:
+        if isinstance(choice := self.tool_choice, NamedTool):
+            return toolbox.demand(choice.name)
+        return toolbox.offer(
+            "required" if choice.type == "any" else choice.type, not choice.disable_parallel_tool_use
+        )
 
     def options(self) -> RequestOptions:
         options = super().options()
@@ -149,11 +251,7 @@ class MessagesBody(Body):
             options["reasoning_effort"] = self.output_config.effort or "high"
             if self.thinking.budget_tokens is not None:
                 options["reasoning_budget"] = self.thinking.budget_tokens
-        offered = [tools.describe(t.name, t.description, t.input_schema, t.strict) for t in self.tools]
-        if isinstance(choice := self.tool_choice, NamedTool):
-            return options | tools.demand(offered, choice.name)
-        mode = "required" if choice.type == "any" else choice.type
-        return options | tools.offer(offered, mode, not choice.disable_parallel_tool_use)
+        return options
 
 
 _DELTAS = {
@@ -179,13 +277,16 @@ class Messages(Translator):
         if fields.get("thread") is not None:
             message = "This server stores no conversations, so it cannot honour 'thread'. Send all messages."
             raise ApiError(400, message, param="thread", code=NO_THREADS)
-        body = self._body = MessagesBody.parse(fields)
+        toolbox = Toolbox(self.context.record)
+        runnable = toolbox.runnable(fields.get("tools"), ["custom"])
+        body = self._body = MessagesBody.parse(fields | {"tools": runnable}, self.context.record)
         self._blocks = Blocks()
-        chat, options = body.chat(), body.options()
+        body.fill(toolbox)
+        chat, options = body.chat(toolbox), body.options() | body.tool_options(toolbox)
         if chat and chat[-1]["role"] == "assistant" and "tool_calls" not in chat[-1]:  # the answer's start
             options["continue_final_message"] = bool(chat[-1]["content"]) or None
             chat = chat if chat[-1]["content"] else chat[:-1]
-        return GenerationRequest(body.model, [chat], options, body.stream)
+        return GenerationRequest([chat], options, body.stream)
 
     async def whole(self, generation: Generation) -> Json:
         async for _, event in generation:
@@ -196,15 +297,17 @@ class Messages(Translator):
 
     async def events(self, generation: Generation) -> AsyncIterator[Json]:
         started = False
-        async for _, event in generation:
-            if not started:  # only now is it known how much of the prompt was cached
+        async for indexed in generation.with_pulses():
+            if not started:  # as late as may be, for the count of cached tokens
                 started = True
                 yield {"type": "message_start", "message": self._message(generation.stats[0])}
+            if indexed is None:
+                yield {"type": "ping"}
+                continue
+            _, event = indexed
             for step in self._blocks.steps(event):
                 for told in self._tell(step):
                     yield told | {"index": step.block.index}
-            if generation.holds_a_call:
-                yield {"type": "ping"}
         assert isinstance(event, Result)
         yield {"type": "message_delta", "delta": self._ending(event), "usage": _usage(event)}
         yield {"type": "message_stop"}
@@ -236,10 +339,10 @@ class Messages(Translator):
 
     def _message(self, stats: Stats) -> Json:
         return {
-            "id": f"msg_{self.request.id}",
+            "id": f"msg_{self.context.id}",
             "type": "message",
             "role": "assistant",
-            "model": self._model,
+            "model": self.context.model,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

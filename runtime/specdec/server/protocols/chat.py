@@ -20,10 +20,31 @@ class Function(Fields):
     strict: bool | None = None
 
 
-class Tool(Fields):
+class FunctionTool(Fields):
     ignored = ("cache_control",)
     type: Literal["function"]
     function: Function
+
+
+class Grammar(Fields):
+    syntax: str = ""
+    definition: str = ""
+
+
+class InputFormat(Fields):
+    type: Literal["text", "grammar"]
+    grammar: Grammar = Field(default_factory=Grammar)
+
+
+class FreeText(Fields):
+    name: ToolName
+    description: str | None = None
+    format: InputFormat = InputFormat(type="text")
+
+
+class FreeTextTool(Fields):
+    type: Literal["custom"]
+    custom: FreeText
 
 
 class CalledFunction(Fields):
@@ -32,16 +53,30 @@ class CalledFunction(Fields):
     arguments: str
 
 
+class CalledFreeText(Fields):
+    name: str
+    input: str
+
+
 class PastCall(Fields):
     ignored = ("index", "provider_specific_fields")
     id: str
-    type: Literal["function"] = "function"
-    function: CalledFunction
+    type: Literal["function", "custom"] = "function"
+    function: CalledFunction | None = None
+    custom: CalledFreeText | None = None
+
+    def plain(self) -> Json:
+        if self.custom:
+            return tools.past_call(self.id, self.custom.name, {"input": self.custom.input})
+        if not self.function:
+            raise invalid("messages", 'A call in tool_calls needs a "function" with a "name".')
+        return tools.past_call(self.id, self.function.name, self.function.arguments)
 
 
 class Message(Fields):
     ignored = ("annotations", "parsed", "provider_specific_fields", "cache_control", "id")
     """What clients note on a reply before they send it back."""
+    refused = frozenset({"function_call", "audio", "images", "prefix", "partial"})
     role: str
     content: Any = None
     name: str | None = None
@@ -58,10 +93,7 @@ class Message(Fields):
         if reasoning := self.reasoning_content or self.reasoning:
             plain |= {"reasoning_content": reasoning, "content": plain["content"] or ""}
         if self.tool_calls:
-            plain["tool_calls"] = [
-                tools.past_call(call.id, call.function.name, call.function.arguments)
-                for call in self.tool_calls
-            ]
+            plain["tool_calls"] = [call.plain() for call in self.tool_calls]
         return plain
 
 
@@ -71,7 +103,7 @@ class ChatBody(ChoicesBody):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
-    tools: Tools[Tool] = []
+    tools: Tools[Annotated[FunctionTool | FreeTextTool, Field(discriminator="type")] | None] = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
@@ -83,7 +115,9 @@ class ChatCompletions(ChoicesTranslator):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _read(self, fields: Json) -> GenerationRequest:
-        body = self._body = ChatBody.parse(fields)
+        toolbox = self._toolbox = tools.Toolbox(self.context.record)
+        runnable = toolbox.runnable(fields.get("tools"), ("function", "custom"))
+        body = self._body = ChatBody.parse(fields | {"tools": runnable}, self.context.record)
         self._opened: set[int] = set()
         options = body.options()
         if body.max_completion_tokens is not None:
@@ -98,10 +132,20 @@ class ChatCompletions(ChoicesTranslator):
         if body.add_generation_prompt is not None:
             given = {"add_generation_prompt": body.add_generation_prompt}
             options["template_args"] = dict(options["template_args"] or {}) | given
-        offered = [tools.describe(**dict(tool.function)) for tool in body.tools]
-        options |= tools.choose(offered, body.tool_choice, body.parallel_tool_calls)
+        for tool in body.tools:
+            if isinstance(tool, FunctionTool):
+                function = tool.function
+                toolbox.add(
+                    tools.Origin(function.name), function.description, function.parameters, function.strict
+                )
+            elif tool is not None:
+                custom, grammar = tool.custom, tool.custom.format.grammar
+                toolbox.add_free_text(
+                    tools.Origin(custom.name), custom.description, grammar.syntax, grammar.definition
+                )
+        options |= toolbox.choose(body.tool_choice, body.parallel_tool_calls)
         messages = [message.plain() for message in body.messages]
-        return GenerationRequest(body.model, [messages], options, body.stream, body.n)
+        return GenerationRequest([messages], options, body.stream, body.n)
 
     def _content(self, part: Part) -> Json:
         message: Json = {} if part.index in self._opened else {"role": "assistant"}
@@ -116,6 +160,9 @@ class ChatCompletions(ChoicesTranslator):
     def _call(self, call: ToolCallDelta) -> Json:
         place = {"index": call.index} if self.request.stream else {}
         assert call.id is not None and call.name is not None
+        if self._toolbox.origins[call.name].is_free_text:
+            custom = {"name": call.name, "input": tools.free_text(call.arguments)}
+            return place | {"id": call.id, "type": "custom", "custom": custom}
         return place | tools.past_call(call.id, call.name, call.arguments)
 
     def _logprobs(self, part: Part) -> Json:

@@ -11,11 +11,12 @@ from pydantic import Field
 
 from specdec.options import RequestOptions
 from specdec.results import Chunk, Result, TokenLogprobs, ToolCallDelta
+from specdec.server.context import Context
 from specdec.server.encoding import EncodedArray
-from specdec.server.errors import ApiError, invalid
+from specdec.server.errors import invalid
+from specdec.server.generation import Generation
 from specdec.server.protocols.fields import Body, Fields, Items, Json, string_is_part
 from specdec.server.protocols.translator import Translator
-from specdec.server.service import Generation, Service
 from specdec.server.settings import MAX_CHOICES
 
 LEAST_LOGPROB = -9999.0
@@ -95,6 +96,7 @@ class ChoicesBody(Body):
         "stop_token_ids": ([],),
         "typical_p": (1,),
         "use_beam_search": (False,),
+        "repeat_penalty": (1,),
     }
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
@@ -148,33 +150,32 @@ class Part:
 class ChoicesTranslator(Translator):
     """A whole reply is its stream, collected."""
 
-    named_events = False
+    ends_with_done = True
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
     _body: ChoicesBody
 
-    def __init__(self, service: Service, fields: Json, caller: RequestOptions) -> None:
-        super().__init__(service, fields, caller)
+    def __init__(self, context: Context, fields: Json) -> None:
+        super().__init__(context, fields)
         ignore_eos = self._body.shared_options()["ignore_eos"]
         self._unlisted = () if ignore_eos else self._engine.manifest.end_tokens
         self._completion_tokens = self._reasoning_tokens = 0
         self._head = {
-            "id": f"{self.id_prefix}-{self.request.id}",
+            "id": f"{self.id_prefix}-{context.id}",
             "created": self._created,
-            "model": self._model,
+            "model": context.model,
         }
 
     async def events(self, generation: Generation) -> AsyncIterator[Json | None]:
         asked = self._body.stream_options
         head = self._head | {"object": self.chunk_object} | ({"usage": None} if asked.include_usage else {})
-        async for index, event in generation:
-            part = await self._part(index, event)
-            if part != Part(index):
+        async for indexed in generation.with_pulses():
+            if indexed is None:
+                yield None
+            elif (part := await self._part(*indexed)) != Part(part.index):
                 usage = {"usage": self._totals(generation)} if asked.continuous_usage_stats else {}
                 yield head | {"choices": [await self._choice(part)]} | usage
-            elif generation.holds_a_call:
-                yield None
         if asked.include_usage:
             yield head | {"choices": [], "usage": self._usage(generation)}
 
@@ -185,9 +186,6 @@ class ChoicesTranslator(Translator):
         written = [await self._choice(choice) for choice in choices]
         rest = {"choices": written, "usage": self._usage(generation)}
         return self._head | {"object": self.whole_object} | rest
-
-    def failure(self, error: ApiError) -> list[Json]:
-        return [error.body()]
 
     async def _part(self, index: int, event: Chunk | Result) -> Part:
         if isinstance(event, Result):

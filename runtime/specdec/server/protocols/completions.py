@@ -17,22 +17,29 @@ class CompletionBody(ChoicesBody):
     max_tokens: int | None = 16
     logprobs: int | None = None
     echo: bool = False
+    suffix: str | None = None
 
 
 class Completions(ChoicesTranslator):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def _read(self, fields: Json) -> GenerationRequest:
-        body = self._body = CompletionBody.parse(fields)
+        body = self._body = CompletionBody.parse(fields, self.context.record)
         options = body.options()
         options["logprobs"], options["prompt_logprobs"] = body.logprobs, body.logprobs if body.echo else None
         prompts = [body.prompt] if _is_prompt(body.prompt) else body.prompt
         if not (isinstance(prompts, list) and prompts and all(map(_is_prompt, prompts))):
             raise invalid("prompt", "prompt must be a string, a list of token ids, or a list of either.")
+        # Editors send an empty suffix at the end of a file, and other clients send one that means nothing.
+        is_text = all(isinstance(prompt, str) for prompt in prompts)
+        if body.suffix or (body.suffix == "" and is_text and not body.echo and self._engine.fills_middle):
+            options["suffix"] = body.suffix
+        if body.echo and (body.suffix or options.get("token_healing")):
+            raise invalid("echo", "echo goes with neither suffix nor token_healing. Leave it out.")
         self._echo = body.echo
         self._offsets: dict[int, int] = {}
         """For each choice that has begun: where in its text the next token starts."""
-        return GenerationRequest(body.model, prompts, options, body.stream, body.n)
+        return GenerationRequest(prompts, options, body.stream, body.n)
 
     async def _part(self, index: int, event: Chunk | Result) -> Part:
         part = await super()._part(index, event)
@@ -60,7 +67,8 @@ class Completions(ChoicesTranslator):
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for entry in part.logprobs:
             data, scored = token_bytes(entry.token_id), not math.isnan(entry.logprob)
-            top = {spell(token_bytes(token)): max(logprob, LEAST_LOGPROB) for token, logprob in entry.top}
+            listed = (*entry.top, (entry.token_id, entry.logprob))  # OpenAI always lists the chosen token
+            top = {spell(token_bytes(token)): max(logprob, LEAST_LOGPROB) for token, logprob in listed}
             columns["tokens"].append(spell(data))
             columns["token_logprobs"].append(max(entry.logprob, LEAST_LOGPROB) if scored else None)
             columns["top_logprobs"].append(top if scored else None)

@@ -3,7 +3,8 @@
 Only types are checked here. The engine checks ranges, roles and contents, once for every caller.
 """
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar, cast
 
 from pydantic import (
@@ -17,9 +18,12 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+from specdec.chat.messages import unseen_part
 from specdec.declaration import Option, declared_options
 from specdec.options import Options, RequestOptions
 from specdec.server.errors import invalid, unsupported
+from specdec.server.protocols.unknown import CHANGE_THE_ANSWER, meant_field
+from specdec.server.request_log import Record
 from specdec.server.settings import MAX_TOOLS
 
 Json = dict[str, Any]
@@ -35,49 +39,95 @@ def string_is_part(kind: str) -> BeforeValidator:
     return BeforeValidator(lambda given: [{"type": kind, "text": given}] if isinstance(given, str) else given)
 
 
-class Fields(BaseModel):
-    """An object in a request. Null is absent. A field that is not declared or listed is refused by name."""
+def as_note(text_kind: str, known: Collection[str]) -> BeforeValidator:
+    """For the parts of a tool's result. One whose type is not `known` becomes a text that says so."""
 
-    model_config = ConfigDict(strict=True, extra="forbid", frozen=True, defer_build=True)
+    def replaced(part: Any) -> Any:
+        kind = part.get("type") if isinstance(part, dict) else None
+        return (
+            {"type": text_kind, "text": unseen_part(kind)}
+            if isinstance(kind, str) and kind not in known
+            else part
+        )
+
+    return BeforeValidator(lambda given: list(map(replaced, given)) if isinstance(given, list) else given)
+
+
+class Fields(BaseModel):
+    """An object in a request. Null is absent. unknown.py says what becomes of a field that is not listed."""
+
+    model_config = ConfigDict(strict=True, extra="allow", frozen=True, defer_build=True)
 
     ignored: ClassVar[tuple[str, ...]] = ()
     """Fields that cannot change the answer, whatever they hold."""
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
     """Features that we lack, with the values that ask for nothing. Many clients send those unasked."""
+    refused: ClassVar[frozenset[str]] = frozenset()
+    """Features that we lack, at any value."""
+
+    @classmethod
+    @functools.cache
+    def _names(cls) -> frozenset[str]:
+        return frozenset(field.alias or name for name, field in cls.model_fields.items())
 
     @model_validator(mode="before")
     @classmethod
     def _without_harmless(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        kept = {
-            name: value
-            for name, value in given.items()
-            if value is not None and name not in cls.ignored and value not in cls.neutral.get(name, ())
-        }
-        if "type" in cls.model_fields and "type" in kept:
-            return kept  # a wrong type says more than the fields that come with it
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        if (name := next((name for name in kept if name not in known), None)) is not None:
-            cure = f", or give {cls.neutral[name][0]!r}" if name in cls.neutral else ""
-            raise PydanticCustomError("unsupported", "unsupported", {"name": name, "cure": cure})
+        kept, known = {}, cls._names()
+        for name, value in given.items():
+            if value is None:
+                continue
+            if name in known:
+                kept[name] = value
+            elif name not in cls.ignored and value not in cls.neutral.get(name, ()):
+                cls._check_unknown(name)
+                kept[name] = None  # only its name is needed
         return kept
 
     @classmethod
-    def parse(cls, body: Json) -> Self:
+    def _check_unknown(cls, name: str) -> None:
+        if name in cls.neutral:
+            cure = f"Leave it out, or give {cls.neutral[name][0]!r}."
+        elif name in cls.refused:
+            cure = "Leave it out."
+        elif meant := meant_field(name, cls._names()):
+            cure = f"Did you mean {meant!r}?"
+        else:
+            return
+        raise PydanticCustomError("unsupported", "unsupported", {"name": name, "cure": cure})
+
+    @classmethod
+    def parse(cls, body: Json, record: Record | None = None) -> Self:
+        """`record` is told of the fields that are left out."""
         try:
-            return cls.model_validate(body)
+            parsed = cls.model_validate(body)
         except ValidationError as failure:
             error = failure.errors(include_url=False, include_input=False)[0]
+        else:
+            if record:
+                record.ignore(parsed._unknown_names())
+            return parsed
         kind, context = error["type"], error.get("ctx", {})
         param = _place([*error["loc"], *[context.get("name", "")] * (kind == "unsupported")], body)
-        if kind in ("unsupported", "extra_forbidden"):
-            cure = context.get("cure", "")
-            raise unsupported(param, f"This server cannot honour {param!r}. Leave it out{cure}.")
+        if kind == "unsupported":
+            raise unsupported(param, f"This server cannot honour {param!r}. {context['cure']}")
         if kind == "union_tag_invalid":
             tag, known = context["tag"], context["expected_tags"]
             raise unsupported(param, f"{param} has the type {tag!r:.80}. This server takes only {known}.")
         raise invalid(param, f"{param}: {_WORDING.get(kind, error['msg'])}.")
+
+    def _unknown_names(self, place: str = "") -> Iterator[str]:
+        """As in "messages[].colour"."""
+        yield from (place + name for name in self.model_extra or ())
+        for name, value in vars(self).items():
+            if isinstance(value, Fields):
+                yield from value._unknown_names(f"{place}{name}.")
+            elif isinstance(value, list) and value and isinstance(value[0], Fields | None):
+                for item in value:
+                    if isinstance(item, Fields):
+                        yield from item._unknown_names(f"{place}{name}[].")
 
 
 _WORDING = {
@@ -124,6 +174,7 @@ else:
 class Body(_SharedFields):
     """What every generating route takes. Where its protocol lacks one of these, that is an extension."""
 
+    refused: ClassVar[frozenset[str]] = CHANGE_THE_ANSWER
     model: str | None = None
     stream: bool = False
 

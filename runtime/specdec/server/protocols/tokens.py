@@ -1,20 +1,20 @@
 """The tokenizer's routes, in the fields of both vLLM (`prompt`) and llama-server (`content`)."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from specdec.options import RequestOptions
+from specdec.server.context import Context
 from specdec.server.errors import invalid
 from specdec.server.protocols.chat import ChatCompletions
 from specdec.server.protocols.choices import spell
 from specdec.server.protocols.fields import Fields, Items, Json
-from specdec.server.service import Service
 from specdec.server.settings import MAX_DETOKENIZED
 from specdec.tokenizer import Tokenizer
 
 
 class TokenizeBody(Fields):
+    neutral: ClassVar = {"parse_special": (True,), "with_pieces": (False,)}
     model: str | None = None
     prompt: str | None = None
     add_special_tokens: bool = True
@@ -35,13 +35,12 @@ def tokenizer_info(tokenizer: Tokenizer) -> Json:
     return {name: None if id_ is None else spell(tokenizer.token_bytes(id_)) for name, id_ in ids.items()}
 
 
-def tokenize(service: Service, fields: Json, caller: RequestOptions) -> Json:
-    tokenizer, is_chat = service.engine.tokenizer, fields.get("messages") is not None
+def tokenize(context: Context, fields: Json) -> Json:
+    tokenizer, is_chat = context.engine.tokenizer, fields.get("messages") is not None
     spelling = {"return_token_strs": fields.pop("return_token_strs", None)}
-    body = TokenizeBody.parse(spelling if is_chat else fields | spelling)
-    service.check_model(body.model)
+    body = TokenizeBody.parse(spelling if is_chat else fields | spelling, context.record)
     if is_chat:
-        ids = service.tokenize(ChatCompletions(service, fields, caller).request)
+        ids = ChatCompletions(context, fields).tokenize()
     elif body.prompt is not None and body.content is None:
         ids = tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
     elif body.content is not None and body.prompt is None:
@@ -52,14 +51,13 @@ def tokenize(service: Service, fields: Json, caller: RequestOptions) -> Json:
     return {
         "tokens": ids,
         "count": len(ids),
-        "max_model_len": service.engine.context_length,
+        "max_model_len": context.engine.context_length,
         "token_strs": pieces,
     }
 
 
-def detokenize(service: Service, fields: Json, caller: RequestOptions) -> Json:
-    body, engine = DetokenizeBody.parse(fields), service.engine
-    service.check_model(body.model)
+def detokenize(context: Context, fields: Json) -> Json:
+    body, engine = DetokenizeBody.parse(fields, context.record), context.engine
     size = max(engine.tokenizer.vocab_size, engine.manifest.target.vocab_size)
     if max(body.tokens, default=0) >= size:
         raise invalid("tokens", f"tokens holds an id that is too large. Token ids run from 0 to {size - 1}.")
