@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from specdec.chat import exact_json
+from specdec.cli.answers_file import AnswersFile
 from specdec.cli.records import to_json, to_record
 from specdec.cli.requests_file import Line, parse_line
 from specdec.cli.terminal import note, write
@@ -25,14 +26,18 @@ Record = dict[str, Any]
 
 
 def answer_lines(
-    engine: "Engine", lines: Iterable[Line], defaults: dict[str, Any], wrap: Callable[[str], Prompt]
+    engine: "Engine",
+    lines: Iterable[Line],
+    defaults: dict[str, Any],
+    wrap: Callable[[str], Prompt],
+    output: AnswersFile | None = None,
 ) -> None:
-    """Print each line's result or error as soon as all before it are done. Raises at last if any failed."""
+    """Write each line's result or error as soon as all before it are done. Raises at last if any failed."""
     from tqdm import tqdm
 
     def answer(line: Line) -> Record:
         number, text = line
-        record: Record = {"line": number}
+        record: Record = {"line": number} | ({"request": output.digest(line)} if output else {})
         try:
             entry = parse_line(text)
             if "messages" in entry:  # a past call's arguments may hold numbers that no float does
@@ -45,15 +50,18 @@ def answer_lines(
         except SpecdecError as error:
             return record | {"error": str(error)}
 
-    total = failed = 0
+    total, failed = (output.answered, output.failed) if output else (0, 0)
     # One caller for each slot keeps the batch full, and no timeout runs down in the queue.
     callers = ThreadPoolExecutor(engine.max_sequences)
     try:
         records = _map_lazily(callers, answer, lines, READ_AHEAD * engine.max_sequences)
-        for record in tqdm(records, unit=" lines", disable=None):
+        for record in tqdm(records, unit=" lines", initial=total, disable=None):
             total += 1
             with tqdm.external_write_mode(sys.stderr):
-                write(to_json(record) + "\n")
+                if output:
+                    output.append(record)
+                else:
+                    write(to_json(record) + "\n")
                 if "error" in record:
                     failed += 1
                     note(f"Line {record['line']}: {record['error']}")
@@ -102,6 +110,8 @@ def _request(entry: dict[str, Any], wrap: Callable[[str], Prompt]) -> tuple[Prom
         if not (isinstance(messages, list) and messages and isinstance(messages[0], dict)):
             raise InvalidRequest('"messages" must be a list of objects with a role and content.')
         return messages, options
+    if "suffix" in options or options.get("token_healing"):  # these are for a file's text
+        return prompt, options
     if prompt == "":
         raise InvalidRequest("The prompt is empty. Give it some text.")
     return wrap(prompt) if isinstance(prompt, str) else prompt, options

@@ -1,5 +1,7 @@
 """`specdec generate`."""
 
+import contextlib
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import click
 
 from specdec.cli.answer import note_stats, stream_answer
+from specdec.cli.answers_file import AnswersFile
 from specdec.cli.batch import answer_lines
 from specdec.cli.common import (
     check_request,
@@ -26,6 +29,8 @@ from specdec.results import Result
 
 MAX_STDIN_BYTES = 32 << 20
 
+_SHAPE_ANSWERS = ("chat_template", "tool_call_parser", "reasoning_parser")
+"""The engine's other flags may change between the parts of a run, for instance to take less memory."""
 _EXCLUSIVE = (
     ("--input", "PROMPT"),
     ("--input", "--trace"),
@@ -55,6 +60,13 @@ _EXCLUSIVE = (
     metavar="FILE.jsonl",
     help="Answer every line of a file, and print a line of JSON for each.",
 )
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(path_type=Path, dir_okay=False),
+    metavar="FILE.jsonl",
+    help="With --input: append the answers to this file. The same command goes on where a run was cut.",
+)
 @request_options
 @engine_options
 def generate(
@@ -68,10 +80,12 @@ def generate(
     logprobs: int | None,
     prompt_logprobs: int | None,
     input_file: Path | None,
+    output: Path | None,
     request: dict[str, Any],
     load: dict[str, Any],
 ) -> None:
     """Answer PROMPT, or the text on stdin. The answer goes to stdout, and statistics to stderr."""
+    raw = raw or "suffix" in request or request.get("token_healing", False)  # these are for a file's text
     given = {
         "PROMPT": prompt is not None,
         "--input": input_file,
@@ -90,16 +104,27 @@ def generate(
             if not (as_json or input_file):
                 raise click.UsageError(f"--{name.replace('_', '-')} needs --json or --input to show them.")
             request[name] = count
+    if output and not input_file:
+        raise click.UsageError("--output needs --input. Redirect a single answer with >.")
     check_request(request)
 
     if input_file:
         lines = read_lines(input_file)
-        with load_engine(bundle, load) as engine:
-            answer_lines(engine, lines, request, wrap_prompt(engine, raw, system))
+        with contextlib.ExitStack() as stack:
+            answers = None
+            if output:
+                shaping = {name: load.get(name) for name in _SHAPE_ANSWERS}
+                settings = [os.path.normpath(bundle), request, raw, system, shaping]
+                answers = stack.enter_context(AnswersFile.open(output, settings))
+                answers.skip_answered(lines)
+                if answers.answered:
+                    note(f"Going on after the {answers.answered} answers in {output}.")
+            engine = stack.enter_context(load_engine(bundle, load))
+            answer_lines(engine, lines, request, wrap_prompt(engine, raw, system), answers)
         return
 
     text = _read_stdin(raw) if prompt is None else prompt
-    if not text:
+    if not text and "suffix" not in request:
         raise InvalidRequest("The prompt is empty. Give it as an argument or on stdin.")
     bundle = find_bundle(bundle, load)  # once, so that --compare runs the same export
     with load_engine(bundle, load) as engine:
