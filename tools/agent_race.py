@@ -1,205 +1,158 @@
-"""An agent's requests (tool calls, JSON, edits) through `specdec serve`, beside llama-server and the library.
+"""Replay a coding agent's whole task through `specdec serve`, beside llama-server.
 
 python tools/agent_race.py BUNDLE [--peers WORK]
 
-Both servers get the same streamed, greedy chat requests, and may reuse prefixes. None gets a request twice.
-The requests are one agent's, so specdec may also draft from its earlier answers.
-Tools are described in the system prompt and calls are held to a schema, so the template need not take tools.
-A speed is the tokens of all clients over the time on the clock, prefill included. Contenders take turns.
+The system prompt holds the agent's rules and a map of the repository. In turn, the model calls a tool that
+reads a function, and writes that function again with one change. Its own answers make up its history.
+Calls are held to a schema, so the template need not take tools. Clients share the system prompt and work on
+different functions. They send each turn together, and contenders take turns.
 """
 
-import contextlib
-import functools
+import ast
 import itertools
-import signal
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 
-from live_server import LiveServer, events, llama_server, specdec_server
-from load import AUTO, COUNT, FILE, LIBRARY, ratios, run_clients
-from peers.llama import SETTINGS
-from peers.race import precision_of
-from peers.workshop import Workshop
+from live_server import LiveServer, events
+from load import AUTO, COUNT, OFF
+from replay import Function, functions, in_turns, server_options, servers
 from specdec.bench.summary import table
-from specdec.engine import Engine
 
-LLAMA_SETTINGS = SETTINGS | {
-    "lookup-long": "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 16"
-}
-"""An edit repeats long passages, so llama-server may also try longer drafts."""
+RULES = """You are a coding agent in a Python repository. Read a function before you change it.
+To read one, reply with {"name": "read_function", "arguments": {"path": ..., "function": ...}}.
+To change one, reply with the whole new function in a code block, and nothing else.
+Make only the change that is asked for. Keep comments, docstrings and layout as they are.
 
-SYSTEM = (
-    "You are a coding agent. Your tools are search(pattern, folder) and read_file(path, first_line). "
-    'To call one, reply with {"name": ..., "arguments": {...}}.'
-)
-SUBJECTS = ("order", "user", "invoice", "ticket", "parcel", "flight", "sensor", "lesson", "booking", "refund")
-FIELDS = ("status", "country", "currency", "priority", "weight", "owner", "region")
-FUNCTIONS = (
-    "def count_{0}s({0}s):\n    counts = {{}}\n    for x in {0}s:\n"
-    "        counts[x.{1}] = counts.get(x.{1}, 0) + 1\n    return counts",
-    "def find_{0}(rows, {1}):\n    for x in rows:\n        if x.get('{1}') == {1}:\n"
-    "            return x\n    raise KeyError('no such {0}')",
-    "def save_{0}(x, path):\n    if x.{1} is None:\n        raise ValueError('{1} is missing')\n"
-    "    path.write_text(x.to_json())",
-)
-
-
-class Request(NamedTuple):
-    text: str
-    schema: dict[str, Any] | None = None
-
-    @property
-    def messages(self) -> list[dict[str, str]]:
-        return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": self.text}]
-
-
-Ask = Callable[[Request, int], int]
-"""Runs one request with so many new tokens at most, and says how many came."""
+The repository holds these functions:
+"""
 
 
 def record(**fields: dict[str, Any]) -> dict[str, Any]:
     return {"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False}
 
 
-STRING, INTEGER = {"type": "string"}, {"type": "integer"}
-CALL = {
-    "anyOf": [
-        record(name={"const": "search"}, arguments=record(pattern=STRING, folder=STRING)),
-        record(name={"const": "read_file"}, arguments=record(path=STRING, first_line=INTEGER)),
+STRING = {"type": "string"}
+CALL = record(name={"const": "read_function"}, arguments=record(path=STRING, function=STRING))
+
+
+class Turn(NamedTuple):
+    text: str
+    is_call: bool
+
+
+class Answer(NamedTuple):
+    text: str
+    first_token_at: float
+    read: int
+    """The prompt's tokens that were not cached."""
+    written: int
+
+
+def system_prompt(known: list[Function], characters: int) -> str:
+    lines = (f"{each.path.name}: {each.node.name}({ast.unparse(each.node.args)})\n" for each in known)
+    return RULES + "".join(lines)[:characters].rpartition("\n")[0]
+
+
+def turns_about(function: Function) -> list[Turn]:
+    name, argument = function.node.name, function.node.args.args[0].arg
+    wish = f"rename the argument `{argument}` to `given_{argument}`"
+    return [
+        Turn(f"In {function.path.name}, in the function {name}, {wish}. Read it first.", True),
+        Turn(f"```python\n{function.text}```\nNow {wish}. Reply with the whole function.", False),
     ]
-}
-REPORT = record(file=STRING, line=INTEGER, cause=STRING, severity={"enum": ["low", "high"]})
 
 
-def workload() -> Iterator[Request]:
-    """A call, a report and an edit for one subject after another."""
-    for step in range(len(SUBJECTS) * len(FIELDS)):  # they have no common factor, so no pair comes twice
-        subject, field, line = SUBJECTS[step % len(SUBJECTS)], FIELDS[step % len(FIELDS)], 12 + 37 * step
-        wishes = f"Find where {field} is set in src/{subject}s.", f"Show app/{subject}.py from line {line}."
-        yield Request(wishes[step % 2], CALL)
-        log = f"jobs/{subject}s.py:{line}: KeyError: '{field}'"
-        yield Request(f"Report this as JSON with file, line, cause and severity:\n{log}", REPORT)
-        code = FUNCTIONS[step % len(FUNCTIONS)].format(subject, field)
-        yield Request(f"Rename x to item. Reply with the code only.\n```python\n{code}\n```")
+@dataclass
+class Client:
+    server: LiveServer
+    fields: dict[str, Any]
+    messages: list[dict[str, str]]
+
+    def ask(self, turn: Turn) -> Answer:
+        self.messages.append({"role": "user", "content": turn.text})
+        body = self.fields | {"messages": self.messages, "temperature": 0}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        if turn.is_call:
+            body["response_format"] = {"type": "json_schema", "json_schema": {"name": "call", "schema": CALL}}
+        text, first_token_at = "", 0.0
+        with self.server.send("/v1/chat/completions", body) as connection:
+            for event in events(connection.getresponse()):
+                text += "".join(choice["delta"].get("content") or "" for choice in event["choices"])
+                if text and not first_token_at:
+                    first_token_at = time.perf_counter()
+        self.messages.append({"role": "assistant", "content": text})
+        usage = event["usage"]
+        read = usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
+        return Answer(text, first_token_at or time.perf_counter(), read, usage["completion_tokens"])
 
 
-def ask_server(server: LiveServer, request: Request, max_tokens: int) -> int:
-    body: dict[str, Any] = {"messages": request.messages, "max_tokens": max_tokens, "temperature": 0}
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
-    if request.schema:
-        named = {"name": "reply", "schema": request.schema}
-        body["response_format"] = {"type": "json_schema", "json_schema": named}
-    with server.send("/v1/chat/completions", body) as connection:
-        *_, last = events(connection.getresponse())
-    return int(last["usage"]["completion_tokens"])
+@dataclass
+class Contender:
+    clients: list[Client]
+    prefill: float = 0
+    """Seconds until every client had its first token, summed over the turns."""
+    total: float = 0
+    answers: list[Answer] = field(default_factory=list)
 
+    def take(self, turns: tuple[Turn, ...]) -> None:
+        began = time.perf_counter()
+        with ThreadPoolExecutor(len(turns)) as pool:
+            answers = list(pool.map(Client.ask, self.clients, turns))
+        self.total += time.perf_counter() - began
+        self.prefill += max(answer.first_token_at for answer in answers) - began
+        self.answers += answers
 
-def ask_library(engine: Engine, request: Request, max_tokens: int) -> int:
-    result = engine.generate(
-        request.messages, json_schema=request.schema, max_tokens=max_tokens, temperature=0, cache_key="agent"
-    )
-    return len(result.token_ids)
-
-
-def start_llama(
-    shop: Workshop, precision: str, setting: str, flags: str
-) -> contextlib.AbstractContextManager[LiveServer]:
-    command = [shop.llama_bin / "llama-server", "-m", shop.need(shop.gguf("target", precision))]
-    if "draft-simple" in LLAMA_SETTINGS[setting]:
-        command += ["-md", shop.need(shop.gguf("draft", precision))]
-    return llama_server(*command, *flags.split(), *LLAMA_SETTINGS[setting].split())
-
-
-def plan_turns(clients: tuple[int, ...], requests: int, turns: int) -> list[tuple[int, list[Request]]]:
-    """Each turn's clients and requests. Lone ones come first, while server and library have seen the same."""
-    sizes = [level for level in sorted(set(clients)) for _ in range(requests if level == 1 else turns)]
-    supply = list(workload())
-    if sum(sizes) > len(supply):
-        raise click.UsageError(f"That takes {sum(sizes)} requests, and the workload has {len(supply)}.")
-    ends = itertools.accumulate(sizes)
-    return [(size, supply[end - size : end]) for size, end in zip(sizes, ends, strict=True)]
+    def cells(self, ours: "Contender") -> list[str]:
+        counts = sum(a.read for a in self.answers), sum(a.written for a in self.answers)
+        seconds = self.prefill, self.total - self.prefill, self.total
+        return [*map(str, counts), *(f"{each:.1f}" for each in seconds), f"{self.total / ours.total:.2f}"]
 
 
 def race(
-    contenders: dict[str, Ask], turns: list[tuple[int, list[Request]]], max_tokens: int
-) -> dict[tuple[int, str], tuple[int, float]]:
-    """Tokens and seconds, by clients and contender."""
-    for name, ask in contenders.items():  # loads the weights, and leaves the system prompt in every slot
-        crowd = 1 if name == LIBRARY else max(clients for clients, _ in turns)
-        run_clients(ask, [Request("Hello.", record(answer=STRING))] * crowd, crowd, 4)
-    totals: dict[tuple[int, str], tuple[int, float]] = defaultdict(lambda: (0, 0.0))
-    for turn, (clients, batch) in enumerate(turns):
-        names = [name for name in contenders if clients == 1 or name != LIBRARY]
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            tokens, seconds = run_clients(contenders[name], batch, clients, max_tokens)
-            click.echo(f"{clients} at once, {name}: {tokens} tokens in {seconds:.1f} s", err=True)
-            before = totals[clients, name]
-            totals[clients, name] = before[0] + tokens, before[1] + seconds
-    return totals
-
-
-def report(totals: dict[tuple[int, str], tuple[int, float]]) -> str:
-    speeds: dict[str, dict[int, float]] = defaultdict(dict)
-    rows = []
-    for (clients, name), (tokens, seconds) in sorted(totals.items()):
-        speeds[name][clients] = tokens / seconds
-        rows.append([str(clients), name, str(tokens), f"{seconds:.1f}", f"{tokens / seconds:.1f}"])
-    found = [[measure, f"{ratio:.2f}"] for measure, ratio in ratios(speeds, {}).items()]
-    figures = table(("clients", "contender", "tokens", "seconds", "tokens/s"), rows)
-    return f"{figures}\n\n{table(('measure', 'ratio'), found, labels=1)}"
+    started: dict[str, LiveServer], system: str, tasks: list[list[Turn]], max_tokens: int
+) -> dict[str, Contender]:
+    contenders = {}
+    for name, server in (started | {OFF: started[AUTO]}).items():
+        fields: dict[str, Any] = {"max_tokens": max_tokens}
+        if name == OFF:  # as another caller, so that it finds nothing cached
+            fields |= {"speculate": "off", "prompt_cache_key": uuid.uuid4().hex}
+        Client(server, fields | {"max_tokens": 8}, []).ask(Turn("Hello.", True))  # touches the weights
+        clients = [Client(server, fields, [{"role": "system", "content": system}]) for _ in tasks]
+        contenders[name] = Contender(clients)
+    for number, turns in enumerate(zip(*tasks, strict=True)):
+        for name in in_turns(list(contenders), number):
+            contenders[name].take(turns)
+            click.echo(f"turn {number + 1}, {name}: {contenders[name].total:.1f} s so far", err=True)
+    return contenders
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.argument("bundle", type=FILE)
-@click.option("--peers", type=FILE, help="The folder of `python -m tools.peers setup`.")
-@click.option(
-    "--llama-setting",
-    "settings",
-    type=click.Choice(list(LLAMA_SETTINGS)),
-    multiple=True,
-    default=list(LLAMA_SETTINGS),
-    help="Repeatable. All run side by side, and each takes its own memory.",
-)
-@click.option("--clients", type=COUNT, multiple=True, default=(1, 8), help="The most is also the slots.")
-@click.option("--requests", type=COUNT, default=12, help="Of a lone client. Three are one of each kind.")
-@click.option("--turns", type=COUNT, default=3, help="Of a crowd, in which each client sends one request.")
-@click.option("--max-tokens", type=COUNT, default=80)
-@click.option("--context", type=COUNT, default=512, help="Tokens a slot.")
-@click.option("--threads", type=COUNT, default=2)
+@server_options
+@click.option("--clients", type=COUNT, multiple=True, default=(1, 8), help="Repeatable. Each has a slot.")
+@click.option("--edits", type=COUNT, default=5, help="Of one client. Each takes two turns.")
+@click.option("--map-characters", type=COUNT, default=5000, help="Of the system prompt's map.")
+@click.option("--max-tokens", type=COUNT, default=200)
 def main(
-    bundle: Path,
-    peers: Path | None,
-    settings: tuple[str, ...],
-    clients: tuple[int, ...],
-    requests: int,
-    turns: int,
-    max_tokens: int,
-    context: int,
-    threads: int,
+    bundle: Path, clients: tuple[int, ...], edits: int, map_characters: int, max_tokens: int, **setup: Any
 ) -> None:
-    plan, slots = plan_turns(clients, requests, turns), max(clients)
-    contenders: dict[str, Ask] = {}
-    with contextlib.ExitStack() as stack:
-        if peers:
-            # Its slots keep the shared prefix. Saving them to its prompt cache too would only cost it time.
-            shop, flags = Workshop.open(peers), f"-t {threads} -np {slots} -c {slots * context} --cache-ram 0"
-            for setting in settings:
-                peer = stack.enter_context(start_llama(shop, precision_of(bundle), setting, flags))
-                contenders[f"llama-server, {setting}"] = functools.partial(ask_server, peer)
-        ours = specdec_server(
-            bundle, "--threads", threads, "--max-sequences", slots, "--max-context", context, "--single-user"
-        )
-        contenders[AUTO] = functools.partial(ask_server, stack.enter_context(ours))
-        if 1 in clients:
-            engine = Engine.load(bundle, threads=threads, max_sequences=slots, max_context=context)
-            contenders[LIBRARY] = functools.partial(ask_library, stack.enter_context(engine))
-        click.echo(report(race(contenders, plan, max_tokens)))
+    known, rows = list(functions()), []
+    if max(clients) * edits > len(known):
+        raise click.UsageError(f"That takes {max(clients) * edits} functions, and there are {len(known)}.")
+    for count in clients:
+        shares = (known[client::count][:edits] for client in range(count))
+        tasks = [list(itertools.chain(*map(turns_about, share))) for share in shares]
+        with servers(bundle, slots=count, **setup) as started:
+            done = race(started, system_prompt(known, map_characters), tasks, max_tokens)
+        rows += [[str(count), name, *done[name].cells(done[AUTO])] for name in sorted(done, reverse=True)]
+    header = ("clients", "contender", "read", "written", "prefill s", "decoding s", "total s", "against ours")
+    click.echo(table(header, rows))
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `timeout` leaves no server behind
     main()

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 from tqdm import tqdm
@@ -29,7 +29,6 @@ from specdec.tokenizer import Tokenizer
 
 Ask = Callable[[list[int], int], int]
 """Runs one request (prompt ids, most new tokens) and says how many tokens came."""
-Prompt = TypeVar("Prompt")
 Speeds = dict[str, dict[int, float]]
 """Tokens a second, by contender and number of clients."""
 
@@ -128,9 +127,7 @@ def start_contenders(setup: Setup, stack: contextlib.ExitStack) -> tuple[LiveSer
     return ours, contenders
 
 
-def run_clients(
-    ask: Callable[[Prompt, int], int], prompts: Sequence[Prompt], clients: int, max_tokens: int
-) -> tuple[int, float]:
+def run_clients(ask: Ask, prompts: Sequence[list[int]], clients: int, max_tokens: int) -> tuple[int, float]:
     """Tokens and seconds. Each client takes the next prompt as soon as it has its answer."""
     began = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:

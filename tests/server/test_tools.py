@@ -1,4 +1,4 @@
-"""tools/soak.py, tools/load.py and tools/agent_race.py, at a small size."""
+"""The soak, the load test and the races in tools/, at a small size."""
 
 import json
 
@@ -7,7 +7,9 @@ from click.testing import CliRunner
 
 import agent_race
 import load
+import replay
 import soak
+import typing_race
 from live_server import specdec_server
 
 
@@ -63,16 +65,23 @@ def test_load_compares_with_the_peers_best_setting_at_each_level():
     assert list(load.ratios(speeds, {}).values()) == pytest.approx([1.5, 0.75])
 
 
-def test_the_agent_race_gives_server_and_library_the_same_work(tiny_bundle):
-    flags = "--clients 1 --clients 3 --requests 3 --turns 1 --max-tokens 5 --context 256 --threads 1"
+def test_the_agent_race_gives_speculation_on_and_off_the_same_work(tiny_bundle, monkeypatch):
+    monkeypatch.setattr(agent_race, "RULES", "Edit.\n")
+    monkeypatch.setattr(
+        agent_race, "turns_about", lambda f: [agent_race.Turn(f.node.name, call) for call in (True, False)]
+    )
+    flags = "--clients 2 --edits 1 --map-characters 50 --max-tokens 5 --context 256 --threads 1"
     result = CliRunner().invoke(agent_race.main, [str(tiny_bundle), *flags.split()])
     assert result.exit_code == 0, result.exception
-    rows = [[cell.strip() for cell in line.split("|")[1:4]] for line in result.stdout.splitlines()[2:5]]
-    assert [row[:2] for row in rows] == [["1", load.AUTO], ["1", load.LIBRARY], ["3", load.AUTO]]
-    assert rows[0][2] == rows[1][2] != "0"
+    off, on = ([cell.strip() for cell in line.split("|")[1:5]] for line in result.stdout.splitlines()[2:])
+    assert (off[:2], on[:2]) == (["2", load.OFF], ["2", load.AUTO])
+    assert off[3] == on[3] != "0"
 
 
-def test_the_agent_race_sends_no_request_twice():
-    turns = agent_race.plan_turns((8, 1), requests=10, turns=25)
-    assert [(clients, len(batch)) for clients, batch in turns] == [(1, 1)] * 10 + [(8, 8)] * 25
-    assert len({request.text for _, batch in turns for request in batch}) == 210
+def test_each_keystroke_of_the_typing_race_is_a_part_of_its_file():
+    function = next(replay.functions())
+    first, *keys = typing_race.keystrokes(function, "retyped", lines=2, pause=3)
+    file = "".join(function.lines)
+    assert len(keys) > 2 and all(key.rest and f"{key.above}{key.line}{key.rest}\n" in file for key in keys)
+    assert first.above == f"{keys[-1].above}{keys[-1].line}{keys[-1].rest}\n"
+    assert next(typing_race.keystrokes(function, "new", lines=2, pause=3)).above == keys[0].above
