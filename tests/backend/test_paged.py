@@ -193,7 +193,7 @@ def test_the_cache_is_sized_from_free_memory_or_the_limit(pair, monkeypatch, meg
     placed = [(entry, sizing.backend.PROVIDERS["cuda"]) for entry in bundle.manifest.models]
     arguments = bundle, placed, EngineSettings(**limits), loading.LoadSettings()
     if size:
-        assert sizing.size_caches(*arguments) == sizing.CacheSize(*size)
+        assert sizing.size_caches(*arguments) == sizing.CacheSize(*size, bytes_per_token=1024)
     else:
         with pytest.raises(InvalidRequest, match=r"context of 768 tokens.*Raise memory_limit"):
             sizing.size_caches(*arguments)

@@ -117,9 +117,12 @@ def test_bad_input_names_its_cause_and_the_engine_stays_usable(engine, prompt, o
     assert len(engine.generate("a", max_tokens=2).token_ids) == 2
 
 
-def test_tools_are_refused_if_the_template_would_drop_them(engine, monkeypatch):
-    monkeypatch.setattr(engine.tokenizer, "takes_tools", False)
-    with pytest.raises(InvalidRequest, match="takes no tools"):
+def test_tools_are_refused_if_the_template_would_drop_them(tiny_bundle, tmp_path):
+    (template := tmp_path / "plain.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
+    with (
+        Engine.load(tiny_bundle, chat_template=template) as engine,
+        pytest.raises(InvalidRequest, match="takes no tools"),
+    ):
         engine.generate(CHAT, tools=[{"type": "function", "function": {"name": "f"}}])
 
 
