@@ -115,7 +115,7 @@ def test_neither_a_cached_prefix_nor_a_replay_changes_a_text(llama):
 
 @pytest.mark.parametrize(
     "kind",
-    ["eagle3", "dflash", *(pytest.param(kind, marks=slow) for kind in ("dspark", "dflash2", "peagle"))],
+    ["eagle3", *(pytest.param(kind, marks=slow) for kind in ("dflash", "dspark", "dflash2", "peagle"))],
 )
 def test_a_head_scores_as_on_the_cpu_and_keeps_the_text(tmp_path, null_driver, kind):
     target, head = heads.target(tmp_path / "target"), getattr(heads, kind)(tmp_path / "head")

@@ -106,7 +106,9 @@ def test_this_processors_variants(native):
     assert list(native) == [name for name, flag in needs.items() if flag in flags] + ["reference"]
 
 
-@pytest.mark.parametrize("name", X86[:-1])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name == "avx512" else name for name in X86[:-1]]
+)
 def test_newer_x86_variants_under_simde(name, native, objects, tmp_path):
     if name.replace("_", "-") in native and not os.environ.get("SPECDEC_TEST_EMULATE_ALL"):
         pytest.skip("this processor runs it")
