@@ -129,16 +129,12 @@ class Models:
 
     async def _follow(self, source: Source) -> str:
         name, old = source.name, await self._settled(source.name)
-        if name not in self.sources or not old or old.source == source:
-            outcome = (
-                "added"
-                if name not in self.sources
-                else "unchanged"
-                if self.sources[name] == source
-                else "replaced"
-            )
+        if name not in self.sources:
             self.sources[name] = source
-            return outcome
+            return "added"
+        if not old or old.source == source:  # there is no engine to replace
+            before, self.sources[name] = self.sources[name], source
+            return "unchanged" if before == source else "replaced"
         if self.memory_taken + source.memory <= self.memory:  # the old one serves until the new one can
             new = self._start(source)
         else:  # requests wait for the new one, and get the old one again if that fails
