@@ -103,9 +103,10 @@ typedef struct {
 // Causal grouped-query attention for a batch of sequences, each with its own number of new tokens.
 typedef struct {
     Size heads, kv_heads, head_size, capacity;
-    Size window;         // positions that a token sees, its own included; 0 for all
-    Size chunk;          // a token sees only its own chunk of so many positions; 0 for no chunks
-    bool bidirectional;  // a token also sees the later ones of its pass. Such a pass has no branches
+    Size window;               // positions that a token sees, its own included; 0 for all
+    Size chunk;                // a token sees only its own chunk of so many positions; 0 for no chunks
+    bool bidirectional;        // a token also sees the later ones of its pass. Such a pass has no branches
+    const int32_t *lookahead;  // [tokens], or NULL: how many later tokens of its trunk each one sees
     float scale;
     float softcap;       // 0 for none
     const float *sinks;  // [heads]: a score without a value in each head's softmax, or NULL

@@ -1,6 +1,5 @@
 """Reads config.json, and refuses at once what cannot be decoded speculatively."""
 
-import logging
 import math
 from typing import Any
 
@@ -11,9 +10,7 @@ from specdec.bundle.hf_config import read_config
 from specdec.errors import BundleError
 from specdec_export.checkpoint.source import Source
 from specdec_export.plan.extras import INSTALL_LATEST, has_transformers_5
-from specdec_export.plan.families import FAMILIES, TEXT_MODELS
-
-log = logging.getLogger("specdec.export")
+from specdec_export.plan.families import FAMILIES, TEXT_MODELS, WITHOUT_IMAGES
 
 # Recurrent models that are none of our families. Newer ones have `_RECURRENT_WORDS` in their fields.
 _RECURRENT = {
@@ -41,7 +38,6 @@ def load_config(source: Source) -> Any:
         )
     if str(fields.get("model_type")) in TEXT_MODELS:
         fields = _text_model(fields)
-        log.warning("%r is multimodal. Its text model is exported, and images are left out.", source.name)
     return make_config(source.name, fields)
 
 
@@ -143,7 +139,13 @@ def _text_model(whole: dict[str, Any]) -> dict[str, Any]:
     }
     if whole.get("tie_word_embeddings"):
         text["tie_word_embeddings"] = True
-    return {"model_type": TEXT_MODELS[whole["model_type"]]} | text
+    text = {"model_type": TEXT_MODELS[whole["model_type"]]} | text
+    if alike := WITHOUT_IMAGES.get(str(text["model_type"])):
+        text["model_type"] = alike
+        for name in ("rope_scaling", "rope_parameters"):
+            if isinstance(rope := text.get(name), dict):
+                text[name] = {key: value for key, value in rope.items() if not key.startswith("mrope_")}
+    return text
 
 
 def _refuse_unsupported(name: str, fields: dict[str, Any]) -> None:

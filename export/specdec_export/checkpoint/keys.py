@@ -30,7 +30,7 @@ _COMPUTED = re.compile(
 _DRAFTING = re.compile(r"(^|\.)mtp[._]")
 _DRAFTING_LAYER = re.compile(r"(.*layers\.\d+\.)(eh_proj|enorm|hnorm)\.")
 _TRAINING = re.compile(r"^v_head\.|\._extra_state$")  # TRL's value head, and Transformer Engine's records
-_OTHER_MODALITY = re.compile(r"(^|\.|_)(vision|visual|audio|multi_modal)[._]")
+_OTHER_MODALITY = re.compile(r"(^|\.|_)(vision|visual|audio|multi_modal|connector)[._]")
 
 
 def find_key(name: str, keys: Container[str], prefix: str) -> str | None:
@@ -85,7 +85,8 @@ def check_unused(model: str, keys: Collection[str], tensors: Tensors, obsolete: 
 def _spellings(name: str, prefix: str) -> Iterator[str]:
     for stored in (name, *(re.sub(pattern, other, name) for pattern, other in _STORED_AS)):
         bare = stored.removeprefix(f"{prefix}.")  # as GPT-2 is stored
-        yield from (stored, bare, f"language_model.{stored}", f"model.language_model.{bare}")
+        yield from (stored, bare, f"language_model.{stored}")
+        yield from (f"model.{text_model}.{bare}" for text_model in ("language_model", "text_model"))
 
 
 def some(keys: Collection[str]) -> str:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from specdec.backend.graph import ROTARY_POSITIONS
 from specdec_export.graph.builder import CONTRIB, Graph
 from specdec_export.trace.parts import Attention, Norm, Rotary
 
@@ -46,9 +47,13 @@ class AttentionBase:
 
     @staticmethod
     def _split_rotary(part: Attention) -> tuple[Rotary | None, Rotary | None]:
-        """The RoPE to apply (inside, before) the fused operator, which needs sizes in multiples of 16."""
+        """The RoPE to apply (inside, before) the fused operator.
+
+        That needs sizes in multiples of 16, and turns a token by its place in the cache.
+        """
         rotary = part.rotary
-        return (rotary, None) if rotary and part.head_size % 16 == rotary.size % 16 == 0 else (None, rotary)
+        is_fusable = rotary and not rotary.axes and part.head_size % 16 == rotary.size % 16 == 0
+        return (rotary, None) if is_fusable else (None, rotary)
 
     @staticmethod
     def _attributes(part: Attention) -> dict[str, Any]:
@@ -82,7 +87,8 @@ class AttentionBase:
     @staticmethod
     def _must_unpack(part: Attention) -> bool:
         """Whether the projection needs more than the norms on query and key, which an operator may fuse."""
-        return bool(part.value_norm or part.query_scales) or part.shares is not None
+        has_axes = part.rotary and part.rotary.axes
+        return bool(part.value_norm or part.query_scales or has_axes) or part.shares is not None
 
     def _sinks(self, part: Attention, dtype: DTypeLike) -> str:
         return (
@@ -101,15 +107,24 @@ class AttentionBase:
         """Apply RoPE to [T, heads, head size]."""
         graph, half = self.graph, rotary.size // 2
         if rotary.name not in self._angles:
-            positions = graph.reshape(graph.input("position_ids", np.int32, [1, "tokens"]), -1, 1)
-            self._angles[rotary.name] = [
-                graph.op("Gather", t, positions) for t in self._rotary_tables(rotary, graph.dtype)
-            ]
+            self._angles[rotary.name] = self._look_up_angles(rotary)
         cos, sin = self._angles[rotary.name]  # [T, 1, half]
         a, b, *unrotated = graph.split(x, *filter(None, (half, half, head_size - rotary.size)))
         first = graph.op("Sub", graph.op("Mul", a, cos), graph.op("Mul", b, sin))
         second = graph.op("Add", graph.op("Mul", b, cos), graph.op("Mul", a, sin))
         return graph.op("Concat", first, second, *unrotated, axis=-1)
+
+    def _look_up_angles(self, rotary: Rotary) -> list[str]:
+        graph, half = self.graph, rotary.size // 2
+        tables = self._rotary_tables(rotary, graph.dtype)
+        if not rotary.axes:
+            positions = graph.reshape(graph.input("position_ids", np.int32, [1, "tokens"]), -1, 1)
+            return [graph.op("Gather", table, positions) for table in tables]
+        positions = graph.input(ROTARY_POSITIONS, np.int32, ["tokens", 3])
+        # Each pair of channels has three angles side by side, and takes that of its axis.
+        picks = graph.constant([[axis * half + pair for pair, axis in enumerate(rotary.axes)]], np.int32)
+        angles = (graph.reshape(graph.op("Gather", table, positions), -1, 3 * half) for table in tables)
+        return [graph.op("Gather", each, picks, axis=1) for each in angles]
 
     def _rotary_tables(self, rotary: Rotary, dtype: DTypeLike) -> list[str]:
         if (rotary.name, dtype) not in self._tables:

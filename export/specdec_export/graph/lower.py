@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import numpy_helper
 
 from specdec.bundle import (
     KERNEL_GRAPH,
@@ -22,37 +21,30 @@ from specdec.bundle import (
     GraphKind,
     StateShape,
 )
-from specdec.errors import BundleError
 from specdec.model import TOP_CANDIDATES
 from specdec_export.graph.assistant import add_assistant_features, lower_assistant
 from specdec_export.graph.builder import HEAD_FILE, OPSET, WEIGHTS_FILE, Graph
 from specdec_export.graph.cuda_kernel import CudaKernelOperators, can_attend
 from specdec_export.graph.head import add_features, lower_head
 from specdec_export.graph.kernel.operators import KernelOperators
-from specdec_export.graph.operators import BuiltinOperators, Operators, activate
+from specdec_export.graph.operators import BuiltinOperators, Operators
 from specdec_export.graph.paged import PagedOperators
-from specdec_export.graph.parts import lower_part
 from specdec_export.graph.recurrent import state_shape
 from specdec_export.graph.tensorrt.operators import TENSORRT_OPSET, TensorRTOperators
+from specdec_export.graph.walk import Lowering
 from specdec_export.graph.weights.base import Weights
 from specdec_export.graph.weights.calibrated import CalibratedWeights
 from specdec_export.graph.weights.floats import FloatWeights
 from specdec_export.graph.weights.fp8 import Fp8Weights
 from specdec_export.plan.builds import Build, FloatName
 from specdec_export.quantize.quantizer import Quantizer
-from specdec_export.trace.nodes import NO_OPS, data_inputs, live_nodes
 from specdec_export.trace.parts import (
-    PLACEHOLDER,
-    Activation,
     AnyHead,
     Assistant,
     Attention,
     Linear,
-    Norm,
     Part,
 )
-
-_ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Tanh"}
 
 
 class _ExtraFiles(NamedTuple):
@@ -92,7 +84,7 @@ def write_graph(
         graph = Graph(weights, build.dtype)
         files = _ExtraFiles(PAGED_GRAPH if paged else None, KERNEL_GRAPH if kernel else None)
         operators = _choose_operators(graph, build, quantizer, cache, parts, files)
-        lowering = _Lowering(graph, parts, operators)
+        lowering = Lowering(graph, parts, operators)
         logits = lowering.run(traced, on_progress)
         vocab_size = next(part.shape[0] for part in parts.values() if isinstance(part, Linear))
         _add_outputs(graph, operators, logits, vocab_size)
@@ -159,84 +151,6 @@ def _choose_operators(
     return BuiltinOperators(
         graph, build, weights, cache, fused=kind == "fused", ragged=ragged and build.abilities.ragged
     )
-
-
-class _Lowering:
-    """Walks the trace in order, and adds the graph's nodes for each of its nodes."""
-
-    def __init__(self, graph: Graph, parts: dict[str, Part], operators: Operators) -> None:
-        self.graph = graph
-        self.parts = parts
-        self.operators = operators
-        self.values: dict[str, str] = {}  # the trace's names -> the graph's
-        self._pieces: dict[str, list[str]] = {}
-        self._inputs: dict[str, str] = {}  # of each part, in the order in which they run
-
-    def input_of(self, module: str) -> str:
-        """The hidden state that goes into a module, which is what goes into its first part."""
-        return next(value for path, value in self._inputs.items() if f"{path}.".startswith(f"{module}."))
-
-    def run(self, traced: onnx.GraphProto, on_progress: Callable[[], object]) -> str:
-        """Returns the name of the logits."""
-        graph, values = self.graph, self.values
-        nodes = live_nodes(traced)
-        constants = {
-            n.output[0]: numpy_helper.to_array(n.attribute[0].t) for n in nodes if n.op_type == "Constant"
-        }
-        norms = {
-            n.input[0]: (n.output[0], part)
-            for n in nodes
-            if isinstance(part := self._part(n), Norm) and part.groups == 1
-        }
-        dtype = graph.dtype
-        for value in traced.input:
-            if any(value.name in data_inputs(node) for node in nodes):
-                values[value.name] = graph.reshape(graph.input(value.name, np.int32, [1, "tokens"]), -1)
-        for node in nodes:
-            result, inputs = node.output[0], data_inputs(node)
-            if part := self._part(node):
-                self._inputs[node.attribute[0].s.decode()] = values[inputs[0]]
-                if result not in values:  # else it is a norm that was fused with the Add before it
-                    graph.scope = node.attribute[0].s.decode()
-                    values[result] = lower_part(graph, self.operators, part, *(values[x] for x in inputs))
-                if isinstance(part, Linear) and part.role == "head":
-                    dtype = np.dtype(np.float32)
-                on_progress()
-            elif node.op_type in NO_OPS and inputs[0] in constants:
-                constants[result] = constants[inputs[0]]
-            elif node.op_type in NO_OPS:
-                values[result] = values[inputs[0]]
-            elif node.op_type == "Add" and result in norms and set(inputs) <= set(values):
-                normed, norm = norms[result]
-                graph.scope = norm.name
-                terms = [values[x] for x in inputs]
-                values[normed], values[result] = self.operators.add_and_normalize(norm, *terms)
-            elif node.op_type in _ELEMENTWISE:
-                operands = [values.get(x) or graph.constant(constants[x], dtype) for x in inputs]
-                values[result] = graph.op(node.op_type, *operands)
-            elif node.op_type == "Gelu":
-                kind: Activation = "gelu_tanh" if any(a.s == b"tanh" for a in node.attribute) else "gelu"
-                values[result] = activate(graph, kind, values[inputs[0]], fused=True)
-            elif node.op_type == "Gather" and inputs[1] in constants:
-                count = sum(other.op_type == "Gather" and other.input[0] == inputs[0] for other in nodes)
-                values[result] = self._split(values[inputs[0]], count)[constants[inputs[1]].item()]
-            elif node.op_type != "Constant":
-                raise BundleError(
-                    f"The model's trace has a {node.op_type} node, which has no fused form. "
-                    "Install the transformers release that the exporter's extra names."
-                )
-        return values[traced.output[0].name]
-
-    def _part(self, node: onnx.NodeProto) -> Part | None:
-        return self.parts[node.attribute[0].s.decode()] if node.op_type == PLACEHOLDER else None
-
-    def _split(self, value: str, count: int) -> list[str]:
-        """A value that holds a vector for each layer, of which each layer picks its own."""
-        if value not in self._pieces:
-            self._pieces[value] = self.graph.ops(
-                "Split", value, outputs=[True] * count, axis=-1, num_outputs=count
-            )
-        return self._pieces[value]
 
 
 def _add_outputs(

@@ -78,6 +78,8 @@ class Rotary:
     """How many of a head's channels are rotated."""
     tables: Callable[[], tuple[Array, Array]]
     """Cosines and sines, each [positions, size / 2]."""
+    axes: tuple[int, ...] = ()
+    """For M-RoPE, where a token has three positions: the one that turns each pair of channels."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,8 @@ class Attention:
     """The layer whose keys and values this one reads. `qkv` then gives only the query."""
     causal: bool = True
     """If not, a token also attends to the later ones of its pass."""
+    whole_images: bool = False
+    """An image's tokens also attend to its later ones."""
 
     @property
     def sizes(self) -> tuple[int, int, int]:

@@ -21,6 +21,7 @@ enum {
     SINKS,
     BLOCK_TABLE,
     PARENTS,
+    LOOKAHEAD,
     INPUTS
 };
 
@@ -83,6 +84,8 @@ static const char *read_shapes(const Call *call, Attention *a) {
     REQUIRE(fits(&in[GATHER_INDEX], INT32, SHAPE(in[QKV].shape[0])), "the cells do not fit the tokens");
     REQUIRE(!in[PARENTS].data || (in[BLOCK_TABLE].data && fits(&in[PARENTS], INT32, SHAPE(in[QKV].shape[0]))),
             "the parents do not fit the tokens");
+    REQUIRE(!in[LOOKAHEAD].data || fits(&in[LOOKAHEAD], INT32, SHAPE(in[QKV].shape[0])),
+            "the lookahead does not fit the tokens");
     return NULL;
 }
 
@@ -177,6 +180,7 @@ static const char *run(Call *call) {
                    .window = call->attributes.window,
                    .chunk = call->attributes.chunk,
                    .bidirectional = call->attributes.bidirectional,
+                   .lookahead = in[LOOKAHEAD].data,
                    .sinks = in[SINKS].data,
                    .scale = call->attributes.scale,
                    .softcap = call->attributes.softcap,
@@ -197,13 +201,13 @@ static const char *run(Call *call) {
     return complaint;
 }
 
-#define ATTENTION(CACHE)                                                                          \
-    {"Attention",                                                                                 \
-     COS,                                                                                         \
-     INPUTS,                                                                                      \
-     3,                                                                                           \
-     {FLOAT, CACHE, CACHE, INT32, INT32, INT32, INT32, INT32, FLOAT, FLOAT, FLOAT, INT32, INT32}, \
-     {FLOAT, CACHE, CACHE},                                                                       \
+#define ATTENTION(CACHE)                                                                                 \
+    {"Attention",                                                                                        \
+     COS,                                                                                                \
+     INPUTS,                                                                                             \
+     3,                                                                                                  \
+     {FLOAT, CACHE, CACHE, INT32, INT32, INT32, INT32, INT32, FLOAT, FLOAT, FLOAT, INT32, INT32, INT32}, \
+     {FLOAT, CACHE, CACHE},                                                                              \
      run}
 const Operator half_attention_operator = ATTENTION(HALF), float_attention_operator = ATTENTION(FLOAT);
 const Operator int8_attention_operator = ATTENTION(INT32);  // words of four codes

@@ -86,6 +86,13 @@ INLINE Size cached_end_of(const Sequence *sequence, Size token) {
     return sequence->start + token + 1;
 }
 
+// How many later tokens of its trunk a token sees: all in a drafting head's block, and those of its image.
+INLINE Size lookahead_of(const Attention *a, const Sequence *sequence, Size token) {
+    Size later = larger(sequence->width - 1 - token, 0);
+    if (a->bidirectional) return later;
+    return a->lookahead ? smaller(larger(a->lookahead[sequence->tokens[token].row], 0), later) : 0;
+}
+
 // The queries' scores for the keys of the sequence's branch tokens, by cell.
 INLINE void score_branches(const Attention *a, const Sequence *sequence, Size kv_head, Queries *queries,
                            float scores[][CHUNK]) {
@@ -139,12 +146,12 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
         for (Size i = 0; i < size; i++) query[i] *= a->scale;
         set_query(a, &queries, q, query);
         Size chunk_start = a->chunk ? position / a->chunk * a->chunk : 0;
-        Size last = a->bidirectional ? sequence->start + sequence->width - 1 : position;
+        Size ahead = lookahead_of(a, sequence, token);
         softmax[q] = (Softmax){.lanes = {a->sinks ? 1 : 0},
                                .most = a->sinks ? a->sinks[head] : -INFINITY,
                                .first = larger(a->window ? position + 1 - a->window : 0, chunk_start),
-                               .end = last + 1,
-                               .cached_end = a->bidirectional ? last + 1 : cached_end_of(sequence, token)};
+                               .end = position + 1 + ahead,
+                               .cached_end = cached_end_of(sequence, token) + ahead};
         first = smaller(first, softmax[q].first / CHUNK * CHUNK), end = larger(end, softmax[q].end);
         cached_end = larger(cached_end, softmax[q].cached_end);
     }

@@ -12,6 +12,10 @@ FEATURES, HIDDEN_STATES = "features", "hidden_states"
 TRANSITION_INPUTS = "transition_inputs"
 PARENTS = "parents"
 BLOCK_TABLE = "block_table"
+IS_TEXT, IMAGE_FEATURES, ROTARY_POSITIONS = "is_text", "image_features", "rotary_positions"
+"""The inputs of a graph that takes images. The features are numbered, from `image_features.0` on."""
+LOOKAHEAD = "lookahead"
+"""For the CPU kernel: how many of the tokens after it each token attends to."""
 RAGGED_INPUTS = {"query_seqlens", "spread_index", "gather_index"}
 _COMMON_INPUTS = {"input_ids", "logit_index", "inverse_temperature"}
 _REQUIRED = {

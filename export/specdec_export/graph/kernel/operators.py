@@ -122,5 +122,6 @@ class _KernelAttention(FusedAttention):
             window=part.window,
             chunk=part.chunk,
             bidirectional=None if part.causal else 1,
+            whole_images=1 if part.whole_images else None,
             softcap=float(part.softcap) if part.softcap else None,
         )
