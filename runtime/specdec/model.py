@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -24,6 +25,11 @@ STATE_BEFORE, STATE_AFTER = "state_before", "state_after"
 """For a hybrid: how many tokens the recurrent state has taken in before the pass, and after it."""
 TARGET_BLOCKS, TARGET_LENGTHS = "target_blocks", "target_lengths"
 """For a head: the target's block table, and how many positions of it hold a hidden state."""
+IMAGES = "images"
+"""The `Images` of a sequence's prompt, or None."""
+
+KEY_SHIFT = 32
+"""In a cache's record of a text, an image's token has the image's key above so many bits of its id."""
 
 
 class ForwardBatch(NamedTuple):
@@ -191,6 +197,44 @@ class Model(Protocol):
 
         They are given by their indices among the slot's tokens.
         """
+
+
+class Patches(NamedTuple):
+    """An image, or a tile of one, as a vision encoder reads it."""
+
+    values: NDArray[np.float32]
+    """[patches, pixels of a patch * 3]"""
+    coordinates: NDArray[np.int32]
+    """[patches, 2]: each one's row and column."""
+
+
+class ImageEncoder(Protocol):
+    """Turns patches into the vectors that a model reads in place of embeddings."""
+
+    @property
+    def seconds_per_vector(self) -> float:
+        """An estimate. Infinite if nothing is known yet."""
+
+    def submit(self, job: Callable[[], Floats]) -> Future[Floats]:
+        """Run a job on the encoder's thread, after those before it."""
+
+    def cancel(self, job: Future[Floats]) -> None:
+        """Have the job fail as soon as it can."""
+
+    def encode(self, patches: Patches) -> Floats:
+        """[vectors, size]. Only a job may call this."""
+
+
+class Images(Protocol):
+    """What a pass needs of the images in a sequence's prompt."""
+
+    @property
+    def vectors(self) -> Sequence[tuple[range, Floats]]:
+        """Runs of positions, each with its vectors. They cover all that the pass reads of any image."""
+
+    @property
+    def rotary_positions(self) -> Ids:
+        """[tokens, 3], for a model with M-RoPE."""
 
 
 BlockScores = Callable[[Sequence[int]], Scores]

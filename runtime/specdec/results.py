@@ -90,6 +90,8 @@ class Stats:
     """Tokens of the request's `prediction` that appear in the answer. Set when the request ends."""
     rejected_prediction_tokens: int = 0
     """The rest of its tokens."""
+    image_seconds: float = 0.0
+    """Of `time_to_first_token`, what the target's vision encoder took. 0 if the cache had every image."""
 
 
 @dataclass(frozen=True)

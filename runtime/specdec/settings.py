@@ -57,6 +57,9 @@ class EngineSettings:
     cuda_kernel: bool | None = option(
         None, "Run specdec's own CUDA operators. Default: on, wherever the card and the bundle allow it."
     )
+    max_image_size: int | None = option(
+        None, "Scale images down to about this many pixels a side. Default: the model's own size.", low=64
+    )
     chat_template: FilePath | None = option(
         None, "A Jinja or JSON file that replaces the bundle's template.", syntax="file"
     )
@@ -111,6 +114,7 @@ class EngineOptions(TypedDict, total=False):
     paged_cache: bool
     kv_cache_dtype: str
     cuda_kernel: bool | None
+    max_image_size: int | None
     chat_template: FilePath | None
     tool_call_parser: str
     reasoning_parser: str

@@ -3,7 +3,8 @@
 runner            one forward pass, over a device, a layout and a list of states
 devices/          where memory lies and how a pass is launched: the host, CUDA, WebGPU
 layouts/          how a graph is told about a batch and its KV cache: paged, or contiguous behind an adapter
-states/           what a pass keeps beside keys and values: recurrent states, and a head's hidden states
+states/           what a pass keeps beside keys and values: recurrent states, a head's hidden states, images
+encoder           the vision encoder, on a thread of its own
 providers/        what differs between ONNX Runtime's execution providers, and why one is unavailable
 load, session     from a bundle's entry to a runner; a graph opened on a provider
 graph_choice      which of a variant's graphs is run

@@ -14,6 +14,8 @@ PARENTS = "parents"
 BLOCK_TABLE = "block_table"
 IS_TEXT, IMAGE_FEATURES, ROTARY_POSITIONS = "is_text", "image_features", "rotary_positions"
 """The inputs of a graph that takes images. The features are numbered, from `image_features.0` on."""
+PATCHES, COORDINATES = "patches", "coordinates"
+"""A vision encoder's inputs."""
 LOOKAHEAD = "lookahead"
 """For the CPU kernel: how many of the tokens after it each token attends to."""
 RAGGED_INPUTS = {"query_seqlens", "spread_index", "gather_index"}
@@ -262,7 +264,13 @@ def check_graph(
     missing |= {*results, *(present for _, present in pairs)} - outputs.keys()
     if missing:
         raise mismatch(f"it lacks {min(missing)!r}")
-    if unknown := inputs.keys() - pasts - known.keys():
+    for_images = {
+        IS_TEXT,
+        ROTARY_POSITIONS,
+        LOOKAHEAD,
+        *(f"{IMAGE_FEATURES}.{n}" for n in range(len(inputs))),
+    }
+    if unknown := inputs.keys() - pasts - known.keys() - (for_images if IS_TEXT in inputs else set()):
         raise mismatch(f"it has an unknown input {min(unknown)!r}")
     for names, heads, head_size in cache_tensors(cache, paged):
         middle = (BLOCK_SIZE, heads) if paged else (heads, None)

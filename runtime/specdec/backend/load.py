@@ -12,7 +12,7 @@ from specdec.backend.devices.cuda_stream import Stream
 from specdec.backend.devices.host import HostDevice
 from specdec.backend.devices.opaque import OpaqueDevice
 from specdec.backend.devices.tensorrt import EngineDevice, EngineSession
-from specdec.backend.graph import BLOCK_TABLE, PagedKind, check_graph
+from specdec.backend.graph import BLOCK_TABLE, IS_TEXT, PagedKind, check_graph
 from specdec.backend.kernels import Kernel, KernelUnavailable, find_kernel, is_width_invariant, uses_kernel
 from specdec.backend.kernels.cuda import support
 from specdec.backend.kernels.int8_cache import int8_cache_shape
@@ -31,10 +31,11 @@ from specdec.backend.session import check_device, model_name, open_session, tran
 from specdec.backend.settings import LoadSettings, Role
 from specdec.backend.states.base import State
 from specdec.backend.states.hidden import HeadInputs, HiddenStateCache
+from specdec.backend.states.images import ImageInputs
 from specdec.backend.states.recurrent import RecurrentStates
 from specdec.backend.states.transition_inputs import TransitionInputs
 from specdec.backend.transitions import Transitions
-from specdec.bundle import Bundle, ModelEntry, Variant
+from specdec.bundle import MAX_STEP, Bundle, ModelEntry, Variant
 from specdec.bundle.outline import read_outline
 from specdec.bundle.watch import unchanged
 from specdec.errors import ProviderError
@@ -154,9 +155,13 @@ class _Loader:
             self.width_invariant = support.is_width_invariant(self.outline)
         else:
             self._report_missing_cuda_kernel()
-            self.kernel = _kernel_for(self.name) if uses_kernel(self.outline) else None
+            self.kernel = kernel_for(self.name) if uses_kernel(self.outline) else None
             self.width_invariant = self.kernel is not None and is_width_invariant(self.outline)
         self.pages_for_kernel = bool(self.kernel and self.provider.on_host and self.settings.paged_cache)
+        if self.pages_for_kernel and (vision := self.entry.vision) and vision.whole_images:
+            # A pass must hold a whole image, beside a token of every other sequence.
+            widest = max(self.provider.max_batch_tokens, vision.processor.widest_run + self.settings.slots)
+            self.provider = dataclasses.replace(self.provider, max_batch_tokens=widest)
         self.int8_cache = self.settings.int8_cache and self.role == "target"
         if self.int8_cache:
             if not self.pages_for_kernel:
@@ -187,7 +192,7 @@ class _Loader:
                 session = self._session(stream)
                 device = self._device(session, stream)
                 layout = self._layout(session, device)
-                states = self._states(device, layout)
+                states = self._states(session, device, layout)
             except Exception as error:  # no room for the cache, most likely
                 raise translate(error, self.name, provider, "load") from error
             on_failure.pop_all()
@@ -280,16 +285,18 @@ class _Loader:
             return OpaqueSlots(device, *sizes, group)
         return AddressedSlots(device.memory, *sizes)
 
-    def _states(self, device: AnyDevice, layout: Layout) -> list[State]:
+    def _states(self, session: Any, device: AnyDevice, layout: Layout) -> list[State]:
         settings = self.settings
         head = self.bundle.manifest.head
         recurrent = self.variant.cache.state
         variant_of_head = head_variant(self.bundle, self.provider) if self.role != "draft" else None
-        if not (recurrent or variant_of_head):
+        takes_images = any(argument.name == IS_TEXT for argument in session.get_inputs())
+        if not (recurrent or variant_of_head or takes_images):
             return []
-        assert not isinstance(device, OpaqueDevice), "the exporter writes no hybrid and no head for WebGPU"
+        assert not isinstance(device, OpaqueDevice), "the exporter writes none of these for WebGPU"
         memory = device.memory
-        states: list[State] = []
+        widest = max(self.provider.max_batch_tokens, MAX_STEP)
+        states: list[State] = [ImageInputs(memory, session, widest)] if takes_images else []
         if recurrent:
             states.append(
                 RecurrentStates(memory, recurrent, settings.slots, settings.snapshots, bool(self.kernel))
@@ -301,7 +308,7 @@ class _Loader:
         elif head and variant_of_head:
             # A head's cache has the type of the activations, except that our kernel's are always float32.
             dtype = "float32" if variant_of_head.provider == "cpu" else variant_of_head.cache.dtype
-            states.append(HiddenStateCache(memory, layout.storage, head.size, dtype))
+            states.append(HiddenStateCache(memory, layout.storage, head.size, dtype, widest))
         return states
 
 
@@ -341,7 +348,7 @@ def _settle_rounding(model: ModelRunner, loader: _Loader) -> None:
         )
 
 
-def _kernel_for(name: str) -> Kernel | None:
+def kernel_for(name: str) -> Kernel | None:
     try:
         return find_kernel()
     except KernelUnavailable as cause:

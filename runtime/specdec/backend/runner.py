@@ -175,6 +175,8 @@ class ModelRunner:
                 state.bind(binding, shape)
 
         inputs = {**shape.inputs(), **(sizes.inputs(len(shape.span), shape.tokens) if sizes else {})}
+        for state in self.states:
+            inputs |= state.inputs(shape)
         return self.layout.open(shape, self._device, inputs, bind_states)
 
     def _check(self, batch: ForwardBatch) -> None:

@@ -1,6 +1,7 @@
 """Opens a graph on a provider, or fails with the reason: nothing falls back to the CPU in silence."""
 
 import contextlib
+import dataclasses
 import functools
 import re
 from collections import Counter
@@ -22,6 +23,7 @@ from specdec.backend.settings import LoadSettings, Role
 from specdec.backend.side_thread import SideThread
 from specdec.bundle import Bundle, ModelEntry, Variant
 from specdec.bundle.outline import Outline
+from specdec.bundle.vision import Encoder
 from specdec.errors import BundleError, ProviderError, SpecdecError
 
 SESSION_CONFIG = {
@@ -38,6 +40,7 @@ HEAVY_OPERATORS = frozenset(
     {
         "Attention",
         "GroupQueryAttention",
+        "MultiHeadAttention",
         "PagedAttention",
         "GatedDeltaNet",
         "VarlenCausalConvWithState",
@@ -119,6 +122,36 @@ def open_session(
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         raise translate(error, name, provider, "load") from error
     return_freed_memory()  # repacking the weights leaves up to a quarter of their size behind
+    return session
+
+
+def open_encoder_session(
+    bundle: Bundle,
+    encoder: Encoder,
+    outline: Outline,
+    provider: Provider,
+    settings: LoadSettings,
+    name: str,
+    kernel: Kernel | None,
+) -> Any:
+    """The same for a vision encoder, which has no cache, and runs on ONNX Runtime's own stream."""
+    path = bundle.path(encoder.graph)
+    _check_weight_files(bundle, encoder, outline, name)
+    try:
+        with contextlib.ExitStack() as stack:
+            config = _session_options(provider, settings, kernel, "target")
+            lent = []
+            if kernel and provider.on_host:
+                lent = weights.lend(config, path.parent, outline.weight_files)
+            elif provider.on_host:
+                stack.enter_context(weights.copied(config, path.parent, outline.weight_files))
+            # The limit that `settings` has for a GPU is the decoder's share.
+            options = provider.options_for(dataclasses.replace(settings, memory_limit=None), capture=False)
+            session = _create(path, None, config, provider, settings, options)
+            session.lent_weights = lent
+            _check_placement(session, provider, name)
+    except Exception as error:  # ONNX Runtime's errors share no narrower base
+        raise translate(error, name, provider, "load") from error
     return session
 
 
@@ -238,7 +271,7 @@ def _with_custom_ops(operators: CustomOps, config: Any, create: Callable[[], Any
     return session
 
 
-def _check_weight_files(bundle: Bundle, variant: Variant, outline: Outline, name: str) -> None:
+def _check_weight_files(bundle: Bundle, variant: Variant | Encoder, outline: Outline, name: str) -> None:
     """A graph names its weight files itself. Only those that the manifest lists beside it are read."""
     listed, folder = bundle.files_of(variant), PurePosixPath(variant.graph).parent
     if any(operator == "EPContext" for _, operator in outline.operators):

@@ -14,6 +14,7 @@ import msgspec
 
 from specdec.bundle.cache_folder import default_cache_folder
 from specdec.bundle.hashes import has_hash, hash_file
+from specdec.bundle.vision import Encoder, VisionEntry
 from specdec.errors import BundleError
 from specdec.options import SamplingDefaults, TokenId
 
@@ -43,6 +44,7 @@ TransitionsKind = Literal["vanilla", "gated", "rnn", "selector"]
 Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
 _FORMAT_1_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _FORMAT_2_HEADS = ("eagle3", "dflash", "mtp")
+_WIDEST_IMAGE = 4096  # tokens
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int32": 4}
 
 
@@ -151,6 +153,12 @@ class ModelEntry:
     """An .npz of transformers' scores on a short text, for `specdec doctor`."""
     expert_share: float | None = None
     """In a mixture of experts, the share of them that one token chooses. It shapes the planner's costs."""
+    vision: VisionEntry | None = None
+    """Set if it takes images."""
+
+    @property
+    def graphs(self) -> tuple[Variant | Encoder, ...]:
+        return self.variants + (self.vision.encoders if self.vision else ())
 
 
 @dataclass(frozen=True)
@@ -214,9 +222,11 @@ class Manifest:
     def oldest_format(self) -> int:
         """An older release passes over the fields that it does not know, so the number must keep it away.
 
-        Format 2 adds in-place graphs, uneven caches, states and heads. Format 3 adds generation settings
-        and further kinds of head.
+        Format 2 adds in-place graphs, uneven caches, states and heads. Format 3 adds generation settings,
+        further kinds of head, and images.
         """
+        if any(model.vision for model in self.models):
+            return 3
         settings = vars(self.sampling)
         if any(value is not None for name, value in settings.items() if name not in _FORMAT_1_SAMPLING):
             return 3
@@ -271,15 +281,15 @@ class Bundle:
             )
         return path
 
-    def files_of(self, variant: Variant) -> dict[str, File]:
-        """A variant's graph and weights."""
+    def files_of(self, variant: Variant | Encoder) -> dict[str, File]:
+        """The graph and the weights of a variant, or of a vision encoder."""
         folder = PurePosixPath(variant.graph).parent
         return {n: f for n, f in self.manifest.files.items() if PurePosixPath(n).is_relative_to(folder)}
 
     def common_files(self) -> set[str]:
-        """The files that belong to no variant: tokenizers, templates, references and licences."""
-        variants = [variant for model in self.manifest.models for variant in model.variants]
-        return set(self.manifest.files).difference(*map(self.files_of, variants))
+        """The files that belong to no graph: tokenizers, templates, references and licences."""
+        graphs = [graph for model in self.manifest.models for graph in model.graphs]
+        return set(self.manifest.files).difference(*map(self.files_of, graphs))
 
     def check_hashes(self, names: Iterable[str], cache_folder: Path) -> None:
         """Refuse an altered file. A large one is read only if `cache_folder` has no record of this copy."""
@@ -370,12 +380,14 @@ def _check_model(model: ModelEntry, files: dict[str, File]) -> None:
     _check_name(model.tokenizer)
     if not model.variants:
         raise _damaged(f"{model.source!r} has no graph")
-    named = [variant.graph for variant in model.variants] + [f"{model.tokenizer}/tokenizer.json"]
+    named = [each.graph for each in model.graphs] + [f"{model.tokenizer}/tokenizer.json"]
     for name in named + ([model.reference] if model.reference else []):
         if name not in files:
             raise _damaged(f"{name!r} is not among its files")
     for variant in model.variants:
         _check_cache(variant)
+    if model.vision and model.vision.whole_images and model.vision.processor.widest_run > _WIDEST_IMAGE:
+        raise _damaged(f"an image of {model.source!r} is too wide for one pass")
 
 
 def _check_cache(variant: Variant) -> None:

@@ -114,6 +114,8 @@ def with_reasoning(message: Message) -> Message:
 
 def with_parts(message: Message) -> Message:
     """The templates of some multimodal models print a content only if it is a list of parts."""
+    if not isinstance(message["content"], str):  # it has images
+        return message
     return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 

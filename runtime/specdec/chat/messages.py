@@ -5,6 +5,8 @@ from itertools import groupby
 from typing import Any
 
 from specdec.chat import exact_json
+from specdec.chat.images import LABEL as IMAGE_LABEL
+from specdec.chat.images import NO_IMAGES, ChatImages, TooManyImages, is_image
 from specdec.chat.parsers.reply import OWN_CALL_ID
 from specdec.errors import InvalidRequest
 
@@ -23,7 +25,7 @@ class InvalidMessage(InvalidRequest):
 
 
 class UnsupportedContent(InvalidMessage):
-    """A part of a message that is not text."""
+    """A part of a message that the model cannot read."""
 
 
 def unseen_part(kind: str) -> str:
@@ -32,23 +34,26 @@ def unseen_part(kind: str) -> str:
     The result stays in the chat's history, so to refuse it would end the agent's work for good.
     """
     what = "a picture" if "image" in kind else "audio" if "audio" in kind else "a file"
-    return f"[The tool gave {what} here, which you cannot read. Only text reaches you.]"
+    return f"[The tool gave {what} here, which you cannot read.]"
 
 
 def is_list_of_dicts(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(item, Mapping) for item in value)
 
 
-def normalize_messages(messages: Any, template_roles: Collection[str]) -> list[dict[str, Any]]:
+def normalize_messages(
+    messages: Any, template_roles: Collection[str], images: ChatImages | str = NO_IMAGES
+) -> list[dict[str, Any]]:
     """Copies of the messages in which content is one string, and a tool call's arguments are parsed.
 
     `template_roles` are the roles that the chat template names. They are valid besides `ROLES`.
+    `images` gives each image a label to stand in the string, or is the message with which one is refused.
     """
     if isinstance(messages, list | tuple) and len(messages) > MAX_MESSAGES:
         raise InvalidRequest(f"The chat has {len(messages)} messages. Give at most {MAX_MESSAGES}.")
     if not messages or not is_list_of_dicts(messages):
         raise InvalidRequest('A chat is a list of messages such as {"role": "user", "content": "Hello"}.')
-    chat = [_message(message, f"messages[{i}]", template_roles) for i, message in enumerate(messages)]
+    chat = [_message(message, f"messages[{i}]", template_roles, images) for i, message in enumerate(messages)]
     names: dict[str, str] = {}
     for message in chat:  # some templates print the tool's name with its result, and clients give only the id
         names |= {str(c["id"]): c["function"]["name"] for c in message.get("tool_calls") or () if "id" in c}
@@ -70,7 +75,9 @@ def _results_in_order(chat: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return ordered
 
 
-def _message(given: Mapping[str, Any], where: str, template_roles: Collection[str]) -> dict[str, Any]:
+def _message(
+    given: Mapping[str, Any], where: str, template_roles: Collection[str], images: ChatImages | str
+) -> dict[str, Any]:
     message = {name: value for name, value in given.items() if value is not None}
     message["role"] = _role(message.get("role"), where, template_roles)
     if calls := message.get("tool_calls"):
@@ -89,7 +96,7 @@ def _message(given: Mapping[str, Any], where: str, template_roles: Collection[st
     if not isinstance(refusal := message.pop("refusal", ""), str):
         raise InvalidMessage(f"{where}.refusal must be a string.", f"{where}.refusal")
     given_content = message.get("content", "" if calls or reasoning or refusal else None)
-    content = _text(given_content, where, is_result=message["role"] == "tool")
+    content = _text(given_content, where, images, is_result=message["role"] == "tool")
     message["content"] = f"{content}\n{refusal}" if content and refusal else content or refusal
     return message
 
@@ -105,24 +112,41 @@ def _role(role: Any, where: str, template_roles: Collection[str]) -> str:
     return "system" if role == "developer" else role
 
 
-def _text(content: Any, where: str, is_result: bool) -> str:
+def _text(content: Any, where: str, images: ChatImages | str, is_result: bool) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
-        raise InvalidMessage(
-            f"{where} needs a content: a string, or a list of text parts.", f"{where}.content"
-        )
+        raise InvalidMessage(f"{where} needs a content: a string, or a list of parts.", f"{where}.content")
     texts = []
     for index, part in enumerate(content):
+        place = f"{where}.content[{index}]"
         match part:
             case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
+            case _ if is_image(part):
+                texts.append(_image(part, place, images, is_result))
             case {"type": str(kind)} if is_result and kind not in ("text", "refusal"):
                 texts.append(unseen_part(kind))
             case _:
-                place, cure = f"{where}.content[{index}]", 'Give parts like {"type": "text", "text": "..."}.'
-                raise UnsupportedContent(f"{place} is not text, so specdec cannot render it. {cure}", place)
-    return "\n".join(texts)
+                cure = 'Give parts like {"type": "text", "text": "..."}.'
+                raise UnsupportedContent(f"{place} is neither text nor an image. {cure}", place)
+    # A line break parts two texts. Nothing stands between an image and its neighbours.
+    runs = groupby(texts, lambda text: IMAGE_LABEL.fullmatch(text) is not None)
+    return "".join(("" if are_images else "\n").join(run) for are_images, run in runs)
+
+
+def _image(part: Mapping[str, Any], place: str, images: ChatImages | str, is_result: bool) -> str:
+    """Its label. In a tool's result, an image that cannot be seen becomes a note, as in `unseen_part`."""
+    if isinstance(images, str):
+        if is_result:
+            return unseen_part("image")
+        raise UnsupportedContent(f"{place} is an image. {images}", place)
+    try:
+        return images.add(part)
+    except InvalidRequest as error:
+        if is_result and not isinstance(error, TooManyImages):
+            return f"[The tool gave a picture here, which you cannot see. {error}]"
+        raise InvalidMessage(f"{place}: {error}", place) from error
 
 
 def _tool_calls(calls: Any, where: str) -> list[Mapping[str, Any]]:

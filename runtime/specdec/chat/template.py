@@ -18,6 +18,7 @@ from specdec.chat.delivery import RejectedChat
 from specdec.chat.efforts import by_nearness
 from specdec.chat.forms import Evidence
 from specdec.chat.history import Habits, Message, with_parts, with_reasoning, with_thinking
+from specdec.chat.images import ChatImages
 from specdec.chat.messages import Messages
 from specdec.chat.parsers import ParserNames
 from specdec.chat.parsers.form import CallForm
@@ -209,15 +210,43 @@ class ChatTemplate:
         question = self._with_contents([{"role": "user", "content": _PROBE}])
         return next((given for given in (*tried, switches, {}) if self._renders(question, given)), tried[0])
 
-    def render_adapted(
-        self, messages: list[Message], tools: Messages | None, arguments: Mapping[str, Any]
-    ) -> str:
-        """Render the messages, with calls, reasoning and contents in the form that this template prints."""
+    def adapted(self, messages: list[Message]) -> list[Message]:
+        """With calls and reasoning in the form that this template prints."""
         if self._reads_thinking:
             messages = [with_thinking(message) for message in messages]
         if any("tool_calls" in message for message in messages):
             messages = self.habits.adapt(messages, self.calls)
-        return self.render(self._with_contents(messages), tools, arguments)
+        return messages
+
+    def render_adapted(
+        self,
+        messages: list[Message],
+        tools: Messages | None,
+        arguments: Mapping[str, Any],
+        images: ChatImages | None = None,
+    ) -> str:
+        messages = self.adapted(messages)
+        if images is None:
+            return self.render(self._with_contents(messages), tools, arguments)
+        takes_parts = images.placeholder in self._image_rendering
+        shown = [images.for_template(message, takes_parts) for message in messages]
+        text = images.expanded(
+            self.render(self._with_contents(shown), tools, arguments), images.order(messages)
+        )
+        if text is None:
+            raise RejectedChat(
+                f"The chat template does not write {images.placeholder!r} once for each image. "
+                "Put the images in a user's message, or give a chat_template that prints them."
+            )
+        return text
+
+    @cached_property
+    def _image_rendering(self) -> str:
+        """Of a user's message with an image among its parts."""
+        with contextlib.suppress(RejectedChat):
+            parts = [{"type": "image"}, {"type": "text", "text": _PROBE}]
+            return self.render([{"role": "user", "content": parts}], None, {})
+        return ""
 
     def render(self, messages: Messages, tools: Messages | None, arguments: Mapping[str, Any]) -> str:
         variables = {**self._defaults, **arguments, "messages": messages, "tools": tools}

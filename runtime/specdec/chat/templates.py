@@ -8,6 +8,7 @@ from typing import Any
 from specdec.chat.control import ControlTokens, Marked
 from specdec.chat.delivery import RejectedChat, deliver
 from specdec.chat.history import Message
+from specdec.chat.images import NO_IMAGES, ChatImages, ImageSink
 from specdec.chat.messages import InvalidMessage, Messages, is_list_of_dicts, normalize_messages
 from specdec.chat.parsers import ParserNames
 from specdec.chat.parsers.reasoning import BlockState
@@ -29,6 +30,8 @@ class ChatPrompt:
     """Where `text` has the template's markup between whole messages."""
     begun: str = ""
     """The text of a last message that the model goes on with."""
+    images: tuple[int, ...] = ()
+    """In the order of `text`, each by its number in the order in which they were read."""
 
 
 class ChatTemplates:
@@ -88,6 +91,7 @@ class ChatTemplates:
         arguments: Mapping[str, Any] | None,
         control: ControlTokens | None = None,
         effort: str | None = None,
+        sink: ImageSink | str = NO_IMAGES,
     ) -> ChatPrompt:
         """The prompt for the assistant's next turn. `arguments["chat_template"]` picks a template by name."""
         if tools is not None and not is_list_of_dicts(tools):
@@ -101,7 +105,9 @@ class ChatTemplates:
             raise InvalidRequest(f"template_args cannot set {min(taken)!r}. Pass it as its own argument.")
         usual = "tool_use" if tools is not None and "tool_use" in self.sources else "default"
         template = self.template(extra.pop("chat_template", usual))
-        chat, mark = normalize_messages(messages, template.roles), ""
+        seen = sink if isinstance(sink, str) else ChatImages(sink)
+        chat, mark = normalize_messages(messages, template.roles, seen), ""
+        images = seen if isinstance(seen, ChatImages) and seen.order(chat) else None
         is_continued = extra.pop("continue_final_message", False)
         extra = template.checked_arguments(extra)
         if tools:
@@ -116,7 +122,7 @@ class ChatTemplates:
                     k: v if k in self.special_tokens else control.marked(v, mark) for k, v in extra.items()
                 }
             render = partial(_left_open, template) if is_continued else template.render_adapted
-            render = partial(render, arguments=template.effort_arguments(effort) | extra)
+            render = partial(render, arguments=template.effort_arguments(effort) | extra, images=images)
             delivered = deliver(render, chat, tools, template.calls, mark)
         except InvalidRequest:
             raise
@@ -128,7 +134,8 @@ class ChatTemplates:
         # A caller who sets a special token writes the markup too, and could pass any text off as markup.
         gaps = () if extra.keys() & self.special_tokens.keys() else delivered.gaps
         state = template.reasoning.state_after(text, begun) if template.reasoning else "closed"
-        return ChatPrompt(Marked(text, mark), template, state, gaps, begun)
+        order = images.order(template.adapted(delivered.messages)) if images else ()
+        return ChatPrompt(Marked(text, mark), template, state, gaps, begun, tuple(order))
 
     def template(self, name: Any) -> ChatTemplate:
         if not self.sources:
@@ -153,11 +160,17 @@ def _check_continuable(chat: list[Message], arguments: Mapping[str, Any]) -> Non
 
 
 def _left_open(
-    template: ChatTemplate, chat: list[Message], tools: Messages | None, arguments: Mapping[str, Any]
+    template: ChatTemplate,
+    chat: list[Message],
+    tools: Messages | None,
+    arguments: Mapping[str, Any],
+    images: ChatImages | None,
 ) -> str:
     """The prompt up to the end of the last message's text, so that the model goes on with that."""
     last = chat[-1] | {"content": f"{chat[-1]['content']}{_CUT} "}
-    text = template.render_adapted([*chat[:-1], last], tools, {**arguments, "add_generation_prompt": False})
+    text = template.render_adapted(
+        [*chat[:-1], last], tools, {**arguments, "add_generation_prompt": False}, images
+    )
     before, found, after = text.rpartition(_CUT)
     if not found:
         raise InvalidRequest(

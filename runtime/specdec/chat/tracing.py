@@ -14,6 +14,7 @@ from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
 
 from specdec.chat.history import Message
+from specdec.chat.images import LABEL as IMAGE_LABEL
 from specdec.chat.messages import Messages
 
 TOOLS = -1
@@ -60,8 +61,11 @@ class LabelledChat:
 
     def _message(self, index: int, message: Message) -> Message:
         reasoning, closer, answer = split_reasoning(message)
-        content = self._label(index, "reasoning", reasoning) + closer + self._label(index, "content", answer)
-        message = message | {"content": content}
+        # The texts around an image are labelled one by one, since a template may move or trim each.
+        pieces = IMAGE_LABEL.split(answer)
+        content = self._label(index, "reasoning", reasoning) + closer
+        pieces[::2] = self._label(index, "content", pieces[::2])
+        message = message | {"content": content + "".join(pieces)}
         if index in self._named:
             message["name"] = self._label(index, "name", message["name"])
         for field in sorted(message.keys() & {"reasoning_content", "reasoning", "thinking"}):

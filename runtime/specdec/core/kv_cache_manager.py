@@ -72,6 +72,9 @@ class KVCacheManager:
         if len(self._tables) > 1 and self.available_blocks < 0:  # it could use less of a shared prefix
             self.target.close(self._tables.pop(sequence), len(table.tokens))
             return False
+        table.images = sequence.images
+        for extent in sequence.images.extents[-1:] if sequence.images else ():
+            self.target.expect_resume(table, extent.stop)  # for another question about the same images
         self._follow_leader(sequence, len(table.tokens))
         sequence.state = State.PREFILLING
         self._count_reused(sequence)
@@ -115,7 +118,7 @@ class KVCacheManager:
             and sequence.finish_reason in ("stop", "length")
             and length > sequence.prompt_length
         ):
-            table.boundaries = table.boundaries.extended(sequence.tokens[:length])
+            table.boundaries = table.boundaries.extended(sequence.cache_tokens[:length])
         blocks = self.target.close(table, length, pins)
         if blocks:
             self._pins[sequence] = blocks
@@ -203,7 +206,7 @@ class KVCacheManager:
 
 def _reusable_length(leader: Sequence, follower: Sequence) -> int:
     """How many of the leader's tokens the follower could reuse. A wait for more would show what it reads."""
-    length = common_prefix(leader.tokens, follower.reusable_tokens)
+    length = common_prefix(leader.cache_tokens, follower.reusable_tokens)
     if not (leader.boundaries and follower.boundaries):
         return length
     ends = filter(follower.boundaries.takes, leader.boundaries.lengths)

@@ -81,7 +81,7 @@ class Scheduler:
             batch = self._pack([sequence for sequence in self.running if sequence not in late])
             if batch.decoding or batch.prefills:
                 return batch
-            if late:
+            if late or any(sequence.images for sequence in self.running):
                 self._changed.wait(LEAST_PATIENCE)  # or the engine's thread would spin
             return None
 
@@ -150,8 +150,11 @@ class Scheduler:
                 continue
             room = fitting(model, prefill_room, token_room)
             waits = self._cache.is_following(sequence) or self._cache.is_loading(sequence)
-            if room and logit_room and not waits:
-                chunk = prefills[sequence] = self._next_chunk(sequence, room, logit_room)
+            if waits or sequence.awaits_images() or not (room and logit_room):
+                continue
+            chunk = self._next_chunk(sequence, room, logit_room)
+            if model.padded(len(chunk.tokens)) <= token_room:  # else an image that must stay whole waits
+                prefills[sequence] = chunk
                 token_room -= model.padded(len(chunk.tokens))
                 logit_room -= max(chunk.num_logits, 1)
                 prefill_room -= len(chunk.tokens)
@@ -167,8 +170,10 @@ class Scheduler:
         unread = len(sequence.tokens) - start
         size = min(unread, token_room, logit_room if sequence.scoring else unread)
         size = self._cache.target.chunk(table, start, size)
+        if sequence.images:
+            size = sequence.images.chunk_end(start, start + size) - start
         num_logits = size if sequence.scoring else int(size == unread)
-        tokens = sequence.tokens[start : start + size]
+        tokens = sequence.cache_tokens[start : start + size]
         return SequenceInput(table.slot, start, tokens, num_logits, sequence.sampler.temperature)
 
 

@@ -10,6 +10,7 @@ from specdec.errors import ProviderError, SpecdecError
 from specdec.kv_cache import Anonymous, Boundaries, Owner
 from specdec.results import Chunk, Result, Stats, TokenLogprobs
 from specdec.sampling.sampler import Sampler
+from specdec.vision.prompt import PromptImages
 
 log = logging.getLogger("specdec.scheduler")
 
@@ -54,9 +55,16 @@ class Sequence:
         arrival: float,
         message_ends: Iterable[int] = (),
         between_messages: Collection[int] | None = None,
+        images: PromptImages | None = None,
+        draft_images: PromptImages | None = None,
     ) -> None:
         self.tokens = list(prompt)
         """The prompt and what has been committed."""
+        self.images = images
+        self.draft_images = draft_images
+        """The same images for a draft model that has an encoder of its own."""
+        self.cache_tokens = images.keyed(self.tokens) if images else self.tokens
+        """The same tokens as a cache knows them, where those of two images differ."""
         self.num_computed_tokens = 0
         """How many of them the target's cache holds."""
         self.state = State.WAITING
@@ -66,7 +74,9 @@ class Sequence:
         self.owner: Owner = Anonymous(key) if self.options.anonymous else key
         """Whose cached blocks it may use, beside the public ones, and whose its own become."""
         self._boundaries = (
-            Boundaries(list(self.tokens), message_ends, between_messages) if self.options.anonymous else None
+            Boundaries(list(self.cache_tokens), message_ends, between_messages)
+            if self.options.anonymous
+            else None
         )
         self.pins_prompt = False
         """Its prompt stays in the cache after it has ended."""
@@ -111,11 +121,26 @@ class Sequence:
     @property
     def reusable_tokens(self) -> list[int]:
         """The tokens to look up in the prefix cache, up to the first whose logits are needed."""
-        return self.tokens[: len(self.prompt_logprobs or ()) + 1] if self.scoring else self.tokens
+        tokens = self.cache_tokens
+        return tokens[: len(self.prompt_logprobs or ()) + 1] if self.scoring else tokens
+
+    def awaits_images(self) -> bool:
+        """Whether an image that the cache lacks is still being encoded. If that fails, the request does."""
+        if self.images is None:
+            return False
+        try:
+            is_ready = self.images.is_ready(self.num_computed_tokens)
+        except Exception as error:
+            self.fail(for_caller(error))
+            return True
+        self.stats.image_seconds = self.images.seconds
+        return not is_ready
 
     def append(self, token: int, origin: str, logprobs: TokenLogprobs | None) -> None:
         """Append one token, and check every way to stop."""
         self.tokens.append(token)
+        if self.images:
+            self.cache_tokens.append(token)
         self._origins.append(origin)
         if logprobs is not None:
             self._logprobs.append(logprobs)
@@ -162,6 +187,8 @@ class Sequence:
     def conclude(self) -> None:
         """Hand the listener its last event: the result, or else an error."""
         try:
+            for images in filter(None, (self.images, self.draft_images)):
+                images.close()
             if self.sampler.grammar is not None:
                 self.sampler.grammar.close()
             if self._error is None:

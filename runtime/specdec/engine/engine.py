@@ -14,6 +14,7 @@ from dataclasses import replace
 from typing import Self, Unpack, cast
 
 from specdec.bundle import Manifest
+from specdec.chat.images import has_images
 from specdec.chat.parsers import ParserNames
 from specdec.core import loop
 from specdec.core.kv_cache_manager import KVCacheManager
@@ -67,7 +68,12 @@ class Engine:
         round_ = assemble(resources, planner, settings.max_queue, time.perf_counter, models.side_by_side)
         self.drafters: tuple[str, ...] = cast(PlannedProposer, round_.proposer).drafter_names
         """The drafters that this bundle has, by the names that `speculate=` takes."""
-        self._validator = RequestValidator(self.manifest, tokenizer, self.context_length, self.drafters)
+        self._validator = RequestValidator(
+            self.manifest, tokenizer, self.context_length, self.drafters, models.sight
+        )
+        self.takes_images: bool = models.sight.target is not None
+        """Whether a chat's messages may hold images."""
+        self._image_readers = ThreadPoolExecutor(2, "specdec-images")
         self._compilers = ThreadPoolExecutor(32, "specdec-grammar")  # threads start only when needed
         self._scheduler = round_.scheduler
         self._process = os.getpid()
@@ -224,8 +230,10 @@ class Engine:
         return self._read(prompt, given, listener)()
 
     async def _aprepare(self, prompt: Prompt, given: RequestOptions, listener: Listener) -> Sequence:
+        # A small file can take a second to decode, and must not use up the threads of requests with none.
+        readers = self._image_readers if self.takes_images and has_images(prompt) else None
         async with tokenizing_turn.get()():
-            finish = await in_thread(None, functools.partial(self._read, prompt, given, listener))
+            finish = await in_thread(readers, functools.partial(self._read, prompt, given, listener))
         # A grammar can take seconds to compile, and must not use up the threads of other requests.
         slow = any(given.get(rule) is not None for rule in ("json_schema", "regex", "grammar", "tools"))
         return await in_thread(self._compilers if slow else None, finish)

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from specdec import backend
 from specdec.backend.fingerprint import fingerprint
@@ -14,6 +14,7 @@ from specdec.bundle.hub.download import HubId, download
 from specdec.bundle.strays import refuse_stray_tokenizer_files
 from specdec.bundle.watch import unchanged
 from specdec.core.kv_cache_manager import CachePolicy
+from specdec.engine.sight import Sight, load_sight
 from specdec.engine.sizing import MemoryNeeds, Placed, footprint, needs_of, size_caches
 from specdec.errors import BundleError, InvalidRequest
 from specdec.kv_cache import DiskCache
@@ -39,6 +40,7 @@ class Models:
     """Frees both, and waits until the disk has all blocks that are to be saved."""
     bytes_per_token: int = 0
     """In the caches of the models that share the target's device."""
+    sight: Sight = field(default_factory=Sight)
 
 
 def open_bundle(name: str | os.PathLike[str], settings: EngineSettings, check_hashes: bool = True) -> Bundle:
@@ -121,7 +123,7 @@ def _load_models(bundle: Bundle, settings: EngineSettings) -> Models:
     placed = _place(bundle, settings, shared)
     (target, provider), draft = placed[0], bundle.manifest.draft
     draft_provider = placed[1][1] if draft else provider
-    head_entry = bundle.manifest.head if backend.head_variant(bundle, provider) else None
+    head_entry = bundle.manifest.head if len(placed) > 1 else None
     if bundle.manifest.head and not head_entry:
         log.warning("The bundle's head has no graph for %s, so it is left out.", provider.name)
 
@@ -157,7 +159,10 @@ def _load_models(bundle: Bundle, settings: EngineSettings) -> Models:
                 runner = backend.load_decoder(bundle, entry, where, own, "draft" if runners else "target")
             opened.callback(runner.close)  # so a head closes before the target, whose buffers it reads
             if disk and runner.storage.movable:
-                files = bundle.files_of(backend.pick_variant(entry, where))
+                variant = backend.pick_variant(entry, where)
+                files = bundle.files_of(variant)
+                if encoder := entry.vision and entry.vision.encoder_for(variant.provider):
+                    files |= bundle.files_of(encoder)  # an image's keys and values depend on it
                 key = f"{len(runners)} {runner.padding} {fingerprint(runner, files, own)}"
                 if head_entry:  # the target's blocks then hold hidden states, of which the head's are made
                     key += f" {tiers[runners[0]].model_key}" if runners else " with hidden states"
@@ -168,6 +173,11 @@ def _load_models(bundle: Bundle, settings: EngineSettings) -> Models:
                     "saved. Leave prefix_cache_dir out, or use another provider."
                 )
             runners.append(runner)
+        loaded = [
+            (entry, runner, own_settings(entry, where))
+            for (entry, where), runner in zip(placed, runners, strict=True)
+        ]
+        sight = load_sight(bundle, loaded, settings.max_image_size, opened)
         split_threads = provider.on_host and settings.draft_threads is not None
         return Models(
             bundle,
@@ -179,4 +189,5 @@ def _load_models(bundle: Bundle, settings: EngineSettings) -> Models:
             side_by_side=draft is not None and (provider.device != draft_provider.device or split_threads),
             close=opened.pop_all().close,
             bytes_per_token=size.bytes_per_token,
+            sight=sight,
         )

@@ -82,7 +82,7 @@ def needs_of(
     context = min(limits.max_context or target.context_length, target.context_length)
     sized = replace(settings, context_length=context)
     return MemoryNeeds(
-        models=sum(footprint(bundle, entry, where, sized) for entry, where in placed),
+        models=_with_encoders(bundle, placed, sized),
         context=(context + MAX_STEP + _SPARE_BLOCKS * BLOCK_SIZE + 4 * costs.state) * costs.bytes_per_token,
         on_host=provider.on_host,
         available=free_memory(settings.device_id)
@@ -152,6 +152,18 @@ def footprint(
     )
 
 
+def _with_encoders(bundle: Bundle, placed: Placed, settings: backend.LoadSettings) -> int:
+    """The models' footprints, and their vision encoders. On a GPU those get as much again as scratch."""
+    total = 0
+    for entry, where in placed:
+        total += footprint(bundle, entry, where, settings)
+        if encoder := entry.vision and entry.vision.encoder_for(backend.pick_variant(entry, where).provider):
+            total += sum(file.size for file in bundle.files_of(encoder).values()) * (
+                1 if where.on_host else 2
+            )
+    return total
+
+
 def _beside_states(
     limits: EngineSettings, slots: int, tokens: int, most: int, costs: _Costs
 ) -> tuple[int, int]:
@@ -168,7 +180,7 @@ def _on_host(
     """Pages are touched only when used, so slots are cheap and the scheduler shares out the tokens."""
     memory = backend.available_memory()
     # The weights are this process's own memory, which the system cannot drop to make room for a cache.
-    weights = sum(footprint(bundle, entry, where, backend.LoadSettings()) for entry, where in placed)
+    weights = _with_encoders(bundle, placed, backend.LoadSettings())
     if weights >= memory:
         raise ProviderError(
             f"The weights take {weights / 1e9:.1f} GB, and this machine or container has "
@@ -197,7 +209,7 @@ def _on_device(
     def room(slots: int, context: int) -> int:
         """The tokens that fit beside the models."""
         sized = replace(settings, slots=slots, context_length=context)
-        models = sum(footprint(bundle, entry, where, sized) for entry, where in placed)
+        models = _with_encoders(bundle, placed, sized)
         if placed[0][1].device == "cuda":
             free = free_memory(settings.device_id)
             budget = min(limits.memory_limit or int(FREE_MEMORY_SHARE * free), free)

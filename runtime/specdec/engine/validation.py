@@ -15,6 +15,7 @@ from specdec.engine.edits import Edit, Edits
 from specdec.engine.instructions import with_instruction_apart, with_schema
 from specdec.engine.parts import with_parts
 from specdec.engine.replies import ReplyPlanner
+from specdec.engine.sight import Sight
 from specdec.engine.streams import Listener
 from specdec.errors import ContextOverflow, InvalidRequest
 from specdec.grammar.compiler import Grammars
@@ -29,6 +30,7 @@ from specdec.tokenizer import TextStream, Tokenizer
 from specdec.tokenizer.infill import Infill
 from specdec.tokenizer.prediction import Overlap, Prediction
 from specdec.tokenizer.spelling import Speller
+from specdec.vision.reader import PlacedTile
 
 MAX_PROMPT_CHARACTERS = 8 << 20
 """Whatever the context, so that tokenising never takes long."""
@@ -44,14 +46,22 @@ class Tokenized(NamedTuple):
     """The end of the prompt, which token healing has left out of `ids`."""
     prefix: str | None = None
     """The prompt's text, if the model is to fill in the middle."""
+    tiles: tuple[PlacedTile, ...] = ()
+    """Those of a chat's images."""
 
 
 class RequestValidator:
     """Checks a request and turns it into a `Sequence`, on the caller's thread."""
 
     def __init__(
-        self, manifest: Manifest, tokenizer: Tokenizer, context_length: int, drafters: Collection[str]
+        self,
+        manifest: Manifest,
+        tokenizer: Tokenizer,
+        context_length: int,
+        drafters: Collection[str],
+        sight: Sight | None = None,
     ) -> None:
+        self._sight = sight or Sight()
         self._manifest, self._tokenizer, self._context_length = manifest, tokenizer, context_length
         self._drafters, self._speller = drafters, Speller(tokenizer)
         self._vocab_size = manifest.target.vocab_size
@@ -115,21 +125,38 @@ class RequestValidator:
                 files = (text for file in options.context_files or () for text in file.values())
                 self._check_characters(sum(map(len, (items, options.suffix or "", *files))))
             return self._tokenize_text(items, options)
-        items = with_schema(items, options)
+        return self._tokenize_chat(items, options, bounded)
+
+    def _tokenize_chat(self, messages: Any, options: Options, bounded: bool) -> Tokenized:
+        messages = with_schema(messages, options)
         arguments = dict(options.template_args or {})
         if options.continue_final_message:
             arguments["continue_final_message"] = True
         shown = options.tools and [tool for tool in options.tools if not _is_deferred(tool)]
-        chat = self._tokenizer.chat_prompt(items, shown or options.tools, arguments, options.reasoning_effort)
+        reader = self._sight.reader()
+        chat = self._tokenizer.chat_prompt(
+            messages,
+            shown or options.tools,
+            arguments,
+            options.reasoning_effort,
+            reader or self._sight.why_blind,
+        )
         if options.continue_final_message and options.json_schema is not None:
             _check_no_json_begun(chat)
         if bounded:
             self._check_characters(len(chat.text.plain))
         # Only a prompt that will run needs its boundaries, and each token's place takes much memory.
-        if not (options.anonymous and bounded):
-            return Tokenized(self._tokenizer.encode_marked(chat.text), chat)
-        ids, message_ends, between = self._tokenizer.encode_bounded(with_instruction_apart(chat, options))
-        return Tokenized(ids, chat, message_ends, between)
+        if options.anonymous and bounded:
+            ids, message_ends, between = self._tokenizer.encode_bounded(with_instruction_apart(chat, options))
+            tokenized = Tokenized(ids, chat, message_ends, between)
+        else:
+            tokenized = Tokenized(self._tokenizer.encode_marked(chat.text), chat)
+        if not (reader and chat.images):
+            return tokenized
+        if options.prompt_logprobs is not None:
+            raise InvalidRequest("An image's tokens have no probabilities. Leave prompt_logprobs out.")
+        image_token = self._tokenizer.backend.token_to_id(reader.token)
+        return tokenized._replace(tiles=reader.place(chat.images, tokenized.ids, image_token))
 
     def _tokenize_text(self, text: str, options: Options) -> Tokenized:
         if options.suffix is None:
@@ -184,6 +211,7 @@ class RequestValidator:
             arrival,
             prompt.message_ends,
             prompt.between_messages,
+            *self._sight.images(prompt.tiles),
         )
 
     def _with_prediction(

@@ -4,7 +4,6 @@ import bisect
 import enum
 import hashlib
 import heapq
-from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -42,7 +41,8 @@ _TOKENS = attrgetter("tokens")
 
 def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
     """A full block's hash. It covers the hash before it, and so stands for the whole text up to here."""
-    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+    written = b"%x," * len(tokens) % tuple(tokens)  # an image's tokens fit no machine word
+    return hashlib.sha256(parent + written).digest()
 
 
 def sealed(hash: bytes, seal: Seal | None) -> bytes:

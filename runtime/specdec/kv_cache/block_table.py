@@ -4,6 +4,7 @@ from array import array
 
 from specdec.kv_cache.block_pool import ROOT, Block, BlockPool, Owner
 from specdec.kv_cache.boundaries import Boundaries
+from specdec.model import Images
 
 
 class BlockTable:
@@ -18,6 +19,8 @@ class BlockTable:
         """Only an anonymous owner's text has them."""
         self.tokens: list[int] = []
         """What the blocks hold, draft tokens included. This is the only record of the cached length."""
+        self.images: Images | None = None
+        """Those of its text, if the model sees them."""
         self.blocks: list[Block] = []
         self.ids = array("i")
         """The blocks' ids, as a pass reads them."""

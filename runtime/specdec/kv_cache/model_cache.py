@@ -11,7 +11,16 @@ from specdec.kv_cache.boundaries import Boundaries
 from specdec.kv_cache.matching import DiskTier, PrefixMatcher
 from specdec.kv_cache.prefix_cache import PrefixCache
 from specdec.kv_cache.snapshots import Snapshots
-from specdec.model import STATE_AFTER, STATE_BEFORE, Model, PendingScores, Scores, blocks_for
+from specdec.model import (
+    IMAGES,
+    KEY_SHIFT,
+    STATE_AFTER,
+    STATE_BEFORE,
+    Model,
+    PendingScores,
+    Scores,
+    blocks_for,
+)
 
 Extras = Mapping[str, Sequence[Any]]
 
@@ -207,6 +216,8 @@ class ModelCache:
                 self._make_room(table, item.start, trunk)
             if self._snapshots:
                 extras = {**extras, **self._advance_states(inputs, tables)}
+            if any([table.images for table in tables]):
+                extras = {**extras, IMAGES: [table.images for table in tables]}
             batch = make_batch(self._embeddable(inputs), [table.ids for table in tables], extras, chained)
             return _Pass(self, tables, self.model.forward(batch, background))
         except BaseException:
@@ -246,11 +257,19 @@ class ModelCache:
         return {STATE_BEFORE: before, STATE_AFTER: [table.resumable.start for table in tables]}
 
     def _embeddable(self, inputs: Sequence[SequenceInput]) -> Sequence[SequenceInput]:
-        """A target with a padded vocabulary can choose an id that the draft lacks, which then reads 0."""
+        """An image's tokens lose their key.
+
+        A target with a padded vocabulary can choose an id that the draft lacks, which then reads 0.
+        """
         size = self.model.vocab_size
         if all([max(item.tokens, default=0) < size for item in inputs]):
             return inputs
-        return [item._replace(tokens=[t if t < size else 0 for t in item.tokens]) for item in inputs]
+
+        def embeddable(token: int) -> int:
+            token &= (1 << KEY_SHIFT) - 1
+            return token if token < size else 0
+
+        return [item._replace(tokens=list(map(embeddable, item.tokens))) for item in inputs]
 
     def _finish(self, tables: list[BlockTable], scores: Scores) -> None:
         # Some kernels multiply unused positions by zero, so one NaN could outlive its request.

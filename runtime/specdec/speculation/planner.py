@@ -195,9 +195,9 @@ class Planner:
         self._last_rows = count
         return taken[:count]
 
-    def worth_reading(self, unread: range, horizon: int) -> bool:
+    def worth_reading(self, unread: range, horizon: int, encoding_seconds: float = 0.0) -> bool:
         """True if the draft model should read all of `unread`, and False if it should skim."""
-        return self._price * self.draft_cost.catching_up(unread) < READING_GAIN * horizon
+        return self._price * (self.draft_cost.catching_up(unread) + encoding_seconds) < READING_GAIN * horizon
 
     def worth_asking(self, questions: Sequence[Question]) -> list[bool]:
         """Decide for each sequence whether to run a step of the draft model. They share its cost."""

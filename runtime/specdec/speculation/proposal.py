@@ -133,6 +133,13 @@ class ModelBasedDrafter(Drafter):
         """
         raise NotImplementedError
 
+    def seconds_to_encode(self, sequence: Sequence) -> float:
+        """What its own vision encoder would take, before the model could read on."""
+        return 0.0
+
+    def skip_images(self, sequence: Sequence) -> None:
+        """Read the text without its images. `release` undoes that."""
+
     def skim(self, sequence: Sequence, drafted: list[DraftToken]) -> None:
         """Skip all but about `SKIMMED` of the unread tokens. `release` undoes that.
 

@@ -91,6 +91,10 @@ def _backlog(
         stats.skimmed = False
         model.release(sequence)
     unread = model.unread(sequence, path)
+    seconds = model.seconds_to_encode(sequence)
+    if seconds and (unread is None or not planner.worth_reading(unread, horizon, seconds)):
+        model.skip_images(sequence)
+        unread = model.unread(sequence, path)
     if unread is None or len(unread) <= 2 * SKIMMED or planner.worth_reading(unread, horizon):
         return unread
     stats.skimmed = True

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from specdec.chat.control import ControlTokens, Marked
+from specdec.chat.images import NO_IMAGES, ImageSink
 from specdec.chat.messages import Messages
 from specdec.chat.parsers import ParserNames
 from specdec.chat.sources import find_templates, read_templates
@@ -151,8 +152,10 @@ class Tokenizer:
         tools: Messages | None = None,
         template_args: Mapping[str, Any] | None = None,
         reasoning_effort: str | None = None,
+        images: ImageSink | str = NO_IMAGES,
     ) -> ChatPrompt:
-        return self._templates.prompt(messages, tools, template_args, self._control, reasoning_effort)
+        """`images` reads them, or is the message with which one is refused."""
+        return self._templates.prompt(messages, tools, template_args, self._control, reasoning_effort, images)
 
     def encode_marked(self, text: Marked, control: ControlTokens | None = None) -> list[int]:
         """The ids of a rendered chat. Its only control tokens are those that the template wrote."""

@@ -3,11 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+from specdec.backend.graph import Types
 from specdec.backend.layouts.base import Move, PassShape, Step
 from specdec.model import ForwardBatch
 
 
 class State:
+    def inputs(self, shape: PassShape) -> Types:
+        """The small inputs that it writes into a step's arrays."""
+        return {}
+
     def bind(self, binding: Any, shape: PassShape) -> None:
         raise NotImplementedError
 

@@ -19,7 +19,7 @@ from specdec.model import TARGET_BLOCKS, TARGET_LENGTHS, ForwardBatch
 class HiddenStateCache(State):
     """For the target: files the hidden states of each pass in its sequences' blocks."""
 
-    def __init__(self, memory: Memory, storage: PagedStorage, size: int, dtype: str) -> None:
+    def __init__(self, memory: Memory, storage: PagedStorage, size: int, dtype: str, max_tokens: int) -> None:
         self.size = size
         self.dtype = dtype
         self.vector_bytes = size * item_size(dtype)
@@ -30,7 +30,7 @@ class HiddenStateCache(State):
         )
         storage.tensors.append(blocks)
         self._address = blocks.buffers[0].address
-        (self._output,) = memory.allocate([MAX_STEP * self.vector_bytes])
+        (self._output,) = memory.allocate([max_tokens * self.vector_bytes])
 
     def bind(self, binding: Any, shape: PassShape) -> None:
         kind = (*self._memory.place, ONNX_TYPES[self.dtype], (shape.tokens, self.size))

@@ -12,6 +12,7 @@ from specdec.sampling.draft_token import DraftToken
 from specdec.speculation.drafters.model_offer import model_offers
 from specdec.speculation.drafters.skimming import skim
 from specdec.speculation.proposal import Budget, ModelBasedDrafter, Offer
+from specdec.vision.prompt import PromptImages
 
 
 @dataclass(slots=True)
@@ -21,6 +22,8 @@ class _State:
     """The committed tokens as the draft model reads them, which is without those that it skimmed over."""
     agreed: int
     """The draft model's cache is known to hold this many tokens of `text`."""
+    images: PromptImages | None
+    """None if the draft model does not see them."""
 
 
 class DraftModelDrafter(ModelBasedDrafter):
@@ -72,6 +75,7 @@ class DraftModelDrafter(ModelBasedDrafter):
         fits = (
             len(tokens) <= min(model.max_logits, model.max_branch_tokens)
             and all(self._can_read(state, budget.guesses) for budget in budgets)
+            and (state.images is None or state.images.is_ready(start))
             and self.cache.reserve(state.table, root + max(map(len, paths)))
         )
         if not fits:
@@ -97,17 +101,35 @@ class DraftModelDrafter(ModelBasedDrafter):
             return None
         return range(self._cached(state, drafted), len(state.text) + len(drafted))
 
+    def seconds_to_encode(self, sequence: Sequence) -> float:
+        state = self._state(sequence)
+        return state.images.seconds_to_encode(self._cached(state, [])) if state.images else 0.0
+
+    def skip_images(self, sequence: Sequence) -> None:
+        if self._state(sequence).images:
+            self.release(sequence)
+            self._open(sequence, None)
+
     def skim(self, sequence: Sequence, drafted: list[DraftToken]) -> None:
+        self.skip_images(sequence)  # skimming would move them
         state = self._state(sequence)
         skim(state.text, state.agreed)
         if state.table.boundaries:  # they would now lie inside messages
             state.table.boundaries = Boundaries([])
 
     def _state(self, sequence: Sequence) -> _State:
-        if sequence not in self._states:
-            table = self.cache.open(sequence.owner, sequence.tokens, boundaries=sequence.boundaries)
-            self._states[sequence] = _State(table, list(sequence.tokens), len(table.tokens))
-        return self._states[sequence]
+        return self._states.get(sequence) or self._open(sequence, sequence.draft_images)
+
+    def _open(self, sequence: Sequence, images: PromptImages | None) -> _State:
+        """Without `images` of its own, the model reads the text around the target's."""
+        text, boundaries = list(sequence.cache_tokens), sequence.boundaries
+        if sequence.images and not images:
+            text = sequence.images.left_out(text)
+            boundaries = boundaries and Boundaries([])  # strangers with other images have the same text
+        table = self.cache.open(sequence.owner, text, boundaries=boundaries)
+        table.images = images
+        state = self._states[sequence] = _State(table, text, len(table.tokens), images)
+        return state
 
     def _can_read(self, state: _State, drafted: list[DraftToken]) -> bool:
         """True if the text and the draft fit the model's context, and the draft could be rolled back."""
@@ -142,9 +164,13 @@ class DraftModelDrafter(ModelBasedDrafter):
             # Another sequence may have put the same prompt into the prefix cache meanwhile.
             self.cache.reuse(table, state.text)
         start = self._cached(state, drafted)
+        if state.images and not state.images.is_ready(start):
+            return None
         unread = state.text[start : start + room + 1]
         unread += [draft_token.token for draft_token in drafted[max(0, start - len(state.text)) :]]
         size = self.cache.chunk(table, start, fitting(self._model, len(unread), room))
+        if state.images and (end := state.images.chunk_end(start, start + size)) <= start + room:
+            size = end - start
         if not (size and self._can_read(state, drafted) and self.cache.reserve(table, start + size)):
             return None
         return SequenceInput(

@@ -153,7 +153,7 @@ class StepHeadDrafter(HeadDrafter):
         return range(min(len(cached), end - 1), end)
 
     def _context(self, sequence: Sequence, start: int, end: int) -> list[int]:
-        return sequence.tokens[start + 1 : end + 1]
+        return sequence.cache_tokens[start + 1 : end + 1]
 
     def _input(self, sequence: Sequence, drafted: list[DraftToken], start: int, room: int) -> SequenceInput:
         unread = _ids(drafted[-1:]) or self._context(sequence, start, start + room + 1)
@@ -213,7 +213,7 @@ class BlockHeadDrafter(HeadDrafter):
 
     def _context(self, sequence: Sequence, start: int, end: int) -> list[int]:
         offset = self._head.context_offset
-        return [offset + token for token in sequence.tokens[start:end]]
+        return [offset + token for token in sequence.cache_tokens[start:end]]
 
     def _input(self, sequence: Sequence, drafted: list[DraftToken], start: int, room: int) -> SequenceInput:
         head = self._head
