@@ -1,36 +1,58 @@
 """Merges a PEFT adapter into each weight when the weight is read."""
 
+import logging
 import re
-from collections.abc import Collection
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
 
 from specdec.bundle.hf_config import read_config
 from specdec.errors import BundleError
-from specdec_export.checkpoint.adapter_config import ADAPTER_CONFIG, MERGE_IT, lora_settings, splits_the_base
+from specdec_export.checkpoint.adapter_config import (
+    ADAPTER_CONFIG,
+    MERGE_IT,
+    lora_settings,
+    misfit,
+    splits_the_base,
+)
+from specdec_export.checkpoint.adapter_keys import (
+    BIAS,
+    EMBEDDING_FACTORS,
+    FACTORS,
+    MAGNITUDE,
+    SAVED,
+    TOKENS,
+    Change,
+    find_changes,
+)
+from specdec_export.checkpoint.adapter_layout import Layout, common_name
 from specdec_export.checkpoint.keys import is_for_images_or_sound
 from specdec_export.checkpoint.source import Source
 from specdec_export.checkpoint.tensors import Tensors
+from specdec_export.plan.extras import has_transformers_5
 
-_FACTORS = ("lora_A.weight", "lora_B.weight", "lora_embedding_A", "lora_embedding_B")
-_MAGNITUDE = "lora_magnitude_vector"
-_BIAS = "lora_B.bias"
-_TEXT_MODEL = r"language_model\\?\."
-"""Where a multimodal model keeps its text model, in a name or in a regular expression."""
+log = logging.getLogger("specdec.export")
 
 
 class Adapter:
-    """A LoRA adapter, or one of its variants that `adapter_config` lets through."""
+    """A LoRA adapter, or one of its variants that `adapter_config` lets through.
 
-    def __init__(self, source: Source, allow_pickle: bool) -> None:
+    `empty_model` builds its base model. It is called when the adapter's tensors are first needed.
+    """
+
+    def __init__(self, source: Source, allow_pickle: bool, empty_model: Callable[[], Any]) -> None:
         self.name = source.name
         self._source = source
         self._allow_pickle = allow_pickle
+        self._empty_model = empty_model
         self._fields = read_config(source.folder / ADAPTER_CONFIG)
-        self._written = lora_settings(source.name, self._fields)
+        self.settings = lora_settings(source.name, self._fields)
+        """The arguments of PEFT's `LoraConfig`."""
         self._first_factors: dict[str, tuple[Any, Any]] = {}
+        # One pair of factors serves all experts of a stack, which are read one by one.
+        self._read_factor = lru_cache(maxsize=4)(self.read)
 
     def find_base(self) -> Source:
         name = self._fields.get("base_model_name_or_path")
@@ -46,66 +68,157 @@ class Adapter:
         return base
 
     @cached_property
-    def settings(self) -> dict[str, Any]:
-        """The arguments of PEFT's `LoraConfig`, with modules named as the text model names them."""
-        if not any(re.search(_TEXT_MODEL, key) for key in self._tensors.files):
-            return self._written
-        # Its rules for choosing modules were written for the multimodal model. Its tensors show the choice.
-        rules = ("exclude_modules", "layers_pattern", "layers_to_transform")
-        settings = {key: value for key, value in self._written.items() if key not in rules}
-        settings["target_modules"] = sorted({k.partition(".lora_")[0] for k in self._keys if ".lora_" in k})
-        settings["modules_to_save"] = [
-            re.sub(_TEXT_MODEL, "", m) for m in settings.get("modules_to_save", ())
-        ]
-        for key in ("alpha_pattern", "rank_pattern"):
-            settings[key] = {re.sub(_TEXT_MODEL, "", m): value for m, value in settings.get(key, {}).items()}
-        return settings
+    def layout(self) -> Layout:
+        return Layout(self._empty_model())
 
-    def state_dict(self) -> dict[str, Any]:
-        """Its tensors for the text model, under the keys that PEFT loads them by."""
-        return {_in_text_model(key): self._tensors.read(key) for key in self._keys.values()}
+    @cached_property
+    def changes(self) -> dict[str, Change]:
+        """By the common name of the parameter. Those for images or sound are among them."""
+        return find_changes(self.name, self._tensors.files, self.settings, self.layout)
 
-    def check_fit(self, parameters: set[str], tied_head: str | None) -> None:
-        """Refuse an adapter that merging would change. `tied_head` is the LM head, if it is the embedding."""
-        known = set(parameters)
-        for name in parameters:
-            module, _, kind = name.rpartition(".")
-            own = {"weight": (*_FACTORS, _MAGNITUDE), "bias": (_BIAS,)}.get(kind, ())
-            known.update(f"{module}.{tensor}" for tensor in own)
-        if stray := sorted(self._keys.keys() - known):
-            raise BundleError(f"{stray[0]!r} of the adapter {self.name!r} fits no weight. {MERGE_IT}")
-        if splits_the_base(self.settings) and f"{tied_head}.{_FACTORS[0]}" in self._keys:
+    def read(self, key: str, expert: int | None = None) -> Any:
+        return self._tensors.read(key, expert)
+
+    def check_fit(self) -> None:
+        """Refuse an adapter of which merging into the text model would lose or change something."""
+        self._refuse_stray(
+            name for name in self.changes.keys() - self.layout.shapes if not is_for_images_or_sound(name)
+        )
+        head = self.changes.get(self.layout.tied_head or "")
+        if splits_the_base(self.settings) and head and FACTORS[0] in head.keys:
             raise BundleError(
                 f"The adapter {self.name!r} has init_lora_weights={self.settings['init_lora_weights']!r} "
                 "on an LM head that is tied to the embedding, which changed both. Train it with them untied."
             )
 
-    def touches(self, module: str) -> bool:
-        """Whether the adapter changes any parameter of this module."""
-        return any(key.startswith(f"{module}.") for key in self._keys)
+    def check_image_fit(self, parameters: Iterable[str]) -> None:
+        """Refuse an adapter that has tensors for images which belong to none of these parameters."""
+        left = self.changes.keys() - self.layout.shapes - set(map(common_name, parameters))
+        self._refuse_stray(name for name in left if "audio" not in name)
 
-    def merge(self, name: str, base: Any, transposed: Collection[str], expert: int | None) -> Any:
-        """The parameter `name`, or an expert of it, once adapted. `transposed` modules store [in, out]."""
-        module, _, kind = name.rpartition(".")
-        is_replaced = name in self._keys  # by modules_to_save, a trained bias or a saved embedding
-        tensor = self._tensors.read(self._keys[name], expert) if is_replaced else base
-        if kind == "bias" and (bias := self._read(f"{module}.{_BIAS}")) is not None:
-            return tensor + self._scale(module) * bias
-        factors = [self._read(f"{module}.{factor}") for factor in _FACTORS] if kind == "weight" else []
-        if not (found := [factor for factor in factors if factor is not None]):
-            return tensor
-        weight, rank = tensor.T if module in transposed else tensor, self._rank(module)
-        if [factor.shape for factor in found] != [(rank, weight.shape[-1]), (len(weight), rank)]:
+    def _refuse_stray(self, names: Iterable[str]) -> None:
+        if stray := [key for name in names for key in self.changes[name].keys.values()]:
+            raise BundleError(f"{min(stray)!r} of the adapter {self.name!r} fits no weight. {MERGE_IT}")
+
+    def touches(self, name: str) -> bool:
+        """Whether the adapter changes the parameter `name`."""
+        return any(form in self.changes for form in self.layout.forms(name))
+
+    def merge(self, name: str, base: Any, expert: int | None = None) -> Any:
+        """The parameter `name`, or an expert of it, once adapted."""
+        return self.layout.adapt(name, base, expert, self.changes, self._apply)
+
+    def _apply(self, name: str, base: Any, expert: int | None) -> Any:
+        change = self.changes[name]
+        tensor = self.read(change.keys[SAVED], expert) if SAVED in change.keys else base
+        if tensor.shape != base.shape:
             raise BundleError(
-                f"The adapter {self.name!r} does not fit {name!r}. Check its base model, and its rank r."
+                f"The adapter {self.name!r} stores {change.parameter!r} in the shape {tuple(tensor.shape)}, "
+                f"but its base model has {tuple(base.shape)}. {MERGE_IT}"
             )
-        a, b = found
-        if splits_the_base(self.settings) and not is_replaced:
-            weight = self._residual(module, weight)
-        weight = weight + self._scale(module) * (b @ a)
-        if (magnitude := self._read(f"{module}.{_MAGNITUDE}")) is not None:  # DoRA
-            weight = weight * (magnitude / weight.norm(dim=1))[:, None]
-        return weight.T.contiguous() if module in transposed else weight
+        if TOKENS in change.keys:
+            tensor = self._with_tokens(change, tensor)
+        if BIAS in change.keys:
+            return tensor + self._scale(change.target) * self.read(change.keys[BIAS])
+        if not change.has_lora:
+            return tensor
+        if change.is_direct and (expert is not None or tensor.ndim == 3):
+            return tensor + self._scale(change.target) * self._update_of_experts(name, expert)
+        if EMBEDDING_FACTORS[0] in change.keys or (name in self.layout.transposed and not change.is_direct):
+            return self._with_factors(change, tensor.T).T.contiguous()
+        return self._with_factors(change, tensor)
+
+    def _with_tokens(self, change: Change, table: Any) -> Any:
+        rows = self.read(change.keys[TOKENS])
+        ids = torch.tensor(change.token_ids, dtype=torch.long)
+        if rows.shape != (len(ids), table.shape[1]) or (ids >= len(table)).any():
+            raise BundleError(
+                f"The trained tokens of the adapter {self.name!r} do not fit {change.parameter!r}, which has "
+                f"{len(table)} rows. Check its base model, and its trainable_token_indices."
+            )
+        return table.index_copy(0, ids, rows)
+
+    def _with_factors(self, change: Change, weight: Any) -> Any:
+        """`weight` has a row for each output. A convolution counts as a matrix over its whole window."""
+        a, b = self._factors(change)
+        rank = self._rank(change.target)
+        if weight.ndim > 2 and a.shape[1:2] != weight.shape[1:2] and b.shape[1:2] != (rank,):
+            raise BundleError(
+                f"The adapter {self.name!r} has factors on the grouped convolution {change.module!r}, which "
+                "its weight cannot hold. Train that module through modules_to_save, or leave it out."
+            )
+        if a.shape != (rank, *weight.shape[1:]) or b.flatten(1).shape != (len(weight), rank):
+            raise self._wrong_shape(change)
+        matrix = weight.flatten(1)
+        if splits_the_base(self.settings) and SAVED not in change.keys:
+            matrix = self._residual(change.target, matrix)
+        matrix = matrix + self._scale(change.target) * (b.flatten(1) @ a.flatten(1))
+        if MAGNITUDE in change.keys:  # DoRA
+            matrix = matrix * (self.read(change.keys[MAGNITUDE]).flatten() / matrix.norm(dim=1))[:, None]
+        return matrix.reshape(weight.shape)
+
+    def _update_of_experts(self, name: str, expert: int | None) -> Any:
+        """B times A for a stack, or for one expert of it. A has its rows by expert, B its columns by rank."""
+        change = self.changes[name]
+        a, b = self._factors(change)
+        rank = self._rank(change.target)
+        experts, *sides = self.layout.shapes[name]
+        if len(sides) == 1:  # stacked biases, which PEFT takes as one matrix
+            if (a.shape, b.shape) != ((rank, sides[0]), (experts, rank)):
+                raise self._wrong_shape(change)
+            return b[expert] @ a
+        is_flipped = self.is_flipped(name)
+        outputs, inputs = sides[::-1] if is_flipped else sides
+        if (a.shape, b.shape) != ((experts * rank, inputs), (outputs, rank * experts)):
+            raise self._wrong_shape(change)
+        a = a.reshape(experts, rank, inputs)
+        b = b.reshape(outputs, rank, experts).permute(2, 0, 1)
+        update = b @ a if expert is None else b[expert] @ a[expert]
+        return update.mT if is_flipped else update
+
+    def is_flipped(self, stack: str) -> bool:
+        """Whether B times A is the transpose of an expert's change, as the stack holds the expert.
+
+        That depends on the releases of PEFT and transformers that trained it. The shapes show it, unless
+        the expert's matrix is square.
+        """
+        _, rows, columns = self.layout.shapes[stack]
+        if rows == columns:
+            return self._are_squares_flipped
+        return bool(self._factors(self.changes[stack])[0].shape[-1] == rows)
+
+    @cached_property
+    def _are_squares_flipped(self) -> bool:
+        for name, change in self.changes.items():
+            shape = self.layout.shapes.get(name, ())
+            if change.is_direct and len(shape) == 3 and shape[1] != shape[2]:
+                return self.is_flipped(name)
+        # PEFT flipped every stack until 0.19, and has written its release since 0.18.
+        release = [int(number) for number in re.findall(r"\d+", str(self._fields.get("peft_version")))]
+        if release < [0, 19]:
+            return True
+        # Now it flips those that transformers marks as transposed, which only 5 does, and only for gpt-oss.
+        if self.layout.model_type != "gpt_oss":
+            return False
+        log.warning(
+            "%r adapts only square matrices of experts, which PEFT reads one way round under transformers 4 "
+            "and the other under 5. It is read as under %d, so export it with the release that trained it.",
+            self.name,
+            5 if has_transformers_5() else 4,
+        )
+        return has_transformers_5()
+
+    def _factors(self, change: Change) -> tuple[Any, Any]:
+        roles = EMBEDDING_FACTORS if EMBEDDING_FACTORS[0] in change.keys else FACTORS
+        if missing := [role for role in roles if role not in change.keys]:
+            raise misfit(self.name, f"lacks {missing[0]!r} of {change.target!r}")
+        return self._read_factor(change.keys[roles[0]]), self._read_factor(change.keys[roles[1]])
+
+    def _wrong_shape(self, change: Change) -> BundleError:
+        return BundleError(
+            f"The adapter {self.name!r} does not fit {change.parameter!r}. "
+            "Check its base model, and its rank r."
+        )
 
     def _residual(self, module: str, weight: Any) -> Any:
         """The weight less the factors that the training began with. Those are kept, since an SVD is slow."""
@@ -135,19 +248,6 @@ class Adapter:
                 return value
         return self.settings.get(general, 8)  # PEFT's default for both the rank and alpha
 
-    def _read(self, name: str) -> Any:
-        return self._tensors.read(self._keys[name]) if name in self._keys else None
-
     @cached_property
     def _tensors(self) -> Tensors:
         return Tensors(self._source, "adapter_model.safetensors", "adapter_model.bin", self._allow_pickle)
-
-    @cached_property
-    def _keys(self) -> dict[str, str]:
-        """The keys of its tensors for the text model, by the names that the base model would give them."""
-        keys = (key for key in self._tensors.files if not is_for_images_or_sound(key))
-        return {_in_text_model(key).replace("base_layer.", ""): key for key in keys}
-
-
-def _in_text_model(key: str) -> str:
-    return re.sub(rf"^base_model\.model\.|{_TEXT_MODEL}", "", key)

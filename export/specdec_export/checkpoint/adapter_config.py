@@ -23,6 +23,8 @@ _MERGED = {
     "r",
     "rank_pattern",
     "target_modules",
+    "target_parameters",
+    "trainable_token_indices",
     "use_dora",
     "use_rslora",
 }
@@ -81,7 +83,15 @@ def lora_settings(name: str, fields: dict[str, Any]) -> dict[str, Any]:
                 f"In {ADAPTER_CONFIG} of {name!r}, {general} or {patterns} is not valid. The first must be "
                 "a number above 0, and the second must map regular expressions to such numbers."
             )
+    targets = settings.get("target_parameters", [])
+    if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
+        raise BundleError(f"In {ADAPTER_CONFIG} of {name!r}, target_parameters must be a list of names.")
     return settings
+
+
+def misfit(name: str, reason: str) -> BundleError:
+    """The refusal of an adapter whose tensors and settings disagree."""
+    return BundleError(f"The adapter {name!r} {reason}. Save it again, or mend its {ADAPTER_CONFIG}.")
 
 
 def _are_numbers_by_pattern(*tables: Any) -> bool:

@@ -9,12 +9,11 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM
-from transformers.pytorch_utils import Conv1D
 
 from specdec.errors import BundleError
 from specdec_export.checkpoint.adapter import Adapter
@@ -32,6 +31,9 @@ if has_transformers_5():
     from transformers.initialization import no_init_weights
 else:
     from transformers.modeling_utils import no_init_weights
+
+if TYPE_CHECKING:
+    from specdec_export.checkpoint.peft_merge import PeftMerge
 
 log = logging.getLogger("specdec.export")
 
@@ -51,6 +53,12 @@ def without_weights(name: str) -> Iterator[dict[str, Any]]:
         ) from error
 
 
+def _replace(model: Any, name: str, tensor: Any) -> None:
+    """Give `model` a new parameter or buffer, and leave alone any module that shared the old one."""
+    path, _, kind = name.rpartition(".")
+    model.get_submodule(path).load_state_dict({kind: tensor}, strict=False, assign=True)
+
+
 class Checkpoint:
     """A model's configuration and weights, with any adapter merged.
 
@@ -60,7 +68,8 @@ class Checkpoint:
     def __init__(self, source: Source, max_context: int | None = None, allow_pickle: bool = False) -> None:
         self.source = source
         self._allow_pickle = allow_pickle
-        self._adapter = Adapter(source, allow_pickle) if (source.folder / ADAPTER_CONFIG).is_file() else None
+        is_adapter = (source.folder / ADAPTER_CONFIG).is_file()
+        self._adapter = Adapter(source, allow_pickle, self.empty_model) if is_adapter else None
         self.base = self._adapter.find_base() if self._adapter else source
         self._format = find_format(self.base)
         stored = self._format.quantization if self._format else None
@@ -77,10 +86,6 @@ class Checkpoint:
         paths = {module: path for path, module in model.named_modules()}
         self._embedding = paths[model.get_input_embeddings()]
         self._head = paths[model.get_output_embeddings()]
-        self._transposed = {
-            path for module, path in paths.items() if isinstance(module, Conv1D | torch.nn.Embedding)
-        }
-        """The modules whose weight has a row for each input."""
         self._obsolete_keys = tuple(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
         self.base_model_prefix: str = self._embedding.partition(".")[0]
         """The path of the module that holds everything but the LM head, such as `model`."""
@@ -118,7 +123,8 @@ class Checkpoint:
     @property
     def tied(self) -> bool:
         """Whether the embedding and the head are one matrix. An adapter on either unties them."""
-        adapted = self._adapter is not None and any(map(self._adapter.touches, (self._embedding, self._head)))
+        weights = (f"{self._embedding}.weight", f"{self._head}.weight")
+        adapted = self._adapter is not None and any(map(self._adapter.touches, weights))
         return bool(self.config.tie_word_embeddings) and not adapted
 
     def check_weights(self, others: Collection[str] = ()) -> None:
@@ -131,21 +137,28 @@ class Checkpoint:
 
     def attach_adapter(self, model: Any) -> dict[Any, Callable[[], None]]:
         """Put PEFT's layers for any adapter into the base `model`, as `peft_loader.attach_adapter` does."""
+        return self._peft.attach(model) if self._peft else {}
+
+    @cached_property
+    def _peft(self) -> "PeftMerge | None":
         if self._adapter is None:
-            return {}
+            return None
         try:  # only now, since it takes a second to import
             with warnings.catch_warnings(action="ignore"):  # PEFT advises against transformers 4
-                from specdec_export.checkpoint.peft_loader import attach_adapter
+                from specdec_export.checkpoint.peft_merge import PeftMerge
         except ImportError as error:
             raise BundleError(
                 f"An adapter is checked against PEFT, which does not import ({error}). "
                 "Install the export extra again."
             ) from error
-        return attach_adapter(model, self._adapter)
+        return PeftMerge(self._adapter)
 
     def load_reference(self) -> Any:
         """The whole model in fp32, with any adapter run by PEFT."""
         model = self._load_base()
+        if self._peft:
+            for name in filter(self._peft.touches, self.shapes):
+                _replace(model, name, self.read_reference(name))
         for start in self.attach_adapter(model).values():
             start()
         return model
@@ -155,15 +168,13 @@ class Checkpoint:
         model = self._load_base()
         if self._adapter:
             model.config.tie_word_embeddings = self.tied
-            for name in self.shapes:
-                path, _, kind = name.rpartition(".")
-                if self._adapter.touches(path):
-                    setattr(model.get_submodule(path), kind, torch.nn.Parameter(self.read(name)))
+            for name in filter(self._adapter.touches, self.shapes):
+                _replace(model, name, self.read(name))
         return model
 
     def _load_base(self) -> Any:
-        """By transformers' own loader, unless it is quantised."""
-        if self._format:
+        """By transformers' own loader, unless it is quantised or lies inside a multimodal model."""
+        if self._format or any("language_model." in key for key in self._tensors.files):
             self.check_weights()
             model = self.empty_model()
             model.load_state_dict({name: self.read_base(name) for name in self.shapes}, assign=True)
@@ -186,14 +197,32 @@ class Checkpoint:
     def _check_unused(self, keys: Collection[str]) -> None:
         check_unused(self.base.name, keys, self._tensors, self._obsolete_keys)
         if self._adapter:
-            self._adapter.check_fit(set(self.shapes), self._head if self.config.tie_word_embeddings else None)
+            self._adapter.check_fit()
 
     def read(self, name: str, expert: int | None = None) -> Any:
         """A parameter as a float32 tensor, or one expert's slice of a parameter that stacks them."""
         tensor = self.read_base(name, expert)
-        if self._adapter is None:
-            return tensor
-        return self._checked(name, self._adapter.merge(name, tensor, self._transposed, expert), tensor.shape)
+        return self._adapter.merge(name, tensor, expert) if self._adapter else tensor
+
+    def read_reference(self, name: str) -> Any:
+        """A parameter for the model that `attach_adapter` gets. PEFT has merged what it cannot attach."""
+        return self.adapt_reference(name, self.read_base(name))
+
+    def adapt(self, name: str, tensor: Any) -> Any:
+        """A float32 parameter of the image encoder or its projector, with any adapter merged.
+
+        `name` is the parameter's name in the whole multimodal model, under either release of transformers.
+        """
+        return self._adapter.merge(name, tensor) if self._adapter else tensor
+
+    def adapt_reference(self, name: str, tensor: Any) -> Any:
+        """The same by PEFT's own merge, for a self-check."""
+        return self._peft.merge(name, tensor) if self._peft else tensor
+
+    def check_image_adapter(self, parameters: Collection[str]) -> None:
+        """Refuse an adapter with tensors for images that none of the whole model's `parameters` takes."""
+        if self._adapter:
+            self._adapter.check_image_fit(parameters)
 
     def read_base(self, name: str, expert: int | None = None) -> Any:
         """The same without the adapter."""
@@ -225,7 +254,7 @@ class Checkpoint:
         """These weights, one below the other, if the checkpoint stores them all in groups of integers."""
         pieces: list[Integers | None] = []
         for name in names:
-            if self._adapter and self._adapter.touches(name.rpartition(".")[0]):
+            if self._adapter and self._adapter.touches(name):
                 return None
             if key := self._key(name):
                 pieces.append(self._tensors.integers(key, expert))
@@ -246,6 +275,8 @@ class Checkpoint:
             self.base.name,
         )
         self.config.tie_word_embeddings = False
+        if self._adapter:  # it may have looked at the tied model
+            self._adapter = Adapter(self.source, self._allow_pickle, self.empty_model)
 
     def _keys(self, name: str) -> list[str]:
         """All the keys that hold the parameter `name`."""

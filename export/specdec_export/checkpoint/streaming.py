@@ -13,16 +13,16 @@ from specdec_export.checkpoint.model import Checkpoint
 def streamed_model(checkpoint: Checkpoint, on_progress: Callable[[], object] = lambda: None) -> Any:
     """Each module reads its weights when it is called, and drops them after. `on_progress` counts those.
 
-    An adapter is not merged: PEFT runs it around the base model's modules.
+    Our merge of an adapter is not used: PEFT runs it around the base model's modules, or merges it itself.
     """
     model = checkpoint.empty_model()
     model.load_state_dict(
-        {name: checkpoint.read_base(name) for name in checkpoint.buffer_names}, strict=False
+        {name: checkpoint.read_reference(name) for name in checkpoint.buffer_names}, strict=False
     )
 
     def load(path: str, names: list[str], module: Any, *_: Any) -> None:
         for name in names:
-            _set(module, name, checkpoint.read_base(f"{path}.{name}"))
+            _set(module, name, checkpoint.read_reference(f"{path}.{name}"))
             on_progress()
 
     paths = {module: path for path, module in model.named_modules()}

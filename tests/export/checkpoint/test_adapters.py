@@ -10,15 +10,14 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM
 
-import families
 import tiny
+from adapters import assert_reads_as, edit, train
 from exported import decoder, drive, expected, text_ids
 from specdec.errors import BundleError
 from specdec.tokenizer import Tokenizer
 from specdec_export import export_bundle
-from specdec_export.check.reference import reference_logits
 from specdec_export.checkpoint.adapter import Adapter
 from specdec_export.checkpoint.adapter_config import lora_settings
 from specdec_export.checkpoint.model import Checkpoint
@@ -27,6 +26,7 @@ from specdec_export.checkpoint.tokenizer import checkpoint_end_tokens, write_tok
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TIED = {"tie_word_embeddings": True}
+TOKENS = sorted(set(text_ids(6)), reverse=True)
 PATTERNS = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"up_proj": 3}}
 CASES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "patterns": ("llama", {}, {"target_modules": "all-linear", **PATTERNS}),
@@ -42,6 +42,10 @@ CASES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "tied and saved": ("llama", TIED, {"modules_to_save": ["embed_tokens", "norm"]}),
     "kept tied": ("llama", TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
     "saved tied": ("llama", TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    "tokens": ("llama", {}, {"trainable_token_indices": TOKENS}),
+    "tokens, tied": ("gemma2", {"head_dim": 16}, {"trainable_token_indices": TOKENS}),
+    "tokens of each": ("llama", TIED, {"trainable_token_indices": {"embed_tokens": TOKENS, "lm_head": [9]}}),
+    "parameters": ("llama", {}, {"target_parameters": ["o_proj.weight", "embed_tokens.weight"]}),
     "pissa": ("llama", {}, {"target_modules": "all-linear", "init_lora_weights": "pissa", **PATTERNS}),
     "pissa, dora": ("gpt2", {}, {"init_lora_weights": "pissa", "use_dora": True}),
     "pissa, head": ("llama", {}, {"target_modules": ["lm_head"], "init_lora_weights": "pissa"}),
@@ -53,34 +57,6 @@ CASES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
 }
 
 
-def train(folder: Path, model: Any, **lora: Any) -> Any:
-    """Save `model` in `folder`/base, and an adapter that has moved off its start in `folder`/adapter."""
-    base = tiny.save(folder / "base", model)
-    torch.manual_seed(0)
-    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, lora_alpha=6, **lora)).eval()
-    for parameter in adapted.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.1 * torch.randn_like(parameter)
-    adapted.peft_config["default"].base_model_name_or_path = str(base)
-    adapted.save_pretrained(folder / "adapter")
-    return adapted
-
-
-def edit(adapter: Path, **fields: Any) -> None:
-    path = adapter / "adapter_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
-
-
-def assert_reads_as(model: Any, adapter: Path) -> None:
-    """Both the merged weights and the self-check's reference give the logits of `model`."""
-    checkpoint, ids = Checkpoint(Source.find(adapter)), text_ids(24)
-    checkpoint.check_weights()
-    np.testing.assert_allclose(reference_logits(checkpoint, ids), expected(model, ids), atol=5e-4)
-    merged = checkpoint.empty_model()
-    merged.load_state_dict({name: checkpoint.read(name) for name in checkpoint.shapes}, assign=True)
-    np.testing.assert_allclose(expected(merged, ids), expected(model, ids), atol=5e-4)
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_an_adapter_is_the_model_that_was_trained(case: str, tmp_path: Path) -> None:
     model_type, fields, lora = CASES[case]
@@ -89,23 +65,6 @@ def test_an_adapter_is_the_model_that_was_trained(case: str, tmp_path: Path) -> 
     loaded = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
     np.testing.assert_allclose(expected(loaded, text_ids(24)), expected(trained, text_ids(24)), atol=5e-4)
     assert_reads_as(loaded, tmp_path / "adapter")
-
-
-def test_an_adapter_of_a_multimodal_model_gives_its_text_model(tmp_path: Path) -> None:
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = AutoConfig.for_model(
-        "gemma3",
-        text_config=families.model("gemma3").config.to_dict(),
-        vision_config=sizes | {"image_size": 28, "patch_size": 14},
-        mm_tokens_per_image=4,
-    )
-    trained = train(
-        tmp_path,
-        AutoModelForImageTextToText.from_config(config, attn_implementation="eager"),
-        target_modules=r".*(language_model|vision_tower).*v_proj",
-        alpha_pattern={"model.language_model.layers.0.self_attn.v_proj": 30},
-    )
-    assert_reads_as(trained, tmp_path / "adapter")
 
 
 @pytest.mark.parametrize("model_type", ["llama", pytest.param("gptj", marks=tiny.needs_optimum)])
@@ -152,7 +111,7 @@ def test_every_variant_that_peft_declares_is_merged_or_refused() -> None:
     lora_settings("adapter", defaults)
     variants = {f.name for f in dataclasses.fields(peft.LoraConfig) if f.metadata.get("is_lora_variant")}
     assert "use_dora" in variants
-    others = {"layer_replication", "target_parameters", "trainable_token_indices", "use_qalora"}
+    others = {"layer_replication", "use_qalora"}
     for setting in variants - {"use_dora"} | others:
         with pytest.raises(BundleError, match=f"sets '{setting}'"):
             lora_settings("adapter", defaults | {setting: [1]})
@@ -167,6 +126,7 @@ def test_every_variant_that_peft_declares_is_merged_or_refused() -> None:
         ({"lora_alpha": "high"}, None, "lora_alpha"),
         ({"alpha_pattern": {"(": 2}}, None, "alpha_pattern"),
         ({"target_modules": ["q_proj", "k_proj", "v_proj"], "init_lora_weights": False}, None, "lacks"),
+        ({"target_parameters": "weight"}, None, "list of names"),
         ({}, "elsewhere", "fits no weight"),
     ],
 )
