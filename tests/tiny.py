@@ -69,12 +69,17 @@ def model(model_type: str = "llama", *, seed: int = 0, noise: float = 0.0, **fie
 
     Its weights are large enough for attention to matter and for some tokens to be far likelier than others.
     """
-    import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     sizes = _SIZES | ({} if model_type in ("gpt2", "gpt_neox", "opt", "gptj", "bloom") else _LLAMA_SIZES)
     config = AutoConfig.for_model(model_type, **(sizes | fields))
     built = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    return randomise(built, config.vocab_size, seed, noise)
+
+
+def randomise(built: Any, vocab_size: int, seed: int, noise: float) -> Any:
+    import torch
+
     base, extra = torch.Generator().manual_seed(seed), torch.Generator().manual_seed(seed + 1)
     with torch.no_grad():
         for name, parameter in built.named_parameters():
@@ -85,7 +90,7 @@ def model(model_type: str = "llama", *, seed: int = 0, noise: float = 0.0, **fie
             elif parameter.ndim == 1:  # norms and biases, which start at a constant that would hide mistakes
                 parameter += 0.1 * values
             else:
-                is_end = config.vocab_size in parameter.shape or "wpe" in name
+                is_end = vocab_size in parameter.shape or "wpe" in name
                 parameter.copy_(values * (0.4 if is_end else 0.15))
         for name, buffer in built.named_buffers():
             if name.endswith(("layer_scalar", "e_score_correction_bias")):

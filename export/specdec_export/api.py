@@ -32,6 +32,7 @@ def export_bundle(
     draft_revision: str | None = None,
     max_context: int | None = None,
     long_rope: bool = False,
+    text_only: bool = False,
     allow_pickle: bool = False,
     force: bool = False,
     progress: bool = False,
@@ -52,6 +53,7 @@ def export_bundle(
         draft_revision=draft_revision,
         max_context=max_context,
         long_rope=long_rope,
+        text_only=text_only,
         allow_pickle=allow_pickle,
         progress=progress,
     )
@@ -69,6 +71,7 @@ def plan_jobs(
     draft_revision: str | None = None,
     max_context: int | None = None,
     long_rope: bool = False,
+    text_only: bool = False,
     allow_pickle: bool = False,
     progress: bool = False,
     optional_draft: bool = False,
@@ -90,12 +93,14 @@ def plan_jobs(
         from specdec_export.checkpoint.head_formats import is_head
         from specdec_export.checkpoint.model import Checkpoint
         from specdec_export.job import Job
+        from specdec_export.plan_images import with_images
 
-    def plan(source: Source, builds: Sequence[Build]) -> Job:
+    def plan(source: Source, builds: Sequence[Build], images: bool) -> Job:
         checkpoint = Checkpoint(source, max_context, allow_pickle)
-        return Job(checkpoint, suit_checkpoint(builds, checkpoint.quantization, source.name), progress)
+        job = Job(checkpoint, suit_checkpoint(builds, checkpoint.quantization, source.name), progress)
+        return with_images(job) if images else job
 
-    job = plan(Source.find(target, revision, progress=progress), target_builds)
+    job = plan(Source.find(target, revision, progress=progress), target_builds, images=not text_only)
     check_long_rope(
         job.checkpoint.source.name, job.checkpoint.config, job.checkpoint.context_length, long_rope
     )
@@ -105,7 +110,7 @@ def plan_jobs(
     try:
         source = Source.find(draft, draft_revision, progress=progress)
         if not is_head(source):
-            jobs = [replace(job, has_draft=True), plan(source, draft_builds)]
+            jobs = [replace(job, has_draft=True), plan(source, draft_builds, images=job.vision is not None)]
             drafter = jobs[1].checkpoint
         elif draft_precision:
             raise BundleError(

@@ -80,6 +80,7 @@ class _Export(ShortErrors):
     default=None,
     help="Let --max-context pass LongRoPE's switch. Shorter texts then differ from transformers'.",
 )
+@click.option("--text-only", is_flag=True, default=None, help="Leave a multimodal model's images out.")
 @click.option("--allow-pickle", is_flag=True, help="Read pytorch_model.bin where there are no safetensors.")
 @click.option("--force", is_flag=True, help="Replace the bundle at BUNDLE, once the new one is whole.")
 @click.option(

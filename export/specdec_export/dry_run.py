@@ -32,6 +32,7 @@ def report(jobs: Sequence[Job], output: str | os.PathLike[str] | None, allow_pic
     download += sum(_download_bytes(job.head.base, allow_pickle) for job in jobs if job.head)
     estimates = [estimate(job) for job in jobs]
     bundle = small_files + sum(graph.file_bytes for model in estimates for graph in model.graphs)
+    bundle += sum(sum(job.encoder_bytes) for job in jobs)
     disk, memory = sum(job.disk_bytes for job in jobs), max(model.memory_bytes for model in estimates)
     _warn_of_shortage(jobs, Path(output or "."), download, disk, memory)
 
@@ -62,6 +63,9 @@ def _describe(job: Job, model: Estimate) -> Iterator[str]:
         finer = f" ({build.finer.precision} if it loses too much)" if build.finer else ""
         size = _size(graph.file_bytes)
         yield f"{'':<10}{build.provider}: {graph.kind} graph, {size} in {build.precision}{finer}"
+    for build, encoder in zip(job.builds, job.encoder_bytes, strict=True):
+        if encoder:
+            yield f"{'':<10}{build.provider}: vision encoder, {_size(encoder)}"
     if job.head:
         yield f"{'head':<10}{job.head.source.name} is supported: {job.head.options.kind}"
 

@@ -28,7 +28,7 @@ def check_weights_and_choose_head(job: Job) -> HeadCheckpoint | None:
     except BundleError as error:  # nobody asked for it, so the export goes on
         log.warning("The multi-token-prediction layer is incomplete, and is left out. %s", error)
         inside = None
-    checkpoint.check_weights(others=keys)
+    checkpoint.check_weights(others=keys.union(job.vision.keys.values() if job.vision else ()))
     if job.head:
         job.head.check_weights()
     is_wanted = job.role == "target" and not (job.head or job.has_draft)

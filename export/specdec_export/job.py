@@ -11,7 +11,9 @@ from specdec.bundle.pack.packer import Role
 from specdec_export.checkpoint.head import HeadCheckpoint
 from specdec_export.checkpoint.model import Checkpoint
 from specdec_export.checkpoint.source import Source
+from specdec_export.checkpoint.vision import VisionCheckpoint
 from specdec_export.plan.builds import Build
+from specdec_export.trace.images import whole_image_layers
 from specdec_export.trace.modules import why_not_fused
 
 _SMALL_FILES_BYTES = 40 << 20  # the graph itself, the tokenizer and the reference
@@ -28,6 +30,8 @@ class Job:
     """A target's drafting head, which shares its graphs' weights and precision."""
     has_draft: bool = False
     """A target's bundle gets a draft model, and so no head."""
+    vision: VisionCheckpoint | None = None
+    """Set if its images are exported."""
 
     @property
     def role(self) -> Role:
@@ -71,7 +75,22 @@ class Job:
             else count * build.bits / 8
             for build in self.fallback.builds
         ]
-        return int(sum(size + rotary_tables + _SMALL_FILES_BYTES for size in sizes))
+        return int(sum(size + rotary_tables + _SMALL_FILES_BYTES for size in sizes)) + 2 * sum(
+            self.encoder_bytes
+        )
+
+    def takes_images(self, build: Build) -> bool:
+        """Only the CPU kernel lets an image's tokens attend to its later ones, as Gemma's may."""
+        if self.vision is None:
+            return False
+        return build.provider == "cpu" or (build.provider == "cuda" and not whole_image_layers(self.vision))
+
+    @property
+    def encoder_bytes(self) -> list[int]:
+        """For each build, about what its vision encoder takes in its first precision."""
+        count = self.vision.parameter_count if self.vision else 0
+        bits = (9 if b.provider == "cpu" and b.quantized else max(b.bits, 16) for b in self.builds)
+        return [count * each // 8 * self.takes_images(b) for b, each in zip(self.builds, bits, strict=True)]
 
     def bar(self, stage: str, total: int) -> "tqdm[Any]":
         """A progress bar, which is silent unless `progress` is set."""

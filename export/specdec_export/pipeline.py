@@ -37,12 +37,14 @@ from specdec_export.heads import (
     write_transitions,
 )
 from specdec_export.job import Job
+from specdec_export.plan_images import with_draft_that_can_see
 from specdec_export.preflight import check_job, needed_disk_bytes, refuse_unchecked_defaults
 from specdec_export.quantize.quantizer import Quantizer
 from specdec_export.trace.head import find_head
 from specdec_export.trace.modules import find_parts
 from specdec_export.trace.parts import AnyHead, Experts, Part
 from specdec_export.trace.tracer import trace
+from specdec_export.vision import VisionExport
 
 log = logging.getLogger("specdec.export")
 
@@ -69,6 +71,7 @@ def write_bundle(jobs: Sequence[Job], output: str | os.PathLike[str], *, force: 
             _carry_licenses(job, folder)
         tokenizers = write_tokenizers([job.checkpoint for job in jobs], folder, scratch)
         ends = checkpoint_end_tokens(jobs[0].checkpoint, Tokenizer.load(folder / tokenizers[0]))
+        jobs = with_draft_that_can_see(jobs, [folder / name for name in tokenizers])
         (target, head), *draft = (
             _export_finely_enough(job, folder, scratch / job.role, tokenizer)
             for job, tokenizer in zip(jobs, tokenizers, strict=True)
@@ -85,6 +88,7 @@ def _export_model(job: Job, folder: Path, scratch: Path, tokenizer_name: str) ->
     sample = sample_token_ids(checkpoint, tokenizer)
     scratch.mkdir()
     shares, head = [], None
+    images = VisionExport(job, tokenizer, sample) if job.vision else None
     if job.why_not_fused:
         variants, reference = _write_stock_graphs(job, folder, scratch, sample)
     else:
@@ -96,11 +100,13 @@ def _export_model(job: Job, folder: Path, scratch: Path, tokenizer_name: str) ->
         quantizer, reference = _calibrate(job, parts, tokenizer, sample, head)
         if head and not is_worth_keeping(job, head.acceptance(reference), reference):
             head = None
-        variants = _write_graphs(job, folder, traced, parts, quantizer, head.head if head else None)
+        variants = _write_graphs(job, folder, traced, parts, quantizer, head.head if head else None, images)
         shares = [part.top_k / len(part.experts) for part in parts.values() if isinstance(part, Experts)]
     with in_standard_operators(_fp8_graphs_without_a_gpu(folder, variants)):
         entry = _check_graphs(job, folder, tokenizer_name, variants, reference)
         entry = dataclasses.replace(entry, expert_share=max(shares, default=None))
+        if images:
+            entry = images.add_encoders(folder, scratch, entry)
         if head is None:
             return entry, None
         write_transitions(job, head.checkpoint, folder)
@@ -152,13 +158,15 @@ def _write_graphs(
     parts: dict[str, Part],
     quantizer: Quantizer,
     head: AnyHead | None,
+    images: VisionExport | None,
 ) -> list[Variant]:
     variants = []
     for build in job.typed_builds:
         home = f"{job.role}/{build.name}"
         with job.bar(f"write {build.name}", len(parts)) as bar:
             own_head = head if build.abilities.heads else None
-            cache = write_graph(folder / home, traced, parts, build, quantizer, bar.update, own_head)
+            decoder = images.decoder(build, traced, parts) if images else (traced, parts)
+            cache = write_graph(folder / home, *decoder, build, quantizer, bar.update, own_head)
         graph, kind = f"{home}/{GRAPH_FILE}", graph_kind(build, parts)
         variants.append(Variant(build.provider, build.precision, kind, graph, cache, Check("not run")))
     return variants

@@ -58,7 +58,7 @@ class EngineSettings:
         None, "Run specdec's own CUDA operators. Default: on, wherever the card and the bundle allow it."
     )
     max_image_size: int | None = option(
-        None, "Scale images down to about this many pixels a side. Default: the model's own size.", low=64
+        None, "Scale images down to about this many pixels a side. Default: the model's own size.", low=16
     )
     chat_template: FilePath | None = option(
         None, "A Jinja or JSON file that replaces the bundle's template.", syntax="file"

@@ -24,6 +24,7 @@ from specdec.bundle import (
     SamplingDefaults,
     Variant,
 )
+from specdec.bundle.vision import Encoder
 from specdec.errors import BundleError
 from specdec.kv_cache import Scorer, SequenceInput
 from specdec.model import Model
@@ -98,9 +99,15 @@ def check_settings(provider: Provider, context: int) -> LoadSettings:
     return LoadSettings(graph_capture=provider.paged, reproducible=False, context_length=context)
 
 
-def unsealed(folder: Path, entry: ModelEntry, variant: Variant, head: HeadEntry | None = None) -> Bundle:
-    """A bundle of this graph alone. Files are hashed with the manifest; loading needs no hashes."""
-    paths = (path for path in (folder / variant.graph).parent.rglob("*") if path.is_file())
+def unsealed(
+    folder: Path,
+    entry: ModelEntry,
+    variant: Variant,
+    head: HeadEntry | None = None,
+    encoder: Encoder | None = None,
+) -> Bundle:
+    """A bundle of this graph alone, or of its encoder. Loading needs no hashes, which the manifest adds."""
+    paths = (path for path in (folder / (encoder or variant).graph).parent.rglob("*") if path.is_file())
     files = {path.relative_to(folder).as_posix(): File(path.stat().st_size, "") for path in paths}
     entry = dataclasses.replace(entry, variants=(variant,))
     return Bundle(folder, Manifest(entry, None, (), SamplingDefaults(), files, head=head))

@@ -41,15 +41,15 @@ def load_config(source: Source) -> Any:
     return make_config(source.name, fields)
 
 
-def _with_floats(value: Any) -> Any:
+def with_floats(value: Any) -> Any:
     """JSON has no infinity, so transformers 5 writes {"__float__": "Infinity"}."""
     match value:
         case {"__float__": "Infinity" | "-Infinity" | "NaN" as text}:
             return float(text)
         case dict():
-            return {key: _with_floats(item) for key, item in value.items()}
+            return {key: with_floats(item) for key, item in value.items()}
         case list():
-            return list(map(_with_floats, value))
+            return list(map(with_floats, value))
     return value
 
 
@@ -57,7 +57,7 @@ def make_config(name: str, fields: dict[str, Any]) -> Any:
     """transformers' configuration, from the fields of the config.json of the model `name`."""
     _refuse_unsupported(name, fields)
     fields.pop("quantization_config", None)  # `Tensors` gives transformers floats
-    fields = _with_floats(fields)
+    fields = with_floats(fields)
     try:
         if has_transformers_5() or not fields.get("rope_parameters"):
             config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)

@@ -303,6 +303,11 @@ class Checkpoint:
             f"{self.base.name!r} lacks the weight {name!r}. Give the whole checkpoint of a language model."
         )
 
+    @property
+    def tensors(self) -> Tensors:
+        """All that the weight files store. This fetches them."""
+        return self._tensors
+
     @cached_property
     def _tensors(self) -> Tensors:
         return self._open_tensors()

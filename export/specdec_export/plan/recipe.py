@@ -13,7 +13,7 @@ from specdec.files import read_text
 _TEXTS = {name: name for name in ("target", "draft", "revision", "draft_revision")}
 _LISTS = {"provider": "providers", "precision": "precision", "draft_precision": "draft_precision"}
 _NUMBERS = {"max_context": "max_context"}
-_SWITCHES = {"long_rope": "long_rope"}
+_SWITCHES = {name: name for name in ("long_rope", "text_only")}
 _ARGUMENTS = _TEXTS | _LISTS | _NUMBERS | _SWITCHES
 _KINDS = {int: "a whole number", bool: "true or false", str: "text in quotes"}
 _REMARKS = ("run", "note")  # notes for whoever reads the recipe

@@ -81,6 +81,8 @@ def note_stats(result: Result) -> None:
         parts.append(f"{len(result.token_ids) / stats.rounds:.2f} tokens a round")
         parts.append(f"{stats.accepted} of {stats.drafted} draft tokens accepted")
     parts.append(f"first token in {stats.time_to_first_token:.2f} s")
+    if stats.image_seconds:
+        parts[-1] += f" ({stats.image_seconds:.2f} s for images)"
     if stats.cached_tokens:
         parts.append(f"{stats.cached_tokens} of {stats.prompt_tokens} prompt tokens cached")
     note(f"[{', '.join(parts)}; {result.finish_reason}]")

@@ -6,10 +6,12 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from specdec.chat import exact_json
 from specdec.cli.answers_file import AnswersFile
+from specdec.cli.common import Wrap
 from specdec.cli.records import to_json, to_record
 from specdec.cli.requests_file import Line, parse_line
 from specdec.cli.terminal import note, write
@@ -29,7 +31,7 @@ def answer_lines(
     engine: "Engine",
     lines: Iterable[Line],
     defaults: dict[str, Any],
-    wrap: Callable[[str], Prompt],
+    wrap: Wrap,
     output: AnswersFile | None = None,
 ) -> None:
     """Write each line's result or error as soon as all before it are done. Raises at last if any failed."""
@@ -95,12 +97,19 @@ def _map_lazily(
         yield item.result()
 
 
-def _request(entry: dict[str, Any], wrap: Callable[[str], Prompt]) -> tuple[Prompt, dict[str, Any]]:
+def _request(entry: dict[str, Any], wrap: Wrap) -> tuple[Prompt, dict[str, Any]]:
     # Tables write null for an empty cell, so null means the same as leaving the field out.
     options = {name: value for name, value in entry.items() if value is not None}
     prompt, messages = options.pop("prompt", None), options.pop("messages", None)
     if (prompt is None) == (messages is None):
         raise InvalidRequest('A line must have either "prompt" or "messages".')
+    images = options.pop("images", [])
+    if not isinstance(images, list) or not all(isinstance(image, str) for image in images):
+        raise InvalidRequest('"images" must be a list of files\' paths.')
+    if images and (not isinstance(prompt, str) or "suffix" in options or options.get("token_healing")):
+        raise InvalidRequest(
+            '"images" go with a "prompt" that is a question. Messages hold theirs as data URLs.'
+        )
     if unknown := sorted(options.keys() - RequestOptions.__annotations__.keys()):
         raise InvalidRequest(f'There is no option {unknown[0]!r:.60}. Keep data of your own under "id".')
     if isinstance(bias := options.get("logit_bias"), dict):  # JSON's keys are strings
@@ -114,4 +123,4 @@ def _request(entry: dict[str, Any], wrap: Callable[[str], Prompt]) -> tuple[Prom
         return prompt, options
     if prompt == "":
         raise InvalidRequest("The prompt is empty. Give it some text.")
-    return wrap(prompt) if isinstance(prompt, str) else prompt, options
+    return wrap(prompt, list(map(Path, images))) if isinstance(prompt, str) else prompt, options

@@ -15,6 +15,7 @@ from specdec.cli.common import (
     check_request,
     engine_options,
     find_bundle,
+    image_option,
     load_engine,
     request_options,
     wrap_prompt,
@@ -35,7 +36,9 @@ _EXCLUSIVE = (
     ("--input", "PROMPT"),
     ("--input", "--trace"),
     ("--input", "--compare"),
+    ("--input", "--image"),
     ("--json", "--trace"),
+    ("--raw", "--image"),
     ("--raw", "--system"),
     ("--compare", "--speculate off"),
 )
@@ -46,6 +49,7 @@ _EXCLUSIVE = (
 @click.argument("prompt", required=False)
 @click.option("--raw", is_flag=True, help="Complete the prompt as it is, with no chat template.")
 @click.option("--system", help="A system message to put before the prompt.")
+@image_option
 @click.option("--trace", is_flag=True, help="Colour tokens by origin, and show rejected draft tokens.")
 @click.option("--compare", is_flag=True, help="Then answer again without speculation, and show both speeds.")
 @click.option(
@@ -74,6 +78,7 @@ def generate(
     prompt: str | None,
     raw: bool,
     system: str | None,
+    images: tuple[Path, ...],
     trace: bool,
     compare: bool,
     as_json: bool,
@@ -89,6 +94,7 @@ def generate(
     given = {
         "PROMPT": prompt is not None,
         "--input": input_file,
+        "--image": images,
         "--trace": trace,
         "--compare": compare,
         "--json": as_json,
@@ -128,7 +134,7 @@ def generate(
         raise InvalidRequest("The prompt is empty. Give it as an argument or on stdin.")
     bundle = find_bundle(bundle, load)  # once, so that --compare runs the same export
     with load_engine(bundle, load) as engine:
-        wrapped = wrap_prompt(engine, raw, system)(text)
+        wrapped = wrap_prompt(engine, raw, system)(text, images)
         if as_json:
             result = engine.generate(wrapped, **request)
             write(to_json(to_record(result)) + "\n")

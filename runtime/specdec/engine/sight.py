@@ -14,7 +14,7 @@ from specdec.bundle.vision import VisionEntry
 from specdec.vision.prompt import PromptImages
 from specdec.vision.reader import ImageReader, PlacedTile
 
-TEXT_ONLY = "This model takes no images. Leave them out, or export a model that does."
+TEXT_ONLY = "This bundle takes no images. Leave them out, or export a multimodal model without --text-only."
 
 
 class Viewer(NamedTuple):

@@ -143,7 +143,8 @@ class RequestValidator:
         )
         if options.continue_final_message and options.json_schema is not None:
             _check_no_json_begun(chat)
-        if bounded:
+        # A server lets such a model's requests be larger, for the sake of their images alone.
+        if bounded or (reader and len(chat.text.plain) > MAX_PROMPT_CHARACTERS):
             self._check_characters(len(chat.text.plain))
         # Only a prompt that will run needs its boundaries, and each token's place takes much memory.
         if options.anonymous and bounded:

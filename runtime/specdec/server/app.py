@@ -181,6 +181,7 @@ def _card(service: Service, source: Source, name: str) -> Json:
     return card | {
         "chat": engine.tokenizer.has_chat_template,
         "tools": engine.tokenizer.takes_tools,
+        "images": engine.takes_images,
         "infill": engine.fills_middle,
         "provider": engine.provider,
         "kernel": engine.kernel,

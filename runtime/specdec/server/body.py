@@ -1,13 +1,16 @@
 """A request's bytes to a JSON object, within the limits on size and nesting."""
 
 import asyncio
+import string
 from typing import Any
 
 import pydantic_core
 from starlette.requests import Request
 
 from specdec.server.errors import ApiError, invalid
-from specdec.server.settings import BODY_SECONDS, MAX_NESTING, MAX_UPLOAD_BYTES
+from specdec.server.settings import BODY_SECONDS, MAX_IMAGE_DATA, MAX_NESTING, MAX_UPLOAD_BYTES
+
+_BASE64 = (string.ascii_letters + string.digits + "+/").encode()
 
 
 class Uploads:
@@ -19,11 +22,12 @@ class Uploads:
         self._arriving: dict[asyncio.Timeout, bytearray] = {}
         """Each unfinished body under its deadline, the oldest first."""
 
-    async def read(self, request: Request) -> bytes:
+    async def read(self, request: Request, with_images: bool = False) -> bytes:
+        limit = self._limit + MAX_IMAGE_DATA * with_images
         # A page of another site can post text or a form to this port unasked, but never JSON.
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise ApiError(415, "The body must be JSON. Send the header Content-Type: application/json.")
-        self._check_size(int(request.headers.get("content-length", 0)))
+        self._check_size(int(request.headers.get("content-length", 0)), limit)
         deadline = asyncio.timeout(BODY_SECONDS)
         body = self._arriving[deadline] = bytearray()
         try:
@@ -31,7 +35,7 @@ class Uploads:
                 async for part in request.stream():
                     if deadline not in self._arriving:
                         break
-                    self._check_size(len(body) + len(part))  # a chunked body states no length
+                    self._check_size(len(body) + len(part), limit)  # a chunked body states no length
                     body += part
                     self._room -= len(part)
                     self._make_room()
@@ -45,22 +49,23 @@ class Uploads:
         if not kept:
             message = "Too many bodies are arriving at once, and this was the oldest. Send it again."
             raise ApiError(429, message, code="rate_limit_exceeded")
+        if len(body) > self._limit:  # base64 is cheap to parse, and JSON's own syntax is not
+            self._check_size(len(body.translate(None, _BASE64)), self._limit)
         return bytes(body)
 
-    def check_conversation(self, size: int) -> None:
+    def check_conversation(self, size: int, with_images: bool) -> None:
         """`size` counts a body and the stored items that it refers to."""
-        if size > self._limit:
+        limit = self._limit + MAX_IMAGE_DATA * with_images
+        if size > limit:
             message = (
-                f"With its stored items, the conversation is over {self._limit} bytes. Send a shorter one in "
+                f"With its stored items, the conversation is over {limit} bytes. Send a shorter one in "
                 "input, or raise the server's --max-body-bytes."
             )
             raise ApiError(413, message, code="request_too_large")
 
-    def _check_size(self, size: int) -> None:
-        if size > self._limit:
-            message = (
-                f"The body is over {self._limit} bytes. Send less, or raise the server's --max-body-bytes."
-            )
+    def _check_size(self, size: int, limit: int) -> None:
+        if size > limit:
+            message = f"The body is over {limit} bytes. Send less, or raise the server's --max-body-bytes."
             raise ApiError(413, message, code="request_too_large")
 
     def _make_room(self) -> None:

@@ -77,7 +77,9 @@ class Front:
             return b"", _anywhere()
         if scope["method"] != "POST":
             return b"", stored or _anywhere()
-        body = held.enter_context(self._bodies.hold(await self._uploads.read(Request(scope, receive))))
+        # Only a replica knows whether its model takes images, so it checks the size again.
+        data = await self._uploads.read(Request(scope, receive), with_images=True)
+        body = held.enter_context(self._bodies.hold(data))
 
         def find() -> affinity.Affinity:
             fields = parse_object(body.data)

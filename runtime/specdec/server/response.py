@@ -31,14 +31,18 @@ class Responder(ABC):
     service: Service
     protocol: type[Translator]
 
+    @property
+    def _takes_images(self) -> bool:
+        sources = self.service.models.sources.values()
+        return self.protocol.has_messages and any(source.manifest.target.vision for source in sources)
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self.service
         try:
             with service.admit(), contextlib.ExitStack() as held:
                 async with service.until_shutdown():
-                    body = held.enter_context(
-                        service.bodies.hold(await service.uploads.read(Request(scope, receive)))
-                    )
+                    data = await service.uploads.read(Request(scope, receive), self._takes_images)
+                    body = held.enter_context(service.bodies.hold(data))
                 await self._answer_unless_hung_up(body, scope, receive, send)
         except ClientDisconnect as error:
             _drop_tracebacks(error)
@@ -77,7 +81,9 @@ class Responder(ABC):
         async with service.until_shutdown():
             async with body.turn():  # megabytes of JSON take long enough to stall other clients' streams
                 fields, caller, recalled = await in_thread(body.threads, parse)
-            service.uploads.check_conversation(len(body.data) + sum(map(len, recalled.data)))
+            service.uploads.check_conversation(
+                len(body.data) + sum(map(len, recalled.data)), self._takes_images
+            )
             body.grow(recalled.data)
             if not isinstance(fields.get("model"), str | None):
                 raise invalid("model", "model: Input should be a valid string.")
@@ -144,6 +150,10 @@ class TokensResponder(Responder):
     """For the routes that need the tokenizer alone."""
 
     reply: Callable[[Context, Json], Json]
+
+    @property
+    def _takes_images(self) -> bool:
+        return False  # a larger body could be raw text, and nothing else bounds the work on that
 
     async def _answer(self, body: HeldBody, scope: Scope, send: Send) -> None:
         async with contextlib.AsyncExitStack() as held:

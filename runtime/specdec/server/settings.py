@@ -26,6 +26,8 @@ MAX_UNREAD_BYTES = 2 << 20
 """Of a stream's events that wait for the client, besides those in the socket's buffers."""
 MAX_UPLOAD_BYTES = 128 << 20
 """Of all the bodies that are still arriving, besides room for one of `max_body_bytes`."""
+MAX_IMAGE_DATA = 36 << 20
+"""The base64 that a chat may have beyond `max_body_bytes`, where a model takes images."""
 MAX_CONNECTIONS = 4096
 """Fewer if the process may not open so many files."""
 

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from specdec.errors import InvalidRequest
 
@@ -84,7 +84,7 @@ def _file_bytes(source: Any) -> bytes:
         )
     else:
         raise InvalidRequest(
-            f"The image is a {type(source).__name__}. Give bytes, a data URL, a Path or an image of Pillow's."
+            f"The image has the type {type(source).__name__}. Give bytes, a data URL, a Path or a PIL image."
         )
     if len(data) > MAX_BYTES:
         raise InvalidRequest(f"The image's file is over {MAX_BYTES >> 20} MiB. Save it smaller, or as JPEG.")
@@ -117,7 +117,7 @@ def _reading() -> Iterator[None]:
         yield
     except InvalidRequest:
         raise
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise InvalidRequest(
             f"The image is none of {', '.join(FORMATS)}, or its start is damaged. "
             "Convert other kinds, such as HEIC, TIFF, SVG or PDF, to JPEG or PNG."
@@ -136,7 +136,8 @@ def _as_seen(image: Image.Image) -> Image.Image:
         from PIL import ImageCms  # only inks need their profile, since no formula gives their colours
 
         screen = ImageCms.createProfile("sRGB")
-        image = ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB") or image
+        with contextlib.suppress(ImageCms.PyCMSError):  # viewers pass over a damaged profile too
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB") or image
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,4 +1,4 @@
-"""The text model inside each multimodal checkpoint, as transformers' own class saves that."""
+"""The text model of a multimodal checkpoint that has no processor. tests/vision has those with one."""
 
 import json
 import logging
@@ -24,7 +24,6 @@ _QWEN = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1,
 _LLAMA_4 = dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 16)
 
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
-    "gemma3": ("gemma3", {"vision_config": _IMAGES, "mm_tokens_per_image": 4}),
     "gemma4": (
         "gemma4",
         {
@@ -32,22 +31,17 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
             "audio_config": {"hidden_size": 16, "num_hidden_layers": 1, "output_proj_dims": 16},
         },
     ),
-    "gemma4_unified": (
-        "gemma4 with keys for values",
-        {"vision_config": {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16}},
-    ),
     "llama4": ("llama4", {"vision_config": _IMAGES | _LLAMA_4}),
     "mistral3": (
         "mistral",
         {"vision_config": _IMAGES | {"model_type": "pixtral"}, "tie_word_embeddings": False},
     ),
-    "qwen3_5": ("qwen3_5", {"vision_config": _QWEN}),
     "qwen3_5_moe": ("qwen3_5_moe", {"vision_config": _QWEN}),
 }
 """The case of the text model, and the rest of the whole one's configuration."""
 
 
-@pytest.mark.parametrize("model_type", TEXT_MODELS)
+@pytest.mark.parametrize("model_type", CASES)
 def test_the_text_model_is_exported_with_a_notice(
     model_type: str, tmp_path: Path, caplog: pytest.LogCaptureFixture
 ) -> None:

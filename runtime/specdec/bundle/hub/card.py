@@ -10,6 +10,7 @@ import yaml
 
 from specdec.bundle.licenses import Credit, read_credits
 from specdec.bundle.manifest import Bundle, Variant
+from specdec.bundle.vision import Encoder
 
 UNKNOWN = "unknown"
 LICENSE_ID = re.compile(r"[a-z0-9][a-z0-9.+_-]*")
@@ -71,6 +72,11 @@ def model_card(bundle: Bundle, repository: str, license: str | None = None) -> s
         _graph_row(bundle, role, variant)
         for role, model in manifest.by_role.items()
         for variant in model.variants
+    ]
+    graphs += [
+        _encoder_row(bundle, role, encoder)
+        for role, model in manifest.by_role.items()
+        for encoder in (model.vision.encoders if model.vision else ())
     ]
     drafter = "small draft model" if manifest.draft else "trained head" if manifest.head else None
     return _CARD.format(
@@ -143,6 +149,12 @@ def _source_row(bundle: Bundle, credit: Credit) -> list[str]:
         _link(license, credit.license_link) if credit.license_link else _plain(license),
         ", ".join(_link(name.rpartition("/")[2], quote(name)) for name in credit.files_in(bundle)),
     ]
+
+
+def _encoder_row(bundle: Bundle, role: str, encoder: Encoder) -> list[str]:
+    size = f"{sum(file.size for file in bundle.files_of(encoder).values()) / 1e6:,.0f}"
+    kl = "" if encoder.kl is None else f"{encoder.kl:.2g}"
+    return [f"{role}'s vision encoder", encoder.provider, encoder.precision, size, "passed", "", kl, ""]
 
 
 def _graph_row(bundle: Bundle, role: str, variant: Variant) -> list[str]:

@@ -14,7 +14,7 @@ from specdec.server.encoding import Verbatim
 from specdec.server.errors import NO_THREADS, ApiError
 from specdec.server.generation import Generation
 from specdec.server.protocols import tools
-from specdec.server.protocols.blocks import Block, Blocks, Chat, Step
+from specdec.server.protocols.blocks import Block, Blocks, Chat, Content, Step, image_part
 from specdec.server.protocols.fields import (
     Body,
     Fields,
@@ -43,6 +43,24 @@ class Text(Fields):
 
 
 Texts = Annotated[Items[Annotated[Text, Field(discriminator="type")]], string_is_part("text")]
+
+
+class ImageSource(Fields):
+    ignored = ("media_type",)  # the file's own start says what it is
+    type: Literal["base64", "url", "file"]
+    data: str = ""
+    url: str = ""
+    file_id: str = ""
+
+
+class Image(Fields):
+    ignored = ("cache_control",)
+    type: Literal["image"]
+    source: ImageSource
+
+    def part(self) -> Json:
+        source = self.source
+        return image_part(f"data:;base64,{source.data}" if source.type == "base64" else source.url)
 
 
 class PastThinking(Fields):
@@ -87,26 +105,33 @@ class ToolResult(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[
-        Items[Annotated[Text | ToolReference, Field(discriminator="type")]],
+        Items[Annotated[Text | Image | ToolReference, Field(discriminator="type")]],
         string_is_part("text"),
-        as_note("text", ["text", "tool_reference"]),
+        as_note("text", ["text", "image", "tool_reference"]),
         BeforeValidator(_as_texts),
     ] = []
     is_error: bool = False
     status: str = "completed"
 
-    def text(self, toolbox: Toolbox) -> str:
+    def parts(self, toolbox: Toolbox) -> list[Content]:
         """Templates have no place for a failure but the text."""
         label = (
             "Error: "
             if self.is_error or self.status == "failed"
             else "Still running: " * (self.status == "running")
         )
-        texts = (
-            part.text if isinstance(part, Text) else toolbox.introduce(part.tool_name)
-            for part in self.content
-        )
-        return label + "\n".join(texts)
+        parts: list[Content] = []
+        for part in self.content:
+            match part:
+                case Text():
+                    parts.append(part.text)
+                case Image():
+                    parts.append(part.part())
+                case ToolReference():
+                    parts.append(toolbox.introduce(part.tool_name))
+        if parts and isinstance(parts[0], str):
+            return [label + parts[0], *parts[1:]]
+        return [label, *parts]
 
 
 class Tool(Fields):
@@ -144,7 +169,9 @@ class Message(Fields):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
         Items[
-            Annotated[Text | PastThinking | ToolUse | ToolResult | ToolChange, Field(discriminator="type")]
+            Annotated[
+                Text | Image | PastThinking | ToolUse | ToolResult | ToolChange, Field(discriminator="type")
+            ]
         ],
         string_is_part("text"),
     ]
@@ -208,12 +235,14 @@ class MessagesBody(Body):
                 match block:
                     case Text():
                         chat.say(message.role, block.text)
+                    case Image():
+                        chat.say(message.role, block.part())
                     case PastThinking():
                         chat.reason(block.thinking)
                     case ToolUse():
                         chat.call(tools.past_call(block.id, block.name, block.input))
                     case ToolResult():
-                        chat.answer(block.tool_use_id, block.text(toolbox))
+                        chat.answer(block.tool_use_id, block.parts(toolbox))
                     case ToolChange(type="tool_addition"):
                         chat.say(message.role, toolbox.introduce(block.tool.name))
                     case ToolChange():
@@ -262,7 +291,7 @@ _DELTAS = {
 
 
 class Messages(Translator):
-    named_events = True
+    named_events = has_messages = True
 
     @staticmethod
     def parse_body(data: bytes) -> Json:

@@ -8,6 +8,8 @@ from specdec.results import Chunk, Result, TextDelta
 from specdec.server.protocols.fields import Json
 
 Kind = Literal["reasoning", "text", "call"]
+Content = str | Json
+"""A text, or an `image_part`."""
 
 
 @dataclass
@@ -79,11 +81,11 @@ class Chat:
     def __init__(self) -> None:
         self._messages: list[Json] = []
 
-    def say(self, role: str, text: str) -> None:
+    def say(self, role: str, *parts: Content) -> None:
         """Many templates refuse or drop a second system message, so a developer's joins the first."""
         last = self._messages[-1]["role"] if self._messages else role
         joins = {last, role} == {"system", "developer"}
-        self._turn(last if joins else role)["content"].append(text)
+        self._turn(last if joins else role)["content"].extend(parts)
 
     def reason(self, text: str) -> None:
         self._turn("assistant").setdefault("reasoning_content", []).append(text)
@@ -91,13 +93,13 @@ class Chat:
     def call(self, call: Json) -> None:
         self._turn("assistant").setdefault("tool_calls", []).append(call)
 
-    def answer(self, call_id: str, text: str) -> None:
-        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": [text]})
+    def answer(self, call_id: str, parts: list[Content]) -> None:
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": parts})
 
     def messages(self) -> list[Json]:
         texts = ("content", "reasoning_content")
         return [
-            message | {name: "\n".join(filter(None, message[name])) for name in texts if name in message}
+            message | {name: _joined(message[name]) for name in texts if name in message}
             for message in self._messages
         ]
 
@@ -105,3 +107,16 @@ class Chat:
         if not self._messages or self._messages[-1]["role"] != role:
             self._messages.append({"role": role, "content": []})
         return self._messages[-1]
+
+
+def image_part(url: str, detail: str | None = None) -> Json:
+    """In the library's form. The engine takes only a data URL."""
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+
+
+def _joined(parts: list[Content]) -> str | list[Json]:
+    parts = list(filter(None, parts))
+    texts = [part for part in parts if isinstance(part, str)]
+    if len(texts) == len(parts):
+        return "\n".join(texts)
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]

@@ -113,6 +113,7 @@ class ChatBody(ChoicesBody):
 
 class ChatCompletions(ChoicesTranslator):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    has_messages = True
 
     def _read(self, fields: Json) -> GenerationRequest:
         toolbox = self._toolbox = tools.Toolbox(self.context.record)

@@ -45,7 +45,7 @@ _ITEMS = {
 
 
 class Responses(Translator):
-    named_events = True
+    named_events = has_messages = True
 
     @staticmethod
     def recall(fields: Json, caller: Caller, store: ResponseStore) -> Recalled:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from specdec.server.protocols import tools
-from specdec.server.protocols.blocks import Chat
+from specdec.server.protocols.blocks import Chat, Content, image_part
 from specdec.server.protocols.choices import RECORD_KEEPING, NamedSchema
 from specdec.server.protocols.fields import (
     Body,
@@ -20,7 +20,7 @@ from specdec.server.protocols.fields import (
 )
 
 TOOL_KINDS = ("function", "custom", "namespace")
-_TEXT_KINDS = ("input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+_PART_KINDS = ("input_text", "output_text", "reasoning_text", "summary_text", "refusal", "input_image")
 
 
 class Text(Fields):
@@ -34,8 +34,18 @@ class Refusal(Fields):
     text: Annotated[str, Field(alias="refusal")]
 
 
-Content = Annotated[
-    Items[Annotated[Text | Refusal, Field(discriminator="type")]], string_is_part("input_text")
+class Image(Fields):
+    ignored = ("prompt_cache_breakpoint",)
+    type: Literal["input_image"]
+    image_url: str = ""
+    file_id: str = ""
+    """It names a file that this server does not have, so the engine refuses the image."""
+    detail: str | None = None
+
+
+Texts = Annotated[Items[Annotated[Text | Refusal, Field(discriminator="type")]], string_is_part("input_text")]
+Parts = Annotated[
+    Items[Annotated[Text | Refusal | Image, Field(discriminator="type")]], string_is_part("input_text")
 ]
 
 
@@ -89,13 +99,13 @@ class Item(Fields):
 class Message(Item):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content
+    content: Parts
 
 
 class PastReasoning(Item):
     type: Literal["reasoning"]
-    summary: Content = []
-    content: Content = []
+    summary: Texts = []
+    content: Texts = []
 
 
 class Call(Item):
@@ -118,7 +128,7 @@ class CallOutput(Item):
     ignored = (*Item.ignored, "name", "namespace")
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: Annotated[Content, as_note("input_text", _TEXT_KINDS)]
+    output: Annotated[Parts, as_note("input_text", _PART_KINDS)]
 
 
 class AdditionalTools(Item):
@@ -203,16 +213,16 @@ def messages(instructions: str | None, items: list[Input]) -> list[Json]:
     for item in items:
         match item:
             case Message():
-                chat.say(item.role, _joined(item.content))
+                chat.say(item.role, *_parts(item.content))
             case PastReasoning():
-                chat.reason(_joined(item.content or item.summary))
+                chat.reason("\n".join(part.text for part in item.content or item.summary))
             case FunctionCall() | FreeTextCall():
                 arguments = item.arguments if isinstance(item, FunctionCall) else {"input": item.input}
                 chat.call(
                     tools.past_call(item.call_id, tools.full_name(item.name, item.namespace), arguments)
                 )
             case CallOutput():
-                chat.answer(item.call_id, _joined(item.output))
+                chat.answer(item.call_id, _parts(item.output))
     return chat.messages()
 
 
@@ -242,5 +252,7 @@ def _flattened(
             yield tools.Origin(tool.name), tool.description, tool
 
 
-def _joined(parts: list[Text | Refusal]) -> str:
-    return "\n".join(part.text for part in parts)
+def _parts(parts: list[Text | Refusal | Image]) -> list[Content]:
+    return [
+        image_part(part.image_url, part.detail) if isinstance(part, Image) else part.text for part in parts
+    ]

@@ -20,6 +20,8 @@ class Translator(ABC):
 
     named_events: ClassVar[bool] = False
     """Events are sent under the name of their `type`."""
+    has_messages: ClassVar[bool] = False
+    """Its requests are chats, and so may hold images."""
     ends_with_done: ClassVar[bool] = False
     """The line [DONE] follows the last event."""
 

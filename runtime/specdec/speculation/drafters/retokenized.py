@@ -139,6 +139,11 @@ class RetokenizedDrafter(ModelBasedDrafter):
         state = self._states.get(sequence)
         if state is None:
             state = self._states[sequence] = _State(list(self._opening), len(self._opening))
+            if images := sequence.images:  # the draft model reads the text around them
+                state.settled_tokens = images.extents[-1].stop
+                self._respell(state, tuple(images.left_out(sequence.tokens[: state.settled_tokens])))
+                state.settled_ids = len(state.ids)
+                state.tail = ()
         tokens = sequence.tokens
         cut = self._last_word(tokens, state.settled_tokens)
         if cut > state.settled_tokens:
