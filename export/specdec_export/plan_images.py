@@ -15,6 +15,8 @@ from specdec_export.trace.vision_families import find_encoder
 
 log = logging.getLogger("specdec.export")
 
+_LEAST_CONTEXT = 512
+
 
 def with_images(job: Job) -> Job:
     checkpoint = job.checkpoint
@@ -24,6 +26,8 @@ def with_images(job: Job) -> Job:
     try:
         if job.why_not_fused:
             raise NoImages("its text model has no fused graph")
+        if checkpoint.context_length < _LEAST_CONTEXT:
+            raise NoImages(f"an image needs a context of {_LEAST_CONTEXT} tokens. Raise --max-context")
         seeing = replace(job, vision=VisionCheckpoint(checkpoint))
         assert seeing.vision
         find_encoder(seeing.vision)

@@ -9,7 +9,7 @@ from vision import models
 
 @pytest.fixture(scope="session")
 def exported(tmp_path_factory):
-    """transformers' model of a case and its bundle. The draft is a slightly different model of the same case."""
+    """transformers' model of a case and its bundle. A draft is a slightly different model."""
 
     @cache
     def export(case, precision="fp32", with_draft=False):

@@ -1,6 +1,7 @@
 """A small random model of each multimodal family, with transformers' own processor for it."""
 
 import copy
+import importlib
 import io
 import json
 from functools import cache
@@ -110,7 +111,7 @@ CASES = {
         {"patch_size": 2, "max_soft_tokens": 70},
     ),
 }
-"""The model type, the case of its text model with further fields, the rest of it, and its processor's settings."""
+"""The model type, its text model's case and further fields, its own fields, and its processor's."""
 
 
 def picture(seed, width=40, height=30):
@@ -169,13 +170,10 @@ def model(case, seed=0, noise=0.0):
 
 
 @cache
-def processor(case):
-    """transformers' processor, with its Pillow backend, and without those for video and sound."""
-    import transformers
-
-    model_type, *_, settings = CASES[case]
-    family = VISION_FAMILIES[model_type]
+def tokenizer_of(case):
+    family = VISION_FAMILIES[CASES[case][0]]
     tokenizer = copy.deepcopy(tiny.tokenizer())
+    tokenizer.pad_token = "<|endoftext|>"
     tokenizer.add_tokens(TOKENS, special_tokens=True)
     names = {
         "image_token": "<image>",
@@ -183,6 +181,7 @@ def processor(case):
         "eoi_token": "<stop>",
         "video_token": "<video>",
     }
+    names |= dict.fromkeys(["audio_token", "boa_token", "eoa_token"], "<end_of_utterance>")
     for name, token in (names | {"vision_start_token": "<start>", "vision_end_token": "<stop>"}).items():
         setattr(tokenizer, name, token)
         setattr(tokenizer, f"{name}_id", tokenizer.convert_tokens_to_ids(token))
@@ -192,8 +191,22 @@ def processor(case):
         "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
         f"{{{{ '{markup}' if part.type == 'image' else part.text | trim }}}}{{% endfor %}}{{% endif %}}",
     )
+    return tokenizer
+
+
+@cache
+def processor(case):
+    """transformers' processor, with its Pillow backend, and without those for video and sound."""
+    import transformers
+
+    model_type, *_, settings = CASES[case]
+    family = VISION_FAMILIES[model_type]
+    if family.processor == "pixtral" and has_transformers_5():  # there it needs torchvision
+        pytest.skip("needs the export extra")
     if model_type == "gemma4_unified":  # its own needs torchvision
         settings = settings | {"patch_size": 6, "pooling_kernel_size": 1}
+    if family.processor == "qwen":  # transformers 4.57 passes over `size`
+        settings = settings | {"min_pixels": 256, "max_pixels": 80 * 64}
     images = getattr(transformers, family.processor_class + "Pil" * has_transformers_5())(**settings)
     name, arguments = {
         "idefics3": ("Idefics3Processor", {"image_seq_len": 16}),
@@ -203,12 +216,14 @@ def processor(case):
         "qwen": ("Qwen3VLProcessor", {}),
     }[family.processor]
     with mock.patch.object(transformers.ProcessorMixin, "check_argument_for_proper_class"):
-        return getattr(transformers, name)(image_processor=images, tokenizer=tokenizer, **arguments)
+        module = "qwen3_vl" if family.processor == "qwen" else family.processor
+        source = importlib.import_module(f"transformers.models.{module}.processing_{module}")
+        return getattr(source, name)(image_processor=images, tokenizer=tokenizer_of(case), **arguments)
 
 
 def save(folder, case, whole):
     whole.save_pretrained(folder)
-    processor(case).tokenizer.save_pretrained(folder)
+    tokenizer_of(case).save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(CASES[case][-1]))
     return folder
 

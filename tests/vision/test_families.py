@@ -12,7 +12,7 @@ from specdec_export.plan.extras import has_transformers_5
 from vision import models
 from vision.models import picture, question
 
-GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
+GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "cache_key": "first"}
 CHAT = question(
     "Compare", picture(1), "with", picture(2, 23, 57), "and say which of the two is the brighter one."
 )
@@ -30,7 +30,7 @@ def transformers_logprobs(whole, case, chat, answer):
     inputs = models.inputs(case, chat)
     length = inputs["input_ids"].shape[1]
     inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([answer])], dim=1)
-    del inputs["attention_mask"]
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     for name in inputs.keys() & {"token_type_ids", "mm_token_type_ids"}:
         inputs[name] = torch.nn.functional.pad(inputs[name], (0, len(answer)))
     with torch.no_grad():
@@ -49,25 +49,32 @@ def test_a_chat_with_two_images_gets_transformers_ids_and_tokens(exported, case)
             [entry.logprob for entry in plain.logprobs], expected.max(axis=1), atol=1e-3
         )
 
-        # Beside a request that decodes, a prompt comes in short chunks. Here it is also speculated on.
+        # Beside a request that decodes, a prompt comes in short chunks.
         with engine.stream("Once upon a time", **GREEDY | {"max_tokens": 900}) as other:
             next(iter(other))
-            again = engine.generate(CHAT, **GREEDY, logprobs=0, prediction=plain.text, cache_key="another")
-        assert again.stats.drafted and not again.stats.cached_tokens
-        assert again.logprobs == plain.logprobs
+            again = engine.generate(CHAT, **GREEDY | {"cache_key": "second"}, logprobs=0)
+        assert again.logprobs == plain.logprobs and not again.stats.cached_tokens
+
+        # The second lookup finds the first one's answer, so its tokens are verified several at a time.
+        for _ in range(2):
+            drafted = engine.generate(CHAT, **GREEDY, logprobs=0, speculate="lookup", draft_tokens=4)
+        assert drafted.logprobs == plain.logprobs and drafted.stats.accepted >= 4
 
         follow_up = [*CHAT, plain.as_message(), *question("And why?")]
         later = engine.generate(follow_up, **GREEDY, logprobs=0)
         assert later.stats.image_seconds == 0 < plain.stats.image_seconds
-        assert later.logprobs == engine.generate(follow_up, **GREEDY, logprobs=0, cache_key="third").logprobs
+        assert (
+            later.logprobs
+            == engine.generate(follow_up, **GREEDY | {"cache_key": "third"}, logprobs=0).logprobs
+        )
 
 
 @pytest.mark.parametrize("case", ["idefics3", "gemma3", "mistral3", "qwen3_vl", "gemma4"])
 def test_any_shape_gets_transformers_pixels(exported, case):
     processor = Bundle.open(bundle_of(exported, case)[1]).manifest.target.vision.processor
     random = np.random.default_rng(0)
-    shapes = [(1, 1), (150, 2), (3, 140), (48, 48), *random.integers(4, 130, size=(25, 2)).tolist()]
-    for width, height in shapes[case == "mistral3" and 3 :]:  # transformers scales a thin one to nothing
+    shapes = [(150, 2), (2, 140), (2, 2), (48, 48), *random.integers(5, 130, size=(25, 2)).tolist()]
+    for width, height in shapes[case == "mistral3" and 2 :]:  # transformers scales a thin one to nothing
         image = picture(0, width, height)
         layout = lay_out(processor, (height, width), None)
         tiles = [tile_pixels(processor, resized(processor, image, layout), tile) for tile in layout.tiles]

@@ -90,6 +90,8 @@ class VisionReference:
             text_model.register_forward_pre_hook(partial(self._keep_vectors, is_image[0]), with_kwargs=True)
             scored = len(self.ids) - self._tiles[-1].runs[-1].stop
             model.lm_head.register_forward_pre_hook(lambda _, given: (given[0][:, -scored:],))
+            # Without a mask, transformers 4 takes M-RoPE's positions for those of several packed texts.
+            inputs["attention_mask"] = torch.ones_like(ids)
             self._logits = model(input_ids=ids, use_cache=False, **inputs).logits[0].numpy()
 
     def check(

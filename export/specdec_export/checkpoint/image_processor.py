@@ -31,6 +31,10 @@ class ProcessorSettings:
                 break
         else:
             raise NoImages("it has no preprocessor_config.json. To take images, save its processor with it")
+        if family.processor == "qwen" and isinstance(size := stored.get("size"), dict):
+            # transformers 4.57 reads these two, and passes over `size`.
+            given = {"min_pixels": size.get("shortest_edge"), "max_pixels": size.get("longest_edge")}
+            stored = stored | {name: stored.get(name) or value for name, value in given.items()}
         try:
             self._reference = getattr(transformers, family.processor_class + "Pil" * has_transformers_5())(
                 **stored
@@ -108,7 +112,7 @@ class ProcessorSettings:
             self._family.processor, resample=int(fields["resample"]), **common | self._normalisation() | own
         )
 
-    def _normalisation(self) -> dict[str, tuple[float, ...]]:
+    def _normalisation(self) -> dict[str, Any]:
         """The mean and the spread for pixels that run from 0 to 1."""
         fields = self._fields
         mean, std = np.zeros(3), np.ones(3)
