@@ -5,7 +5,7 @@
 export SPECDEC_TEST_GPU_WHEEL="$PWD/.venv-gpu-wheel"
 python -m uv venv --quiet --allow-existing "$SPECDEC_TEST_GPU_WHEEL"
 python -m uv pip install --quiet --python "$SPECDEC_TEST_GPU_WHEEL" --editable . \
-    'onnxruntime-gpu>=1.32,<1.33' 'cuda-bindings>=13.0,<14' onnx
+    'onnxruntime-gpu>=1.32,<1.33' 'cuda-bindings>=13.0,<14' onnx pillow
 # NVRTC compiles our CUDA kernels with no GPU, for tests/cuda. It is kept off the path, since a model that
 # finds it takes our kernels, and the null driver can run no machine code.
 python -m uv pip install --quiet --target "$SPECDEC_TEST_GPU_WHEEL/nvrtc" 'nvidia-cuda-nvrtc>=13.0,<14'

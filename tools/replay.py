@@ -14,7 +14,7 @@ from live_server import LiveServer, llama_server, specdec_server
 from load import AUTO, COUNT, FILE
 from peers.llama import SETTINGS
 from peers.race import precision_of
-from peers.workshop import Workshop
+from peers.workshop import VISION_TYPES, Workshop
 
 _LOOKUP = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m"
 LLAMA_SETTINGS = SETTINGS | {
@@ -26,6 +26,9 @@ LLAMA_SETTINGS = SETTINGS | {
     "no-flash-lookup-16": f"-fa off {_LOOKUP} 16",
     # /infill then keeps the suffix cached. Only some models were trained on this order.
     "suffix-first": "--spm-infill",
+    # With a vision encoder in one of its two types.
+    **{f"images-{kind}": f"--mmproj {{{kind}}}" for kind in VISION_TYPES},
+    **{f"images-{kind}-no-flash": f"--mmproj {{{kind}}} -fa off" for kind in VISION_TYPES},
 }
 
 
@@ -75,13 +78,16 @@ def servers(
         started = {AUTO: stack.enter_context(specdec_server(bundle, *flags))}
         if peers:
             shop, precision = Workshop.open(peers), precision_of(bundle)
+            encoders = {kind: shop.vision_gguf(kind) for kind in VISION_TYPES}
             for setting in settings:
                 # Its slots keep their prefixes. Saving them to its prompt cache too would only cost it time.
                 own = f"-t {threads} -np {slots} -c {slots * context} --cache-ram 0 {LLAMA_SETTINGS[setting]}"
                 command = [shop.llama_bin / "llama-server", "-m", shop.need(shop.gguf("target", precision))]
                 if "draft-simple" in own:
                     command += ["-md", shop.need(shop.gguf("draft", precision))]
-                peer = llama_server(*command, *own.split(), *llama_flags.split())
+                peer = llama_server(
+                    *command, *(flag.format(**encoders) for flag in own.split()), *llama_flags.split()
+                )
                 started[f"llama-server, {setting}"] = stack.enter_context(peer)
         yield started
 

@@ -10,7 +10,7 @@ from unittest import mock
 
 from scripted import generous_planner
 from specdec import Engine
-from specdec.backend import LoadSettings, ModelRunner, choose_provider, load_decoder, load_head
+from specdec.backend import LoadSettings, ModelRunner, choose_provider, encoder, load_decoder, load_head
 from specdec.backend.layouts import cuda_kernel
 from specdec.bundle import Bundle
 from specdec.kv_cache import Scorer, SequenceInput
@@ -118,6 +118,22 @@ def requests(bundle, batches, **load):
         ) as engine,
     ):
         return {name: answer(*batch) for name, batch in batches.items()}
+
+
+def image_logprobs(bundle, chat, provider="cuda"):
+    """The encoder is first opened for the provider. The null driver cannot compute it, so the CPU does."""
+    opening = encoder.open_encoder_session
+
+    def on_the_cpu(bundle, stored, outline, own, *rest):
+        opening(bundle, stored, outline, own, *rest)
+        return opening(bundle, stored, outline, choose_provider("cpu"), *rest)
+
+    with (
+        mock.patch.object(encoder, "open_encoder_session", on_the_cpu),
+        Engine.load(bundle, provider=provider, max_context=CONTEXT, max_sequences=2, threads=1) as engine,
+    ):
+        results = [engine.generate(prompt, max_tokens=1, logprobs=5) for prompt in (chat, "Then a text")]
+        return [logprob for result in results for _, logprob in result.logprobs[0].top]
 
 
 def _run(job, widths=(1, 8, 48), **arguments):

@@ -1,5 +1,6 @@
 """Whole models and engines on our CUDA kernel, emulated behind the real onnxruntime-gpu."""
 
+import base64
 import random
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from exported import decoder, expected, scores
 from specdec.bundle import BLOCK_SIZE
 from specdec.kv_cache import SequenceInput
 from specdec_export import export_bundle
+from vision import models
 
 pytestmark = needs_gpu_wheel
 slow = pytest.mark.slow
@@ -130,6 +132,18 @@ def test_a_head_scores_as_on_the_cpu_and_keeps_the_text(tmp_path, null_driver, k
     )
     assert_near(logits, emulated_jobs.head_logits(bundle, texts, "cpu"), "fp16")
     assert_same_text(report, has_chains=kind == "eagle3")
+
+
+@slow
+@pytest.mark.parametrize("case", ["idefics3", "qwen3_vl"])
+def test_an_image_scores_as_on_the_cpu(tmp_path, null_driver, case):
+    source = models.save(tmp_path / "source", case, models.model(case))
+    bundle = exported(tmp_path, source, ["cpu", "cuda"], precision=["fp32", "cuda=fp16"])
+    url = "data:;base64," + base64.b64encode(models.as_file(models.picture(1, 40, 12))).decode()
+    chat = models.question("Look:", "What is it?")
+    chat[0]["content"].insert(1, {"type": "image", "image": url})
+    (logprobs,) = emulated(null_driver, {"job": "image_logprobs", "bundle": bundle, "chat": chat})
+    np.testing.assert_allclose(logprobs, emulated_jobs.image_logprobs(bundle, chat, "cpu"), atol=0.05)
 
 
 _QUIRKS = {"head_dim": 32, "sliding_window": 12, "query_pre_attn_scalar": 20}

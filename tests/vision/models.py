@@ -146,7 +146,7 @@ def _text_config(text_case, fields):
     return config
 
 
-def model(case, seed=0, noise=0.0):
+def model(case, seed=0, noise=0.0, **text_changes):
     """Skips the test if the installed transformers is older than the family."""
     import torch
     from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForImageTextToText
@@ -154,7 +154,9 @@ def model(case, seed=0, noise=0.0):
     model_type, text_case, text_fields, fields, _ = copy.deepcopy(CASES[case])
     if model_type not in CONFIG_MAPPING:
         pytest.skip("needs the export-latest extra")
-    text = _text_config(text_case, text_fields | {"vocab_size": VOCAB_SIZE, "max_position_embeddings": 1024})
+    text = _text_config(
+        text_case, text_fields | text_changes | {"vocab_size": VOCAB_SIZE, "max_position_embeddings": 1024}
+    )
     image_id = "image_token_index" if model_type in ("gemma3", "mistral3") else "image_token_id"
     config = AutoConfig.for_model(model_type, text_config=text, **fields, **{image_id: IMAGE})
     whole = AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval()

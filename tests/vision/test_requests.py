@@ -4,6 +4,8 @@ import threading
 
 import pytest
 
+import adapters
+import heads
 import tiny
 from specdec import Engine, InvalidRequest, ProviderError
 from specdec.backend.encoder import VisionEncoder
@@ -85,6 +87,36 @@ def test_a_text_model_drafts_around_the_image(smolvlm, engine, tmp_path, tokeniz
     with Engine.load(tmp_path / "bundle", threads=1) as blind:
         result = blind.generate(chat, **GREEDY, speculate="draft", draft_tokens=2)
     assert result.stats.drafted and result.token_ids == engine.generate(chat, **GREEDY).token_ids
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "dflash"])
+def test_a_head_drafts_after_an_image(tmp_path, monkeypatch, caplog, kind):
+    heads.listen(monkeypatch)
+    monkeypatch.setattr(tiny, "VOCAB_SIZE", models.VOCAB_SIZE)
+    monkeypatch.setitem(heads.LAYERS, "vocab_size", models.VOCAB_SIZE)
+    target = models.save(
+        tmp_path / "target", "mistral3", models.model("mistral3", num_hidden_layers=heads.DEPTH)
+    )
+    head = getattr(heads, kind)(tmp_path / "head")
+    export_bundle(target, tmp_path / "bundle", draft=head, providers="cpu", precision="fp32")
+    chat, options = question(FILE, "Describe it."), GREEDY | heads.FEW_TOKENS
+    with Engine.load(tmp_path / "bundle", threads=1) as engine:
+        plain, drafted = (engine.generate(chat, **options, speculate=mode) for mode in ("off", "head"))
+    assert drafted.token_ids == plain.token_ids and drafted.stats.drafted_by["head"]
+    assert "failed" not in caplog.text
+
+
+def test_an_adapter_on_the_encoder_is_merged(tmp_path):
+    """The self-check compares our merge with PEFT's, and refuses an encoder that differs."""
+    whole = models.model("gemma3")
+    models.save(tmp_path / "base", "gemma3", whole)
+    adapted = adapters.adapt(tmp_path, whole, target_modules=["q_proj", "fc1"])
+    export_bundle(tmp_path / "adapter", tmp_path / "bundle", providers="cpu", precision="fp32")
+    chat = question(picture(1), "Describe it.")
+    with Engine.load(tmp_path / "bundle", threads=1) as engine:
+        (first,) = engine.generate(chat, max_tokens=1, logprobs=0).logprobs
+    expected = adapted(**models.inputs("gemma3", chat)).logits[0, -1].log_softmax(-1)
+    assert first.logprob == pytest.approx(expected[first.token_id].item(), abs=1e-3)
 
 
 def test_others_decode_while_an_image_is_encoded_and_outlive_its_failure(engine, monkeypatch):

@@ -34,6 +34,7 @@ LLAMA_CMAKE = (
     *(f"-DLLAMA_{part}=OFF" for part in ("CURL", "OPENSSL", "BUILD_UI", "USE_PREBUILT_UI")),
 )
 GGUF_TYPES = {"int8": "q8_0", "int4": "q4_0"}
+VISION_TYPES = ("f16", "q8_0")
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,10 @@ class Workshop:
 
     def gguf(self, role: str, precision: str) -> Path:
         return self.folder / f"{role}-{precision}.gguf"
+
+    def vision_gguf(self, kind: str) -> Path:
+        """llama.cpp's file for the target's vision encoder. `kind` is one of `VISION_TYPES`."""
+        return self.folder / f"mmproj-{kind}.gguf"
 
     def need(self, path: Path) -> Path:
         if not path.exists():
@@ -111,6 +116,11 @@ class Workshop:
                 with _whole(self.gguf(role, precision)) as partial:
                     _run(self.llama_bin / "llama-quantize", half, partial, GGUF_TYPES[precision])
             half.unlink()
+        if role == "target" and (self.target / "preprocessor_config.json").is_file():
+            for kind in (kind for kind in VISION_TYPES if not self.vision_gguf(kind).exists()):
+                with _whole(self.vision_gguf(kind)) as partial:
+                    options = ("--mmproj", "--outtype", kind, "--outfile", partial)
+                    _run(self.python, source / "convert_hf_to_gguf.py", self.target, *options)
 
 
 def set_up(
