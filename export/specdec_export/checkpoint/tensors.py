@@ -17,7 +17,9 @@ from specdec_export.checkpoint.source import Source
 
 log = logging.getLogger("specdec.export")
 
-_ACTIVATION_SCALES = re.compile(r"[._](input|output|activation|[qkv]|kv|prob)_(global_)?(scale|zero_point)$")
+_ACTIVATION_SCALES = re.compile(
+    r"[._](input|output|activation|[qkv]|kv|prob)_(global_)?(scale|scale_ub|zero_point)$"
+)
 
 
 class Tensors:

@@ -3,5 +3,6 @@
 formats               finds a checkpoint's format in config.json, or refuses it
 base                  what each format implements
 packing               unpacks bits, and expands scales
-awq, gptq, compressed_tensors, fp8, mxfp4    one format each
+awq, gptq, compressed_tensors, fp8, mxfp4, modelopt, quark    one format each
+auto_round            finds which of these holds an AutoRound checkpoint
 """

@@ -1,13 +1,13 @@
 """AWQ, in the GEMM layout of AutoAWQ."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specdec_export.checkpoint.integers import Integers
-from specdec_export.checkpoint.quantized.base import Format, Pieces, Unreadable
+from specdec_export.checkpoint.quantized.base import Format, Pieces, Unreadable, values_of
 from specdec_export.checkpoint.quantized.packing import group_size, in_groups, unpack
 from specdec_export.plan.builds import Quantization
 
@@ -31,12 +31,20 @@ class Awq(Format):
             layout = "llm-awq"
         if layout.lower() != "gemm":
             raise Unreadable(f"has AWQ's {layout!r} packing, not 'gemm'")
-        if config.get("bits", 4) != 4 or not config.get("zero_point", True):
+        # AutoRound and GPTQModel store zero points even for symmetric weights.
+        is_auto_round = config.get("provider") == "auto-round"
+        is_gptqmodel = "gptqmodel" in str((config.get("meta") or {}).get("quantizer"))
+        has_zeros = config.get("zero_point", True) or is_auto_round or is_gptqmodel
+        if set(values_of(config, "bits", 4)) != {4} or not has_zeros:
             raise Unreadable("has a kind of AWQ other than 4 bits with zero points")
-        if model_type in _SCALED_ACTIVATION:
+        if model_type in _SCALED_ACTIVATION and not is_auto_round:  # which takes only the packing from AWQ
             raise Unreadable(_ADDS_A_STEP)
-        self._group = int(config.get("group_size", 128))
-        self.quantization = Quantization("AWQ", 4, group=max(self._group, 0))
+        self._has_conv1d = model_type == "gpt2"
+        self._groups = [int(group) for group in values_of(config, "group_size", 128)]
+        self.quantization = Quantization("AWQ", 4, group=max(self._groups[0], 0))
+
+    def is_transposed(self, key: str) -> bool:
+        return self._has_conv1d and not key.startswith("lm_head")
 
     def weights(self, keys: Collection[str]) -> dict[str, dict[str, str]]:
         if any(key.endswith((".act.scales", ".act_fn.scales", ".gelu_impl.scales")) for key in keys):
@@ -44,9 +52,14 @@ class Awq(Format):
         return super().weights(keys)
 
     def decode(self, pieces: Pieces) -> Integers:
-        codes, scales = _by_output(pieces[".qweight"]), pieces[".scales"].T
-        groups = np.arange(codes.shape[1]) // group_size(codes.shape[1], scales.shape[1], [self._group])
-        return in_groups(codes, scales, _by_output(pieces[".qzeros"]), 4, groups)
+        return awq_integers(pieces[".qweight"], pieces[".qzeros"], pieces[".scales"], self._groups)
+
+
+def awq_integers(code_words: Any, zero_words: Any, scales: Any, group_sizes: Iterable[int]) -> Integers:
+    """A weight from the three tensors of this layout."""
+    codes = _by_output(code_words)
+    groups = np.arange(codes.shape[1]) // group_size(codes.shape[1], len(scales), group_sizes)
+    return in_groups(codes, scales.T, _by_output(zero_words), 4, groups)
 
 
 def _by_output(words: Any) -> NDArray[np.uint8]:

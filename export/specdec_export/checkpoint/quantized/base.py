@@ -15,6 +15,12 @@ class Unreadable(Exception):
     """A format or variant that is not read. The message continues "the checkpoint ..."."""
 
 
+def values_of(config: dict[str, Any], key: str, default: Any) -> list[Any]:
+    """A setting's general value, and then those that `dynamic` gives to some layers."""
+    general = config.get(key, default)
+    return [general, *((own or {}).get(key, general) for own in (config.get("dynamic") or {}).values())]
+
+
 class Format(ABC):
     """A way to store a weight as several tensors, whose keys share a stem.
 

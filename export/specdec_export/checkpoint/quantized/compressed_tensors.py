@@ -15,6 +15,7 @@ from specdec_export.checkpoint.quantized.packing import (
     in_groups,
     scaled,
     unpack,
+    unsigned,
 )
 from specdec_export.plan.builds import Quantization
 
@@ -70,7 +71,7 @@ class CompressedTensors(Format):
             codes = unpack(values, bits)[:, :columns]
         else:
             bits = self._int_bits[-1]
-            codes = _unsigned(values, bits)
+            codes = unsigned(values, bits)
         rows, columns = codes.shape
         scales = scales.reshape(-1, scales.shape[1] if scales.ndim == 2 else 1)
         zeros = _zeros(pieces.get("_zero_point"), scales.shape, bits)
@@ -93,13 +94,9 @@ def _describe(scheme: dict[str, Any]) -> Quantization:
     return Quantization("NVFP4" if group == 16 else "MXFP4", 8, group=group, stored_bits=4)
 
 
-def _unsigned(values: Any, bits: int) -> NDArray[np.uint8]:
-    return np.asarray((values.short() + (1 << bits - 1)).byte().numpy())
-
-
 def _zeros(stored: Any, shape: tuple[int, int], bits: int) -> NDArray[np.uint8]:
     if stored is None:
         return np.full(shape, 1 << bits - 1, np.uint8)
     if stored.dtype == torch.int32:  # packed along the outputs
         return unpack(stored.T, bits).T[: shape[0]]
-    return _unsigned(stored, bits).reshape(shape)
+    return unsigned(stored, bits).reshape(shape)

@@ -1,16 +1,19 @@
-"""Finds a checkpoint's format in config.json, or refuses it before any weight is fetched."""
+"""Finds a checkpoint's format in its settings, or refuses it before any weight is fetched."""
 
 from collections.abc import Callable
 from typing import Any
 
 from specdec.bundle.hf_config import read_config
 from specdec.errors import BundleError
+from specdec_export.checkpoint.quantized.auto_round import auto_round
 from specdec_export.checkpoint.quantized.awq import Awq
 from specdec_export.checkpoint.quantized.base import Format, Unreadable
 from specdec_export.checkpoint.quantized.compressed_tensors import CompressedTensors
-from specdec_export.checkpoint.quantized.fp8 import Fp8
+from specdec_export.checkpoint.quantized.fp8 import Fp8, fbgemm_fp8
 from specdec_export.checkpoint.quantized.gptq import Gptq
+from specdec_export.checkpoint.quantized.modelopt import ModelOpt
 from specdec_export.checkpoint.quantized.mxfp4 import Mxfp4
+from specdec_export.checkpoint.quantized.quark import Quark
 from specdec_export.checkpoint.source import Source
 from specdec_export.plan.builds import Quantization
 
@@ -20,10 +23,31 @@ FORMATS: dict[str, Callable[[dict[str, Any], str], Format]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "mxfp4": Mxfp4,
+    "auto-round": auto_round,
+    "fbgemm_fp8": fbgemm_fp8,
+    "modelopt": ModelOpt,
+    "quark": Quark,
 }
 """By `quant_method`."""
 
-_SIDE_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+_OTHER_LABELS = {"intel/auto-round": "auto-round", "auto_round": "auto-round"}
+_OLDER_FIELDS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size"}
+_TELLING_FIELDS = {
+    "bitsandbytes": ("load_in_8bit", "load_in_4bit"),
+    "modelopt": ("quant_algo", "quantization"),
+    "awq": ("w_bit", "q_group_size"),
+    "gptq": ("desc_act", "damp_percent", "true_sequential"),
+}
+"""The fields that show the method where an early release of its tool wrote no `quant_method`."""
+_ROTATIONS = ("rotation", "rotation_config", "spinquant_config", "hadamard_config")
+"""With these, GPTQModel and AutoRound rotate some layers' inputs as the model runs."""
+
+_SIDE_FILES = (
+    "quantize_config.json",
+    "quant_config.json",
+    "quantization_config.json",
+    "hf_quant_config.json",
+)
 """Where some tools describe the quantisation, and leave config.json as it was."""
 
 
@@ -34,15 +58,18 @@ def find_format(source: Source) -> Format | None:
         config = _quantization_config(source, fields)
         if not config:
             return None
-        method = config.get("quant_method") or ("bitsandbytes" if "load_in_8bit" in config else None)
+        method = _method(config)
         if method not in FORMATS:
             raise Unreadable(f"has the method {method!r:.40}" if method else "names no quant_method")
+        if rotation := next(filter(config.get, _ROTATIONS), None):
+            raise Unreadable(f"sets {rotation}, which adds rotations to the model")
+        config = {_OLDER_FIELDS.get(key, key): value for key, value in config.items()}
         return FORMATS[method](config, str(fields.get("model_type")))
     except Unreadable as error:
         raise refusal(source.name, error) from None
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise BundleError(
-            f"In config.json of {source.name!r}, quantization_config is not valid: {error!r:.120}. Mend it."
+            f"The quantization_config of {source.name!r} is not valid: {error!r:.120}. Mend it."
         ) from error
 
 
@@ -62,6 +89,12 @@ def refusal(name: str, reason: Unreadable) -> BundleError:
     )
 
 
+def _method(config: dict[str, Any]) -> str | None:
+    if label := config.get("quant_method") or config.get("method"):
+        return _OTHER_LABELS.get(label.lower(), str(label).lower())
+    return next((method for method, own in _TELLING_FIELDS.items() if config.keys() & own), None)
+
+
 def _quantization_config(source: Source, fields: dict[str, Any]) -> Any:
     if fields.get("quantization"):
         raise Unreadable("is in MLX's format")
@@ -69,6 +102,10 @@ def _quantization_config(source: Source, fields: dict[str, Any]) -> Any:
     for config in (fields, text):
         if found := config.get("quantization_config") or config.get("compression_config"):
             return found
-    if fields and (side := [name for name in _SIDE_FILES if (source.folder / name).is_file()]):
-        raise Unreadable(f"has {side[0]}, and no quantization_config in config.json")
+    for name in _SIDE_FILES if fields else ():
+        if (source.folder / name).is_file():
+            side = read_config(source.folder / name)
+            if not _method(side):
+                raise Unreadable(f"has {name}, which names no quant_method")
+            return side
     return None

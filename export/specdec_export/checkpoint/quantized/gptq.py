@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from specdec_export.checkpoint.integers import Integers
-from specdec_export.checkpoint.quantized.base import Format, Pieces, Unreadable
+from specdec_export.checkpoint.quantized.base import Format, Pieces, Unreadable, values_of
 from specdec_export.checkpoint.quantized.packing import group_size, in_groups, unpack
 from specdec_export.plan.builds import Quantization
 
@@ -31,14 +31,13 @@ class Gptq(Format):
             raise Unreadable(f"has GPTQ's codes in {words!r}, not 'int32'")
         if config.get("adapter"):
             raise Unreadable("has an adapter (EoRA) beside its GPTQ weights")
-        bits, overrides = config.get("bits"), (config.get("dynamic") or {}).values()
-        for width in (bits, *((override or {}).get("bits", bits) for override in overrides)):
+        for width in values_of(config, "bits", None):
             if width not in _BITS:
                 raise Unreadable(f"has GPTQ weights of {width!r:.20} bits, not 2, 3, 4 or 8")
         self._is_v1 = layout == "gptq"
         self._has_conv1d = model_type == "gpt2"
-        self._group = int(config.get("group_size", -1))
-        self.quantization = Quantization("GPTQ", int(config["bits"]), group=max(self._group, 0))
+        self._groups = [int(group) for group in values_of(config, "group_size", -1)]
+        self.quantization = Quantization("GPTQ", int(config["bits"]), group=max(self._groups[0], 0))
 
     def is_transposed(self, key: str) -> bool:
         return self._has_conv1d and not key.startswith("lm_head")
@@ -52,7 +51,7 @@ class Gptq(Format):
         if ".g_idx" in pieces:
             groups = pieces[".g_idx"].numpy()
         else:
-            groups = np.arange(codes.shape[1]) // group_size(codes.shape[1], scales.shape[1], [self._group])
+            groups = np.arange(codes.shape[1]) // group_size(codes.shape[1], scales.shape[1], self._groups)
         return in_groups(codes, scales, self._zeros(pieces[".qzeros"], bits).T, bits, groups)
 
     def _zeros(self, words: Any, bits: int) -> NDArray[np.uint8]:

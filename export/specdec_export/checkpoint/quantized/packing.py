@@ -61,6 +61,19 @@ def scaled(values: Any, scales: Any, blocks: Sequence[tuple[int, int]]) -> Any:
     return weight
 
 
+def int8_by_output(values: Any, scales: Any, zeros: Any | None) -> Integers:
+    """Signed bytes [N, K] with one scale, or one for each output, and as many zero points if any."""
+    rows, columns = values.shape
+    zeros = values.new_zeros(1) if zeros is None else zeros
+    scales, zeros = (tensor.reshape(-1, 1).expand(rows, 1) for tensor in (scales, zeros))
+    return in_groups(unsigned(values, 8), scales, unsigned(zeros, 8), 8, np.zeros(columns, np.intp))
+
+
+def unsigned(values: Any, bits: int) -> NDArray[np.uint8]:
+    """A tensor of signed integers as codes, in which 2 ** (bits - 1) stands for zero."""
+    return np.asarray((values.short() + (1 << bits - 1)).byte().numpy())
+
+
 def as_floats(scales: Any) -> Any:
     """Scales in float32. A byte is a microscaling (MX) exponent, with a bias of 127."""
     return scales.float() if scales.is_floating_point() else (scales.float() - 127).exp2()
