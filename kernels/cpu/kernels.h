@@ -15,6 +15,7 @@ enum {
     PANEL = 32,          // outputs whose weights lie together, and positions whose keys do
     CHUNK = 64,          // inputs that are rotated together; activations are stored in runs of this length
     MAX_GROUP = 256,     // inputs that share a scale, at most
+    MIN_GROUP = 32,      // and at least, in kept weights. Every other group is made of whole chunks
     BLOCK_ROWS = 64,     // rows that share one reading of the weights
     BLOCK_QUERIES = 32,  // queries that share one reading of the cache
     MAX_HEAD_SIZE = 512,
@@ -37,6 +38,7 @@ typedef struct {
 } Norm;
 
 // A matrix of `panels * PANEL` outputs by `depth` inputs. Only the first four fields apply to floats.
+// Codes with `zeros` are a checkpoint's own, which are called kept. Their inputs are not rotated.
 typedef struct {
     Format format;
     Size panels, depth;
@@ -47,6 +49,8 @@ typedef struct {
     Size outlier_count;       // at most CHUNK
     const int32_t *outliers;  // the inputs that are multiplied in floats
     const Half *outlier_weights;  // [panels, outlier_count, PANEL]
+    const uint8_t *zeros;         // like `scales`: the code that stands for zero. NULL: the middle code
+    const int32_t *order;         // the input that each code meets, in kept weights. NULL: they are in order
 } Weights;
 
 // Up to BLOCK_ROWS rows of activations, ready to be multiplied.

@@ -49,7 +49,7 @@ static Norm some_norm(Size size) {
 }
 
 // `extreme` codes are all the largest, which makes a product saturate if anything can.
-static Weights some_weights(Format format, Size group, Size inputs, bool extreme) {
+static Weights some_weights(Format format, Size group, Size inputs, bool kept, bool extreme) {
     Weights w = {.format = format, .panels = 1 + below(3), .depth = divide_up(inputs, CHUNK) * CHUNK};
     Size count = w.panels * w.depth * PANEL;
     if (!is_quantized(format)) {
@@ -61,6 +61,16 @@ static Weights some_weights(Format format, Size group, Size inputs, bool extreme
     w.values = codes, w.group = group;
     w.scales = numbers(FLOAT16, count / group, 0.01f);
     w.factors = floats(w.depth, 2);
+    if (kept) {
+        uint8_t *zeros = array(count / group);
+        for (Size i = 0; i < count / group; i++) zeros[i] = extreme ? 0 : (uint8_t)below(1 << format);
+        w.zeros = zeros;
+    }
+    if (kept && below(2)) {
+        int32_t *order = array(inputs * sizeof(int32_t));
+        for (Size i = 0; i < inputs; i++) order[i] = (int32_t)below(inputs);
+        w.order = order;
+    }
     if (below(3)) {
         w.outlier_count = 1 + below(CHUNK);
         int32_t *outliers = array(w.outlier_count * sizeof(int32_t));
@@ -71,13 +81,14 @@ static Weights some_weights(Format format, Size group, Size inputs, bool extreme
     return w;
 }
 
-static void linear(const Variant *variant, int index, Format format) {
+static void any_linear(const Variant *variant, int index, Format format, bool kept) {
     // Every height of tile, and then several blocks.
     Linear l = {.rows = index < 26 ? index + 1 : 27 + below(2 * BLOCK_ROWS)};
     Size group = is_quantized(format) ? CHUNK * (1 + below(4)) : CHUNK;
     l.inputs = group * (1 + below(2));
     l.inputs -= below(2) ? below(CHUNK) : 0;
-    l.weights = some_weights(format, group, l.inputs, index % 5 == 0);
+    if (kept && below(2)) group = MIN_GROUP;
+    l.weights = some_weights(format, group, l.inputs, kept, index % 5 == 0);
     l.gated = below(2), l.activation = (Activation)below(RELU + 1);
     l.outputs = l.weights.panels * (l.gated ? PANEL / 2 : PANEL) - below(3);
     float *x = floats(l.rows * l.inputs, 3);
@@ -105,9 +116,18 @@ static void linear(const Variant *variant, int index, Format format) {
         for (Size panel = 0; panel < l.weights.panels; panel++) variant->multiply_panel(&l, i, panel);
     record(l.y, l.rows * l.outputs * sizeof(float));
 
+    if (kept) return;  // an embedding never is
     float *row = array(l.inputs * sizeof(float));
     variant->embed(&l.weights, below(l.weights.panels * PANEL), l.inputs, row);
     record(row, l.inputs * sizeof(float));
+}
+
+static void linear(const Variant *variant, int index, Format format) {
+    any_linear(variant, index, format, false);
+}
+
+static void kept_linear(const Variant *variant, int index, Format format) {
+    any_linear(variant, index, format, true);
 }
 
 // In 8 bits, a small float serves both as four codes and as a step.
@@ -248,12 +268,13 @@ static const struct {
     void (*run)(const Variant *, int, Format);
     Format format;
 } kinds[] = {
-    {"linear", linear, INT4},          {"linear", linear, INT8},
-    {"linear", linear, FLOAT16},       {"linear", linear, FLOAT32},
-    {"attention", attention, FLOAT16}, {"attention", attention, FLOAT32},
-    {"row steps", row_steps, FLOAT32}, {"experts", experts, FLOAT32},
-    {"gates", gates, FLOAT32},         {"delta rule", delta_rule, FLOAT32},
-    {"attention", attention, INT8},
+    {"linear", linear, INT4},           {"linear", linear, INT8},
+    {"linear", linear, FLOAT16},        {"linear", linear, FLOAT32},
+    {"attention", attention, FLOAT16},  {"attention", attention, FLOAT32},
+    {"row steps", row_steps, FLOAT32},  {"experts", experts, FLOAT32},
+    {"gates", gates, FLOAT32},          {"delta rule", delta_rule, FLOAT32},
+    {"attention", attention, INT8},     {"kept linear", kept_linear, INT4},
+    {"kept linear", kept_linear, INT8},
 };
 enum { KINDS = sizeof kinds / sizeof kinds[0] };
 

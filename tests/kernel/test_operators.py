@@ -91,6 +91,16 @@ LINEAR = Node(
     {"x": normal(70, 100), **WEIGHTS, **NORM, "bias": normal(64), "residual": normal(70, 30)},
     {"output_size": 30, "gated": 1, "activation": "silu", "epsilon": 1e-5, "centred": 1},
 )
+# A checkpoint's own codes, in groups of 32 and in an order of their own.
+KEPT_LINEAR = replace(
+    LINEAR,
+    inputs=LINEAR.inputs
+    | {
+        "scales": normal(2, 4, 32, dtype=np.float16) / 100,
+        "zeros": RANDOM.integers(16, size=(2, 4, 32), dtype=np.uint8),
+        "order": ints(RANDOM.permutation(100)),
+    },
+)
 EMBEDDING = Node("Embedding", {"ids": ints([0, 63, 17]), **WEIGHTS}, {"output_size": 100})
 NORMALIZE = Node("Norm", {"x": normal(5, 100), **NORM}, {"epsilon": 1e-5, "centred": 1})
 LOGITS = Node("ReduceLogits", {"logits": normal(3, 259), "inverse_temperature": abs(normal(3, 1))}, {})
@@ -118,6 +128,14 @@ EXPERTS = Node(
         "residual": normal(150, 100),
     },
     {"inner_size": 40, "top_k": 2, "activation": "silu", "epsilon": 1e-5, "centred": 1, "scale": 0.25},
+)
+KEPT_EXPERTS = replace(
+    EXPERTS,
+    inputs=EXPERTS.inputs
+    | {
+        "up_zeros": RANDOM.integers(256, size=(15, 2, 32), dtype=np.uint8),
+        "down_zeros": RANDOM.integers(16, size=(5, 4, 1, 32), dtype=np.uint8),
+    },
 )
 ANGLES = normal(160, 4)
 # Three slots: 150 tokens from the start, an idle one, and 2 tokens after a past of 70.
@@ -196,6 +214,24 @@ def test_codes_stand_for_the_documented_matrix(values):
     node = LINEAR.changed(values=values, bias=None, residual=None, output_size=64, gated=0, activation=None)
     expected = layer_norm(node.inputs["x"]) @ matrix.T
     assert np.std(node.run()[0] - expected) < 0.015 * np.std(expected)  # the activations have 8 bits
+
+
+@pytest.mark.parametrize("values", [WEIGHTS["values"], WEIGHTS["values"][:, :16]], ids=["int8", "int4"])
+def test_kept_codes_stand_for_the_documented_matrix(values):
+    node = KEPT_LINEAR.changed(
+        values=values, bias=None, residual=None, output_size=64, gated=0, activation=None
+    )
+    given, codes = node.inputs, values.swapaxes(1, 2)
+    if values.shape[1] == 16:
+        codes = np.concatenate([codes & 15, codes >> 4], axis=-1)
+    zeros, scales = (given[name].swapaxes(1, 2).reshape(64, 4, 1) for name in ("zeros", "scales"))
+    matrix = ((codes.reshape(64, 4, 32).astype(float) - zeros) * scales).reshape(64, 128) * given["factors"]
+    x = layer_norm(given["x"])
+    expected = x[:, given["order"]] @ matrix[:, :100].T
+    expected += x[:, given["outliers"]] @ np.hstack(given["outlier_weights"])
+    (whole,) = node.run()
+    assert np.std(whole - expected) < 0.015 * np.std(expected)
+    np.testing.assert_array_equal(node.changed(x=given["x"][69:]).run(threads=1)[0], whole[69:])
 
 
 def test_a_row_depends_neither_on_its_neighbours_nor_on_the_threads():
@@ -361,6 +397,13 @@ def test_one_bad_logit_makes_the_denominator_nan(poison, position):
         (LINEAR, {"residual": normal(1, 30)}, "residual does not fit"),
         (LINEAR, {"output_size": 33}, "do not fit the outputs"),
         (LINEAR, {"activation": "a name longer than any buffer for it"}, "unknown activation"),
+        (KEPT_LINEAR, {"zeros": np.zeros((2, 2, 32), np.uint8)}, "zero points do not fit"),
+        (KEPT_LINEAR, {"values": normal(2, 128, 32)}, "floats have no zero points"),
+        (KEPT_LINEAR, {"order": ints(range(99))}, "order does not fit"),
+        (KEPT_LINEAR, {"order": ints(range(1, 101))}, "names no input"),
+        (KEPT_LINEAR, {"order": ints(range(-1, 99))}, "names no input"),
+        (KEPT_EXPERTS, {"up_zeros": np.zeros((3, 2, 32), np.uint8)}, "zero points do not fit"),
+        (KEPT_EXPERTS, {"down_zeros": np.zeros((4, 4, 1, 32), np.uint8)}, "do not fit the experts"),
         (EXPERTS, {"logits": normal(149, 5)}, "logits do not fit"),
         (EXPERTS, {"logits": normal(150, 1025)}, "too many experts"),
         (EXPERTS, {"top_k": 6}, "top_k does not fit"),
@@ -434,7 +477,16 @@ def damaged(value, chance):
 @pytest.mark.filterwarnings("ignore:.*encountered in cast")
 @pytest.mark.parametrize(
     "node",
-    [LINEAR, EMBEDDING, NORMALIZE, LOGITS, ATTENTION, pytest.param(TREE_ATTENTION, id="paged"), EXPERTS],
+    [
+        LINEAR,
+        EMBEDDING,
+        NORMALIZE,
+        LOGITS,
+        ATTENTION,
+        pytest.param(TREE_ATTENTION, id="paged"),
+        EXPERTS,
+        pytest.param(KEPT_LINEAR, id="kept"),
+    ],
     ids=lambda node: node.kind,
 )
 def test_random_damage_ends_in_a_result_or_an_error(node):

@@ -18,12 +18,14 @@ static void multiply_codes(const Block *block, const Weights *weights, Size pane
     for (Size row = 0; row < block->rows; row++)
         for (Size column = 0; column < PANEL; column++)
             for (Size group = 0; group < groups; group++) {
+                Size place = (panel * groups + group) * PANEL + column;
+                int zero = weights->zeros ? weights->zeros[place] : zero_point(weights->format);
                 int32_t dot = 0;
                 for (Size i = group * weights->group; i < (group + 1) * weights->group; i++) {
-                    int weight = code_at(weights, panel, i, column) - zero_point(weights->format);
+                    int weight = code_at(weights, panel, i, column) - zero;
                     dot += weight * x[(i / CHUNK * block->rows + row) * CHUNK + i % CHUNK];
                 }
-                float scale = weights->scales[(panel * groups + group) * PANEL + column];
+                float scale = weights->scales[place];
                 float step = block->steps[group * block->rows + row];
                 sums[row][column] = fmaf((float)dot, scale * step, sums[row][column]);
             }

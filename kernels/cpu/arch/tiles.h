@@ -126,10 +126,12 @@ static TARGET void multiply_floats(const FloatProduct *product) {
 typedef struct {
     const uint8_t *codes;
     const Half *scales;
+    const uint8_t *zeros;  // or NULL
     const int8_t *x;
     const float *steps;
     const int32_t *totals;
     Size chunks, block_rows;
+    Size run;  // its inputs in each chunk: all of them, unless the group is smaller than a chunk
 } Group;
 
 INLINE Group group_at(const Block *block, const Weights *weights, Size panel, Size index,
@@ -138,14 +140,24 @@ INLINE Group group_at(const Block *block, const Weights *weights, Size panel, Si
     Group group = {
         .codes = skip(weights->values, format, (panel * groups + index) * weights->group * PANEL),
         .scales = weights->scales + (panel * groups + index) * PANEL,
-        .x = (const int8_t *)block->values + index * weights->group * block->rows,
+        .zeros = weights->zeros ? weights->zeros + (panel * groups + index) * PANEL : NULL,
+        .x = first_value(block, index * weights->group),
         .steps = block->steps + index * block->rows,
         .totals = block->totals + index * block->rows,
-        .chunks = weights->group / CHUNK,
+        .chunks = divide_up(weights->group, CHUNK),
         .block_rows = block->rows,
+        .run = smaller(weights->group, CHUNK),
     };
     __builtin_prefetch((const void *)((uintptr_t)group.scales + 8 * CACHE_LINE));
+    if (group.zeros) __builtin_prefetch((const void *)((uintptr_t)group.zeros + 4 * CACHE_LINE));
     return group;
+}
+
+// The zero points of a vector of outputs, in kept weights.
+INLINE Ints load_zeros(const Group *group, Size column) {
+    Ints zeros;
+    UNROLLED (i, WIDTH) zeros[i] = group->zeros[column + i];
+    return zeros;
 }
 
 // Adds the products of four inputs. In int4, `shift` chooses the bytes' low or high halves.
@@ -172,8 +184,8 @@ INLINE void add_four(Ints dots[][TILE_VECTORS], const uint8_t *codes, const int8
 }
 
 INLINE void add_chunk(Ints dots[][TILE_VECTORS], Prefetcher *ahead, const uint8_t *codes, const int8_t *x,
-                      const Format format, const int rows) {
-    ROLLED (i, CHUNK, 32 / format) {
+                      Size run, const Format format, const int rows) {
+    ROLLED (i, run, 32 / format) {
         const uint8_t *line = codes + i * (PANEL * format / 8);
         prefetch(ahead, 4 * TILE_COLUMNS);
         add_four(dots, line, x + i, format, 0, rows);
@@ -184,14 +196,22 @@ INLINE void add_chunk(Ints dots[][TILE_VECTORS], Prefetcher *ahead, const uint8_
 INLINE void code_tile(const Group *group, Prefetcher *prefetcher, float sums[][PANEL], Size row, Size column,
                       const Format format, const int rows) {
     // sum((code - zero) * x) = sum(code * x) - zero * sum(x)
-    int zero = zero_point(format);
+    int lowered = 0;  // by how much `add_four` lowers each code
 #ifdef SIGNED_CODES
-    if (format == INT8) zero = 0;
+    if (format == INT8) lowered = zero_point(INT8);
 #endif
     Prefetcher ahead = *prefetcher;
     Ints dots[TILE_ROWS][TILE_VECTORS];
-    UNROLLED (r, rows)
-        UNROLLED (v, TILE_VECTORS) dots[r][v] = (Ints){0} - zero * group->totals[row + r];
+    if (group->zeros) {
+        UNROLLED (v, TILE_VECTORS) {
+            Ints offsets = lowered - load_zeros(group, column + v * WIDTH);
+            UNROLLED (r, rows) dots[r][v] = offsets * group->totals[row + r];
+        }
+    } else {
+        UNROLLED (r, rows)
+            UNROLLED (v, TILE_VECTORS)
+                dots[r][v] = (Ints){0} + (lowered - zero_point(format)) * group->totals[row + r];
+    }
 
     for (Size chunk = 0; chunk < group->chunks; chunk++) {
         const uint8_t *codes = group->codes + chunk * (CHUNK * PANEL * format / 8) + 4 * column;
@@ -199,13 +219,13 @@ INLINE void code_tile(const Group *group, Prefetcher *prefetcher, float sums[][P
 #ifdef NARROW_SUMS
         if (format == INT4) {  // a chunk's sum is at most 16 * 15 * 128, which fits
             Ints narrow[TILE_ROWS][TILE_VECTORS] = {0};
-            add_chunk(narrow, &ahead, codes, x, format, rows);
+            add_chunk(narrow, &ahead, codes, x, group->run, format, rows);
             UNROLLED (r, rows)
                 UNROLLED (v, TILE_VECTORS) dots[r][v] += widen(narrow[r][v]);
             continue;
         }
 #endif
-        add_chunk(dots, &ahead, codes, x, format, rows);
+        add_chunk(dots, &ahead, codes, x, group->run, format, rows);
     }
 
     UNROLLED (v, TILE_VECTORS) {
@@ -243,7 +263,9 @@ INLINE void matrix_tiles(const Block *block, const Weights *weights, Size panel,
 // Adds one vector of a row's products with a group's unsigned codes to its sums, as `code_tile` does.
 INLINE void add_scaled(const Group *group, float sums[][PANEL], Size row, Size column, Ints dots,
                        const Format format) {
-    Floats dot = __builtin_convertvector(dots - zero_point(format) * group->totals[row], Floats);
+    if (group->zeros) dots -= load_zeros(group, column) * group->totals[row];
+    else dots -= zero_point(format) * group->totals[row];
+    Floats dot = __builtin_convertvector(dots, Floats);
     Floats scales = load_halves(group->scales + column) * group->steps[row];
     Floats sum = fused(dot, scales, (Floats)load(&sums[row][column]));
     memcpy(&sums[row][column], &sum, sizeof sum);
@@ -253,7 +275,7 @@ INLINE void add_scaled(const Group *group, float sums[][PANEL], Size row, Size c
 static TARGET void multiply_codes(const Block *block, const Weights *weights, Size panel,
                                   float sums[][PANEL]) {
 #ifdef MATRIX_ROWS
-    if (block->rows >= MATRIX_ROWS) {
+    if (block->rows >= MATRIX_ROWS && weights->group >= CHUNK) {  // matrix tiles take whole chunks
         if (weights->format == INT8) matrix_tiles(block, weights, panel, sums, INT8);
         else matrix_tiles(block, weights, panel, sums, INT4);
         return;

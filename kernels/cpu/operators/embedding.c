@@ -9,7 +9,7 @@ static const char *run(Call *call) {
     Weights weights;
     REQUIRE(fits(&in[IDS], INT32, SHAPE(FREE)), "the ids are no vector");
     REQUIRE(size > 0 && size < INT32_MAX, "the size is out of range");
-    TRY(read_weights(&in[WEIGHTS], size, &weights));
+    TRY(read_weights(&in[WEIGHTS], NULL, size, &weights));
     float *y = output(call, 0, SHAPE(in[IDS].shape[0], size));
     REQUIRE(y, "there is no output");
 

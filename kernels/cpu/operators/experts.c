@@ -18,6 +18,8 @@ enum {
     FACTORS,
     NORM,
     RESIDUAL = NORM + 2,
+    UP_ZEROS,
+    DOWN_ZEROS,
     INPUTS
 };
 
@@ -86,11 +88,12 @@ static void mix(void *data, size_t token) {
     job->variant->mix(&job->mixture, token);
 }
 
-// One expert's down projection. Each of its five arrays has the experts as its first axis.
+// One expert's down projection. Each of its five arrays, and its zero points, have the experts as its first
+// axis.
 static const char *read_down(const Job *job, Size expert, Weights *weights) {
-    Tensor own[5];
-    for (int i = 0; i < 5; i++) {
-        const Tensor *all = &job->inputs[DOWN + i];
+    Tensor own[6];
+    for (int i = 0; i < 6; i++) {
+        const Tensor *all = &job->inputs[i < 5 ? DOWN + i : DOWN_ZEROS];
         own[i] = *all;
         if (!all->data) continue;
         REQUIRE(all->rank > 1 && all->shape[0] == job->router.experts, "the weights do not fit the experts");
@@ -98,7 +101,7 @@ static const char *read_down(const Job *job, Size expert, Weights *weights) {
         for (size_t axis = 1; axis < all->rank; axis++) bytes *= all->shape[axis];
         own[i] = (Tensor){(char *)all->data + expert * bytes, all->type, all->rank - 1, all->shape + 1};
     }
-    return read_weights(own, job->down.inputs, weights);
+    return read_weights(own, &own[5], job->down.inputs, weights);
 }
 
 static const char *add_batch(Job *job, Size expert, Size first_row, Size rows) {
@@ -111,6 +114,7 @@ static const char *add_batch(Job *job, Size expert, Size first_row, Size rows) {
     Size skipped = expert * w->panels * PANEL;
     w->values = (const char *)w->values + skipped * w->depth * w->format / 8;
     if (w->scales) w->scales += skipped * (w->depth / w->group);
+    if (w->zeros) w->zeros += skipped * (w->depth / w->group);
     if (w->outlier_weights) w->outlier_weights += skipped * w->outlier_count;
     if (up->bias) up->bias += skipped;
     if (down->bias) down->bias += expert * down->weights.panels * PANEL;
@@ -168,7 +172,7 @@ static const char *read_projections(const Call *call, Job *job) {
     Size experts = job->router.experts, size = in[X].shape[1];
     Linear *all = &job->all_up, *up = &job->up, *down = &job->down;
     *all = (Linear){.rows = in[X].shape[0], .inputs = size, .x = in[X].data};
-    TRY(read_weights(&in[UP], size, &all->weights));
+    TRY(read_weights(&in[UP], &in[UP_ZEROS], size, &all->weights));
     TRY(read_norm(call, &in[NORM], size, &all->norm));
     REQUIRE(a->inner_size > 0 && a->inner_size < INT32_MAX &&
                 all->weights.panels == experts * divide_up(a->inner_size, PANEL / 2),
@@ -263,6 +267,6 @@ const Operator experts_operator = {
     UP + 1,
     INPUTS,
     1,
-    {FLOAT, FLOAT, MATRIX, MATRIX, FLOAT, FLOAT, FLOAT, FLOAT, FLOAT, FLOAT, FLOAT},
+    {FLOAT, FLOAT, MATRIX, MATRIX, FLOAT, FLOAT, FLOAT, FLOAT, FLOAT, FLOAT, FLOAT, UINT8, UINT8},
     {FLOAT},
     run};

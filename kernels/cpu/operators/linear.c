@@ -3,7 +3,7 @@
 
 #include "node.h"
 
-enum { X, WEIGHTS, NORM = WEIGHTS + 5, BIAS = NORM + 2, RESIDUAL, INPUTS };
+enum { X, WEIGHTS, NORM = WEIGHTS + 5, BIAS = NORM + 2, RESIDUAL, ZEROS, ORDER, INPUTS };
 
 typedef struct {
     const Variant *variant;
@@ -48,7 +48,8 @@ static const char *run(Call *call) {
                    .residual = in[RESIDUAL].data,
                }};
     Linear *linear = &job.linear;
-    TRY(read_weights(&in[WEIGHTS], linear->inputs, &linear->weights));
+    TRY(read_weights(&in[WEIGHTS], &in[ZEROS], linear->inputs, &linear->weights));
+    TRY(read_order(&in[ORDER], linear->inputs, &linear->weights));
     TRY(read_norm(call, &in[NORM], linear->inputs, &linear->norm));
     Size panels = linear->weights.panels, width = linear->gated ? PANEL / 2 : PANEL;
     REQUIRE(linear->outputs > (panels - 1) * width && linear->outputs <= panels * width,
@@ -67,5 +68,11 @@ static const char *run(Call *call) {
 }
 
 const Operator linear_operator = {
-    "Linear", 2, INPUTS, 1, {FLOAT, ANY, HALF, FLOAT, INT32, HALF, FLOAT, FLOAT, FLOAT, FLOAT}, {FLOAT}, run,
+    "Linear",
+    2,
+    INPUTS,
+    1,
+    {FLOAT, ANY, HALF, FLOAT, INT32, HALF, FLOAT, FLOAT, FLOAT, FLOAT, UINT8, INT32},
+    {FLOAT},
+    run,
 };

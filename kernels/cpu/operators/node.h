@@ -5,7 +5,7 @@
 #include "../kernels.h"
 #include "ort.h"
 
-enum { MAX_INPUTS = 19, MAX_OUTPUTS = 4 };
+enum { MAX_INPUTS = 21, MAX_OUTPUTS = 4 };
 
 typedef struct {
     void *data;  // NULL if the input is left out or empty
@@ -75,7 +75,11 @@ void parallel_if_large(Call *call, void (*task)(void *, size_t), Size count, voi
 const char *read_norm(const Call *call, const Tensor *inputs, Size size, Norm *norm);
 
 // From five inputs in a row: values, scales, factors, outliers and their weights. A row has `size` inputs.
-const char *read_weights(const Tensor *inputs, Size size, Weights *weights);
+// `zeros` is NULL for an operator that takes no kept weights.
+const char *read_weights(const Tensor *inputs, const Tensor *zeros, Size size, Weights *weights);
+
+// The order of the inputs, if kept weights have one.
+const char *read_order(const Tensor *order, Size size, Weights *weights);
 
 static inline Size whole_lines(Size bytes) { return divide_up(bytes, CACHE_LINE) * CACHE_LINE; }
 static inline char *next_line(void *memory) { return (char *)memory + -(uintptr_t)memory % CACHE_LINE; }

@@ -16,7 +16,7 @@ static const char *read_outliers(const Tensor *inputs, Size size, Weights *w) {
     return NULL;
 }
 
-const char *read_weights(const Tensor *inputs, Size size, Weights *w) {
+const char *read_weights(const Tensor *inputs, const Tensor *zeros, Size size, Weights *w) {
     const Tensor *values = &inputs[VALUES];
     *w = (Weights){.depth = divide_up(size, CHUNK) * CHUNK, .values = values->data};
     if (fits(values, FLOAT, SHAPE(FREE, w->depth, PANEL))) w->format = FLOAT32;
@@ -25,15 +25,30 @@ const char *read_weights(const Tensor *inputs, Size size, Weights *w) {
     else if (fits(values, UINT8, SHAPE(FREE, w->depth / 8, PANEL, 4))) w->format = INT4;
     else return "the weights do not fit the inputs";
     w->panels = values->shape[0];
-    if (!is_quantized(w->format)) return NULL;
+    w->zeros = zeros ? zeros->data : NULL;
+    if (!is_quantized(w->format)) return w->zeros ? "floats have no zero points" : NULL;
 
     REQUIRE(fits(&inputs[SCALES], HALF, SHAPE(w->panels, FREE, PANEL)), "the scales do not fit the weights");
     Size groups = inputs[SCALES].shape[1];
     w->scales = inputs[SCALES].data;
     w->group = w->depth / groups;
-    REQUIRE(w->group * groups == w->depth && w->group % CHUNK == 0 && w->group <= MAX_GROUP,
+    bool is_usable = w->group % CHUNK == 0 || (w->zeros && w->group == MIN_GROUP);
+    REQUIRE(w->group * groups == w->depth && is_usable && w->group <= MAX_GROUP,
             "the scales give no usable size of group");
+    REQUIRE(!w->zeros || fits(zeros, UINT8, SHAPE(w->panels, groups, PANEL)),
+            "the zero points do not fit the scales");
     REQUIRE(fits(&inputs[FACTORS], FLOAT, SHAPE(w->depth)), "the factors do not fit the weights");
     w->factors = inputs[FACTORS].data;
     return inputs[OUTLIERS].data ? read_outliers(inputs, size, w) : NULL;
+}
+
+const char *read_order(const Tensor *order, Size size, Weights *w) {
+    if (!order->data) return NULL;
+    REQUIRE(w->zeros && fits(order, INT32, SHAPE(size)), "the order does not fit the weights");
+    w->order = order->data;
+    uint32_t largest = 0;  // unsigned, so that a negative index is too large as well
+    for (Size i = 0; i < size; i++)
+        largest = (uint32_t)w->order[i] > largest ? (uint32_t)w->order[i] : largest;
+    REQUIRE(largest < size && largest <= INT32_MAX, "the order names no input");
+    return NULL;
 }

@@ -5,6 +5,7 @@
 #include "rounding.h"
 
 // The norm and, for quantised weights, the conditioning: set the outliers aside, scale, rotate and round.
+// Kept weights take their inputs in their own order, and not rotated.
 static TARGET void prepare_row(const Linear *linear, Size index) {
     const Weights *weights = &linear->weights;
     const Block *block = &linear->blocks[index / BLOCK_ROWS];
@@ -21,15 +22,19 @@ static TARGET void prepare_row(const Linear *linear, Size index) {
         normalize_part(&linear->norm, moments, x, weights->outliers[i], 1, &block->outliers[row * CHUNK + i]);
     for (Size start = 0; start < weights->depth; start += group) {
         float part[MAX_GROUP];
-        Size count = smaller(group, linear->inputs - start);
-        normalize_part(&linear->norm, moments, x, start, count, part);
+        Size count = larger(0, smaller(group, linear->inputs - start));  // a small group may be all padding
+        if (weights->order)
+            for (Size i = 0; i < count; i++)
+                normalize_part(&linear->norm, moments, x, weights->order[start + i], 1, &part[i]);
+        else if (count) normalize_part(&linear->norm, moments, x, start, count, part);
         clear(part + count, group - count);
         if (!is_quantized(weights->format)) {
             memcpy((float *)block->values + start * block->rows + row * CHUNK, part, CHUNK * sizeof(float));
             continue;
         }
         for (Size i = 0; i < group; i++) part[i] *= weights->factors[start + i];
-        for (Size i = 0; i < group; i += CHUNK) rotate(part + i);
+        if (!weights->zeros)
+            for (Size i = 0; i < group; i += CHUNK) rotate(part + i);
         quantize_group(block, row, start / group, part, group);
     }
 }

@@ -35,7 +35,13 @@ INLINE const void *skip(const void *array, Format format, Size count) {
     return (const char *)array + count * format / 8;
 }
 
-// A weight is stored as this much more than its value, which makes it unsigned.
+// Where a block's first row has this input, once it is rounded. Each further row is CHUNK bytes on.
+INLINE int8_t *first_value(const Block *block, Size input) {
+    Size within = input & (CHUNK - 1);
+    return (int8_t *)block->values + (input - within) * block->rows + within;
+}
+
+// Unless it has `zeros`, a weight is stored as this much more than its value, which makes it unsigned.
 INLINE int zero_point(Format format) { return 1 << (format - 1); }
 
 // Four bytes hold four inputs of one output; in int4, their high halves hold the next four.

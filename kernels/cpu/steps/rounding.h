@@ -3,6 +3,16 @@
 
 #include "arithmetic.h"
 
+// Stores `count` values of one chunk, and returns their sum.
+INLINE int32_t round_run(int8_t *restrict values, const float *x, float inverse_step, const int count) {
+    int32_t total = 0;
+    for (int i = 0; i < count; i++) {
+        values[i] = (int8_t)bits_of(fmaf(x[i], inverse_step, ROUNDER));
+        total += values[i];
+    }
+    return total;
+}
+
 // Rounds one group of a row to 8 bits. The scale bounds each pair's sum as well as each value: a pair's
 // product with two unsigned bytes is then at most 255 * 128, so x86's fast 16-bit product (vpmaddubsw) cannot
 // saturate.
@@ -17,14 +27,11 @@ INLINE void quantize_group(const Block *block, Size row, Size index, const float
     }
     float inverse_step = 127 / float_of(peak);
     int32_t total = 0;
-    for (Size start = 0; start < group; start += CHUNK) {
-        int8_t *restrict values =
-            (int8_t *)block->values + (index * group + start) * block->rows + row * CHUNK;
-        for (int i = 0; i < CHUNK; i++) {
-            values[i] = (int8_t)bits_of(fmaf(x[start + i], inverse_step, ROUNDER));
-            total += values[i];
-        }
-    }
+    int8_t *values = first_value(block, index * group) + row * CHUNK;
+    if (group == MIN_GROUP) total = round_run(values, x, inverse_step, MIN_GROUP);
+    else
+        for (Size start = 0; start < group; start += CHUNK)
+            total += round_run(values + start * block->rows, x + start, inverse_step, CHUNK);
     block->steps[index * block->rows + row] = float_of(peak) / 127;
     block->totals[index * block->rows + row] = total;
 }
