@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 
 from specdec.bundle import MAX_STEP, GraphKind
 from specdec_export.check.compare import checking_bytes
@@ -137,7 +137,10 @@ def _linear_bytes(linear: Linear, build: Build) -> float:
     if not build.abilities.kernel:
         return count * (build.bits / 8 + 2 / BLOCK)
     bits = 8 if is_head and not build.is_draft else build.bits
-    return count * (bits / 8 + 2 / 128) + linear.shape[0] * 2 * OUTLIERS  # codes, scales and outliers
+    scale_bytes = 2 / 128
+    if build.source and build.keeps_values and not is_head:  # a scale and a zero point for each block
+        scale_bytes = 3 / gcd(build.source.group, linear.shape[1], build.abilities.blocks[0])
+    return count * (bits / 8 + scale_bytes) + linear.shape[0] * 2 * OUTLIERS  # codes, scales and outliers
 
 
 def _rotary_bytes(job: Job, parts: list[Part], build: Build) -> int:

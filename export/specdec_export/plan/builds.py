@@ -67,6 +67,7 @@ ABILITIES: dict[ProviderName, Abilities] = {
         kernel=True,
         heads=True,
         draft_precision="int4",
+        blocks=(128, 64, 32),
     ),
     # CUDA's GroupQueryAttention has no fp32 kernel.
     "cuda": Abilities(
@@ -109,6 +110,8 @@ class Build:
     """The user named no precision, so a quantised checkpoint or the self-check may decide it."""
     source: Quantization | None = None
     """How the checkpoint is quantised, if it is."""
+    rounds_again: bool = False
+    """Keeping the checkpoint's values has failed the self-check, so they are rounded like any weights."""
 
     @property
     def fallback(self) -> "Build":
@@ -124,13 +127,16 @@ class Build:
             return self.fallback
         if self.is_draft or not self.by_default:  # a lossy draft costs only speed
             return None
+        if self.keeps_integers_on_cpu:  # the loss is then the activations', which only a rotation lessens
+            return replace(self, precision="int8", rounds_again=True)
         wider = (p for p in _COARSE_TO_FINE if _BITS[p] > self.bits and p in self.abilities.precisions)
         return next((replace(self, precision=precision) for precision in wider), None)
 
     @property
     def needs_check(self) -> bool:
-        """Whether it quantises a target's weights although nobody chose that."""
-        return self.by_default and not self.is_draft and self.quantized and not self.keeps_values
+        """Whether it rounds a target's weights or activations although nobody chose that."""
+        rounds = not self.keeps_values or self.keeps_integers_on_cpu
+        return self.by_default and not self.is_draft and self.quantized and rounds
 
     @property
     def name(self) -> str:
@@ -157,13 +163,18 @@ class Build:
     def keeps_values(self) -> bool:
         """Whether the graph holds a quantised checkpoint's own values, and does not round them again."""
         source = self.source
-        if source is None or source.adapted or not self.quantized:
+        if source is None or source.adapted or self.rounds_again or not self.quantized:
             return False
         if self.precision == "fp8":
             block = self.abilities.fp8_block
             return not source.integers and (source.group % block if block else source.group) == 0
         fits = any(source.group % block == 0 for block in self.abilities.blocks)
         return source.integers and source.bits <= self.bits and fits
+
+    @property
+    def keeps_integers_on_cpu(self) -> bool:
+        """Whether it keeps the values on the CPU, which still rounds the activations to 8 bits."""
+        return self.keeps_values and self.abilities.kernel
 
     @property
     def dtype(self) -> FloatName:

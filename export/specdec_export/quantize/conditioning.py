@@ -10,6 +10,7 @@ changes, none of which alters the result, deal with them:
 """
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +22,10 @@ GROUP = 64
 OUTLIERS = 16
 """How many channels stay in floats."""
 
+_Number = TypeVar("_Number", bound=np.generic)
 
-def pad_columns(matrix: Array, multiple: int) -> Array:
+
+def pad_columns(matrix: NDArray[_Number], multiple: int) -> NDArray[_Number]:
     missing = -matrix.shape[1] % multiple
     return np.pad(matrix, ((0, 0), (0, missing))) if missing else matrix
 

@@ -1,5 +1,6 @@
 """Collects a model's calibration, and rounds its linear layers for the CPU kernel."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
@@ -12,6 +13,8 @@ from specdec_export.quantize.experts import fit_experts
 from specdec_export.quantize.rounding import Rounded, round_to_nearest, round_with_gptq
 from specdec_export.quantize.trained import BITS, TrainedLayer, TrainedRounding
 from specdec_export.trace.parts import Array, Attention, Experts, Linear
+
+log = logging.getLogger("specdec.export")
 
 _CALIBRATION_FILE = resources.files("specdec_export.quantize") / "calibration.txt"
 _GROUP_LIMITS = {8: 256, 4: 128}
@@ -40,12 +43,15 @@ class Quantizer:
         self._rounds_for_kernel = any(build.quantized and build.abilities.kernel for build in builds)
         draft_bits = [build.bits for build in builds if build.is_draft and build.abilities.kernel]
         # Outliers in floats add a twentieth to a small draft's size, and do not improve an int8 draft.
-        self._outliers = 0 if draft_bits == [8] else OUTLIERS
+        # Beside a checkpoint's own integers, though, they are all the conditioning that there is.
+        keeps_values = any(build.keeps_integers_on_cpu for build in builds)
+        self._outliers = 0 if draft_bits == [8] and not keeps_values else OUTLIERS
         # Only a draft is small enough to keep every layer's inputs in memory, and to run GPTQ in seconds.
         self._uses_gptq = draft_bits == [4]
         self._inputs: dict[str, Array] = {}
         self._trained = TrainedRounding(trained) if trained and draft_bits == [BITS] else None
         self._kept: dict[str, TrainedLayer] = {}
+        self._has_warned = False
 
     def observe(self, linear: Linear, weight: Array, inputs: Array) -> None:
         """Called once for each linear layer, in order, with its weight [N, K] and its inputs [tokens, K]."""
@@ -74,9 +80,21 @@ class Quantizer:
             return *self._kept[linear.name], BITS
         # A target's LM head keeps 8 bits, since its rounding errors go straight into the logits.
         bits = 8 if linear.role == "head" and not build.is_draft else build.bits
+        if build.keeps_values and linear.role != "head" and not build.is_draft:
+            bits = 8  # its author found it too sensitive to quantise, or it has been rounded once already
+            self._note_rounding(linear, build)
         conditioner = self.conditioners[linear.name]
         group = group_size(len(conditioner.factors), bits)
         conditioned, inputs = conditioner.condition(weight), self._inputs.get(linear.name)
         if inputs is None:
             return conditioner, round_to_nearest(conditioned, bits, group, CLIPS[bits]), bits
         return conditioner, round_with_gptq(conditioned, inputs, bits, group, CLIPS[bits]), bits
+
+    def _note_rounding(self, linear: Linear, build: Build) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.info(
+                "%s has no integers that the %s graph can keep. Such layers are rounded to 8 bits.",
+                linear.name,
+                build.name,
+            )

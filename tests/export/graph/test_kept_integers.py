@@ -33,10 +33,11 @@ PROVIDERS = ["cpu", "cuda", "webgpu", "tensorrt"]
 @pytest.mark.parametrize(
     ("source", "precisions", "kept"),
     [
-        (AWQ, "int8 int4 int4 int4", "cuda webgpu tensorrt"),
-        (replace(AWQ, group=32), "int8 int4 int4 fp8", "cuda webgpu"),
+        (AWQ, "int4 int4 int4 int4", "cpu cuda webgpu tensorrt"),
+        (replace(AWQ, group=32), "int4 int4 int4 fp8", "cpu cuda webgpu"),
+        (Quantization("NVFP4", 8, group=16), "int8 int8 int8 fp8", "cuda webgpu"),
         (replace(AWQ, adapted=True), "int8 int8 int8 fp8", ""),
-        (Quantization("INT8", 8), "int8 int8 int8 fp8", "cuda webgpu"),
+        (Quantization("INT8", 8), "int8 int8 int8 fp8", "cpu cuda webgpu"),
         (Quantization("FP8", 8, integers=False), "int8 int8 int8 fp8", "tensorrt"),
         (Quantization("FP8", 8, integers=False, group=128), "int8 int8 int8 fp8", ""),
         (None, "int8 fp16 fp16 fp16", ""),
@@ -51,9 +52,10 @@ def test_default_precisions(source: Quantization | None, precisions: str, kept: 
 def test_a_named_precision_stands_and_a_second_rounding_to_4_bits_is_a_warning(caplog: Any) -> None:
     target, draft = plan_builds(["cpu", "cuda"], ["int4", "cuda=fp16"], ())
     assert [build.precision for build in suit_checkpoint(draft, AWQ, "draft")] == ["int4", "int4"]
-    assert [build.precision for build in suit_checkpoint(target, AWQ, "model")] == ["int4", "fp16"]
+    adapted = replace(AWQ, adapted=True)
+    assert [build.precision for build in suit_checkpoint(target, adapted, "model")] == ["int4", "fp16"]
     (warning,) = (record.message for record in caplog.records if record.levelno == logging.WARNING)
-    assert "'model' are rounded again" in warning and "cpu-int4" in warning
+    assert "the adapter and rounded again" in warning and "cpu-int4" in warning
 
 
 def effective_weight(folder: Path, build: Build, linear: Linear) -> np.ndarray:
@@ -123,7 +125,7 @@ def test_a_gptq_checkpoint_with_act_order_on_every_provider(tmp_path: Path, capl
         a.i for node in nodes if node.op_type == "MatMulNBits" for a in node.attribute if a.name == "bits"
     ]
     assert widths == [4] * 8 + [8]
-    assert caplog.text.count("kept as they are") == 3 and caplog.text.count("rounded again") == 1
+    assert caplog.text.count("kept as they are") == 4
 
 
 @pytest.mark.skipif(has_transformers_5(), reason="needs Optimum")

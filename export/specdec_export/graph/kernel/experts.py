@@ -9,8 +9,15 @@ from numpy.typing import NDArray
 from specdec.backend.kernels import DOMAIN
 from specdec_export.graph.builder import Graph
 from specdec_export.graph.kernel.inputs import ExpertsInputs
-from specdec_export.graph.kernel.panels import Panels, float_panels, in_panel_order, quantized_panels
+from specdec_export.graph.kernel.panels import (
+    Panels,
+    float_panels,
+    in_panel_order,
+    kept_panels,
+    quantized_panels,
+)
 from specdec_export.plan.builds import Build
+from specdec_export.quantize.kept import common_grid, kernel_integers
 from specdec_export.quantize.quantizer import Quantizer
 from specdec_export.trace.parts import Experts, Linear
 
@@ -48,8 +55,13 @@ def _store(
     """One projection of every expert. The gated ones make one matrix; the others keep an axis of experts."""
     small: list[dict[str, Any]] = []
     join = np.concatenate if gated else np.stack
+    grid = common_grid(linears, build)
 
     def panels(linear: Linear) -> Panels:
+        integers = kernel_integers(linear, build) if grid else None
+        if grid and integers:
+            outliers = quantizer.conditioners[linear.name].outliers
+            return kept_panels(integers.widened(grid.bits).regrouped(grid.group), outliers, gated=gated)
         weight = linear.weight()
         if not build.quantized:
             return float_panels(weight, build.float_type, gated=gated)

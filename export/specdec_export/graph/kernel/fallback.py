@@ -58,12 +58,13 @@ def _linear(body: _FunctionBody) -> Sequence[str]:
 def _product(body: _FunctionBody, inputs: LinearInputs, size: int) -> str:
     """norm(x) @ weights, for rows of `size` inputs."""
     x = body.normalize(inputs.x, inputs.norm_weight, inputs.norm_bias) if inputs.norm_weight else inputs.x
+    ordered = body.op("Gather", x, inputs.order, axis=1) if inputs.order else x
     if missing := -size % GROUP:
-        x = body.op("Pad", x, body.constant([0, 0, 0, missing]))
+        ordered = body.op("Pad", ordered, body.constant([0, 0, 0, missing]))
     y = (
-        _quantized_matmul(body, inputs, x)
+        _quantized_matmul(body, inputs, ordered)
         if inputs.scales
-        else body.op("MatMul", x, body.matrix(inputs.values))
+        else body.op("MatMul", ordered, body.matrix(inputs.values))
     )
     if inputs.outliers:
         y = body.op(
@@ -98,7 +99,7 @@ def _experts(body: _FunctionBody) -> Sequence[str]:
     zeros = body.op("ConstantOfShape", body.op("Shape", inputs.logits))
     shares = weights = body.op("ScatterElements", zeros, chosen, weights, axis=1)
 
-    up = LinearInputs(inputs.x, *inputs[2:7], inputs.norm_weight, inputs.norm_bias)
+    up = LinearInputs(inputs.x, *inputs[2:7], inputs.norm_weight, inputs.norm_bias, zeros=inputs.up_zeros)
     y = body.reshape(_product(body, up, size), -1, count, 2 * width)
     if attributes["weighs_input"]:
         y = body.op("Mul", y, body.reshape(weights, -1, count, 1))
@@ -131,6 +132,7 @@ def _side_by_side(body: _FunctionBody, inputs: ExpertsInputs, x: str, depth: int
     down, count = LinearInputs(x, joined(inputs.down_values)), body.shapes[inputs.down_values][0]
     if inputs.down_scales:
         down = down._replace(scales=joined(inputs.down_scales), factors=body.reshape(inputs.down_factors, -1))
+        down = down._replace(zeros=joined(inputs.down_zeros))
         body.shapes[down.factors] = [count * depth]
     if inputs.down_outliers:
         starts = body.constant(depth * np.arange(count)[:, None], np.int32)
@@ -141,14 +143,21 @@ def _side_by_side(body: _FunctionBody, inputs: ExpertsInputs, x: str, depth: int
 
 def _quantized_matmul(body: _FunctionBody, inputs: LinearInputs, x: str) -> str:
     (panels, groups, _), (in_features,) = body.shapes[inputs.scales], body.shapes[inputs.factors]
-    bits, matrix = _bits(body, inputs), rotation()
-    if bits == 4:  # the kernel packs inputs i and i + 4 in a byte, and MatMulNBits expects i and i + 1
-        matrix = matrix.reshape(GROUP, -1, 2, 4).swapaxes(2, 3).reshape(GROUP, GROUP)
+    bits, x = _bits(body, inputs), body.op("Mul", x, inputs.factors)
+    # In 4 bits the kernel packs inputs i and i + 4 in a byte, and MatMulNBits expects i and i + 1.
+    if not inputs.zeros:
+        matrix = rotation()
+        if bits == 4:
+            matrix = matrix.reshape(GROUP, -1, 2, 4).swapaxes(2, 3).reshape(GROUP, GROUP)
+        x = body.rotate(x, matrix, in_features)
+    elif bits == 4:
+        x = body.reshape(body.op("Transpose", body.reshape(x, -1, 2, 4), perm=[0, 2, 1]), -1, in_features)
     return body.op(
         "MatMulNBits",
-        body.rotate(body.op("Mul", x, inputs.factors), matrix, in_features),
+        x,
         body.reshape(body.op("Transpose", inputs.values, perm=[0, 2, 1, 3]), panels * PANEL, groups, -1),
         body.reshape(body.op("Transpose", body.widen(inputs.scales), perm=[0, 2, 1]), -1, groups),
+        _zero_points(body, inputs.zeros, bits) if inputs.zeros else "",
         domain=CONTRIB,
         N=panels * PANEL,
         K=in_features,
@@ -156,6 +165,17 @@ def _quantized_matmul(body: _FunctionBody, inputs: LinearInputs, x: str) -> str:
         block_size=in_features // groups,
         accuracy_level=4,
     )
+
+
+def _zero_points(body: _FunctionBody, panels: str, bits: int) -> str:
+    """[panels, groups, PANEL] -> a row for each output. In 4 bits, two groups share a byte."""
+    groups = body.shapes[panels][1]
+    rows = body.reshape(body.op("Transpose", panels, perm=[0, 2, 1]), -1, groups)
+    if bits == 8:
+        return rows
+    padded = body.op("Pad", body.cast(rows, np.uint8, np.float32), body.constant([0, 0, 0, groups % 2]))
+    pairs = body.reshape(padded, 0, -1, 2)
+    return body.cast(body.op("MatMul", pairs, body.constant([1, 16], np.float32)), np.float32, np.uint8)
 
 
 def _bits(body: _FunctionBody, inputs: LinearInputs) -> int:

@@ -16,10 +16,12 @@ class LinearInputs(NamedTuple):
     norm_bias: str = ""
     bias: str = ""
     residual: str = ""
+    zeros: str = ""
+    order: str = ""
 
 
 class ExpertsInputs(NamedTuple):
-    """The same for specdec.Experts. Each projection is five inputs, as a Linear's weights are."""
+    """The same for specdec.Experts. Each projection has a Linear's inputs for weights, but no `order`."""
 
     x: str
     logits: str
@@ -40,3 +42,5 @@ class ExpertsInputs(NamedTuple):
     norm_weight: str = ""
     norm_bias: str = ""
     residual: str = ""
+    up_zeros: str = ""
+    down_zeros: str = ""

@@ -13,10 +13,17 @@ from specdec_export.graph.kernel.experts import kernel_experts
 from specdec_export.graph.kernel.fallback import add_fallbacks
 from specdec_export.graph.kernel.folding import fold
 from specdec_export.graph.kernel.inputs import LinearInputs
-from specdec_export.graph.kernel.panels import Panels, float_panels, in_panel_order, quantized_panels
+from specdec_export.graph.kernel.panels import (
+    Panels,
+    float_panels,
+    in_panel_order,
+    kept_panels,
+    quantized_panels,
+)
 from specdec_export.graph.operators import norm_weights
 from specdec_export.graph.recurrent import RecurrentLayers
 from specdec_export.plan.builds import Build, FloatName
+from specdec_export.quantize.kept import kernel_integers
 from specdec_export.quantize.quantizer import Quantizer
 from specdec_export.trace.parts import Attention, Embedding, Experts, FeedForward, Linear, Norm, Recurrent
 
@@ -26,14 +33,15 @@ class KernelOperators:
 
     def __init__(self, graph: Graph, build: Build, quantizer: Quantizer, cache: FloatName) -> None:
         self._graph, self._build, self._quantizer = graph, build, quantizer
-        self._stored: dict[str, list[str]] = {}
+        self._stored: dict[str, dict[str, str]] = {}
         self.attend: Callable[[Attention, str], str] = _KernelAttention(graph, cache, self.normalize)
 
     def embedding(self, embedding: Embedding, ids: str) -> str:
         graph, build = self._graph, self._build
         if embedding.tied_to:
-            stored = self._store(embedding.tied_to, gated=False)
-            return graph.op("Embedding", ids, *stored, domain=DOMAIN, output_size=embedding.shape[1])
+            # specdec.Embedding reads only the kernel's own rounding.
+            inputs = LinearInputs(ids, **self._store(embedding.tied_to, gated=False, may_keep=False))
+            return graph.op("Embedding", *inputs, domain=DOMAIN, output_size=embedding.shape[1])
         # A table of its own stays row by row, so a pass touches only its tokens' pages of the file.
         half = ml_dtypes.bfloat16 if build.trained_in == "bfloat16" else np.float16
         dtype = np.float32 if build.precision == "fp32" else half
@@ -77,31 +85,35 @@ class KernelOperators:
 
     def _linear(self, linear: Linear, x: str, *, gated: bool, **attributes: Any) -> str:
         graph, (rows, columns) = self._graph, linear.shape
-        inputs = LinearInputs(x, *self._store(linear, gated=gated))
+        inputs = LinearInputs(x, **self._store(linear, gated=gated))
         if linear.bias:
             bias = in_panel_order(linear.bias(), gated=gated)
             inputs = inputs._replace(bias=graph.weight(f"{linear.name}.bias", bias))
         sizes = {"input_size": columns, "output_size": rows // 2 if gated else rows}
         return graph.op("Linear", *inputs, domain=DOMAIN, gated=int(gated), **sizes, **attributes)
 
-    def _store(self, linear: Linear, *, gated: bool) -> list[str]:
+    def _store(self, linear: Linear, *, gated: bool, may_keep: bool = True) -> dict[str, str]:
+        """The names of the layer's tensors, by the input that each is."""
         if linear.name not in self._stored:
-            build, weight = self._build, linear.weight()
-            if linear.role == "router":  # fp16 holds a 16-bit checkpoint's weights, in half the bytes
-                panels = float_panels(weight, np.float32 if build.bits == 32 else np.float16, gated=gated)
-            elif build.quantized:
-                conditioner, rounded, bits = self._quantizer.round_for_kernel(linear, weight, build)
-                panels = quantized_panels(weight, conditioner, rounded, bits, gated=gated)
-            else:
-                panels = float_panels(weight, build.float_type, gated=gated)
-            self._stored[linear.name] = self._write(linear.name, panels)
+            arrays = self._panels(linear, gated, may_keep)._asdict()
+            self._stored[linear.name] = {
+                kind: self._graph.weight(f"{linear.name}.{kind}", array)
+                for kind, array in arrays.items()
+                if array is not None
+            }
         return self._stored[linear.name]
 
-    def _write(self, name: str, panels: Panels) -> list[str]:
-        arrays = panels._asdict().items()
-        return [
-            "" if array is None else self._graph.weight(f"{name}.{kind}", array) for kind, array in arrays
-        ]
+    def _panels(self, linear: Linear, gated: bool, may_keep: bool) -> Panels:
+        build, quantizer = self._build, self._quantizer
+        if linear.role == "router":  # fp16 holds a 16-bit checkpoint's weights, in half the bytes
+            return float_panels(linear.weight(), np.float32 if build.bits == 32 else np.float16, gated=gated)
+        if not build.quantized:
+            return float_panels(linear.weight(), build.float_type, gated=gated)
+        integers = kernel_integers(linear, build) if may_keep else None
+        if integers:
+            return kept_panels(integers, quantizer.conditioners[linear.name].outliers, gated=gated)
+        weight = linear.weight()
+        return quantized_panels(weight, *quantizer.round_for_kernel(linear, weight, build), gated=gated)
 
 
 class _KernelAttention(FusedAttention):
