@@ -168,7 +168,8 @@ def _write_graphs(
             decoder = images.decoder(build, traced, parts) if images else (traced, parts)
             cache = write_graph(folder / home, *decoder, build, quantizer, bar.update, own_head)
         graph, kind = f"{home}/{GRAPH_FILE}", graph_kind(build, parts)
-        variants.append(Variant(build.provider, build.precision, kind, graph, cache, Check("not run")))
+        variant = Variant(build.provider, build.precision, kind, graph, cache, Check("not run"))
+        variants.append(dataclasses.replace(variant, kept_integers=build.keeps_integers_on_cpu))
     return variants
 
 

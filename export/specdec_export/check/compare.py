@@ -252,7 +252,9 @@ def check_build(
         f"largest difference {check.max_difference:.2g}, KL {check.kl:.2g}, "
         f"same top token {check.top_agreement:.1%}{f' ({check.note})' if check.note else ''}"
     )
-    if check.status == "passed":
+    # Kept integers in 4 bits take the place of int8 as the default, and so must be as close as that.
+    is_kept_default = build.needs_check and build.keeps_integers_on_cpu
+    if check.status == "passed" and not (is_kept_default and (check.kl or 0.0) > MAX_DEFAULT_KL):
         log.info("The %s matches transformers: %s.", name, figures)
     elif has_finer:
         log.info("The %s is lossy, so it is exported again in a finer precision: %s.", name, figures)

@@ -132,10 +132,14 @@ class Variant:
     """The .onnx file. It has a folder to itself and its weights."""
     cache: CacheShape
     check: Check
+    kept_integers: bool = False
+    """The CPU kernel's nodes hold a checkpoint's own integers, through inputs that older releases lack."""
 
     @property
     def format(self) -> int:
         """The oldest that can describe it."""
+        if self.kept_integers:
+            return 3
         return 2 if self.kind == "in-place" or self.cache.uneven or self.cache.state else 1
 
 
@@ -223,16 +227,17 @@ class Manifest:
         """An older release passes over the fields that it does not know, so the number must keep it away.
 
         Format 2 adds in-place graphs, uneven caches, states and heads. Format 3 adds generation settings,
-        further kinds of head, and images.
+        further kinds of head, images, and kept integers on the CPU.
         """
         if any(model.vision for model in self.models):
             return 3
         settings = vars(self.sampling)
         if any(value is not None for name, value in settings.items() if name not in _FORMAT_1_SAMPLING):
             return 3
+        formats = [variant.format for model in self.models for variant in model.variants]
         if self.head:
-            return 2 if self.head.kind in _FORMAT_2_HEADS else 3
-        return max((variant.format for model in self.models for variant in model.variants), default=1)
+            formats.append(2 if self.head.kind in _FORMAT_2_HEADS else 3)
+        return max(formats, default=1)
 
     @property
     def models(self) -> tuple[ModelEntry, ...]:
