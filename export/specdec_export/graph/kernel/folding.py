@@ -42,7 +42,7 @@ def _fold_norms(graph: onnx.GraphProto, takes_norm: TakesNorm) -> set[str]:
         if uses and only_products and all(takes_norm(node, norm) for node, _ in uses):
             x, weight, *bias = norm.input
             for node, _ in uses:
-                node.input[:] = _inputs(node)._replace(x=x, norm_weight=weight, norm_bias="".join(bias))
+                _set_inputs(node, _inputs(node)._replace(x=x, norm_weight=weight, norm_bias="".join(bias)))
                 node.attribute.extend(norm.attribute)
             folded.add(norm.name)
     return folded
@@ -64,7 +64,7 @@ def _fold_results(graph: onnx.GraphProto) -> set[str]:
             if (inputs := _inputs(product)).residual:
                 continue
             if node.op_type == "Add" and other not in constants:
-                product.input[:] = inputs._replace(residual=other)
+                _set_inputs(product, inputs._replace(residual=other))
             elif node.op_type == "Mul" and scalars.get(other) and not _is_scaled(product):
                 product.attribute.append(helper.make_attribute("scale", scalars[other]))
             else:
@@ -80,6 +80,13 @@ def _fold_results(graph: onnx.GraphProto) -> set[str]:
 
 def _inputs(product: onnx.NodeProto) -> LinearInputs | ExpertsInputs:
     return _PRODUCTS[product.op_type](*product.input)
+
+
+def _set_inputs(product: onnx.NodeProto, inputs: LinearInputs | ExpertsInputs) -> None:
+    """Without those left out at the end, which CUDA's operators and older releases may not know."""
+    product.input[:] = inputs
+    while not product.input[-1]:
+        del product.input[-1]
 
 
 def _is_scaled(product: onnx.NodeProto) -> bool:
