@@ -1,6 +1,5 @@
 """Merges a PEFT adapter into each weight when the weight is read."""
 
-import logging
 import re
 from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
@@ -31,9 +30,6 @@ from specdec_export.checkpoint.adapter_layout import Layout, common_name
 from specdec_export.checkpoint.keys import is_for_images_or_sound
 from specdec_export.checkpoint.source import Source
 from specdec_export.checkpoint.tensors import Tensors
-from specdec_export.plan.extras import has_transformers_5
-
-log = logging.getLogger("specdec.export")
 
 
 class Adapter:
@@ -200,13 +196,11 @@ class Adapter:
         # Now it flips those that transformers marks as transposed, which only 5 does, and only for gpt-oss.
         if self.layout.model_type != "gpt_oss":
             return False
-        log.warning(
-            "%r adapts only square matrices of experts, which PEFT reads one way round under transformers 4 "
-            "and the other under 5. It is read as under %d, so export it with the release that trained it.",
-            self.name,
-            5 if has_transformers_5() else 4,
+        raise BundleError(
+            f"The adapter {self.name!r} changes only square matrices of experts. PEFT reads those one way "
+            "round under transformers 4 and the other under 5, and the files do not say which trained it. "
+            "Merge it with PEFT's merge_and_unload() under that release, and export the result."
         )
-        return has_transformers_5()
 
     def _factors(self, change: Change) -> tuple[Any, Any]:
         roles = EMBEDDING_FACTORS if EMBEDDING_FACTORS[0] in change.keys else FACTORS

@@ -27,7 +27,6 @@ TRAINED = {
             "rank_pattern": {"gate_up_proj": 2},
         },
     ),
-    "square": ("gpt_oss", SQUARE, {"target_modules": [], "target_parameters": STACKS[:1]}),
     "inputs first": ("llama4", {}, {"target_modules": ["down_proj"], "target_parameters": STACKS}),
     "all linear": ("qwen3_next", {}, {"target_modules": "all-linear"}),
     "saved": ("lfm2", {}, {"target_modules": ["in_proj", "out_proj"], "modules_to_save": ["conv.conv"]}),
@@ -38,6 +37,14 @@ TRAINED = {
 def test_an_adapter_on_experts_or_recurrent_layers_is_the_trained_model(case, tmp_path):
     family, fields, lora = TRAINED[case]
     assert_reads_as(train(tmp_path, families.model(family, **fields), **lora), tmp_path / "adapter")
+
+
+def test_factors_that_could_lie_either_way_round_are_refused(tmp_path):
+    trained = train(
+        tmp_path, families.model("gpt_oss", **SQUARE), target_modules=[], target_parameters=STACKS[:1]
+    )
+    with pytest.raises(BundleError, match="do not say which trained it"):
+        assert_reads_as(trained, tmp_path / "adapter")
 
 
 def modules_of(tensors):
