@@ -7,7 +7,7 @@ COPY pyproject.toml README.md LICENSE ./
 COPY kernels kernels
 COPY runtime runtime
 COPY export export
-RUN python -m venv /opt/specdec && /opt/specdec/bin/pip install --no-cache-dir ".[cpu,serve,json]"
+RUN python -m venv /opt/specdec && /opt/specdec/bin/pip install --no-cache-dir ".[cpu,serve,json,images]"
 # pip installs without the CPU kernel if that does not compile. An image must not lack it unnoticed.
 RUN /opt/specdec/bin/python -c "from specdec.backend.kernels import library_path; library_path()"
 

@@ -8,7 +8,7 @@ COPY pyproject.toml README.md LICENSE ./
 COPY kernels kernels
 COPY runtime runtime
 COPY export export
-RUN python -m venv /opt/specdec && /opt/specdec/bin/pip install --no-cache-dir ".[gpu,serve,json]"
+RUN python -m venv /opt/specdec && /opt/specdec/bin/pip install --no-cache-dir ".[gpu,serve,json,images]"
 
 FROM $BASE
 COPY --from=build /opt/specdec /opt/specdec

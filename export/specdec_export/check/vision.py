@@ -131,7 +131,8 @@ class VisionReference:
                 return encoder
             logits = self._score(Scorer(model), images)
         check = grade(model.name, [("the text after an image", logits, self._logits)], variant.precision)
-        if check.status == "lossy" and encoder.precision == "int8":
+        # Beside a decoder in int4, the loss is the decoder's. A draft's costs only speed.
+        if check.status == "lossy" and role == "target" and encoder.precision == variant.precision == "int8":
             raise BrokenGraph(f"The {role}'s {loaded.name} is lossy.")  # so it gets more bits
         return dataclasses.replace(encoder, kl=check.kl)
 

@@ -210,7 +210,7 @@ def test_tensors_that_change_no_logit_are_left_out(source: Path) -> None:
         ({"model_type": "newer", "layer_types": ["linear_attention", "full_attention"]}, "recurrent state"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "left to right"),
         ({"model_type": "vit"}, "left to right"),
-        ({"model_type": "idefics3", "text_config": {"model_type": "llama"}}, "Save its language model"),
+        ({"model_type": "llava", "text_config": {"model_type": "llama"}}, "Save its language model"),
         ({"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}}, "code of its own"),
         ({"model_type": "ctrl", "n_layer": 1}, "Optimum has no decoder"),
         ({"model_type": "llama", "hidden_size": "wide"}, "config.json"),
