@@ -28,7 +28,12 @@ enum {
 // How weights or a cache are stored. The value is the number of bits.
 typedef enum { INT4 = 4, INT8 = 8, FLOAT16 = 16, FLOAT32 = 32 } Format;
 
-typedef enum { NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU } Activation;
+typedef enum { NO_ACTIVATION, SILU, GELU, GELU_TANH, RELU, RELU2, XIELU } Activation;
+
+// slope * x + (x > 0 ? positive * x * x : negative * (exp(min(x, ceiling)) - 1 - x))
+typedef struct {
+    float positive, negative, slope, ceiling;
+} Xielu;
 
 typedef struct {
     const float *weight;  // NULL: no norm
@@ -71,6 +76,7 @@ typedef struct {
     const float *row_scales;  // [rows], or NULL: as if each row of x were multiplied by its own
     const float *bias;        // [panels * PANEL], or NULL
     Activation activation;
+    Xielu xielu;
     bool gated;             // a panel's first half is activated, and multiplies its second half
     float alpha, limit;     // a limit clamps both halves, and gives gate * sigmoid(alpha * gate) * (up + 1)
     float scale;            // 0 for none
@@ -86,6 +92,11 @@ typedef struct {
     bool normalized;           // the chosen weights sum to 1
     const float *choice_bias;  // [experts], or NULL: added to the weights, but only to choose
     const float *factors;      // [experts], or NULL: multiplies the weights last
+    Size groups;  // 0, or the experts lie in so many groups, and are chosen among the best `chosen_groups`
+    Size chosen_groups;
+    Size scored_by;    // a group's score is the sum of so many of its best experts
+    bool sparsemixer;  // a weight is the expert's softmax among itself and the near ones below it
+    float margin;      // near is (own - other) / max(own, |other|) <= margin, in logits
 } Router;
 
 typedef struct {

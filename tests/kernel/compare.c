@@ -89,7 +89,8 @@ static void any_linear(const Variant *variant, int index, Format format, bool ke
     l.inputs -= below(2) ? below(CHUNK) : 0;
     if (kept && below(2)) group = MIN_GROUP;
     l.weights = some_weights(format, group, l.inputs, kept, index % 5 == 0);
-    l.gated = below(2), l.activation = (Activation)below(RELU + 1);
+    l.gated = below(2), l.activation = (Activation)below(XIELU + 1);
+    l.xielu = (Xielu){0.8f, 0.7f, 0.5f, -1e-6f};
     l.outputs = l.weights.panels * (l.gated ? PANEL / 2 : PANEL) - below(3);
     float *x = floats(l.rows * l.inputs, 3);
     if (l.rows > 2) {  // a row of zeros, and one that the rotation spreads into equal neighbours
@@ -201,6 +202,9 @@ static void experts(const Variant *variant, int index, Format format) {
     router.top_k = 1 + below(smaller(router.experts, 10)), router.normalized = below(2);
     if (below(2)) router.choice_bias = floats(router.experts, 0.1f);
     if (below(2)) router.factors = floats(router.experts, 2);
+    if (index % 3 == 0 && router.experts % 2 == 0 && router.experts >= 2 * router.top_k + 2)
+        router.groups = 2, router.chosen_groups = 1, router.scored_by = 1 + below(2);
+    router.sparsemixer = index % 4 == 1, router.margin = 0.5f;
     Pick *picks = array(router.top_k * sizeof(Pick));
     variant->route(&router, floats(router.experts, index % 2 ? 4 : 100), picks);
     for (Size i = 0; i < router.top_k; i++) picks[i].row = below(router.top_k);

@@ -3,6 +3,7 @@
 Both take the packed projection [T, query + key + value] and return [T, query].
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -52,7 +53,8 @@ class AttentionBase:
         That needs sizes in multiples of 16, and turns a token by its place in the cache.
         """
         rotary = part.rotary
-        is_fusable = rotary and not rotary.axes and part.head_size % 16 == rotary.size % 16 == 0
+        is_last = not part.norms_after_rotary
+        is_fusable = rotary and is_last and not rotary.axes and part.head_size % 16 == rotary.size % 16 == 0
         return (rotary, None) if is_fusable else (None, rotary)
 
     @staticmethod
@@ -72,10 +74,10 @@ class AttentionBase:
         if part.shares is None:
             query, key, value = graph.split(qkv, *part.sizes)
             self._new_entries[part.layer] = [
-                self._prepare(key, part.kv_heads, part.head_size, part.key_norm, rotary),
-                self._prepare(value, part.kv_heads, part.head_size, part.value_norm, None),
+                self._prepare(part, key, part.kv_heads, part.key_norm, rotary),
+                self._prepare(part, value, part.kv_heads, part.value_norm, None),
             ]
-        query = self._prepare(query, part.heads, part.head_size, part.query_norm, rotary)
+        query = self._prepare(part, query, part.heads, part.query_norm, rotary)
         if part.query_scales:
             if not self._query_scales:
                 table = graph.weight("query_scales", part.query_scales().astype(graph.dtype))
@@ -88,20 +90,34 @@ class AttentionBase:
     def _must_unpack(part: Attention) -> bool:
         """Whether the projection needs more than the norms on query and key, which an operator may fuse."""
         has_axes = part.rotary and part.rotary.axes
-        return bool(part.value_norm or part.query_scales or has_axes) or part.shares is not None
+        by_head = any(norm and norm.heads > 1 for norm in (part.query_norm, part.key_norm))
+        return bool(part.value_norm or part.query_scales or has_axes or by_head) or part.shares is not None
 
     def _sinks(self, part: Attention, dtype: DTypeLike) -> str:
         return (
             self.graph.weight(f"{self.graph.scope}.sinks", part.sinks().astype(dtype)) if part.sinks else ""
         )
 
-    def _prepare(self, x: str, heads: int, head_size: int, norm: Norm | None, rotary: Rotary | None) -> str:
-        graph = self.graph
-        if norm:  # over each head, or over all of them together
-            x = self._normalize(norm, graph.reshape(x, -1, norm.size))
+    def _prepare(self, part: Attention, x: str, heads: int, norm: Norm | None, rotary: Rotary | None) -> str:
+        graph, size = self.graph, part.head_size
+        if norm and not part.norms_after_rotary:
+            x = self._normalize_heads(norm, x)
         if rotary:
-            x = self._rotate(graph.reshape(x, -1, heads, head_size), head_size, rotary)
-        return graph.reshape(x, -1, heads * head_size) if norm or rotary else x
+            x = self._rotate(graph.reshape(x, -1, heads, size), size, rotary)
+        if norm and part.norms_after_rotary:
+            x = self._normalize_heads(norm, x)
+        return graph.reshape(x, -1, heads * size) if norm or rotary else x
+
+    def _normalize_heads(self, norm: Norm, x: str) -> str:
+        """Over each head, or over all of them together."""
+        graph = self.graph
+        x = graph.reshape(x, -1, norm.size)
+        if norm.heads == 1:
+            return self._normalize(norm, x)
+        # The operators have one weight for all rows, so each head's own is a step of its own.
+        unweighted = dataclasses.replace(norm, weight=lambda: np.ones(norm.size, np.float32), heads=1)
+        x = graph.reshape(self._normalize(unweighted, x), -1, norm.heads * norm.size)
+        return graph.op("Mul", x, graph.weight(f"{norm.name}.by_head", norm.weight().astype(graph.dtype)))
 
     def _rotate(self, x: str, head_size: int, rotary: Rotary) -> str:
         """Apply RoPE to [T, heads, head size]."""

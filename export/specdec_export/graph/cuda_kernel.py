@@ -23,6 +23,8 @@ from specdec_export.trace.parts import Attention, Embedding, FeedForward, Linear
 
 _STEP = 64
 """A product, or a quantised embedding, needs a multiple of this many columns."""
+_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
+"""Those that our Linear operator computes."""
 _VECTOR = 8
 """A norm, or an embedding in floats, needs a multiple of this many."""
 
@@ -74,8 +76,9 @@ class CudaKernelOperators(PagedOperators):
 
     def up_projection(self, part: FeedForward, x: str) -> str:
         y = super().up_projection(part, x)
-        in_paged_graph = self._substitutes.get(y, y)
-        self._multiply(in_paged_graph, "Linear", part.up, x, gated=part.gated, activation=part.activation)
+        if part.activation in _ACTIVATIONS:  # any other stays in built-in operators, after our product
+            in_paged_graph = self._substitutes.get(y, y)
+            self._multiply(in_paged_graph, "Linear", part.up, x, gated=part.gated, activation=part.activation)
         return y
 
     def normalize(self, norm: Norm, x: str) -> str:

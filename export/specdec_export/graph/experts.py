@@ -15,23 +15,27 @@ from specdec_export.plan.builds import Build
 from specdec_export.quantize.blocks import BLOCK, kept_integers, pack
 from specdec_export.quantize.conditioning import pad_columns
 from specdec_export.quantize.rounding import round_to_nearest
-from specdec_export.trace.parts import Experts, Linear
+from specdec_export.trace.parts import ExpertGroups, Experts, Linear
 
 log = logging.getLogger("specdec.export")
 
 _TILE = 64
 """CUDA interleaves the weights of this many inputs, so both of an expert's sizes are padded to a multiple."""
 _ACTIVATIONS = {"silu": "swiglu", "gelu_tanh": "geglu"}
+_EXCLUDED = -1e30
 
 
 class Router(NamedTuple):
     """The fields of `Experts` that choose and weigh experts, with arrays as values of the graph."""
 
+    experts: int
     top_k: int
     sigmoid: bool
     normalized: bool
     choice_bias: str
     factors: str
+    groups: ExpertGroups | None
+    margin: float | None
 
 
 def route(graph: Graph, router: Router, logits: str) -> tuple[str, str]:
@@ -42,8 +46,13 @@ def route(graph: Graph, router: Router, logits: str) -> tuple[str, str]:
     else:
         scores = graph.op("Softmax", logits)
     ranks = graph.op("Add", scores, router.choice_bias) if router.choice_bias else logits
-    _, chosen = graph.ops("TopK", ranks, graph.constant([router.top_k]), outputs=[True, True], axis=-1)
-    weights = graph.op("GatherElements", scores, chosen, axis=1)
+    if router.groups:
+        ranks = _in_best_groups(graph, router.groups, router.experts, ranks if router.choice_bias else scores)
+    _, chosen = _top(graph, ranks, router.top_k)
+    if router.margin is None:
+        weights = graph.op("GatherElements", scores, chosen, axis=1)
+    else:
+        weights = _sparsemixer(graph, router, router.margin, logits)
     if router.normalized:
         total = graph.op("ReduceSum", weights, graph.constant([1]))
         weights = graph.op("Div", weights, graph.op("Add", total, graph.constant(1e-20, np.float32)))
@@ -52,10 +61,40 @@ def route(graph: Graph, router: Router, logits: str) -> tuple[str, str]:
     return chosen, weights
 
 
+def _top(graph: Graph, values: str, count: int) -> list[str]:
+    return graph.ops("TopK", values, graph.constant([count]), outputs=[True, True], axis=-1)
+
+
+def _in_best_groups(graph: Graph, groups: ExpertGroups, count: int, ranks: str) -> str:
+    """The ranks [T, experts], with those outside each token's best groups far below all others."""
+    grouped = graph.reshape(ranks, -1, groups.count, count // groups.count)
+    totals = graph.op("ReduceSum", _top(graph, grouped, groups.scored_by)[0], graph.constant([2]), keepdims=0)
+    _, best = _top(graph, totals, groups.chosen)
+    one_hot = graph.op("Gather", graph.constant(np.eye(groups.count), np.float32), best)
+    is_kept = graph.reshape(graph.op("ReduceSum", one_hot, graph.constant([1])), -1, groups.count, 1)
+    is_kept = graph.op("Greater", is_kept, graph.constant(0, np.float32))
+    return graph.reshape(
+        graph.op("Where", is_kept, grouped, graph.constant(_EXCLUDED, np.float32)), -1, count
+    )
+
+
+def _sparsemixer(graph: Graph, router: Router, margin: float, logits: str) -> str:
+    """The weights [T, top_k]: each chosen expert's softmax among itself and the near ones below it."""
+    others = graph.reshape(_top(graph, logits, router.experts)[0], -1, 1, router.experts)
+    chosen = graph.reshape(_top(graph, logits, router.top_k)[0], -1, router.top_k, 1)
+    gaps = graph.op("Sub", chosen, others)
+    relative = graph.op("Div", gaps, graph.op("Max", chosen, graph.op("Abs", others)))
+    is_far = graph.op("Greater", relative, graph.constant(margin, np.float32))
+    is_above = graph.constant(np.tri(router.top_k, router.experts, -1), bool)
+    terms = graph.op("Exp", graph.op("Neg", gaps))
+    terms = graph.op("Where", graph.op("Or", is_far, is_above), graph.constant(0, np.float32), terms)
+    return graph.op("Reciprocal", graph.op("ReduceSum", terms, graph.constant([2]), keepdims=0))
+
+
 def builtin_experts(graph: Graph, build: Build, part: Experts, x: str, router_logits: str) -> str:
     # The CPU's QMoE, on which a graph is checked where there is no GPU, normalises whatever it is told.
     plain_softmax = part.scoring == "softmax" and (part.normalized or not build.quantized)
-    if plain_softmax and not (part.choice_bias or part.weighs_input):
+    if plain_softmax and not (part.choice_bias or part.weighs_input or part.groups) and part.margin is None:
         return _mixture(graph, build, part, x, router_logits, part.top_k, normalized=part.normalized)
 
     # The operator knows only a softmax, and CUDA ignores its `router_weights`. So the graph routes, and gives
@@ -65,7 +104,9 @@ def builtin_experts(graph: Graph, build: Build, part: Experts, x: str, router_lo
         graph.constant(read(), np.float32) if read else ""
         for read in (part.choice_bias, part.factors if part.weighs_input else None)
     )
-    router = Router(top_k, part.scoring == "sigmoid", part.normalized, bias, factors)
+    router = Router(
+        count, top_k, part.scoring == "sigmoid", part.normalized, bias, factors, part.groups, part.margin
+    )
     chosen, weights = route(graph, router, graph.cast(router_logits, graph.dtype, np.float32))
     one_hot = graph.op("Gather", graph.constant(np.eye(count), graph.dtype), graph.reshape(chosen, -1))
     weights = graph.cast(weights, np.float32, graph.dtype)

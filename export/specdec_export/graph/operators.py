@@ -93,12 +93,16 @@ class BuiltinOperators:
         up = self.linear(part.up, x)
         if part.gated:
             return self._gated(part, up)
-        return activate(self._graph, part.activation, up, fused=self._fused)
+        return self._activate(part, up)
+
+    def _activate(self, part: FeedForward, x: str) -> str:
+        coefficients = part.coefficients().tolist() if part.coefficients else []
+        return activate(self._graph, part.activation, x, fused=self._fused, coefficients=coefficients)
 
     def _gated(self, part: FeedForward, gate_and_up: str) -> str:
         graph = self._graph
         gate, up = graph.split(gate_and_up, *[part.down.shape[1]] * 2)
-        return graph.op("Mul", activate(graph, part.activation, gate, fused=self._fused), up)
+        return graph.op("Mul", self._activate(part, gate), up)
 
     def normalize(self, norm: Norm, x: str) -> str:
         weights = norm_weights(self._graph, norm)
@@ -162,7 +166,10 @@ def _sum_in_halves(graph: Graph, terms: str, size: int) -> str:
     return graph.op("Add", *graph.split(graph.reshape(halves, -1, 2), 1, 1))
 
 
-def activate(graph: Graph, activation: Activation, x: str, *, fused: bool) -> str:
+def activate(
+    graph: Graph, activation: Activation, x: str, *, fused: bool, coefficients: Sequence[float] = ()
+) -> str:
+    """`coefficients` are xIELU's."""
     match activation:
         case "silu" if fused:
             return graph.op("QuickGelu", x, domain=CONTRIB, alpha=1.0)  # x * sigmoid(alpha * x)
@@ -176,6 +183,25 @@ def activate(graph: Graph, activation: Activation, x: str, *, fused: bool) -> st
             return graph.op("Gelu", x, approximate="tanh")
         case "relu":
             return graph.op("Relu", x)
+        case "relu2":
+            positive = graph.op("Relu", x)
+            return graph.op("Mul", positive, positive)
+        case "xielu":
+            return _xielu(graph, x, coefficients)
+
+
+def _xielu(graph: Graph, x: str, coefficients: Sequence[float]) -> str:
+    x = graph.cast(x, graph.dtype, np.float32)  # exp(x) - 1 - x is lost in 16 bits
+    positive, negative, slope, ceiling, one, zero = (
+        graph.constant(n, np.float32) for n in (*coefficients, 1, 0)
+    )
+    above = graph.op("Mul", graph.op("Mul", x, positive), x)
+    curve = graph.op("Sub", graph.op("Exp", graph.op("Min", x, ceiling)), one)
+    below = graph.op("Mul", graph.op("Sub", curve, x), negative)
+    y = graph.op(
+        "Add", graph.op("Where", graph.op("Greater", x, zero), above, below), graph.op("Mul", x, slope)
+    )
+    return graph.cast(y, np.float32, graph.dtype)
 
 
 def norm_weights(graph: Graph, norm: Norm) -> list[str]:

@@ -12,7 +12,7 @@ from specdec_export.checkpoint.integers import Integers
 Array = NDArray[np.float32]
 Reader = Callable[[], Array]
 Role = Literal["qkv", "o", "gate_up", "down", "head", "router", "other"]
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "xielu"]
 
 PLACEHOLDER = "Part"
 """The type of the node that stands for a part in a trace."""
@@ -67,6 +67,8 @@ class Norm:
     bias: Reader | None
     groups: int = 1
     """A token has so many vectors side by side, each normalised by itself."""
+    heads: int = 1
+    """Of queries or keys: so many heads have a weight each, and `weight` gives them one after another."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,7 @@ class Attention:
     """If not, a token also attends to the later ones of its pass."""
     whole_images: bool = False
     """An image's tokens also attend to its later ones."""
+    norms_after_rotary: bool = False
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -129,11 +132,23 @@ class FeedForward:
     up: Linear
     down: Linear
     activation: Activation
+    coefficients: Reader | None = None
+    """xIELU's (p, n, b, c): b * x + (p * x * x if x > 0 else n * (exp(min(x, c)) - 1 - x))."""
 
     @property
     def gated(self) -> bool:
         """Whether `up` holds the rows of gate_proj, and then those of up_proj."""
         return self.up.shape[0] == 2 * self.down.shape[1]
+
+
+@dataclass(frozen=True)
+class ExpertGroups:
+    """The experts lie in `count` equal groups, and a token's are chosen among its best `chosen` groups."""
+
+    count: int
+    chosen: int
+    scored_by: int
+    """A group's score is the sum of this many of its best experts' weights, with any `choice_bias`."""
 
 
 @dataclass(frozen=True)
@@ -161,6 +176,10 @@ class Experts:
     """An expert that every token goes through as well."""
     shared_gate: Linear | None = None
     """Has one output, whose sigmoid weighs the shared expert."""
+    groups: ExpertGroups | None = None
+    margin: float | None = None
+    """Phi-MoE's sparsemixer. A chosen expert's weight is its softmax among itself and those below it that are
+    near: (chosen - other) / max(chosen, |other|) is at most this, in logits."""
 
 
 @dataclass(frozen=True)

@@ -156,10 +156,27 @@ static const char *sort_into_batches(Job *job, Size rows) {
 static const char *read_router(const Call *call, Router *router) {
     const Tensor *in = call->inputs;
     REQUIRE(fits(&in[LOGITS], FLOAT, SHAPE(in[X].shape[0], FREE)), "the logits do not fit the tokens");
-    *router = (Router){in[LOGITS].shape[1],         call->attributes.top_k, call->attributes.sigmoid,
-                       call->attributes.normalized, in[CHOICE_BIAS].data,   in[FACTORS].data};
+    const Attributes *a = &call->attributes;
+    *router = (Router){.experts = in[LOGITS].shape[1],
+                       .top_k = a->top_k,
+                       .sigmoid = a->sigmoid,
+                       .normalized = a->normalized,
+                       .choice_bias = in[CHOICE_BIAS].data,
+                       .factors = in[FACTORS].data,
+                       .groups = a->groups,
+                       .chosen_groups = a->chosen_groups,
+                       .scored_by = a->scored_by,
+                       .sparsemixer = a->sparsemixer,
+                       .margin = a->margin};
     REQUIRE(router->experts <= MAX_EXPERTS, "there are too many experts");
     REQUIRE(router->top_k > 0 && router->top_k <= router->experts, "top_k does not fit the experts");
+    if (a->groups) {
+        REQUIRE(a->groups > 0 && router->experts % a->groups == 0, "the groups do not fit the experts");
+        Size size = router->experts / a->groups;
+        REQUIRE(a->chosen_groups > 0 && a->chosen_groups <= a->groups &&
+                    a->chosen_groups * size >= a->top_k && a->scored_by > 0 && a->scored_by <= size,
+                "the choice of groups does not fit the experts");
+    }
     for (int i = CHOICE_BIAS; i <= FACTORS; i++)
         REQUIRE(!in[i].data || fits(&in[i], FLOAT, SHAPE(router->experts)),
                 "the router's bias or factors do not fit the experts");

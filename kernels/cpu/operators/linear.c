@@ -43,6 +43,7 @@ static const char *run(Call *call) {
                    .x = in[X].data,
                    .bias = in[BIAS].data,
                    .activation = call->attributes.activation,
+                   .xielu = call->attributes.xielu,
                    .gated = call->attributes.gated,
                    .scale = call->attributes.scale,
                    .residual = in[RESIDUAL].data,

@@ -77,7 +77,7 @@ static OrtStatus *compute(void *kernel, OrtKernelContext *context) {
 }
 
 static OrtStatus *create(const OrtCustomOp *op, const OrtApi *api, const OrtKernelInfo *info, void **kernel) {
-    static const char *const activations[] = {"", "silu", "gelu", "gelu_tanh", "relu"};
+    static const char *const activations[] = {"", "silu", "gelu", "gelu_tanh", "relu", "relu2", "xielu"};
     Node node = {api, (const Description *)op, {0}};
     Attributes *found = &node.attributes;
 #define READ(type, name) api->ReleaseStatus(api->KernelInfoGetAttribute_##type(info, #name, &found->name))
@@ -86,12 +86,17 @@ static OrtStatus *create(const OrtCustomOp *op, const OrtApi *api, const OrtKern
     READ(float, epsilon), READ(float, scale), READ(float, softcap);
     READ(int64, inner_size), READ(int64, top_k), READ(int64, sigmoid), READ(int64, normalized);
     READ(int64, weighs_input), READ(float, alpha), READ(float, limit);
+    READ(int64, groups), READ(int64, chosen_groups), READ(int64, scored_by);
+    READ(int64, sparsemixer), READ(float, margin);
+#define READ_XIELU(name) \
+    api->ReleaseStatus(api->KernelInfoGetAttribute_float(info, #name, &found->xielu.name))
+    READ_XIELU(positive), READ_XIELU(negative), READ_XIELU(slope), READ_XIELU(ceiling);
 
     char name[16] = "";
     size_t size = sizeof name;
     api->ReleaseStatus(api->KernelInfoGetAttribute_string(info, "activation", name, &size));
     while (size > sizeof name || strcmp(name, activations[found->activation]) != 0)
-        if (++found->activation > RELU) return refuse(api, node.description->operator, "unknown activation");
+        if (++found->activation > XIELU) return refuse(api, node.description->operator, "unknown activation");
 
     if (!(*kernel = malloc(sizeof node))) return api->CreateStatus(ORT_FAIL, "out of memory");
     memcpy(*kernel, &node, sizeof node);

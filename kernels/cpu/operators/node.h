@@ -20,7 +20,10 @@ typedef struct {
     float epsilon, scale, softcap;
     int64_t inner_size, top_k, sigmoid, normalized, weighs_input;
     float alpha, limit;
+    int64_t groups, chosen_groups, scored_by, sparsemixer;
+    float margin;
     Activation activation;
+    Xielu xielu;
 } Attributes;
 
 // One run of one node.

@@ -95,6 +95,19 @@ INLINE void activate(Activation activation, float *x, Size count) {
     case RELU:
         for (Size i = 0; i < count; i++) x[i] = x[i] < 0 ? 0 : x[i];
         break;
+    case RELU2:
+        for (Size i = 0; i < count; i++) x[i] = x[i] < 0 ? 0 : x[i] * x[i];
+        break;
+    case XIELU:  // it has coefficients, and so a function of its own
+        break;
+    }
+}
+
+INLINE void activate_xielu(Xielu xielu, float *x, Size count) {
+    for (Size i = 0; i < count; i++) {
+        float curve = exponential(x[i] < xielu.ceiling ? x[i] : xielu.ceiling) - 1;
+        float bent = x[i] > 0 ? xielu.positive * x[i] * x[i] : xielu.negative * (curve - x[i]);
+        x[i] = fmaf(xielu.slope, x[i], bent);
     }
 }
 

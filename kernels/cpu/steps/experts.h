@@ -18,25 +18,65 @@ INLINE void score_experts(const Router *router, float *x) {
     for (Size i = 0; i < count; i++) x[i] /= total;
 }
 
-// Ties go to the lowest expert. Even NaN gives `top_k` different ones, and then reaches the result.
+enum { TAKEN = INT32_MIN };  // below the key of any rank
+
+// Keys are in the order of their ranks. NaN comes first, so that it reaches the result.
+INLINE int32_t key_of(float rank) { return ordered(bits_of(rank == rank ? rank : INFINITY)); }
+
+// The index of the largest key, which becomes TAKEN. Ties go to the lowest.
+INLINE int32_t take_best(int32_t *keys, Size count) {
+    int32_t most = TAKEN, best = 0;
+    for (Size i = 0; i < count; i++) most = keys[i] > most ? keys[i] : most;
+    while (keys[best] != most) best++;
+    keys[best] = TAKEN;
+    return best;
+}
+
+// Marks every expert outside the best groups as TAKEN.
+INLINE void keep_best_groups(const Router *router, const float *ranks, int32_t *keys) {
+    Size size = router->experts / router->groups;
+    int32_t group_keys[MAX_EXPERTS], members[MAX_EXPERTS];
+    for (Size group = 0; group < router->groups; group++) {
+        float total = 0;
+        memcpy(members, keys + group * size, size * sizeof *keys);
+        for (Size i = 0; i < router->scored_by; i++) total += ranks[group * size + take_best(members, size)];
+        group_keys[group] = key_of(total);
+    }
+    for (Size i = 0; i < router->chosen_groups; i++) take_best(group_keys, router->groups);
+    for (Size i = 0; i < router->experts; i++)
+        if (group_keys[i / size] != TAKEN) keys[i] = TAKEN;
+}
+
+// The softmax of the logit `own`, among itself and the near experts that are not yet taken.
+INLINE float sparse_weight(const Router *router, const float *logits, const int32_t *keys, float own) {
+    float total = 1;
+    for (Size i = 0; i < router->experts; i++) {
+        float size = fabsf(logits[i]) > own ? fabsf(logits[i]) : own;
+        bool is_far = (own - logits[i]) / size > router->margin;
+        if (keys[i] != TAKEN && !is_far) total += exponential(logits[i] - own);
+    }
+    return 1 / total;
+}
+
+// Even NaN gives `top_k` different experts.
 static TARGET void route(const Router *router, const float *logits, Pick *picks) {
-    float scores[MAX_EXPERTS], total = 0;
-    int32_t keys[MAX_EXPERTS];  // INT32_MIN once chosen
+    float scores[MAX_EXPERTS], ranks[MAX_EXPERTS], total = 0;
+    int32_t keys[MAX_EXPERTS];
     Size count = router->experts;
     memcpy(scores, logits, count * sizeof(float));
     score_experts(router, scores);
+    // Logits are in the order of their scores, and stay apart where those round to 0 or 1.
+    const float *plain = router->groups ? scores : logits;
     for (Size i = 0; i < count; i++) {
-        // Logits are in the order of their scores, and stay apart where those round to 0 or 1.
-        float rank = router->choice_bias ? scores[i] + router->choice_bias[i] : logits[i];
-        keys[i] = ordered(bits_of(rank == rank ? rank : INFINITY));
+        ranks[i] = router->choice_bias ? scores[i] + router->choice_bias[i] : plain[i];
+        keys[i] = key_of(ranks[i]);
     }
+    if (router->groups) keep_best_groups(router, ranks, keys);
     for (Size slot = 0; slot < router->top_k; slot++) {
-        int32_t most = INT32_MIN, best = 0;
-        for (Size i = 0; i < count; i++) most = keys[i] > most ? keys[i] : most;
-        while (keys[best] != most) best++;
-        keys[best] = INT32_MIN;
-        picks[slot] = (Pick){.expert = best, .weight = scores[best]};
-        total += scores[best];
+        int32_t best = take_best(keys, count);
+        float weight = router->sparsemixer ? sparse_weight(router, logits, keys, logits[best]) : scores[best];
+        picks[slot] = (Pick){.expert = best, .weight = weight};
+        total += weight;
     }
     for (Size slot = 0; slot < router->top_k; slot++) {
         if (router->normalized) picks[slot].weight /= total + 1e-20f;

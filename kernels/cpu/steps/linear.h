@@ -55,6 +55,7 @@ INLINE void finish_row(const Linear *linear, Size row, Size panel, float *restri
     if (linear->bias)
         for (Size i = 0; i < PANEL; i++) sums[i] += linear->bias[panel * PANEL + i];
     if (width < PANEL && linear->limit) activate_clamped(sums, linear->alpha, linear->limit);
+    else if (linear->activation == XIELU) activate_xielu(linear->xielu, sums, width);
     else activate(linear->activation, sums, width);
     if (width < PANEL)
         for (Size i = 0; i < width; i++) sums[i] *= sums[width + i];

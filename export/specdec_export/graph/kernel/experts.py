@@ -46,6 +46,11 @@ def kernel_experts(
         activation=part.experts[0].activation,
         alpha=alpha and float(alpha),
         limit=limit and float(limit),
+        groups=part.groups and part.groups.count,
+        chosen_groups=part.groups and part.groups.chosen,
+        scored_by=part.groups and part.groups.scored_by,
+        sparsemixer=None if part.margin is None else 1,
+        margin=None if part.margin is None else float(part.margin),
     )
 
 

@@ -10,10 +10,11 @@ from specdec_export.graph.attention import AttentionInputs, grouped_query_attent
 from specdec_export.graph.builder import CONTRIB, Graph
 from specdec_export.graph.experts import Router, route
 from specdec_export.graph.functions import FunctionBody, add_functions
-from specdec_export.graph.kernel.inputs import ExpertsInputs, LinearInputs
+from specdec_export.graph.kernel.inputs import XIELU_ATTRIBUTES, ExpertsInputs, LinearInputs
 from specdec_export.graph.operators import activate, reduce_logits
 from specdec_export.graph.recurrent import Rule, Run, convolve, delta_net
 from specdec_export.quantize.conditioning import GROUP, rotation
+from specdec_export.trace.parts import ExpertGroups
 
 
 def add_fallbacks(graph: Graph) -> None:
@@ -25,6 +26,13 @@ class _FunctionBody(FunctionBody):
 
     def widen(self, value: str) -> str:
         return self.cast(value, self.types[value], np.float32)
+
+    def activate(self, x: str) -> str:
+        """With the node's own `activation`."""
+        coefficients = [self.attributes[name] for name in XIELU_ATTRIBUTES if name in self.attributes]
+        return activate(
+            self, self.attributes["activation"].decode(), x, fused=True, coefficients=coefficients
+        )
 
     def first_columns(self, value: str, count: int, among: int) -> str:
         bounds = (self.constant([number]) for number in (0, count, 1))
@@ -51,7 +59,7 @@ def _linear(body: _FunctionBody) -> Sequence[str]:
         width //= 2
         y = _gate(body, y, width)
     elif "activation" in attributes:
-        y = activate(body, attributes["activation"].decode(), y, fused=True)
+        y = body.activate(y)
     return [body.finish_product(body.first_columns(y, attributes["output_size"], width), inputs.residual)]
 
 
@@ -82,7 +90,7 @@ def _gate(body: _FunctionBody, y: str, width: int) -> str:
         gate = body.op("QuickGelu", body.op("Min", gate, high), domain=CONTRIB, alpha=attributes["alpha"])
         up = body.op("Add", body.op("Clip", up, low, high), one)
     elif "activation" in attributes:
-        gate = activate(body, attributes["activation"].decode(), gate, fused=True)
+        gate = body.activate(gate)
     return body.op("Mul", gate, up)
 
 
@@ -93,8 +101,17 @@ def _experts(body: _FunctionBody) -> Sequence[str]:
     count, down_panels = body.shapes[inputs.down_values][:2]
     width, depth = body.shapes[inputs.up_values][0] // count * PANEL // 2, inner + -inner % GROUP
 
-    flags = (bool(attributes[name]) for name in ("sigmoid", "normalized"))
-    router = Router(attributes["top_k"], next(flags), next(flags), inputs.choice_bias, inputs.factors)
+    groups = [attributes[name] for name in ("groups", "chosen_groups", "scored_by") if name in attributes]
+    router = Router(
+        experts=count,
+        top_k=attributes["top_k"],
+        sigmoid=bool(attributes["sigmoid"]),
+        normalized=bool(attributes["normalized"]),
+        choice_bias=inputs.choice_bias,
+        factors=inputs.factors,
+        groups=ExpertGroups(*groups) if groups else None,
+        margin=attributes["margin"] if attributes.get("sparsemixer") else None,
+    )
     chosen, weights = route(body, router, inputs.logits)
     zeros = body.op("ConstantOfShape", body.op("Shape", inputs.logits))
     shares = weights = body.op("ScatterElements", zeros, chosen, weights, axis=1)

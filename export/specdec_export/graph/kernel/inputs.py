@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+XIELU_ATTRIBUTES = ("positive", "negative", "slope", "ceiling")
+"""The attributes of a Linear that hold `FeedForward.coefficients`."""
+
 
 class LinearInputs(NamedTuple):
     """Names of values; "" is an input left out. specdec.Embedding takes the first six, with ids for `x`."""

@@ -12,7 +12,7 @@ from specdec_export.graph.builder import Graph
 from specdec_export.graph.kernel.experts import kernel_experts
 from specdec_export.graph.kernel.fallback import add_fallbacks
 from specdec_export.graph.kernel.folding import fold
-from specdec_export.graph.kernel.inputs import LinearInputs
+from specdec_export.graph.kernel.inputs import XIELU_ATTRIBUTES, LinearInputs
 from specdec_export.graph.kernel.panels import (
     Panels,
     float_panels,
@@ -55,7 +55,9 @@ class KernelOperators:
         return self.linear(lm_head, self._graph.op("Gather", x, index))
 
     def up_projection(self, part: FeedForward, x: str) -> str:
-        return self._linear(part.up, x, gated=part.gated, activation=part.activation)
+        values = part.coefficients().tolist() if part.coefficients else []
+        coefficients = dict(zip(XIELU_ATTRIBUTES, values, strict=False))
+        return self._linear(part.up, x, gated=part.gated, activation=part.activation, **coefficients)
 
     def recur(self, part: Recurrent, projected: str) -> str:
         return RecurrentLayers(self._graph, self.normalize, kernel=True)(part, projected)
