@@ -176,6 +176,26 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     ),
 }
 
+GRANITE_4 = CASES["granite 4"][1]
+MORE_CASES: dict[str, tuple[str, dict[str, Any]]] = {
+    "granite 4 with experts": ("granitemoehybrid", GRANITE_4 | {"num_local_experts": 4}),
+    "olmo3": ("olmo3", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}, **MIXED}),
+    "cohere with norms by head": ("cohere", {"use_qk_norm": True, "logit_scale": 0.5}),
+    "cohere2": ("cohere2", {"logit_scale": 0.5, **MIXED}),
+    "exaone4": ("exaone4", MIXED),
+    "ernie4_5": ("ernie4_5", {"head_dim": 16, "use_bias": True}),
+    "seed_oss": ("seed_oss", {"head_dim": 32}),
+    "apertus": ("apertus", {}),
+    "starcoder2": ("starcoder2", WINDOW),
+    "nemotron": ("nemotron", {}),
+    "hunyuan": ("hunyuan_v1_dense", {"head_dim": 16}),
+    "qwen2_moe": ("qwen2_moe", QWEN_EXPERTS | SHARED_EXPERT),
+    "phimoe": ("phimoe", {"num_local_experts": 8, "router_jitter_noise": 0.2, **WINDOW}),
+    "glm4_moe with groups": ("glm4_moe", CASES["glm4_moe"][1] | {"n_group": 4, "topk_group": 2}),
+}
+"""These differ from those above only before the cache, so their greedy tokens are left to the slow tier."""
+CASES |= MORE_CASES
+
 
 def model(case: str, **fields: Any) -> Any:
     """Skips the test if the installed transformers is older than the family."""

@@ -73,7 +73,7 @@ def model(model_type: str = "llama", *, seed: int = 0, noise: float = 0.0, **fie
 
     sizes = _SIZES | ({} if model_type in ("gpt2", "gpt_neox", "opt", "gptj", "bloom") else _LLAMA_SIZES)
     config = AutoConfig.for_model(model_type, **(sizes | fields))
-    built = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    built = AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().eval()
     return randomise(built, config.vocab_size, seed, noise)
 
 

@@ -13,6 +13,7 @@ from specdec_export.checkpoint.head import HeadCheckpoint
 from specdec_export.estimate import estimate
 from specdec_export.job import Job
 from specdec_export.plan.extras import INSTALL_OPTIMUM, OPTIMUM_DECODERS, has_transformers_5
+from specdec_export.trace.head import why_head_not_fused
 from specdec_export.trace.modules import why_not_fused
 
 log = logging.getLogger("specdec.export")
@@ -68,7 +69,7 @@ def needed_disk_bytes(jobs: Sequence[Job], output: str | os.PathLike[str]) -> in
 
 def _check_head(job: Job, head: HeadCheckpoint) -> None:
     name, unable = head.source.name, [build.provider for build in job.builds if not build.abilities.heads]
-    if reason := job.why_not_fused or why_not_fused(head.config):
+    if reason := job.why_not_fused or why_head_not_fused(head):
         raise BundleError(f"The head {name!r} needs a fused graph, and {reason}. Give a draft model instead.")
     if len(unable) == len(job.builds):
         raise BundleError(f"The head {name!r} cannot run on {unable[0]}. Take --provider cpu or cuda.")
@@ -82,9 +83,10 @@ def _check_stock(job: Job) -> None:
     name = checkpoint.source.name
     if checkpoint.config.model_type not in OPTIMUM_DECODERS:
         cure = "Export it to ONNX by other means, and use `specdec pack`."
+        able = "cpu" if why_not_fused(checkpoint, ["cuda"]) else "cpu or cuda"
         raise BundleError(
             f"{name!r} cannot be exported: {reason}, and Optimum has no decoder for it. "
-            + (cure if why_not_fused(checkpoint.config) else "Take --provider cpu or cuda.")
+            + (cure if why_not_fused(checkpoint) else f"Take --provider {able}.")
         )
     if any(build.provider == "tensorrt" for build in job.builds):
         raise BundleError(f"{name!r} has no TensorRT graph: {reason}. Take --provider cuda instead.")

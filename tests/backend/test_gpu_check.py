@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 
 from backend.support import needs_gpu_wheel, python_with_gpu_wheel
+from families import CASES, MORE_CASES
 from gpu_check import blueprints, bundles, logits, plan, real, record, repeats, rounds, runner, script, shapes
 from gpu_check.bench import Bench, Failure
 from gpu_check.internals import BareModel
 from specdec.backend import PROVIDERS
 from specdec_export.plan.builds import Build
-from specdec_export.plan.families import FAMILIES
 
 ROOT = Path(__file__).parents[2]
 WITHOUT_EXPORT_EXTRA = ("torch", "transformers", "optimum", "accelerate", "safetensors")
@@ -64,7 +64,8 @@ def change_a_bit(monkeypatch, when):
 
 def test_the_blueprints_are_todays_and_cover_every_family():
     assert blueprints.recorded() == record.record_all()
-    assert set(blueprints.families()) == {shapes.LIKE.get(name, name) for name in FAMILIES} - shapes.LEFT_OUT
+    tested = {kind for case, (kind, _) in CASES.items() if case not in MORE_CASES}
+    assert set(blueprints.families()) == {shapes.LIKE.get(name, name) for name in tested} - shapes.LEFT_OUT
 
 
 @pytest.mark.skipif(not PROVIDERS["cuda"].why_unavailable(), reason="about a machine with no GPU")

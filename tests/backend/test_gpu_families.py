@@ -88,6 +88,22 @@ def test_rounded_graphs_stay_near_transformers(case, exported):
         assert np.mean(found > 5 * limits[variant.precision]) < 0.15
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case", ["apertus", "nemotron", "cohere with norms by head", "hunyuan", "phimoe", "glm4_moe with groups"]
+)
+def test_further_families_in_rounded_graphs(case, tmp_path):
+    model, bundle = families.model(case), tmp_path / "bundle"
+    options = {"providers": ["cpu", "cuda"], "precision": ["cpu=int8", "cuda=fp16"], "max_context": 96}
+    export_bundle(tiny.save(tmp_path / "model", model), bundle, **options)
+    wanted = expected(model, text_ids(48))
+    with decoder(bundle, "cuda") as ours:
+        errors = np.std(drive(ours, text_ids(48)) - wanted, axis=1) / np.std(wanted, axis=1)
+    assert np.median(errors) < 0.005
+    with decoder(bundle) as ours:
+        assert ours.model.width_invariant
+
+
 @needs_gpu_wheel
 @pytest.mark.parametrize("cases", [EITHER_EXTRA, EXPORT_LATEST], ids=["either", "newer"])
 def test_cuda_takes_every_node_and_replays_a_step(cases, exported, null_driver):

@@ -54,7 +54,7 @@ def test_a_dry_run_refuses_half_a_checkpoint(target: Path, lost: str, reason: st
 
 def test_a_dry_run_refuses_mamba(target: Path) -> None:
     (target / "config.json").write_text(json.dumps({"model_type": "mamba"}))
-    assert "'mamba'" in run(target, "--dry-run", code=1)
+    assert "(MambaMixer) keeps a recurrent state" in run(target, "--dry-run", code=1)
 
 
 def test_a_recipe_by_name_or_by_path(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:

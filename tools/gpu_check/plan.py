@@ -8,11 +8,11 @@ from functools import partial
 from specdec.backend.kernels.cuda import compiler
 from specdec.bundle import Precision
 from specdec_export.plan.builds import ABILITIES, Build
-from specdec_export.plan.families import FAMILIES
+from specdec_export.trace.providers import why_not_on
 
 from . import guarantees, logits, passes, race, real, repeats, rounds, rtx
 from .bench import OURS, Bench, Figures
-from .blueprints import families, has_experts
+from .blueprints import blueprint, families, has_experts
 from .bundles import Model
 
 _LLAMA: Model = ("llama", Build("cuda", "fp16"))
@@ -56,7 +56,8 @@ def _on_tiny_models(bench: Bench) -> Iterator[Check]:
     # On this provider, TensorRT's graph shows that the graph is right, and nothing of TensorRT.
     builds = [b for b in (*logits.BUILDS, logits.TENSORRT_BUILD) if bench.on_gpu or b.dtype != "bfloat16"]
     for family in families():
-        models = [(family, build) for build in builds if build.provider in FAMILIES[family].providers]
+        parts = blueprint(family).parts.values()
+        models = [(family, build) for build in builds if not why_not_on(build.provider, parts)]
         yield replace(_logits(family, models), missing=no_experts if has_experts(family) else None)
     if "fp8" in _quantized(bench):
         yield _logits("fp8", [("llama", Build("cuda", "fp8"))])

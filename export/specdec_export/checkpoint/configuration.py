@@ -10,22 +10,8 @@ from specdec.bundle.hf_config import read_config
 from specdec.errors import BundleError
 from specdec_export.checkpoint.source import Source
 from specdec_export.plan.extras import INSTALL_LATEST, has_transformers_5
-from specdec_export.plan.families import FAMILIES, TEXT_MODELS, WITHOUT_IMAGES
+from specdec_export.plan.families import TEXT_MODELS, WITHOUT_IMAGES
 
-# Recurrent models that are none of our families. Newer ones have `_RECURRENT_WORDS` in their fields.
-_RECURRENT = {
-    "bamba",
-    "falcon_h1",
-    "jamba",
-    "minimax",
-    "recurrent_gemma",
-    "rwkv",
-    "xlstm",
-    "zamba",
-    "zamba2",
-}
-_RECURRENT_WORDS = ("mamba", "ssm_", "conv_kernel", "conv_L_cache", "linear_attention")
-_ATTENTION = frozenset({"attention", "full_attention"})
 _ORIGINAL = "original_max_position_embeddings"
 
 
@@ -55,7 +41,7 @@ def with_floats(value: Any) -> Any:
 
 def make_config(name: str, fields: dict[str, Any]) -> Any:
     """transformers' configuration, from the fields of the config.json of the model `name`."""
-    _refuse_unsupported(name, fields)
+    _refuse_unknown(name, fields)
     fields.pop("quantization_config", None)  # `Tensors` gives transformers floats
     fields = with_floats(fields)
     try:
@@ -70,9 +56,14 @@ def make_config(name: str, fields: dict[str, Any]) -> Any:
     if config.is_encoder_decoder:
         raise BundleError(f"{name!r} is an encoder-decoder model. Give a decoder-only language model.")
     for field in ("num_hidden_layers", "vocab_size", "max_position_embeddings"):
-        if type(size := getattr(config, field, 1)) is not int or size < 1:
+        size = getattr(config, field, 1)
+        is_derived = isinstance(getattr(type(config), field, None), property)  # XLNet's -1 is for no limit
+        if not is_derived and (type(size) is not int or size < 1):
             raise BundleError(f"In config.json of {name!r}, {field} is {size!r:.40}. Make it 1 or more.")
-    if "text_config" in fields and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    has_other_model = any(
+        fields.get(n) for n in (*config.sub_configs, "image_token_id") if n != "text_config"
+    )
+    if "text_config" in fields and (has_other_model or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING):
         raise BundleError(
             f"{name!r} ({config.model_type}) is multimodal, and a text model is taken only out of these: "
             f"{', '.join(TEXT_MODELS)}. Save its language model by itself, and export that."
@@ -148,35 +139,16 @@ def _text_model(whole: dict[str, Any]) -> dict[str, Any]:
     return text
 
 
-def _refuse_unsupported(name: str, fields: dict[str, Any]) -> None:
+def _refuse_unknown(name: str, fields: dict[str, Any]) -> None:
     kind = fields.get("model_type")
-    searched = f"{kind} {list(fields)} {fields.get('layer_types')}"
-    # Granite 4's architecture is a hybrid, and some of its models have attention in every layer.
-    has_mamba = kind == "granitemoehybrid" and not _ATTENTION.issuperset(
-        map(str, fields.get("layer_types") or ["mamba"])
-    )
-    if str(kind) in FAMILIES and not has_mamba:
-        if kind not in CONFIG_MAPPING:
-            raise BundleError(
-                f"{name!r} ({kind}) is newer than transformers {__version__}. Install the exporter that "
-                f"knows it: {INSTALL_LATEST}"
-            )
+    if isinstance(kind, str) and kind in CONFIG_MAPPING:
         return
-    if str(kind) in _RECURRENT or any(word in searched for word in _RECURRENT_WORDS):
-        reason = (
-            "ONNX Runtime has no kernel for Mamba layers" if "mamba" in searched else "it has no fused form"
-        )
-        hybrids = ", ".join(other for other, family in FAMILIES.items() if family.recurrent)
-        raise BundleError(
-            f"{name!r} ({kind!r}) keeps a recurrent state, and {reason}. "
-            f"Give a model with attention in every layer, or one of these hybrids: {hybrids}."
-        )
-    if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
-        reason = "needs code of its own, which is never run" if "auto_map" in fields else "is unknown"
-        raise BundleError(
-            f"The architecture {kind!r} of {name!r} {reason} to transformers {__version__}. "
-            "Export it to ONNX by other means, and use `specdec pack`."
-        )
+    reason = f"The architecture {kind!r} of {name!r} is unknown to transformers {__version__}"
+    if "auto_map" in fields:
+        reason += ", and a checkpoint's code of its own is never run"
+    if has_transformers_5() or not isinstance(kind, str):
+        raise BundleError(f"{reason}. Export it to ONNX by other means, and use `specdec pack`.")
+    raise BundleError(f"{reason}. If it is newer, install the exporter with transformers 5: {INSTALL_LATEST}")
 
 
 def _from_transformers_5(name: str, fields: dict[str, Any]) -> Any:

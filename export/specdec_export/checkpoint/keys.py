@@ -3,9 +3,11 @@
 import logging
 import re
 from collections.abc import Callable, Collection, Container, Iterator
+from typing import Any
 
 from specdec.errors import BundleError
 from specdec_export.checkpoint.tensors import Tensors
+from specdec_export.plan.extras import has_transformers_5
 
 log = logging.getLogger("specdec.export")
 
@@ -36,6 +38,37 @@ _OTHER_MODALITY = re.compile(r"(^|\.|_)(vision|visual|audio|multi_modal|connecto
 def find_key(name: str, keys: Container[str], prefix: str) -> str | None:
     """`prefix` is the module that holds all but the LM head, such as `model`."""
     return next((key for key in _spellings(name, prefix) if key in keys), None)
+
+
+def renamed_keys(model_type: str, keys: Collection[str]) -> dict[str, str]:
+    """The stored keys that transformers 5 renames as it loads this architecture, by their new names."""
+    renamings = [each for each in _conversions(model_type) if type(each).__name__ == "WeightRenaming"]
+    renamed = {}
+    for key in keys:
+        name = key
+        for renaming in renamings:
+            name, _ = renaming.rename_source_key(name)
+        if name != key:
+            renamed[name] = key
+    return renamed
+
+
+def packed_key(model_type: str, name: str, keys: Collection[str]) -> str | None:
+    """The stored tensor that transformers 5 would split, to get the parameter `name` among others."""
+    for conversion in _conversions(model_type):
+        if len(conversion.target_patterns) > 1 and any(
+            re.search(p, name) for p in conversion.target_patterns
+        ):
+            return next((key for key in keys if conversion.rename_source_key(key)[1]), None)
+    return None
+
+
+def _conversions(model_type: str) -> list[Any]:
+    if not has_transformers_5():
+        return []
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    return list(get_checkpoint_conversion_mapping(model_type) or ())
 
 
 def find_expert_keys(name: str, expert: int, keys: Container[str], prefix: str) -> list[str]:

@@ -8,7 +8,7 @@ import torch
 from specdec.errors import BundleError
 from specdec_export.checkpoint.assistant_model import EXCLUDED, cluster_of_each_token, visible_keys
 from specdec_export.checkpoint.head import HeadCheckpoint
-from specdec_export.trace.feed_forward import find_feed_forward
+from specdec_export.trace.feed_forward import find_mlp
 from specdec_export.trace.parts import Assistant, AssistantLayer, Attention, Clusters, Embedding, Part
 from specdec_export.trace.reader import ModuleReader
 
@@ -40,7 +40,6 @@ def find_assistant(checkpoint: HeadCheckpoint, target: dict[str, Part]) -> Assis
             query_norm=None,
             shares=kinds.index(kind) if kinds.index(kind) < index else None,
         )
-        (mlp,) = find_feed_forward(modules, path, index).values()
         layers.append(
             AssistantLayer(
                 name=path,
@@ -50,7 +49,7 @@ def find_assistant(checkpoint: HeadCheckpoint, target: dict[str, Part]) -> Assis
                 attention=attention,
                 attended_norm=modules.norm(f"{path}.post_attention_layernorm"),
                 mlp_norm=modules.norm(f"{path}.pre_feedforward_layernorm"),
-                mlp=mlp,
+                mlp=find_mlp(modules, f"{path}.mlp", index),
                 mixed_norm=modules.norm(f"{path}.post_feedforward_layernorm"),
                 scale=checkpoint.read(f"{path}.layer_scalar").item(),
             )

@@ -1,123 +1,221 @@
 """Finds a layer's attention."""
 
-from collections.abc import Sequence
-from typing import Any
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from specdec.bundle import MAX_STEP
-from specdec_export.trace.parts import Array, Attention, Norm, Reader, Rotary
+from specdec_export.checkpoint.keys import some
+from specdec_export.trace import arithmetic
+from specdec_export.trace.parts import Attention, Norm, Reader, Rotary
+from specdec_export.trace.positions import angles, find_rotary, find_window, possible_query_scales
+from specdec_export.trace.probe import Probe, Unrecognised, fit, refusal
 from specdec_export.trace.reader import ModuleReader, Order
+from specdec_export.trace.rehearsal import Call
+from specdec_export.trace.tree import NARROW, random_rows
+
+_ROLES = {
+    "qkv": r"qkv_proj|query_key_value|c_attn|Wqkv",
+    "query": r"q_proj",
+    "key": r"k_proj",
+    "value": r"v_proj",
+    "gate": r"g(ate)?_proj",
+    "out": r"o_proj|out_proj|c_proj|dense",
+}
+"""The usual names of the projections."""
+
+_LOUD = 1000
+"""The size of one trial's last token. It shows any clipping or cap, but hides its own query's scale."""
 
 
-def find_attention(modules: ModuleReader, path: str, layer: int, earlier: Sequence[Attention]) -> Attention:
+class _Layout(NamedTuple):
+    """How the projections make up query, key, value and any gate."""
+
+    paths: list[str]
+    kv_heads: int
+    rows: Order | None = None
+    gated: bool = False
+    source: Attention | None = None
+    """The layer that has the keys and values, if this one has none."""
+
+
+def is_attention(modules: ModuleReader, path: str) -> bool:
+    roles = _projections(modules, path)
+    return "out" in roles and ("qkv" in roles or "query" in roles)
+
+
+def check_projections(modules: ModuleReader, path: str) -> None:
+    """Refuse attention that has further linear layers, as latent attention does."""
+    if others := set(modules.linears(path)) - set(_projections(modules, path).values()):
+        names = some([other.rpartition(".")[2] for other in others])
+        raise refusal(modules, path, f"has linear layers that have no place in fused attention: {names}")
+
+
+def find_attention(
+    modules: ModuleReader, path: str, layer: int, earlier: Sequence[Attention], calls: Sequence[Call]
+) -> Attention:
     """`layer` is its layer of the model, and `earlier` is the attention of those before."""
-    module, config, family = modules[path], modules.config, modules.family
-    context, heads = modules.checkpoint.context_length, config.num_attention_heads
-    size = getattr(module, "head_dim", None) or module.head_size
-    kind = (getattr(config, "layer_types", None) or {layer: None})[layer]
-    window = getattr(config if family.shared_window else module, "sliding_window", None)
-    chunk = config.attention_chunk_size if kind == "chunked_attention" else None
-    has_rope = getattr(module, "use_rope", True)
-    if config.model_type == "granitemoehybrid":
-        has_rope = config.position_embedding_type == "rope"
-    rotary = _rotary(modules, kind) if family.rotary and has_rope else None
+    if others := calls[0].other_states:
+        raise refusal(modules, path, f"reads more than the layer's hidden states: {some(others)}")
+    if (size := _head_size(modules, path)) % 8:
+        raise Unrecognised(f"fused attention needs a head size that is a multiple of 8, not {size}")
+    limits, rotary = find_window(modules, path, calls[-1]), find_rotary(modules, calls)
 
-    shares = _shared_layer(config, layer) if getattr(module, "is_kv_shared_layer", False) else None
-    projections = [f"{path}.{name}" for name in family.qkv]
-    if shares is not None:
-        projections = projections[:1]
-    elif projections[-1] not in modules:  # Gemma 4 can take its values from the key projection
-        projections[-1] = projections[-2]
-    kv_heads = heads // getattr(module, "num_key_value_groups", 1)
-    order = _row_order(modules, heads, kv_heads, size, rotary)
+    def probe(tree: ModuleReader) -> Probe[ModuleReader, Attention]:
+        small = tree.narrowed(path, _projections(tree, path)["out"])
+        trials = []
+        for call, last in ((calls[0], _LOUD), *((call, 2) for call in calls)):
+            x = random_rows([*np.linspace(0.5, 2, len(call.text.positions) - 1), last], NARROW)
+            trials.append((call, x, angles(call) if rotary else None))
+        return Probe(
+            small,
+            lambda: [call.repeat(small[path], x) for call, x, _ in trials],
+            lambda part: [arithmetic.attention(part, x[0], call.text, rows) for call, x, rows in trials],
+        )
 
-    def norm(name: str) -> Norm | None:
-        return modules.norm(f"{path}.{name}", size=size) if f"{path}.{name}" in modules else None
+    def candidates(tree: ModuleReader) -> Iterator[Attention]:
+        return _candidates(tree, path, layer, earlier, limits, rotary)
 
-    return Attention(
-        layer=len(earlier),
-        qkv=modules.linear(projections, "qkv", layer, order),
-        out=modules.linear([f"{path}.{family.out}"], "o", layer),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=size,
-        scale=_scale(module, layer),
-        window=window if window and window < context else None,
-        softcap=getattr(module, "attn_logit_softcapping", None),
-        rotary=rotary,
-        query_norm=norm(family.qk_norms[0]),
-        key_norm=norm(family.qk_norms[1]),
-        value_norm=norm("v_norm"),
-        chunk=chunk if chunk and chunk < context else None,
-        sinks=modules.tensor(f"{path}.sinks") if hasattr(module, "sinks") else None,
-        query_scales=_query_scales(module, config, context),
-        gated=family.gated_attention,
-        shares=shares,
+    return fit(modules, path, "fused attention", candidates, probe, path)
+
+
+def _candidates(
+    modules: ModuleReader,
+    path: str,
+    layer: int,
+    earlier: Sequence[Attention],
+    limits: tuple[int | None, int | None],
+    rotary: Rotary | None,
+) -> Iterator[Attention]:
+    module, size = modules[path], _head_size(modules, path)
+    out = modules.linear([_projections(modules, path)["out"]], "o", layer)
+    heads = out.shape[1] // size
+    query_norm, key_norm, value_norm = (
+        _norm(modules, path, name, size) for name in ("q|query", "k|key", "v")
     )
+    if both := _norm(modules, path, "qk", size):
+        query_norm = key_norm = both
+    rotations: list[tuple[Rotary | None, bool]] = [(None, False)]
+    if rotary and rotary.size <= size:
+        rotations = [(rotary, False), (rotary, True), (None, False)]
+    for scale, query_scales, after, layout, (own_rotary, interleaved) in itertools.product(
+        _possible_scales(module, size, layer),
+        list(possible_query_scales(module, modules.config, modules.checkpoint.context_length)),
+        (False, True) if query_norm or key_norm else (False,),
+        list(_layouts(modules, path, heads, size, earlier)),
+        rotations,
+    ):
+        channels = _pairs_in_halves(size, own_rotary.size) if own_rotary and interleaved else None
+        yield Attention(
+            layer=len(earlier),
+            qkv=modules.linear(layout.paths, "qkv", layer, _row_order(modules, layout, heads, channels)),
+            out=out,
+            heads=heads,
+            kv_heads=layout.kv_heads,
+            head_size=size,
+            scale=scale,
+            window=limits[0],
+            softcap=getattr(module, "attn_logit_softcapping", None),
+            rotary=own_rotary,
+            query_norm=_reordered(query_norm, channels),
+            key_norm=_reordered(key_norm, channels),
+            value_norm=value_norm,
+            chunk=limits[1],
+            sinks=modules.tensor(f"{path}.sinks") if modules.held(f"{path}.sinks") is not None else None,
+            query_scales=query_scales,
+            gated=layout.gated,
+            shares=layout.source.layer if layout.source else None,
+            norms_after_rotary=after,
+        )
 
 
-def _shared_layer(config: Any, layer: int) -> int:
-    """Gemma 4's last layers read the keys and values of the last layer of their kind that has its own."""
-    own = config.layer_types[: config.num_hidden_layers - config.num_kv_shared_layers]
-    return max(index for index, kind in enumerate(own) if kind == config.layer_types[layer])
+def _projections(modules: ModuleReader, path: str) -> dict[str, str]:
+    """Their paths, by their roles."""
+    return {
+        role: linear
+        for role, pattern in _ROLES.items()
+        for linear in modules.linears(path)
+        if re.fullmatch(pattern, linear.rpartition(".")[2])
+    }
 
 
-def _row_order(
-    modules: ModuleReader, heads: int, kv_heads: int, size: int, rotary: Rotary | None
-) -> Order | None:
-    """What turns the stored projection into query, key, value and any gate, with RoPE's pairs in halves."""
-    family = modules.family
-    rows = np.arange((heads * (1 + family.gated_attention) + 2 * kv_heads) * size).reshape(-1, size)
-    if family.qkv_by_head:
-        return rows.reshape(heads, 3, size).swapaxes(0, 1).ravel()
-    if family.gated_attention:
-        return np.concatenate([rows[: 2 * heads : 2], rows[2 * heads :], rows[1 : 2 * heads : 2]]).ravel()
-    if family.interleaved_rotary and rotary:  # a score is the same in any order of the channels
-        rotated = rows[: heads + kv_heads, : rotary.size]
-        rotated[:] = np.concatenate([rotated[:, 0::2], rotated[:, 1::2]], axis=1)
-        return rows.ravel()
+def _head_size(modules: ModuleReader, path: str) -> int:
+    module = modules[path]
+    size = getattr(module, "head_dim", None) or getattr(module, "head_size", None)
+    return int(size or modules.original.hidden_size // modules.config.num_attention_heads)
+
+
+def _layouts(
+    modules: ModuleReader, path: str, heads: int, size: int, earlier: Sequence[Attention]
+) -> Iterator[_Layout]:
+    roles = _projections(modules, path)
+    counts = {role: modules.linear([own], "qkv", None).shape[0] / size for role, own in roles.items()}
+    if "qkv" in roles:
+        kv_heads = int(counts["qkv"] - heads) // 2
+        if kv_heads > 0 and counts["qkv"] == heads + 2 * kv_heads and heads % kv_heads == 0:
+            yield _Layout([roles["qkv"]], kv_heads)
+            # Or each key head follows its queries, and its values follow it, as in GPT-NeoX.
+            rows = np.arange((heads + 2 * kv_heads) * size).reshape(kv_heads, -1, size)
+            pieces = (rows[:, :-2], rows[:, -2], rows[:, -1])
+            yield _Layout([roles["qkv"]], kv_heads, np.concatenate([piece.ravel() for piece in pieces]))
+        return
+    if "key" not in roles:  # Gemma 4's last layers read the keys and values of an earlier one
+        for source in reversed(earlier):
+            if source.shares is None and (source.heads, source.head_size) == (counts["query"], size):
+                yield _Layout([roles["query"]], source.kv_heads, source=source)
+        return
+    value = "value" if "value" in roles else "key"  # Gemma 4 can take its values from the key projection
+    paths, kv_heads = [roles["query"], roles["key"], roles[value]], int(counts["key"])
+    if not kv_heads or heads % kv_heads or not counts["key"] == counts[value] == kv_heads:
+        return
+    if counts["query"] == counts.get("gate") == heads:
+        yield _Layout([*paths, roles["gate"]], kv_heads, gated=True)
+    elif counts["query"] == heads:
+        yield _Layout(paths, kv_heads)
+    elif counts["query"] == 2 * heads:  # each head's query is followed by a gate for its output
+        each = np.arange((2 * heads + 2 * kv_heads) * size).reshape(-1, size)
+        order = np.concatenate([each[: 2 * heads : 2], each[2 * heads :], each[1 : 2 * heads : 2]])
+        yield _Layout(paths, kv_heads, order.ravel(), gated=True)
+
+
+def _pairs_in_halves(size: int, rotated: int) -> Order:
+    """Some models rotate each even channel with the next. A score is the same in any order of channels."""
+    return np.concatenate([np.arange(0, rotated, 2), np.arange(1, rotated, 2), np.arange(rotated, size)])
+
+
+def _row_order(modules: ModuleReader, layout: _Layout, heads: int, channels: Order | None) -> Order | None:
+    """The layout's, with the channels of each query and key head in the given order."""
+    if channels is None:
+        return layout.rows
+    count = modules.linear(layout.paths, "qkv", None).shape[0]
+    rows = (np.arange(count) if layout.rows is None else layout.rows.copy()).reshape(-1, len(channels))
+    rows[: heads + layout.kv_heads] = rows[: heads + layout.kv_heads, channels]
+    return rows.ravel()
+
+
+def _norm(modules: ModuleReader, path: str, prefixes: str, size: int) -> Norm | None:
+    for child in modules.children(path):
+        is_named = re.fullmatch(rf"({prefixes})_(layer_?)?norm", child.rpartition(".")[2])
+        if is_named and "Norm" in type(modules[child]).__name__:
+            return modules.norm(child, size=size)
     return None
 
 
-def _scale(module: Any, layer: int) -> float:
-    if hasattr(module, "scaling"):
-        return float(module.scaling)
-    scale = module.head_dim**-0.5 if module.scale_attn_weights else 1.0  # GPT-2
-    return float(scale / (layer + 1) if module.scale_attn_by_inverse_layer_idx else scale)
+def _reordered(norm: Norm | None, channels: Order | None) -> Norm | None:
+    if norm is None or channels is None:
+        return norm
+
+    def in_order(read: Reader) -> Reader:
+        return lambda: read().reshape(-1, len(channels))[:, channels].ravel()
+
+    return dataclasses.replace(norm, weight=in_order(norm.weight), bias=norm.bias and in_order(norm.bias))
 
 
-def _rotary(modules: ModuleReader, kind: str | None) -> Rotary:
-    """Gemma's kinds of layer have frequencies of their own: in one module, or in transformers 4 in two."""
-    base, name = modules.checkpoint.base_model_prefix, str(modules.family.rotary)
-    if kind == "sliding_attention" and f"{base}.{name}_local" in modules:
-        name = f"{name}_local"
-    module = modules[f"{base}.{name}"]
-    kinds = [kind] if hasattr(module, f"{kind}_inv_freq") else []
-    half = len(getattr(module, f"{kind}_inv_freq" if kinds else "inv_freq"))
-
-    def tables() -> tuple[Array, Array]:
-        # Only padding lies past the context, and a larger position could trigger RoPE scaling.
-        context = modules.checkpoint.context_length
-        positions = torch.arange(context + MAX_STEP).clamp(max=context - 1)
-        angles = module(torch.zeros(1), positions[None], *kinds)
-        cos, sin = angles if isinstance(angles, tuple) else (angles.real, angles.imag)  # [1, positions, ...]
-        return cos[0, :, :half].numpy(), sin[0, :, :half].numpy()
-
-    return Rotary(".".join([name, *map(str, kinds)]), 2 * half, tables)
-
-
-def _query_scales(module: Any, config: Any, context: int) -> Reader | None:
-    """Llama 4 and Ministral 3 sharpen their attention in steps, as the text grows."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
-        first, step, strength = 1, module.floor_scale, module.attn_scale
-    elif config.model_type == "ministral3":
-        first, step, strength = 0, rope["original_max_position_embeddings"], rope["llama_4_scaling_beta"]
-    else:
-        return None
-    if first + context <= step:
-        return None
-    steps = (first + np.arange(context + MAX_STEP)[:, None]) // step
-    return lambda: (1 + strength * np.log1p(steps)).astype(np.float32)
+def _possible_scales(module: Any, size: int, layer: int) -> list[float]:
+    """GPT-2 may leave the usual one out, and may divide by the number of the layer."""
+    own = getattr(module, "scaling", None)
+    usual = [size**-0.5, 1.0, size**-0.5 / (layer + 1), 1 / (layer + 1)]
+    return list(dict.fromkeys([float(own), usual[0]] if isinstance(own, int | float) else usual))

@@ -1,108 +1,66 @@
-"""Finds a layer's MLP, or its mixture of experts."""
+"""Finds an MLP."""
 
-import dataclasses
-from typing import Any
+import itertools
+from collections.abc import Iterator
 
 import numpy as np
 
-from specdec_export.plan.families import FAMILIES
-from specdec_export.trace.parts import Activation, Experts, FeedForward, Norm, Part, Reader
+from specdec_export.trace import arithmetic
+from specdec_export.trace.parts import Array, FeedForward, Reader
+from specdec_export.trace.probe import Probe, fit
 from specdec_export.trace.reader import ModuleReader
+from specdec_export.trace.tree import common_divisor, random_rows
 
-ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_python": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-}
+_KIND = "an MLP with SiLU, GELU, ReLU, squared ReLU or xIELU"
 
 
-def activation_name(config: Any) -> str:
-    field = FAMILIES[config.model_type].activation
-    return str(getattr(config, field)) if field else "silu"
+def is_mlp(modules: ModuleReader, path: str) -> bool:
+    return len(modules.linears(path)) in (2, 3)
 
 
-def find_feed_forward(modules: ModuleReader, path: str, layer: int) -> dict[str, Part]:
-    """The parts that follow the attention of the layer at `path`."""
-    block = modules.child(path, "mlp", "feed_forward", "block_sparse_moe", "shared_mlp")
-    assert block is not None
-    if router := modules.child(block, "gate", "router.layer", "router"):
-        return {block: _experts(modules, block, modules.child(block, "experts") or block, router, layer)}
-    parts: dict[str, Part] = {block: _mlp(modules, block, layer)}
-    if router := modules.child(path, "router"):  # Gemma 4 has experts beside its MLP
-        experts = _experts(modules, f"{path}.experts", f"{path}.experts", f"{router}.proj", layer)
-        factors = modules.tensor(f"{router}.per_expert_scale")
-        parts |= {
-            router: _router_norm(modules, router),
-            experts.name: dataclasses.replace(experts, factors=factors),
-        }
-    return parts
+def find_mlp(modules: ModuleReader, path: str, layer: int) -> FeedForward:
+    def probe(tree: ModuleReader) -> Probe[ModuleReader, FeedForward]:
+        widths = {width for linear in tree.linears(path) for width in tree[linear].weight.shape}
+        divisor = common_divisor(widths)
+        small = tree.miniature(
+            [path], lambda _, shape: tuple(n // divisor if n in widths else n for n in shape), divisor
+        )
+        x = random_rows(np.logspace(-1, 3, 12), small.hidden_size)  # the large rows show any clipping
+        return Probe(small, lambda: [small[path](x.clone())], lambda part: [arithmetic.feed_forward(part, x)])
+
+    return fit(modules, path, _KIND, lambda tree: _candidates(tree, path, layer), probe)
 
 
-def _mlp(modules: ModuleReader, path: str, layer: int) -> FeedForward:
-    return FeedForward(
-        up=modules.linear([f"{path}.{name}" for name in modules.family.up], "gate_up", layer),
-        down=modules.linear([f"{path}.{modules.family.down}"], "down", layer),
-        activation=ACTIVATIONS[activation_name(modules.config)],
-    )
+def _candidates(modules: ModuleReader, path: str, layer: int) -> Iterator[FeedForward]:
+    """Any of the linear layers may be the gate, the up projection or the down projection."""
+    coefficients = _xielu(modules, path)
+    for *ups, last in itertools.permutations(modules.linears(path)):
+        down = modules.linear([last], "down", layer)
+        size, inner = down.shape
+        shapes = [modules.linear([up], "gate_up", layer).shape for up in ups]
+        fitting = ([(inner, size)], [(2 * inner, size)], [(inner, size)] * 2)
+        if size != modules.hidden_size or shapes not in fitting:
+            continue
+        up = modules.linear(ups, "gate_up", layer)
+        if coefficients:
+            yield FeedForward(up, down, "xielu", coefficients)
+        else:
+            yield from (FeedForward(up, down, activation) for activation in arithmetic.ACTIVATIONS)
 
 
-def _experts(modules: ModuleReader, block: str, held: str, router: str, layer: int) -> Experts:
-    """`block` is the module that the part stands for, and `held` the one with the experts' weights."""
-    config, routing = modules.config, modules.family.routing
-    assert routing is not None
-    linear = modules.linear([router], "router", layer)
-    shared = modules.child(block, "shared_expert", "shared_experts")
-    shared_gate = modules.child(block, "shared_expert_gate")
-    has_choice_bias = hasattr(modules[router], "e_score_correction_bias")
-    return Experts(
-        name=block,
-        router=linear,
-        experts=tuple(_expert(modules, held, index, layer) for index in range(linear.shape[0])),
-        top_k=getattr(config, "num_experts_per_tok", None) or config.top_k_experts,
-        scoring=routing.scoring,
-        normalized=_is_normalized(modules[block], modules[router], routing.scoring),
-        choice_bias=modules.tensor(f"{router}.e_score_correction_bias") if has_choice_bias else None,
-        factors=_same_factor(getattr(config, "routed_scaling_factor", 1), linear.shape[0]),
-        weighs_input=routing.weighs_input,
-        clamp=(modules[held].alpha, modules[held].limit) if hasattr(modules[held], "limit") else None,
-        shared=_mlp(modules, shared, layer) if shared else None,
-        shared_gate=modules.linear([shared_gate], "router", layer) if shared_gate else None,
-    )
+def _xielu(modules: ModuleReader, path: str) -> Reader | None:
+    """The coefficients of the one activation that has weights, if the MLP has it."""
+    names = ("alpha_p", "alpha_n", "beta", "eps")
+    for child in modules.children(path):
+        if all(f"{child}.{name}" in modules.checkpoint.shapes for name in names):
+            break
+    else:
+        return None
 
+    def read() -> Array:
+        positive, negative, slope, ceiling = (modules.read(f"{child}.{name}").item() for name in names)
+        return np.array(
+            [np.logaddexp(0, positive), slope + np.logaddexp(0, negative), slope, ceiling], np.float32
+        )
 
-def _is_normalized(block: Any, router: Any, scoring: str) -> bool:
-    """A softmax over the chosen experts alone is the softmax over all, normalised."""
-    return bool(getattr(router, "norm_topk_prob", getattr(block, "norm_topk_prob", scoring == "softmax")))
-
-
-def _same_factor(factor: float, count: int) -> Reader | None:
-    return None if factor == 1 else lambda: np.full(count, factor, np.float32)
-
-
-def _expert(modules: ModuleReader, held: str, index: int, layer: int) -> FeedForward:
-    """transformers 4 mostly has a module for each expert, and 5 stacks them all in two parameters."""
-    if f"{held}.{index}" in modules:
-        return _mlp(modules, f"{held}.{index}", layer)
-    routing, shapes = modules.family.routing, modules.checkpoint.shapes
-    assert routing is not None
-    up, down = f"{held}.gate_up_proj", f"{held}.down_proj"
-    if up not in shapes:
-        up, down = f"{held}.input_linear.weight", f"{held}.output_linear.weight"
-    order = np.arange(shapes[up][2]).reshape(-1, 2).T.ravel() if routing.interleaved else None
-    return FeedForward(
-        up=modules.stacked_linear(up, index, "gate_up", layer, routing.transposed, order),
-        down=modules.stacked_linear(down, index, "down", layer, routing.transposed),
-        activation=ACTIVATIONS[activation_name(modules.config)],
-    )
-
-
-def _router_norm(modules: ModuleReader, router: str) -> Norm:
-    """Gemma 4's router normalises and scales its input. The rest of it belongs to the experts' part."""
-    size, scale = modules.config.hidden_size, modules.tensor(f"{router}.scale")
-    norm = modules.norm(f"{router}.norm", size=size)
-    return dataclasses.replace(norm, name=router, weight=lambda: scale() * np.float32(size**-0.5))
+    return read

@@ -1,17 +1,21 @@
 """Finds the parts of a drafting head. Its wiring is short and has few forms, so it is not traced."""
 
 import dataclasses
+import inspect
 
 import numpy as np
+import torch
 
 from specdec_export.checkpoint.head import HeadCheckpoint
 from specdec_export.checkpoint.streaming import streamed_model
+from specdec_export.trace.arithmetic import visible
 from specdec_export.trace.assistant import find_assistant
 from specdec_export.trace.attention import find_attention
-from specdec_export.trace.feed_forward import find_feed_forward
+from specdec_export.trace.modules import find_feed_forward
 from specdec_export.trace.parts import (
     AnyHead,
     Array,
+    Attention,
     BlockConvolution,
     Embedding,
     Head,
@@ -20,8 +24,23 @@ from specdec_export.trace.parts import (
     Norm,
     Part,
 )
+from specdec_export.trace.probe import Unrecognised
 from specdec_export.trace.reader import ModuleReader
+from specdec_export.trace.rehearsal import Call, RotaryCall, texts
 from specdec_export.trace.transitions import find_projection
+
+
+def why_head_not_fused(checkpoint: HeadCheckpoint) -> str | None:
+    """Why a head's layers have no fused form, or None if they have one. No weight is read."""
+    modules = ModuleReader(checkpoint)
+    try:
+        if checkpoint.options.wiring == "gemma4_assistant":  # its attention is the target's
+            find_feed_forward(modules, "head.layers.0.mlp", 0)
+        else:
+            _sublayers(modules)
+    except Unrecognised as error:
+        return str(error)
+    return None
 
 
 def find_head(checkpoint: HeadCheckpoint, target: dict[str, Part]) -> AnyHead:
@@ -51,15 +70,13 @@ def find_head(checkpoint: HeadCheckpoint, target: dict[str, Part]) -> AnyHead:
         return np.asarray(streamed_model(checkpoint).mask_features().detach().numpy()[0])
 
     layers: list[HeadLayer] = []
-    for index in range(checkpoint.config.num_hidden_layers):
+    for index, (attention, mlp) in enumerate(_sublayers(modules)):
         path = f"head.layers.{index}"
-        attention = find_attention(modules, f"{path}.self_attn", index, [layer.attention for layer in layers])
         attention = dataclasses.replace(
             attention,
             qkv=dataclasses.replace(attention.qkv, role="other"),  # it has no say in the target's cache
             causal=options.is_causal(getattr(modules[f"{path}.self_attn"], "sliding_window", None)),
         )
-        (mlp,) = find_feed_forward(modules, path, index).values()
         norms = (modules.norm(f"{path}.{name}_layernorm") for name in ("input", "post_attention"))
         convolutions = (convolution(f"{path}.{name}_conv") for name in ("attention", "mlp"))
         layers.append(HeadLayer(path, next(norms), attention, next(norms), mlp, *convolutions))
@@ -84,3 +101,30 @@ def find_head(checkpoint: HeadCheckpoint, target: dict[str, Part]) -> AnyHead:
         mask_features=mask_features if options.kind == "peagle" else None,
         transition_projection=find_projection(checkpoint),
     )
+
+
+def _sublayers(modules: ModuleReader) -> list[tuple[Attention, Part]]:
+    """Each layer's attention and MLP."""
+    attention: list[Attention] = []
+    mlps: list[Part] = []
+    for index, layer in enumerate(modules.children("head.layers")):
+        path = f"{layer}.self_attn"
+        attention.append(find_attention(modules, path, index, attention, _calls(modules, path)))
+        mlps += find_feed_forward(modules, f"{layer}.mlp", index).values()
+    return list(zip(attention, mlps, strict=True))
+
+
+def _calls(modules: ModuleReader, path: str) -> list[Call]:
+    """How a head calls its attention. It makes its own masks, so there is no rehearsal."""
+    config, rotary = modules.config, modules["head.rotary_emb"]
+    # Mistral's attention keeps no window of its own: the configuration's holds for every layer.
+    knows_window = "sliding_window" in inspect.signature(type(config)).parameters
+    window = getattr(modules[path], "sliding_window", config.sliding_window if knows_window else None)
+    calls = []
+    for text in texts(modules.checkpoint.context_length):
+        seen = visible(text.positions, torch.arange(int(text.positions[-1]) + 1), window, None)
+        mask = torch.where(seen, 0.0, torch.finfo(torch.float32).min)[None, None]
+        positions = {"position_ids": text.positions[None]}
+        made = RotaryCall("head.rotary_emb", rotary, positions, rotary(torch.zeros(1), **positions))
+        calls.append(Call(text, {"attention_mask": mask, "position_embeddings": made.result}, rotary=made))
+    return calls

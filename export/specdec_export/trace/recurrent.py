@@ -1,13 +1,50 @@
 """Finds the layers that keep a recurrent state in place of keys and values."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
+from specdec_export.trace import arithmetic
 from specdec_export.trace.parts import Convolution, DeltaNet, Recurrent, ShortConvolution
+from specdec_export.trace.probe import Probe, fit, refusal
 from specdec_export.trace.reader import ModuleReader, Order
+from specdec_export.trace.rehearsal import Call
+from specdec_export.trace.tree import NARROW, random_rows
+
+_LAYOUTS = (
+    {"in_proj", "conv", "out_proj"},
+    {"in_proj_qkvz", "in_proj_ba", "conv1d", "norm", "out_proj"},
+    {"in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "conv1d", "norm", "out_proj"},
+)
+"""The modules with weights in a short convolution, and in the two ways to store a gated delta rule."""
 
 
-def find_recurrent(modules: ModuleReader, path: str, layer: int, index: int) -> Recurrent:
+def check_layout(modules: ModuleReader, path: str) -> None:
+    """Refuse a module with a convolution over positions, unless it is built as one of ours is."""
+    names = {child.rpartition(".")[2] for child in modules.children(path) if modules.tensors(child)}
+    if names not in _LAYOUTS:
+        raise refusal(modules, path, "keeps a recurrent state of a kind that has no fused form")
+
+
+def find_recurrent(modules: ModuleReader, path: str, layer: int, index: int, call: Call) -> Recurrent:
     """`layer` is its layer of the model, and `index` counts the recurrent layers before it."""
+
+    def candidates(tree: ModuleReader) -> Iterator[Recurrent]:
+        yield _describe(tree, path, layer, index)
+
+    def probe(tree: ModuleReader) -> Probe[ModuleReader, Recurrent]:
+        small = tree.narrowed(path, f"{path}.out_proj")
+        x = random_rows(np.linspace(0.5, 2, len(call.text.positions)), NARROW)
+        return Probe(
+            small,
+            lambda: [call.repeat(small[path], x, cached=False)],
+            lambda part: [arithmetic.recurrent(part, x[0])],
+        )
+
+    return fit(modules, path, "a short convolution or a gated delta rule", candidates, probe)
+
+
+def _describe(modules: ModuleReader, path: str, layer: int, index: int) -> Recurrent:
     module, out = modules[path], modules.linear([f"{path}.out_proj"], "o", layer)
     if f"{path}.in_proj" in modules:
         projection = modules.linear([f"{path}.in_proj"], "other", layer)
@@ -20,7 +57,7 @@ def find_recurrent(modules: ModuleReader, path: str, layer: int, index: int) -> 
         index,
         modules.linear(paths, "other", layer, order),
         _convolution(modules, f"{path}.conv1d"),
-        modules.norm(f"{path}.norm", offset=0),
+        next(modules.possible_norms(f"{path}.norm")),
         out,
         *sizes,
         a_log=modules.tensor(f"{path}.A_log"),

@@ -12,9 +12,10 @@ import onnx
 import torch
 
 from specdec_export.checkpoint.model import Checkpoint
-from specdec_export.plan.extras import has_transformers_5
-from specdec_export.trace.parts import Attention, Experts, Norm, Part
+from specdec_export.trace.modules import recognise
+from specdec_export.trace.parts import Part
 from specdec_export.trace.placeholders import export_trace, replace_with_placeholder
+from specdec_export.trace.rehearsal import is_rotary
 
 _INPUTS = ("input_ids", "position_ids")
 
@@ -28,22 +29,10 @@ def trace(
         path, _, kind = name.rpartition(".")
         default = model.get_submodule(path)._buffers.pop(kind)
         setattr(model.get_submodule(path), kind, (buffers or {}).get(name, default))
+    results = recognise(checkpoint).results
     for path, part in parts.items():
-        results = _results(checkpoint.config.model_type, path, part)
-        replace_with_placeholder(model.get_submodule(path), path, part, results)
+        replace_with_placeholder(model.get_submodule(path), path, part, results[path])
     return export_trace(_LogitsOnly(model), {name: torch.arange(2)[None] for name in _INPUTS}, scratch)
-
-
-def _results(model_type: str, path: str, part: Part) -> tuple[bool, ...]:
-    """The tuple that the layer expects of this module, with True for the hidden states. Or empty."""
-    if isinstance(part, Norm) and path.endswith(".router"):  # the experts get its result as their weights
-        return False, True, False
-    gives_scores = model_type in ("gpt_oss", "llama4_text") or (
-        model_type in ("mixtral", "granitemoe") and not has_transformers_5()
-    )
-    return (
-        (True, False) if isinstance(part, Attention) or (isinstance(part, Experts) and gives_scores) else ()
-    )
 
 
 class _LogitsOnly(torch.nn.Module):
@@ -54,7 +43,7 @@ class _LogitsOnly(torch.nn.Module):
         self.model = model
         self.config = model.config
         for module in model.modules():
-            if "Rotary" in type(module).__name__:  # Llama 4's is complex, which ONNX lacks
+            if is_rotary(module):  # Llama 4's is complex, which ONNX lacks
                 module.forward = _no_angles
 
     def forward(self, input_ids: Any, position_ids: Any) -> dict[str, Any]:

@@ -44,8 +44,8 @@ def test_phi3_on_either_side_of_the_rotary_switch(
 @pytest.mark.parametrize(
     ("model_type", "fields", "reason"),
     [
-        ("gptj", {"rotary_dim": 8}, "'gptj' has no fused form"),
-        ("opt", {"ffn_dim": 128, "word_embed_proj_dim": 64}, "'opt' has no fused form"),
+        ("gptj", {"rotary_dim": 8}, "(GPTJAttention) computes something other"),
+        ("opt", {"ffn_dim": 128, "word_embed_proj_dim": 64}, "(OPTLearnedPositionalEmbedding) computes"),
         ("llama", {"head_dim": 12}, "multiple of 8"),
     ],
 )

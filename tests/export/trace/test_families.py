@@ -19,9 +19,20 @@ from specdec.speculation.proposal import Drafter, Offer
 from specdec_export import export_bundle
 from specdec_export.checkpoint.model import Checkpoint
 from specdec_export.checkpoint.source import Source
-from specdec_export.plan.families import FAMILIES
+from specdec_export.trace.modules import why_not_fused
 
 CONTEXT = 96
+_ONLY_CPU_AND_CUDA = (
+    "moe",
+    "experts",
+    "mixtral",
+    "gpt_oss",
+    "llama4",
+    "gemma4",
+    "qwen3_next",
+    "qwen3_5",
+    "lfm2",
+)
 
 
 class Exported(NamedTuple):
@@ -30,21 +41,33 @@ class Exported(NamedTuple):
     bundle: Path
 
 
-@pytest.fixture(scope="module", params=families.CASES)
+@pytest.fixture(scope="module", params=[case for case in families.CASES if case not in families.MORE_CASES])
 def exported(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Exported:
+    return export(request.param, tmp_path_factory.mktemp("family"))
+
+
+@pytest.fixture(scope="module", params=families.MORE_CASES)
+def further(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Exported:
+    return export(request.param, tmp_path_factory.mktemp("family"))
+
+
+def export(case: str, folder: Path) -> Exported:
     """In fp32, which CUDA's attention lacks: tests/backend has that provider's graphs."""
-    model, folder = families.model(request.param), tmp_path_factory.mktemp("family")
+    model = families.model(case)
     source = tiny.save(folder / "model", model)
-    providers = [name for name in FAMILIES[model.config.model_type].providers if name != "cuda"]
+    checkpoint = Checkpoint(Source.find(source))
+    providers = [name for name in ("cpu", "tensorrt", "webgpu") if not why_not_fused(checkpoint, [name])]
+    is_plain = not any(word in case for word in _ONLY_CPU_AND_CUDA)
+    assert len(providers) == (3 if is_plain else 1)
     export_bundle(source, folder / "bundle", providers=providers, precision="fp32", max_context=CONTEXT)
     return Exported(model, source, folder / "bundle")
 
 
-def test_every_family_has_a_case() -> None:
-    assert {model_type for model_type, _ in families.CASES.values()} == set(FAMILIES)
-
-
 def test_logits_equal_transformers(exported: Exported, monkeypatch: pytest.MonkeyPatch) -> None:
+    check_logits(exported, monkeypatch)
+
+
+def check_logits(exported: Exported, monkeypatch: pytest.MonkeyPatch) -> None:
     capped = exported.model.config.model_type == "gemma2"
     kinds = {"cpu": "fused", "tensorrt": "in-place", "webgpu": "standard" if capped else "fused"}
     variants = Bundle.open(exported.bundle).manifest.target.variants
@@ -80,7 +103,22 @@ class FlawedDrafter(Drafter):
 
 
 def test_greedy_tokens_equal_generate(exported: Exported, monkeypatch: pytest.MonkeyPatch) -> None:
+    check_greedy_tokens(exported, monkeypatch)
+
+
+def test_further_families_logits(further: Exported, monkeypatch: pytest.MonkeyPatch) -> None:
+    check_logits(further, monkeypatch)
+
+
+@pytest.mark.slow
+def test_further_families_greedy_tokens(further: Exported, monkeypatch: pytest.MonkeyPatch) -> None:
+    check_greedy_tokens(further, monkeypatch)
+
+
+def check_greedy_tokens(exported: Exported, monkeypatch: pytest.MonkeyPatch) -> None:
     """After rejections, in a batch, and from a cached prefix. The shorter text grows past the window."""
+    # Past the window, transformers 4's cache for Phi-MoE departs from its own pass over the whole text.
+    exported.model.generation_config.use_cache = exported.model.config.model_type != "phimoe"
     prompts, count = [text_ids(40)[9:], text_ids(5)], 14
     answers = [generated(exported.model, prompts[0], 2 * count), generated(exported.model, prompts[1], count)]
     drafter = FlawedDrafter([prompt + answer for prompt, answer in zip(prompts, answers, strict=True)])

@@ -182,7 +182,7 @@ def test_what_cannot_be_distilled_is_refused_before_anything_is_written(pair, ti
         (tiny_bundle, {"draft": pair / "draft", "revision": "main"}, "is a bundle, which has no revisions"),
         (tiny_bundle, {"draft": pair / "draft", "minutes": 0}, "minutes is 0"),
         (pair / "target", {"draft": foreign}, "another tokenizer"),
-        (pair / "target", {"draft": unfused}, "no fused form"),
+        (pair / "target", {"draft": unfused}, "cannot be distilled.*BloomMLP"),
     ]:
         with pytest.raises(SpecdecError, match=cause):
             distill(target, tmp_path / "tuned", **options)
