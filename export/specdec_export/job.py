@@ -46,7 +46,7 @@ class Job:
     @property
     def why_not_fused(self) -> str | None:
         """Why this model takes an Optimum graph, or None if it gets our fused graphs."""
-        return why_not_fused(self.checkpoint.config, [build.provider for build in self.builds])
+        return why_not_fused(self.checkpoint, [build.provider for build in self.builds])
 
     @property
     def typed_builds(self) -> tuple[Build, ...]:

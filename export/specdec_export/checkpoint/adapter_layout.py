@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from specdec_export.plan.families import FAMILIES
+from specdec_export.plan.families import STACKED_BY_INPUT
 
 _RESPELLINGS = (
     (r"^(model\.|language_model\.)+", ""),
@@ -47,8 +47,7 @@ class Layout:
         modules = dict(model.named_modules())
         paths = {module: path for path, module in modules.items()}
         own = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-        routing = getattr(FAMILIES.get(model.config.model_type), "routing", None)
-        self._inputs_first = bool(routing and routing.transposed)
+        self._inputs_first = model.config.model_type in STACKED_BY_INPUT
         self.names = frozenset(own)
         self.shapes = {common_name(name): shape for name, shape in own.items()}
         """By common name, in the model's order. Experts are there both as stacks and one by one."""

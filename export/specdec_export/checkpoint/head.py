@@ -20,7 +20,6 @@ from specdec_export.checkpoint.keys import find_expert_keys, find_key, some
 from specdec_export.checkpoint.model import Checkpoint, without_weights
 from specdec_export.checkpoint.source import Source
 from specdec_export.checkpoint.tensors import Tensors
-from specdec_export.plan.families import FAMILIES
 
 _EMBEDDING, _LM_HEAD = "head.embed_tokens.weight", "head.lm_head.weight"
 _STORED_AS: dict[Wiring, tuple[tuple[str, str], ...]] = {
@@ -97,8 +96,8 @@ class HeadCheckpoint(Checkpoint):
     def tapped_modules(self) -> tuple[str, ...]:
         """The paths of the target's modules whose inputs it reads."""
         target, prefix = self.target, self.target.base_model_prefix
-        layers = f"{prefix}.{FAMILIES[target.config.model_type].layers}"
-        children = [name for name, _ in target.empty_model().get_submodule(prefix).named_children()]
+        children = dict(target.empty_model().get_submodule(prefix).named_children())
+        layers = next(f"{prefix}.{n}" for n, m in children.items() if isinstance(m, torch.nn.ModuleList))
         final_norm = next(n for n in children if n.endswith(("norm", "ln_f")) and "per_layer" not in n)
         readers = [f"{layers}.{index}" for index in range(target.config.num_hidden_layers)]
         readers += [f"{prefix}.{final_norm}", target._head]

@@ -20,12 +20,12 @@ from specdec_export.checkpoint.adapter import Adapter
 from specdec_export.checkpoint.adapter_config import ADAPTER_CONFIG
 from specdec_export.checkpoint.configuration import context_length, load_config
 from specdec_export.checkpoint.integers import Integers
-from specdec_export.checkpoint.keys import check_unused, find_expert_keys, find_key
+from specdec_export.checkpoint.keys import check_unused, find_expert_keys, find_key, packed_key, renamed_keys
 from specdec_export.checkpoint.quantized.formats import find_format, stored_bytes
 from specdec_export.checkpoint.source import Source
 from specdec_export.checkpoint.tensors import Tensors
 from specdec_export.plan.extras import has_transformers_5
-from specdec_export.plan.families import FAMILIES
+from specdec_export.plan.families import STACKED_BY_INPUT
 
 if has_transformers_5():
     from transformers.initialization import no_init_weights
@@ -47,6 +47,8 @@ def without_weights(name: str) -> Iterator[dict[str, Any]]:
     try:
         with init_empty_weights(include_buffers=False), no_init_weights():
             yield _MODEL_SETTINGS | ({"experts_implementation": "eager"} if has_transformers_5() else {})
+    except ImportError as error:
+        raise BundleError(f"{name!r} needs a package that is missing: {error!r:.200}. Install it.") from error
     except Exception as error:  # whatever a wrong field makes a constructor raise
         raise BundleError(
             f"config.json of {name!r} describes no valid model: {error!r:.200}. Mend it."
@@ -64,6 +66,9 @@ class Checkpoint:
 
     The constructor needs only the configuration. `check_weights` fetches the weights.
     """
+
+    recognised: object = None
+    """What trace/modules.py found among its modules, kept here so that they are probed only once."""
 
     def __init__(self, source: Source, max_context: int | None = None, allow_pickle: bool = False) -> None:
         self.source = source
@@ -235,8 +240,7 @@ class Checkpoint:
                 tensor[index] = self.read_base(name, index)
         else:
             tensor = torch.cat([self._tensors.read(key) for key in self._expert_keys(name, expert or 0)])
-            routing = FAMILIES[self.config.model_type].routing
-            tensor = tensor.T if routing and routing.transposed else tensor
+            tensor = tensor.T if self.config.model_type in STACKED_BY_INPUT else tensor
         return self._checked(name, tensor, shape)
 
     def _checked(self, name: str, tensor: Any, shape: Sequence[int]) -> Any:
@@ -291,7 +295,12 @@ class Checkpoint:
         return next(filter(None, map(self._find, aliases)), None)
 
     def _find(self, name: str) -> str | None:
-        return find_key(name, self._tensors.files, self.base_model_prefix)
+        renamed = find_key(name, self._renamed, self.base_model_prefix)
+        return find_key(name, self._tensors.files, self.base_model_prefix) or self._renamed.get(renamed or "")
+
+    @cached_property
+    def _renamed(self) -> dict[str, str]:
+        return renamed_keys(self.config.model_type, self._tensors.files)
 
     def _expert_keys(self, name: str, expert: int) -> list[str]:
         if keys := find_expert_keys(name, expert, self._tensors.files, self.base_model_prefix):
@@ -299,6 +308,11 @@ class Checkpoint:
         raise self._missing(name)
 
     def _missing(self, name: str) -> BundleError:
+        if packed := packed_key(self.config.model_type, name, self._tensors.files):
+            return BundleError(
+                f"{self.base.name!r} packs several weights into one tensor, and the export cannot split "
+                f"{packed!r}. Save the model again with save_original_format=False."
+            )
         return BundleError(
             f"{self.base.name!r} lacks the weight {name!r}. Give the whole checkpoint of a language model."
         )

@@ -32,7 +32,7 @@ _PACK_TOKENS = 1024
 def load_draft(source: Source, tokenizer: Tokenizer) -> Checkpoint:
     """The model to tune, unless it cannot learn from a target with this tokenizer. No weight is fetched."""
     checkpoint = Checkpoint(source)
-    if reason := why_not_fused(checkpoint.config, ["cpu"]):
+    if reason := why_not_fused(checkpoint, ["cpu"]):
         raise BundleError(f"{source.name!r} cannot be distilled, since {reason}. Take another draft model.")
     if not tokenizer.agrees_with(load_tokenizer(checkpoint)):
         raise BundleError(
