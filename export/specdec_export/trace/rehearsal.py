@@ -267,4 +267,5 @@ def _tensors(value: Any) -> Iterator[Any]:
 
 
 def _is_in(tensor: Any, others: list[Any]) -> bool:
-    return any(tensor is other for other in others)
+    """Itself or a view of it: Gemma 4 slices the angles for its last layers."""
+    return any(tensor.untyped_storage().data_ptr() == other.untyped_storage().data_ptr() for other in others)
