@@ -19,7 +19,7 @@ enum {
     BLOCK_ROWS = 64,     // rows that share one reading of the weights
     BLOCK_QUERIES = 32,  // queries that share one reading of the cache
     MAX_HEAD_SIZE = 512,
-    MAX_DELTA_SIZE = 256,          // of a key or a value of the delta rule
+    MAX_DELTA_SIZE = 256,          // of a key or a value of the delta rule, or of Mamba-2
     MAX_DELTA_MATRIX = 128 * 256,  // of both multiplied: a thread keeps one on its stack
     MAX_EXPERTS = 1024,
     TOP_CANDIDATES = 64,
@@ -115,9 +115,23 @@ typedef struct {
     float *y;               // [tokens, size]
 } Mixture;
 
+// y[row, head] = x[row, head] @ weights[head]
+typedef struct {
+    Size rows, heads, inputs, outputs;
+    const float *x;  // [rows, heads, inputs]
+    Format format;
+    const void *weights;  // [heads, inputs, outputs]
+    float *y;             // [rows, heads, outputs]
+} HeadLinear;
+
 // Causal grouped-query attention for a batch of sequences, each with its own number of new tokens.
+//
+// Latent attention has one key head, of which `head_size` is only the rotary part. The value, a latent
+// vector, is also the rest of the key, and so is stored once. A row of `qkv` is then the rotary parts of the
+// queries and of the key, and after those the latent parts of the queries, and the latent vector.
 typedef struct {
     Size heads, kv_heads, head_size, capacity;
+    Size latent_size;          // 0 for ordinary attention
     Size window;               // positions that a token sees, its own included; 0 for all
     Size chunk;                // a token sees only its own chunk of so many positions; 0 for no chunks
     bool bidirectional;        // a token also sees the later ones of its pass. Such a pass has no branches
@@ -130,9 +144,9 @@ typedef struct {
     const float *qkv;        // [tokens, (heads + 2 * kv_heads) * head_size]
     Format format;
     // In INT8, read `head_size` in these two as words of four bytes: those of codes, and one for the step.
-    void *keys;    // [slots, kv_heads, capacity / PANEL, head_size, PANEL], padded to the size of `values`
-    void *values;  // [slots, kv_heads, capacity, head_size]
-    float *y;      // [tokens, heads * head_size]
+    void *keys;    // [slots, kv_heads, capacity / PANEL, head_size, PANEL], padded to `capacity`
+    void *values;  // [slots, kv_heads, capacity, value size]
+    float *y;      // [tokens, heads * value size]
 } Attention;
 
 typedef struct {
@@ -167,13 +181,19 @@ static inline const float *row_at(const Convolution *c, Size place) {
     return token < 0 ? c->history + row * c->row_size : c->x + token * c->row_size;
 }
 
-// The gated delta rule. A row is query, key, value, z, b and a. A head's matrix is [panels, key_size, PANEL].
+// The gated delta rule, whose row is query, key, value, z, b and a. Or Mamba-2, whose row is C as the query,
+// B as the key, x as the value, z and dt. A head's matrix is [panels, key_size, PANEL].
 typedef struct {
     Convolution convolution;
     Size slots, heads, key_heads, key_size, value_size;
     const float *a_log, *dt_bias;  // [heads]
+    const float *skip;             // [heads]: Mamba-2's D, the share of the value that joins the output
+    float min_step, max_step;      // the limits of Mamba-2's time step
     float *y, *gate;               // [tokens, heads, value_size]
-} DeltaRule;
+} Recurrence;
+
+// Takes one head's matrix through one place of the run.
+typedef void RecurrentStep(const Recurrence *, Size head, Size place, const float *before, float *after);
 
 // The steps, compiled for one instruction set. Each call is one thread's task.
 typedef struct {
@@ -186,10 +206,11 @@ typedef struct {
     float (*reduce_logits)(const float *logits, Size size, float inverse_temperature, float *top,
                            int32_t *ids);
     void (*convolve)(const Convolution *, Size place, Size first, Size count, float *y);
-    void (*advance)(const DeltaRule *, Size head, Size place, const float *before, float *after);
+    RecurrentStep *advance, *scan;  // the delta rule, and Mamba-2
     void (*sigmoid)(const float *x, Size count, float *y);
     void (*route)(const Router *, const float *logits, Pick *picks);
     void (*mix)(const Mixture *, Size token);
+    void (*multiply_head)(const HeadLinear *, Size head, Size first_row);
 } Variant;
 
 // The variant of that name if this processor can run it, else NULL. For AMX this asks the operating
@@ -216,6 +237,19 @@ static inline Size padded_head_size(const Attention *a) { return divide_up(a->he
 // What the key, or the value, of one position takes in the cache.
 static inline Size position_bytes(const Attention *a) {
     return a->format == INT8 ? padded_head_size(a) + (Size)sizeof(float) : a->head_size * a->format / 8;
+}
+
+static inline Size value_size(const Attention *a) { return a->latent_size ? a->latent_size : a->head_size; }
+
+// The same for a value alone, which in latent attention is larger than a key.
+static inline Size bytes_of_value(const Attention *a) {
+    return a->latent_size ? a->latent_size * a->format / 8 : position_bytes(a);
+}
+
+// Of `qkv`.
+static inline Size row_size(const Attention *a) {
+    if (a->latent_size) return (a->heads + 1) * (a->head_size + a->latent_size);
+    return (a->heads + 2 * a->kv_heads) * a->head_size;
 }
 
 static inline bool is_quantized(Format format) { return format <= INT8; }

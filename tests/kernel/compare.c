@@ -132,17 +132,22 @@ static void kept_linear(const Variant *variant, int index, Format format) {
 }
 
 // In 8 bits, a small float serves both as four codes and as a step.
-static void *some_cache(const Attention *a) {
-    Size bytes = a->kv_heads * a->capacity * position_bytes(a);
+static void *some_cache(const Attention *a, Size bytes_per_position) {
+    Size bytes = a->kv_heads * a->capacity * bytes_per_position;
     return a->format == INT8 ? floats(bytes / 4, 0.02f) : numbers(a->format, bytes * 8 / a->format, 3);
 }
 
-static void attention(const Variant *variant, int index, Format format) {
+static void any_attention(const Variant *variant, int index, Format format, Size latent_size) {
     static const Size head_sizes[] = {8, 16, 24, 64, 80, 128, 20, MAX_HEAD_SIZE};
     Attention a = {
         .kv_heads = 1 + below(2), .head_size = head_sizes[index % 8], .format = format, .scale = 0.3f};
     Size group = 1 + below(3), width = 1 + below(a.head_size > 128 ? 3 : 24),
          start = below(3) ? below(150) : 0;
+    if (latent_size) {
+        a.latent_size = latent_size;
+        a.kv_heads = 1;
+        group = 1 + below(latent_size > 128 ? 3 : 20);
+    }
     bool paged = below(2);
     a.heads = a.kv_heads * group, a.capacity = paged ? (1 + divide_up(start + width, CHUNK)) * CHUNK
                                                      : divide_up(start + width, PANEL) * PANEL;
@@ -157,10 +162,10 @@ static void attention(const Variant *variant, int index, Format format) {
         a.sin = floats((start + count) * a.rotary_pairs, 1);
     }
     a.bidirectional = count == width && index % 2;
-    Size results = count * a.heads * a.head_size;
-    a.qkv = floats(count * (a.heads + 2 * a.kv_heads) * a.head_size, 3);
-    a.keys = some_cache(&a);
-    a.values = some_cache(&a);
+    Size results = count * a.heads * value_size(&a);
+    a.qkv = floats(count * row_size(&a), 3);
+    a.keys = some_cache(&a, position_bytes(&a));
+    a.values = some_cache(&a, bytes_of_value(&a));
     a.y = array(results * sizeof(float));
     Token *tokens = array(count * sizeof(Token));
     for (Size i = 0; i < count; i++) {
@@ -179,7 +184,26 @@ static void attention(const Variant *variant, int index, Format format) {
     }
     record(a.y, results * sizeof(float));
     record(a.keys, a.kv_heads * a.capacity * position_bytes(&a));
-    record(a.values, a.kv_heads * a.capacity * position_bytes(&a));
+    record(a.values, a.kv_heads * a.capacity * bytes_of_value(&a));
+}
+
+static void attention(const Variant *variant, int index, Format format) {
+    any_attention(variant, index, format, 0);
+}
+
+static void latent_attention(const Variant *variant, int index, Format format) {
+    any_attention(variant, index % 2, format, index ? 1 + below(80) : MAX_HEAD_SIZE);
+}
+
+static void head_linear(const Variant *variant, int index, Format format) {
+    HeadLinear h = {.rows = 1 + below(index ? 8 : BLOCK_ROWS), .heads = 1 + below(3), .format = format};
+    h.inputs = 1 + below(140);
+    h.outputs = 1 + below(100);
+    h.x = floats(h.rows * h.heads * h.inputs, 3);
+    h.weights = numbers(format, h.heads * h.inputs * h.outputs, 1);
+    h.y = array(h.rows * h.heads * h.outputs * sizeof(float));
+    for (Size head = 0; head < h.heads; head++) variant->multiply_head(&h, head, 0);
+    record(h.y, h.rows * h.heads * h.outputs * sizeof(float));
 }
 
 static void row_steps(const Variant *variant, int index, Format format) {
@@ -243,9 +267,9 @@ static void gates(const Variant *variant, int index, Format format) {
     record(y, count * sizeof(float));
 }
 
-static void delta_rule(const Variant *variant, int index, Format format) {
+static void recurrence(RecurrentStep *step, int index) {
     static const Size sizes[][2] = {{128, MAX_DELTA_SIZE}, {MAX_DELTA_SIZE, 128}};
-    DeltaRule d = {.slots = 1, .key_heads = 1 + below(2)};
+    Recurrence d = {.slots = 1, .key_heads = 1 + below(2)};
     d.heads = d.key_heads * (1 + below(2));
     d.key_size = index < 2 ? sizes[index][0] : 1 + below(40);
     d.value_size = index < 2 ? sizes[index][1] : 1 + below(80);
@@ -253,32 +277,52 @@ static void delta_rule(const Variant *variant, int index, Format format) {
     d.convolution = some_convolution(channels, channels + values + 2 * d.heads, 3);
     d.a_log = floats(d.heads, 4);
     d.dt_bias = floats(d.heads, index % 2 ? 2 : 100);
+    d.skip = floats(d.heads, 2);
+    d.min_step = index % 3 ? 0 : 0.5f;
+    d.max_step = index % 4 ? INFINITY : 1;
     Size outputs = d.convolution.tokens * values * sizeof(float), cells = d.key_size * d.value_size;
     d.y = array(outputs);
     d.gate = array(outputs);
     float *matrix = floats(cells, 1), *copy = array(cells * sizeof(float));
     Size head = below(d.heads), place = d.convolution.taps - 1;
-    variant->advance(&d, head, place, matrix, matrix);  // a settled position, and two open ones
-    variant->advance(&d, head, place + 1, matrix, copy);
-    variant->advance(&d, head, place + 2, copy, copy);
+    step(&d, head, place, matrix, matrix);  // a settled position, and two open ones
+    step(&d, head, place + 1, matrix, copy);
+    step(&d, head, place + 2, copy, copy);
     record(matrix, cells * sizeof(float));
     record(copy, cells * sizeof(float));
     record(d.y, outputs);
     record(d.gate, outputs);
 }
 
+static void delta_rule(const Variant *variant, int index, Format format) {
+    recurrence(variant->advance, index);
+}
+
+static void mamba(const Variant *variant, int index, Format format) { recurrence(variant->scan, index); }
+
 static const struct {
     const char *name;
     void (*run)(const Variant *, int, Format);
     Format format;
 } kinds[] = {
-    {"linear", linear, INT4},           {"linear", linear, INT8},
-    {"linear", linear, FLOAT16},        {"linear", linear, FLOAT32},
-    {"attention", attention, FLOAT16},  {"attention", attention, FLOAT32},
-    {"row steps", row_steps, FLOAT32},  {"experts", experts, FLOAT32},
-    {"gates", gates, FLOAT32},          {"delta rule", delta_rule, FLOAT32},
-    {"attention", attention, INT8},     {"kept linear", kept_linear, INT4},
+    {"linear", linear, INT4},
+    {"linear", linear, INT8},
+    {"linear", linear, FLOAT16},
+    {"linear", linear, FLOAT32},
+    {"attention", attention, FLOAT16},
+    {"attention", attention, FLOAT32},
+    {"row steps", row_steps, FLOAT32},
+    {"experts", experts, FLOAT32},
+    {"gates", gates, FLOAT32},
+    {"delta rule", delta_rule, FLOAT32},
+    {"attention", attention, INT8},
+    {"kept linear", kept_linear, INT4},
     {"kept linear", kept_linear, INT8},
+    {"mamba", mamba, FLOAT32},
+    {"latent attention", latent_attention, FLOAT16},
+    {"latent attention", latent_attention, FLOAT32},
+    {"head linear", head_linear, FLOAT16},
+    {"head linear", head_linear, FLOAT32},
 };
 enum { KINDS = sizeof kinds / sizeof kinds[0] };
 

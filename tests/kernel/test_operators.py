@@ -58,6 +58,7 @@ class Node:
             "ReduceLogits": [TensorProto.INT32, TensorProto.FLOAT],
             "Convolve": [TensorProto.FLOAT],
             "DeltaNet": [TensorProto.FLOAT] * 3,
+            "Mamba": [TensorProto.FLOAT] * 3,
         }
         outputs = {f"y{i}": kind for i, kind in enumerate([TensorProto.FLOAT, *others.get(self.kind, [])])}
         names = [name * (name in feed) for name in self.inputs]
@@ -260,6 +261,15 @@ def test_experts_give_the_sum_of_each_chosen_ones_linear_layers():
     np.testing.assert_allclose(mixed, expected, rtol=1e-5, atol=1e-4)
 
 
+def test_an_expert_without_a_gate_is_a_plain_mlp():
+    up, down, x = normal(10, 128, 32) / 8, normal(5, 4, 64, 32) / 8, EXPERTS.inputs["x"]
+    given = dict.fromkeys(list(EXPERTS.inputs)[2:]) | {"up": up, "down": down}
+    (y,) = EXPERTS.changed(**given, ungated=1, activation="relu2", top_k=1, normalized=1, scale=None).run()
+    for token, expert in enumerate(EXPERTS.inputs["logits"].argmax(axis=1)):
+        inner = np.maximum(x[token] @ np.hstack(up[2 * expert : 2 * expert + 2])[:100, :40], 0) ** 2
+        np.testing.assert_allclose(y[token], inner @ np.hstack(down[expert])[:40, :100], atol=1e-4)
+
+
 def test_a_token_among_experts_depends_neither_on_its_neighbours_nor_on_the_threads():
     (whole,), by_token = EXPERTS.run(threads=3), {n: EXPERTS.inputs[n] for n in ("x", "logits", "residual")}
     for rows in (slice(149, 150), slice(3, 11), slice(40, 120)):
@@ -308,7 +318,10 @@ def test_attention_over_several_spans(window, softcap):
 )
 def test_a_branch_gets_the_bits_of_a_chain_and_touches_only_the_scratch_block(dtype, options):
     caches = {name: TREE_ATTENTION.inputs[name].astype(dtype) for name in ("keys", "cached_values")}
-    node = TREE_ATTENTION.changed(**caches, **options)
+    assert_branches_are_as_chains(TREE_ATTENTION.changed(**caches, **options))
+
+
+def assert_branches_are_as_chains(node):
     qkv, parents = node.inputs["qkv"], node.inputs["parents"]
     y, *presents = node.run()
 
@@ -490,6 +503,10 @@ def damaged(value, chance):
     ids=lambda node: node.kind,
 )
 def test_random_damage_ends_in_a_result_or_an_error(node):
+    assert_damage_is_survived(node)
+
+
+def assert_damage_is_survived(node):
     chance, parts, results = random.Random(0), node.inputs | node.attributes, 0
     parts |= {"window": 9} if node.kind == "Attention" else {}
     parts |= {"choice_bias": normal(5)} if node is EXPERTS else {}

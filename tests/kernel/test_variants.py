@@ -187,5 +187,6 @@ def test_the_operators_under_the_sanitisers(objects, tmp_path):
     preload = " ".join(
         run("gcc", f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so.6")
     )
-    command = [sys.executable, "-m", "pytest", "-qs", "-p", "no:cacheprovider", HERE / "test_operators.py"]
+    files = (HERE / f"test_{name}.py" for name in ("operators", "latent_nodes", "recurrent_nodes"))
+    command = [sys.executable, "-m", "pytest", "-qs", "-p", "no:cacheprovider", *files]
     assert " passed" in run(*command, LD_PRELOAD=preload, SPECDEC_TEST_KERNEL=str(library), **NO_LEAK_CHECK)

@@ -51,21 +51,25 @@ static void attend(void *data, size_t task) {
 
 static const char *read_shapes(const Call *call, Attention *a) {
     const Tensor *in = call->inputs, *keys = &in[KEYS];
-    REQUIRE(fits(keys, keys->type, SHAPE(FREE, FREE, FREE, FREE)) &&
-                fits(&in[VALUES], keys->type, keys->rank, keys->shape),
-            "the keys and values are no cache");
+    bool is_latent = call->attributes.latent;
+    REQUIRE(
+        fits(keys, keys->type, SHAPE(FREE, FREE, FREE, FREE)) &&
+            fits(&in[VALUES], keys->type,
+                 SHAPE(keys->shape[0], keys->shape[1], keys->shape[2], is_latent ? FREE : keys->shape[3])),
+        "the keys and values are no cache");
     a->kv_heads = keys->shape[1], a->capacity = keys->shape[2];
+    a->latent_size = is_latent ? in[VALUES].shape[3] : 0;
+    REQUIRE(!is_latent || (a->kv_heads == 1 && a->format != INT8), "a latent cache has one head, of floats");
     REQUIRE(a->heads > 0 && a->heads < INT32_MAX && a->heads % a->kv_heads == 0,
             "the heads do not fit the cache");
     REQUIRE(fits(&in[QKV], FLOAT, SHAPE(FREE, FREE)), "the projection does not fit the heads");
     // A cache in 8 bits is padded, so it does not tell the size of a head.
     a->head_size = a->format == INT8 ? in[QKV].shape[1] / (a->heads + 2 * a->kv_heads) : keys->shape[3];
-    REQUIRE(a->head_size <= MAX_HEAD_SIZE, "the heads are too large");
+    REQUIRE(larger(a->head_size, a->latent_size) <= MAX_HEAD_SIZE, "the heads are too large");
     REQUIRE(a->format != INT8 || position_bytes(a) == 4 * keys->shape[3], "the heads do not fit the cache");
     REQUIRE(a->window >= 0 && a->chunk >= 0, "the window is negative");
     REQUIRE(!a->sinks || fits(&in[SINKS], FLOAT, SHAPE(a->heads)), "the sinks do not fit the heads");
-    REQUIRE(fits(&in[QKV], FLOAT, SHAPE(FREE, (a->heads + 2 * a->kv_heads) * a->head_size)),
-            "the projection does not fit the heads");
+    REQUIRE(fits(&in[QKV], FLOAT, SHAPE(FREE, row_size(a))), "the projection does not fit the heads");
     if (a->cos) {
         REQUIRE(fits(&in[COS], FLOAT, SHAPE(FREE, FREE)) && fits(&in[SIN], FLOAT, 2, in[COS].shape) &&
                     2 * in[COS].shape[1] <= a->head_size,
@@ -149,11 +153,10 @@ static const char *read_sequences(const Call *call, Job *job, Token *listed) {
 }
 
 // The runtime binds one buffer as both past and present. For any other caller, the past is copied.
-static void *present(Call *call, size_t index, const Tensor *past, const Attention *a) {
+static void *present(Call *call, size_t index, const Tensor *past, Size bytes) {
     void *cache = output(call, index, past->rank, past->shape);
     const int64_t *shape = past->shape;
-    if (cache && cache != past->data)
-        memcpy(cache, past->data, shape[0] * shape[1] * shape[2] * position_bytes(a));
+    if (cache && cache != past->data) memcpy(cache, past->data, shape[0] * shape[1] * shape[2] * bytes);
     return cache;
 }
 
@@ -161,9 +164,9 @@ static const char *run_job(Call *call, Job *job, Token *tokens) {
     const Tensor *in = call->inputs;
     Attention *a = &job->attention;
     TRY(read_sequences(call, job, tokens));
-    a->y = output(call, 0, SHAPE(in[QKV].shape[0], a->heads * a->head_size));
-    a->keys = present(call, 1, &in[KEYS], a);
-    a->values = present(call, 2, &in[VALUES], a);
+    a->y = output(call, 0, SHAPE(in[QKV].shape[0], a->heads * value_size(a)));
+    a->keys = present(call, 1, &in[KEYS], position_bytes(a));
+    a->values = present(call, 2, &in[VALUES], bytes_of_value(a));
     REQUIRE(a->y && a->keys && a->values, "an output is missing");
 
     // Where several tasks read a key head, it must be stored before any of them starts.

@@ -1,4 +1,4 @@
-// specdec.Experts: a norm, a mixture of gated experts and a residual in one node.
+// specdec.Experts: a norm, a mixture of experts and a residual in one node.
 //
 // Tokens are sorted by the experts that they chose, so an expert's weights are read once for all of them. The
 // panels of all experts make one list of tasks: threads meet once for each projection, not for each expert.
@@ -192,14 +192,14 @@ static const char *read_projections(const Call *call, Job *job) {
     TRY(read_weights(&in[UP], &in[UP_ZEROS], size, &all->weights));
     TRY(read_norm(call, &in[NORM], size, &all->norm));
     REQUIRE(a->inner_size > 0 && a->inner_size < INT32_MAX &&
-                all->weights.panels == experts * divide_up(a->inner_size, PANEL / 2),
+                all->weights.panels == experts * divide_up(a->inner_size, a->ungated ? PANEL : PANEL / 2),
             "the up projections do not fit the experts");
     *up = (Linear){.inputs = size,
                    .outputs = a->inner_size,
                    .weights = all->weights,
                    .bias = in[UP_BIAS].data,
                    .activation = a->activation,
-                   .gated = true,
+                   .gated = !a->ungated,
                    .alpha = a->alpha,
                    .limit = a->limit};
     up->weights.panels /= experts;

@@ -10,7 +10,8 @@
 static const Operator *const operators[] = {
     &linear_operator,         &embedding_operator,       &norm_operator,           &logits_operator,
     &half_attention_operator, &float_attention_operator, &convolve_operator,       &delta_net_operator,
-    &sigmoid_operator,        &experts_operator,         &int8_attention_operator,
+    &sigmoid_operator,        &experts_operator,         &int8_attention_operator, &mamba_operator,
+    &head_linear_operator,
 };
 
 // For the runtime, which chooses a variant and then has ONNX Runtime register it on the same thread.

@@ -82,10 +82,10 @@ static OrtStatus *create(const OrtCustomOp *op, const OrtApi *api, const OrtKern
     Attributes *found = &node.attributes;
 #define READ(type, name) api->ReleaseStatus(api->KernelInfoGetAttribute_##type(info, #name, &found->name))
     READ(int64, output_size), READ(int64, gated), READ(int64, centred), READ(int64, heads),
-        READ(int64, window), READ(int64, chunk), READ(int64, bidirectional);
+        READ(int64, window), READ(int64, chunk), READ(int64, bidirectional), READ(int64, latent);
     READ(float, epsilon), READ(float, scale), READ(float, softcap);
     READ(int64, inner_size), READ(int64, top_k), READ(int64, sigmoid), READ(int64, normalized);
-    READ(int64, weighs_input), READ(float, alpha), READ(float, limit);
+    READ(int64, weighs_input), READ(int64, ungated), READ(float, alpha), READ(float, limit);
     READ(int64, groups), READ(int64, chosen_groups), READ(int64, scored_by);
     READ(int64, sparsemixer), READ(float, margin);
 #define READ_XIELU(name) \

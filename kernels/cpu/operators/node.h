@@ -16,9 +16,9 @@ typedef struct {
 
 // The attributes of all the operators. One that a node lacks is 0.
 typedef struct {
-    int64_t output_size, gated, centred, heads, window, chunk, bidirectional;
+    int64_t output_size, gated, centred, heads, window, chunk, bidirectional, latent;
     float epsilon, scale, softcap;
-    int64_t inner_size, top_k, sigmoid, normalized, weighs_input;
+    int64_t inner_size, top_k, sigmoid, normalized, weighs_input, ungated;
     float alpha, limit;
     int64_t groups, chosen_groups, scored_by, sparsemixer;
     float margin;
@@ -45,7 +45,8 @@ typedef struct {
 
 extern const Operator linear_operator, embedding_operator, norm_operator, logits_operator, experts_operator;
 extern const Operator half_attention_operator, float_attention_operator, int8_attention_operator;
-extern const Operator convolve_operator, delta_net_operator, sigmoid_operator;
+extern const Operator convolve_operator, delta_net_operator, mamba_operator, sigmoid_operator,
+    head_linear_operator;
 
 #define REQUIRE(condition, complaint)       \
     do {                                    \

@@ -1,4 +1,4 @@
-// specdec.Convolve and specdec.DeltaNet: the recurrent layers of hybrids. docs/bundle.md has the indices.
+// specdec.Convolve, DeltaNet and Mamba: the recurrent layers of hybrids. docs/bundle.md has the indices.
 #include <string.h>
 
 #include "node.h"
@@ -7,6 +7,7 @@
 enum { X, HISTORY, WEIGHT, BIAS, HISTORY_INDEX, RUN_INDEX, RUN_OFFSETS, COMMON_INPUTS };
 enum { TOKEN_INDEX = COMMON_INPUTS, CONVOLVE_INPUTS };
 enum { MATRIX = COMMON_INPUTS, A_LOG, DT_BIAS, SETTLED, OPEN = SETTLED + 2, RESULT_INDEX = OPEN + 2, INPUTS };
+enum { SKIP = INPUTS, STEP_LIMITS, MAMBA_INPUTS };
 
 typedef struct {
     const int32_t *places, *offsets;  // slot b has places[offsets[b]] up to places[offsets[b + 1]]
@@ -14,7 +15,8 @@ typedef struct {
 
 typedef struct {
     const Variant *variant;
-    DeltaRule rule;
+    Recurrence rule;
+    RecurrentStep *step;
     const int32_t *token_places;
     Stretches settled, open;
     float *matrices;
@@ -113,7 +115,7 @@ static const char *read_stretches(const Call *call, size_t first, Size taps, Str
 // The settled positions change the head's matrix, and the open ones a copy. Padding lies past the run's end.
 static void advance_head(void *data, size_t task) {
     const Job *job = data;
-    const DeltaRule *d = &job->rule;
+    const Recurrence *d = &job->rule;
     Size slots = d->slots, slot = task % slots,
          head = task / slots;  // idle slots are spread over the threads
     _Alignas(CACHE_LINE) float copy[MAX_DELTA_MATRIX];
@@ -123,16 +125,18 @@ static void advance_head(void *data, size_t task) {
         for (Size i = stretches->offsets[slot]; i < stretches->offsets[slot + 1]; i++) {
             if (stretches->places[i] >= d->convolution.length) break;
             float *next = open ? copy : matrix;
-            job->variant->advance(d, head, stretches->places[i], matrix, next);
+            job->step(d, head, stretches->places[i], matrix, next);
             matrix = next;
         }
     }
 }
 
-static const char *run_delta_net(Call *call) {
+// A row ends with `rates` numbers for each head.
+static const char *read_recurrence(const Call *call, Size rates, Job *job) {
     const Tensor *in = call->inputs, *matrix = &in[MATRIX];
-    Job job = {.variant = call->variant, .rule = {.a_log = in[A_LOG].data, .dt_bias = in[DT_BIAS].data}};
-    DeltaRule *d = &job.rule;
+    Recurrence *d = &job->rule;
+    d->a_log = in[A_LOG].data;
+    d->dt_bias = in[DT_BIAS].data;
     Convolution *c = &d->convolution;
     TRY(read_convolution(call, c));
     d->slots = in[HISTORY].shape[0];
@@ -145,29 +149,52 @@ static const char *run_delta_net(Call *call) {
     d->key_heads = (c->channels - values) / (2 * d->key_size);
     REQUIRE(d->key_heads > 0 && d->heads % d->key_heads == 0 &&
                 c->channels == 2 * d->key_heads * d->key_size + values &&
-                c->row_size == c->channels + values + 2 * d->heads,
+                c->row_size == c->channels + values + rates * d->heads,
             "the projection does not fit the heads");
     REQUIRE(fits(&in[A_LOG], FLOAT, SHAPE(d->heads)) && fits(&in[DT_BIAS], FLOAT, SHAPE(d->heads)),
             "the decay does not fit the heads");
-    TRY(read_stretches(call, SETTLED, c->taps, &job.settled));
-    TRY(read_stretches(call, OPEN, c->taps, &job.open));
+    TRY(read_stretches(call, SETTLED, c->taps, &job->settled));
+    return read_stretches(call, OPEN, c->taps, &job->open);
+}
 
+static const char *run_recurrence(Call *call, Job *job) {
+    Recurrence *d = &job->rule;
+    const Convolution *c = &d->convolution;
+    Size values = d->heads * d->value_size;
     d->y = output(call, 0, SHAPE(c->tokens * d->heads, d->value_size));
     d->gate = output(call, 1, SHAPE(c->tokens * d->heads, d->value_size));
-    job.matrices = present(call, 3, matrix);
-    REQUIRE(d->y && d->gate && job.matrices, "an output is missing");
+    job->matrices = present(call, 3, &call->inputs[MATRIX]);
+    REQUIRE(d->y && d->gate && job->matrices, "an output is missing");
     for (Size i = 0; i < c->tokens * values; i++) d->y[i] = d->gate[i] = 0;  // padding is in no stretch
-    parallel(call, advance_head, d->slots * d->heads, &job);
+    parallel(call, advance_head, d->slots * d->heads, job);
     return store_history(call, 2, c);
 }
 
+static const char *run_delta_net(Call *call) {
+    Job job = {.step = call->variant->advance};
+    TRY(read_recurrence(call, 2, &job));
+    return run_recurrence(call, &job);
+}
+
+static const char *run_mamba(Call *call) {
+    const Tensor *in = call->inputs;
+    Job job = {.step = call->variant->scan};
+    TRY(read_recurrence(call, 1, &job));
+    REQUIRE(fits(&in[SKIP], FLOAT, SHAPE(job.rule.heads)), "the skip weights do not fit the heads");
+    REQUIRE(fits(&in[STEP_LIMITS], FLOAT, SHAPE(2)), "the time step does not have two limits");
+    const float *limits = in[STEP_LIMITS].data;
+    job.rule.skip = in[SKIP].data;
+    job.rule.min_step = limits[0];
+    job.rule.max_step = limits[1];
+    return run_recurrence(call, &job);
+}
+
 #define COMMON_TYPES FLOAT, FLOAT, FLOAT, FLOAT, INT32, INT32, INT32
+#define RECURRENCE_TYPES COMMON_TYPES, FLOAT, FLOAT, FLOAT, INT32, INT32, INT32, INT32, INT32
 const Operator convolve_operator = {
     "Convolve", CONVOLVE_INPUTS, CONVOLVE_INPUTS, 2, {COMMON_TYPES, INT32}, {FLOAT, FLOAT}, run_convolve};
-const Operator delta_net_operator = {"DeltaNet",
-                                     INPUTS,
-                                     INPUTS,
-                                     4,
-                                     {COMMON_TYPES, FLOAT, FLOAT, FLOAT, INT32, INT32, INT32, INT32, INT32},
-                                     {FLOAT, FLOAT, FLOAT, FLOAT},
-                                     run_delta_net};
+const Operator delta_net_operator = {
+    "DeltaNet", INPUTS, INPUTS, 4, {RECURRENCE_TYPES}, {FLOAT, FLOAT, FLOAT, FLOAT}, run_delta_net};
+const Operator mamba_operator = {
+    "Mamba",  MAMBA_INPUTS, MAMBA_INPUTS, 4, {RECURRENCE_TYPES, FLOAT, FLOAT}, {FLOAT, FLOAT, FLOAT, FLOAT},
+    run_mamba};

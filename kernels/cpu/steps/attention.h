@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cache.h"
+#include "latent.h"
 
 // One query's softmax so far.
 typedef struct {
@@ -20,7 +21,17 @@ typedef struct {
 
 // Head `head` of a token's queries, keys and values laid end to end.
 INLINE const float *head_of(const Attention *a, const Sequence *sequence, Size token, Size head) {
-    return a->qkv + (sequence->tokens[token].row * (a->heads + 2 * a->kv_heads) + head) * a->head_size;
+    return a->qkv + sequence->tokens[token].row * row_size(a) + head * a->head_size;
+}
+
+// The latent part of a token's query `head`. After the last query's comes the token's own latent vector.
+INLINE const float *latent_of(const Attention *a, const Sequence *sequence, Size token, Size head) {
+    return head_of(a, sequence, token, a->heads + 1) + head * a->latent_size;
+}
+
+INLINE const float *value_of(const Attention *a, const Sequence *sequence, Size token, Size kv_head) {
+    if (a->latent_size) return latent_of(a, sequence, token, a->heads);
+    return head_of(a, sequence, token, a->heads + a->kv_heads + kv_head);
 }
 
 INLINE Size cell_of(const Sequence *sequence, Size token) {
@@ -38,11 +49,10 @@ INLINE void apply_rotary(const Attention *a, const float *x, Size position, floa
 }
 
 static TARGET void store_head(const Attention *a, const Sequence *sequence, Size kv_head) {
-    Size row_bytes = position_bytes(a);
     prefetch_bytes(cache_at(a, a->keys, sequence, kv_head, sequence->start / PANEL * PANEL),
-                   PANEL * row_bytes);
+                   PANEL * position_bytes(a));
     prefetch_bytes(cache_at(a, a->values, sequence, kv_head, sequence->start),
-                   smaller(sequence->width, PANEL) * row_bytes);
+                   smaller(sequence->width, PANEL) * bytes_of_value(a));
     for (Size token = 0; token < sequence->count; token++) {
         bool on_trunk = token < sequence->width;
         Size position = sequence->tokens[token].position;
@@ -54,7 +64,7 @@ static TARGET void store_head(const Attention *a, const Sequence *sequence, Size
         float key[MAX_HEAD_SIZE];
         apply_rotary(a, head_of(a, sequence, token, a->heads + kv_head), position, key);
         store_key(a, panel, column, key);
-        store_value(a, row, head_of(a, sequence, token, a->heads + a->kv_heads + kv_head));
+        store_value(a, row, value_of(a, sequence, token, kv_head));
     }
 }
 
@@ -72,7 +82,7 @@ INLINE void update_softmax(const Attention *a, Softmax *softmax, Size start, flo
     if (most > softmax->most) {
         float shrink = exponential(softmax->most - most);
         for (int i = 0; i < LANES; i++) softmax->lanes[i] *= shrink;
-        for (Size i = 0; i < a->head_size; i++) mixed[i] *= shrink;
+        for (Size i = 0; i < value_size(a); i++) mixed[i] *= shrink;
         softmax->most = most;
     }
     most = softmax->most;
@@ -95,10 +105,14 @@ INLINE Size lookahead_of(const Attention *a, const Sequence *sequence, Size toke
 
 // The queries' scores for the keys of the sequence's branch tokens, by cell.
 INLINE void score_branches(const Attention *a, const Sequence *sequence, Size kv_head, Queries *queries,
-                           float scores[][CHUNK]) {
+                           const LatentQueries *latent_queries, float scores[][CHUNK]) {
     for (Size panel = sequence->first_cell / PANEL * PANEL; panel < cell_of(sequence, sequence->count);
-         panel += PANEL)
+         panel += PANEL) {
         score_panel(a, queries, branch_cell(a, a->keys, kv_head, panel), (float *)scores + panel, 0);
+        if (a->latent_size)
+            add_latent_scores(a, latent_queries, branch_cell(a, a->values, kv_head, panel),
+                              (float *)scores + panel);
+    }
 }
 
 // Puts the scores for a token's own branch at their positions in the span at `start`.
@@ -127,10 +141,12 @@ INLINE void mix_branch_values(const Attention *a, const Sequence *sequence, Size
 // Up to BLOCK_QUERIES of the queries that share a key head. They count through a token's heads, then the
 // tokens.
 static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_head, Size first_query) {
-    Size group = a->heads / a->kv_heads, size = a->head_size;
+    Size group = a->heads / a->kv_heads, size = value_size(a);
     Size count = smaller(BLOCK_QUERIES, sequence->count * group - first_query);
     Queries queries;
     queries.count = count;
+    LatentQueries latent_queries;
+    start_latent_queries(a, &latent_queries, count);
     _Alignas(64) float scores[BLOCK_QUERIES][CHUNK], mixed[BLOCK_QUERIES * MAX_HEAD_SIZE];
     _Alignas(64) float branch_scores[BLOCK_QUERIES][CHUNK];
     Softmax softmax[BLOCK_QUERIES];
@@ -143,8 +159,9 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
         Size position = sequence->tokens[token].position;
         float query[MAX_HEAD_SIZE];
         apply_rotary(a, head_of(a, sequence, token, head), position, query);
-        for (Size i = 0; i < size; i++) query[i] *= a->scale;
+        for (Size i = 0; i < a->head_size; i++) query[i] *= a->scale;
         set_query(a, &queries, q, query);
+        if (a->latent_size) set_latent_query(a, &latent_queries, q, latent_of(a, sequence, token, head));
         Size chunk_start = a->chunk ? position / a->chunk * a->chunk : 0;
         Size ahead = lookahead_of(a, sequence, token);
         softmax[q] = (Softmax){.lanes = {a->sinks ? 1 : 0},
@@ -156,7 +173,8 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
         cached_end = larger(cached_end, softmax[q].cached_end);
     }
     clear(mixed, count * size);
-    if (first_on_branch < count) score_branches(a, sequence, kv_head, &queries, branch_scores);
+    if (first_on_branch < count)
+        score_branches(a, sequence, kv_head, &queries, &latent_queries, branch_scores);
 
     Size opening = smaller(CHUNK, end - first) * position_bytes(a);  // the products prefetch the rest
     // A branch may reach past the sequence's last block, so no span after this one is looked up in the table.
@@ -166,15 +184,19 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
     for (Size start = first; start < end; start += CHUNK) {
         const char *keys = cache_at(a, a->keys, sequence, kv_head, smaller(start, last_span));
         const char *values = cache_at(a, a->values, sequence, kv_head, smaller(start, last_span));
-        // The next span's block may lie anywhere, and its keys and values are equally far from this one's.
-        const char *next_keys =
-            start < last_span ? cache_at(a, a->keys, sequence, kv_head, start + CHUNK) : keys;
-        Size later = next_keys - keys;
+        // The next span's block may lie anywhere.
+        Size next_span = smaller(start + CHUNK, last_span);
+        Size later_keys = cache_at(a, a->keys, sequence, kv_head, next_span) - keys;
+        Size later_values = cache_at(a, a->values, sequence, kv_head, next_span) - values;
         for (Size column = 0; column < CHUNK; column += PANEL) {
-            if (start + column < cached_end)
-                score_panel(a, &queries, keys + column * position_bytes(a), (float *)scores + column, later);
-            else
+            if (start + column >= cached_end) {
                 for (Size q = 0; q < count; q++) clear(scores[q] + column, PANEL);
+                continue;
+            }
+            score_panel(a, &queries, keys + column * position_bytes(a), (float *)scores + column, later_keys);
+            if (a->latent_size)
+                add_latent_scores(a, &latent_queries, values + column * bytes_of_value(a),
+                                  (float *)scores + column);
         }
 
         for (Size q = first_on_branch; q < count; q++)
@@ -192,7 +214,7 @@ static TARGET void attend(const Attention *a, const Sequence *sequence, Size kv_
                     break;
             if (from < to)
                 mix_values(a, next - q, to - from, (float *)scores + q * CHUNK + (from - start),
-                           values + (from - start) * position_bytes(a), mixed + q * size, later);
+                           values + (from - start) * bytes_of_value(a), mixed + q * size, later_values);
         }
         for (Size q = first_on_branch; q < count; q++)
             mix_branch_values(a, sequence, kv_head, (first_query + q) / group, &softmax[q], start, scores[q],

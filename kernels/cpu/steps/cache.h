@@ -18,17 +18,22 @@ typedef struct {
     int32_t totals[MAX_HEAD_SIZE / CHUNK * BLOCK_QUERIES];
 } Queries;
 
+// What one position takes in `cache`, which is either the keys or the values.
+INLINE Size bytes_in(const Attention *a, const void *cache) {
+    return cache == a->keys ? position_bytes(a) : bytes_of_value(a);
+}
+
 // Where the keys or the values of a position start. This is the only function that follows the block table.
 INLINE char *cache_at(const Attention *a, void *cache, const Sequence *sequence, Size kv_head,
                       Size position) {
     if (sequence->blocks) position = (Size)sequence->blocks[position / CHUNK] * CHUNK + position % CHUNK;
     Size head = sequence->slot * a->kv_heads + kv_head;
-    return (char *)cache + (head * a->capacity + position) * position_bytes(a);
+    return (char *)cache + (head * a->capacity + position) * bytes_in(a, cache);
 }
 
 // The same for a cell of block 0, which holds the branch tokens of the pass.
 INLINE char *branch_cell(const Attention *a, void *cache, Size kv_head, Size cell) {
-    return (char *)cache + (kv_head * a->capacity + cell) * position_bytes(a);
+    return (char *)cache + (kv_head * a->capacity + cell) * bytes_in(a, cache);
 }
 
 INLINE void store_floats(void *cache, Format format, Size place, const Size stride, const float *x,
@@ -70,7 +75,7 @@ INLINE void store_key(const Attention *a, char *panel, Size column, float *key) 
 }
 
 INLINE void store_value(const Attention *a, char *row, const float *value) {
-    if (a->format != INT8) store_floats(row, a->format, 0, 1, value, a->head_size);
+    if (a->format != INT8) store_floats(row, a->format, 0, 1, value, value_size(a));
     else *(float *)(row + padded_head_size(a)) = round_position(value, a->head_size, (int8_t *)row);
 }
 
@@ -133,6 +138,6 @@ INLINE void mix_values(const Attention *a, Size count, Size positions, float *re
         for (Size q = 0; q < count; q++)
             for (Size i = 0; i < positions; i++) weights[q * CHUNK + i] *= steps[i];
     }
-    multiply_floats(&(FloatProduct){count, positions, a->head_size, weights, a->format, values, mixed,
-                                    a->head_size, later, pitch});
+    multiply_floats(&(FloatProduct){count, positions, value_size(a), weights, a->format, values, mixed,
+                                    value_size(a), later, pitch});
 }

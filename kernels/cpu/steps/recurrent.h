@@ -53,7 +53,7 @@ INLINE void update_panel(const Update *u, Size depth, Size column, Size width, c
 }
 
 // Takes one head's matrix through one place of the run. A token of this pass also gets its outputs.
-static TARGET void advance(const DeltaRule *d, Size head, Size place, const float *before, float *after) {
+static TARGET void advance(const Recurrence *d, Size head, Size place, const float *before, float *after) {
     const Convolution *c = &d->convolution;
     Size keys = d->key_heads * d->key_size, values = d->heads * d->value_size;
     Size key_head = head / (d->heads / d->key_heads) * d->key_size, value_head = head * d->value_size;
