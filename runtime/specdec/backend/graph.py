@@ -58,7 +58,9 @@ def cache_tensors(shape: CacheShape, paged: bool = False) -> list[CacheTensor]:
     for index, pair in enumerate(cache_names(shape.layers, paged)):
         layer = layers[index // 2]
         owner = index if layer.shares is None else 2 * layer.shares + index % 2
-        tensors.setdefault(owner, CacheTensor([], layer.heads, layer.head_size)).names.append(pair)
+        is_value = index % 2 == 1
+        size = shape.latent_size if is_value and shape.latent_size else layer.head_size
+        tensors.setdefault(owner, CacheTensor([], layer.heads, size)).names.append(pair)
     return list(tensors.values())
 
 

@@ -164,6 +164,12 @@ class _Loader:
             self.provider = dataclasses.replace(self.provider, max_batch_tokens=widest)
         self.int8_cache = self.settings.int8_cache and self.role == "target"
         if self.int8_cache:
+            if self.variant.cache.latent_size:
+                raise ProviderError(
+                    f"The {self.name} cannot run with kv_cache_dtype='int8': its latent attention stores one "
+                    "vector as both key and value, and the 8-bit cache has a different form for each.\n"
+                    "Leave kv_cache_dtype out."
+                )
             if not self.pages_for_kernel:
                 raise ProviderError(
                     f"The {self.name} cannot run with kv_cache_dtype='int8', which needs specdec's CPU "

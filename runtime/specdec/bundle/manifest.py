@@ -75,7 +75,9 @@ class StateShape:
     dtype: Literal["float32", "float16", "bfloat16"]
     """Of the history. A matrix is float32."""
     matrix: tuple[Size, Size, Size] | None = None
-    """The delta rule's (value heads, value size, key size)."""
+    """The delta rule's (value heads, value size, key size). In Mamba-2 the last is the size of the state."""
+    mamba: bool = False
+    """The matrix is Mamba-2's, whose operator older releases lack."""
 
     @property
     def history(self) -> int:
@@ -99,6 +101,8 @@ class CacheShape:
     """Every layer, if they are not all alike."""
     state: StateShape | None = None
     """A hybrid's other layers, which are not among `layers`."""
+    latent_size: Size | None = None
+    """In latent attention, the size of a value: the latent vector. A key is then only the rotary part."""
 
     @property
     def each_layer(self) -> tuple[CacheLayer, ...]:
@@ -106,8 +110,10 @@ class CacheShape:
 
     @property
     def bytes_per_token(self) -> int:
-        values = sum(layer.heads * layer.head_size for layer in self.uneven if layer.shares is None)
-        return 2 * (values or self.layers * self.heads * self.head_size) * _ITEM_BYTES[self.dtype]
+        keys = sum(layer.heads * layer.head_size for layer in self.uneven if layer.shares is None)
+        keys = keys or self.layers * self.heads * self.head_size
+        values = self.layers * self.latent_size if self.latent_size else keys
+        return (keys + values) * _ITEM_BYTES[self.dtype]
 
 
 @dataclass(frozen=True)
@@ -138,7 +144,7 @@ class Variant:
     @property
     def format(self) -> int:
         """The oldest that can describe it."""
-        if self.kept_integers:
+        if self.kept_integers or self.cache.latent_size or (self.cache.state and self.cache.state.mamba):
             return 3
         return 2 if self.kind == "in-place" or self.cache.uneven or self.cache.state else 1
 
@@ -227,7 +233,7 @@ class Manifest:
         """An older release passes over the fields that it does not know, so the number must keep it away.
 
         Format 2 adds in-place graphs, uneven caches, states and heads. Format 3 adds generation settings,
-        further kinds of head, images, and kept integers on the CPU.
+        further kinds of head, images, kept integers on the CPU, Mamba-2 and latent attention.
         """
         if any(model.vision for model in self.models):
             return 3
@@ -399,6 +405,9 @@ def _check_cache(variant: Variant) -> None:
     if variant.cache.state and (variant.kind != "fused" or variant.provider not in ("cpu", "cuda")):
         raise _damaged(f"{variant.graph!r} is no graph that can have a recurrent state")
     layers = variant.cache.uneven
+    is_fused_for_cpu = (variant.kind, variant.provider) == ("fused", "cpu")
+    if variant.cache.latent_size and (layers or variant.cache.heads > 1 or not is_fused_for_cpu):
+        raise _damaged(f"{variant.graph!r} is no graph that can have a latent cache")
     if layers and (len(layers) != variant.cache.layers or variant.kind == "stock"):
         raise _damaged(f"the layers of its cache do not fit {variant.graph!r}")
     for index, layer in enumerate(layers):
