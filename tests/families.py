@@ -57,6 +57,58 @@ DELTA_NET = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 32,
 }
+MAMBA = {
+    "mamba_n_heads": 8,
+    "mamba_d_head": 16,
+    "mamba_d_state": 24,
+    "mamba_n_groups": 2,
+    "mamba_chunk_size": 16,
+}
+GRANITE_MAMBA = MAMBA | {
+    "num_hidden_layers": 3,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "position_embedding_type": "nope",
+    "num_local_experts": 0,
+    "shared_intermediate_size": 128,
+    "residual_multiplier": 0.4,
+}
+FALCON_H1 = MAMBA | {
+    "head_dim": 16,
+    "mamba_d_ssm": 128,
+    "embedding_multiplier": 2.0,
+    "lm_head_multiplier": 0.7,
+    "key_multiplier": 0.6,
+    "attention_in_multiplier": 1.3,
+    "attention_out_multiplier": 0.8,
+    "ssm_in_multiplier": 1.2,
+    "ssm_out_multiplier": 0.9,
+    "ssm_multipliers": [0.5, 0.7, 0.9, 1.1, 1.3],
+    "mlp_multipliers": [0.6, 0.8],
+}
+GROUPED_EXPERTS = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 48,
+    "routed_scaling_factor": 2.5,
+}
+LATENT = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 72,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 24,
+    "v_head_dim": 20,
+}
+DEEPSEEK = LATENT | GROUPED_EXPERTS | {"first_k_dense_replace": 1}
+DEEPSEEK_YARN = {
+    "type": "yarn",
+    "factor": 32.0,
+    "original_max_position_embeddings": 16,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.7,
+}
 
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "llama with biases and a head size of its own": (
@@ -174,6 +226,8 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
         "lfm2",
         {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "conv_bias": True},
     ),
+    "granite 4 with mamba": ("granitemoehybrid", GRANITE_MAMBA),
+    "deepseek_v3": ("deepseek_v3", DEEPSEEK | {"rope_scaling": DEEPSEEK_YARN}),
 }
 
 GRANITE_4 = CASES["granite 4"][1]
@@ -192,6 +246,32 @@ MORE_CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen2_moe": ("qwen2_moe", QWEN_EXPERTS | SHARED_EXPERT),
     "phimoe": ("phimoe", {"num_local_experts": 8, "router_jitter_noise": 0.2, **WINDOW}),
     "glm4_moe with groups": ("glm4_moe", CASES["glm4_moe"][1] | {"n_group": 4, "topk_group": 2}),
+    "granite 4 with mamba and experts": ("granitemoehybrid", GRANITE_MAMBA | {"num_local_experts": 4}),
+    "falcon_h1": (
+        "falcon_h1",
+        FALCON_H1 | {"mamba_rms_norm": True, "mamba_norm_before_gate": True, "mamba_proj_bias": True},
+    ),
+    "falcon_h1 without a norm": ("falcon_h1", FALCON_H1 | {"mamba_conv_bias": False}),
+    "nemotron_h": (
+        "nemotron_h",
+        GROUPED_EXPERTS
+        | {
+            "layers_block_type": ["mamba", "mlp", "attention", "moe", "mamba"],
+            "num_hidden_layers": 5,
+            "head_dim": 16,
+            "mamba_num_heads": 4,
+            "mamba_head_dim": 40,
+            "ssm_state_size": 24,
+            "n_groups": 2,
+            "chunk_size": 16,
+            "moe_shared_expert_intermediate_size": 96,
+        },
+    ),
+    "deepseek_v2 with a query of full rank": (
+        "deepseek_v2",
+        DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "attention_bias": True},
+    ),
+    "minicpm3": ("minicpm3", LATENT),
 }
 """These differ from those above only before the cache, so their greedy tokens are left to the slow tier."""
 CASES |= MORE_CASES

@@ -157,10 +157,14 @@ def markov_twin(folder, silent_target):
 
 def glm_with_mtp(folder):
     """A GLM-4.5 whose last layer is a multi-token-prediction head."""
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 16}
+    return with_mtp(tiny.checkpoint(folder, "glm4_moe", **experts))
+
+
+def with_mtp(folder):
+    """Gives a checkpoint of two layers a third, as GLM and DeepSeek store their prediction layer."""
     from safetensors.numpy import load_file
 
-    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 16}
-    folder = tiny.checkpoint(folder, "glm4_moe", **experts)
     stored, last = load_file(folder / "model.safetensors"), "model.layers.2"
     layer = {
         key.replace("layers.1", "layers.2"): value for key, value in stored.items() if "layers.1." in key

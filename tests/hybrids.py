@@ -1,4 +1,4 @@
-"""Tiny hybrids: one with the gated delta rule, and one with short convolutions."""
+"""Tiny hybrids: with the gated delta rule, with short convolutions, and with Mamba-2."""
 
 from functools import cache
 
@@ -19,6 +19,15 @@ _QWEN = {
 FIELDS = {
     "qwen3_next": _QWEN | {"mlp_only_layers": [0, 1, 2]},
     "lfm2": {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "conv_bias": True},
+    "bamba": {
+        "num_hidden_layers": 3,
+        "attn_layer_indices": [1],
+        "mamba_n_heads": 4,
+        "mamba_d_head": 32,
+        "mamba_d_state": 16,
+        "mamba_n_groups": 2,
+        "mamba_chunk_size": 16,
+    },
 }
 if has_transformers_5():
     FIELDS["qwen3_5_text"] = _QWEN

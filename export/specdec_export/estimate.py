@@ -7,20 +7,23 @@ from math import gcd, prod
 from specdec.bundle import MAX_STEP, GraphKind
 from specdec_export.check.compare import checking_bytes
 from specdec_export.check.reference import CHECKED_POSITIONS
+from specdec_export.checkpoint.streaming import MAMBA_CHUNK
 from specdec_export.graph.lower import graph_kind
 from specdec_export.job import Job
 from specdec_export.plan.builds import Build
+from specdec_export.plan.extras import has_transformers_5
 from specdec_export.quantize.blocks import BLOCK
 from specdec_export.quantize.conditioning import OUTLIERS
 from specdec_export.trace.modules import find_parts
 from specdec_export.trace.parts import (
     Attention,
-    DeltaNet,
     Embedding,
     Experts,
     Linear,
+    Mamba,
     Part,
     Recurrent,
+    WithMatrix,
     linears_of,
 )
 from specdec_export.trace.reader import ModuleReader
@@ -99,7 +102,7 @@ def _export_memory(job: Job, parts: list[Part], graphs: tuple[GraphEstimate, ...
     # transformers runs all the experts of a layer as one module, so they are in memory together.
     experts = 4 * max((_weight_count(part) for part in parts if isinstance(part, Experts)), default=0)
     logits = 4 * CHECKED_POSITIONS * job.checkpoint.vocab_size
-    reference = 1.5 * max(matrix, table, experts) + 2 * logits
+    reference = 1.5 * max(matrix, table, experts) + 2 * logits + _scan_bytes(job, parts)
     writing = max(3 * matrix, 2 * table, experts) + logits
     # The self-check loads a whole graph, on the CPU if there is no GPU.
     loaded = [checking_bytes(g.build.provider, g.build.precision, g.file_bytes) for g in graphs]
@@ -107,8 +110,22 @@ def _export_memory(job: Job, parts: list[Part], graphs: tuple[GraphEstimate, ...
     return int(_LIBRARIES_BYTES + max(reference, writing, checking))
 
 
+def _scan_bytes(job: Job, parts: list[Part]) -> int:
+    """transformers 4 computes a Mamba-2 layer's products by broadcasting, for all tokens at once."""
+    if has_transformers_5():
+        return 0
+    tokens = CHECKED_POSITIONS * (
+        2 if any(build.quantized for build in job.builds) else 1
+    )  # with calibration
+    layers = [part for part in parts if isinstance(part, Mamba)]
+    sizes = [layer.value_heads * layer.key_size * (MAMBA_CHUNK + layer.value_size) for layer in layers]
+    return 4 * tokens * max(sizes, default=0)
+
+
 def _all_linears(part: Part) -> Iterator[Linear]:
     yield from linears_of(part)
+    if isinstance(part, Attention) and part.latent:
+        yield part.latent.expansion
     if isinstance(part, Experts):
         yield part.router
         for expert in part.experts:
@@ -132,8 +149,12 @@ def _part_bytes(part: Part, build: Build) -> float:
 
 def _linear_bytes(linear: Linear, build: Build) -> float:
     count, is_head = prod(linear.shape), linear.role == "head"
-    if not build.quantized or linear.role == "router" or (is_head and build.keeps_lm_head_in_floats):
-        return count * _float_bytes(build)
+    if (
+        not build.quantized
+        or linear.role in ("router", "expansion")
+        or (is_head and build.keeps_lm_head_in_floats)
+    ):
+        return count * (2 if build.abilities.kernel and build.quantized else _float_bytes(build))
     if not build.abilities.kernel:
         return count * (build.bits / 8 + 2 / BLOCK)
     bits = 8 if is_head and not build.is_draft else build.bits
@@ -152,9 +173,9 @@ def _rotary_bytes(job: Job, parts: list[Part], build: Build) -> int:
 def _token_bytes(parts: list[Part], build: Build) -> int:
     layers = [part for part in parts if isinstance(part, Attention) and part.shares is None]
     width = 2 if build.quantized else _float_bytes(build)
-    return sum(2 * width * layer.kv_heads * layer.head_size for layer in layers)
+    return sum(width * layer.kv_heads * (layer.head_size + layer.value_size) for layer in layers)
 
 
 def _state_size(part: Recurrent) -> int:
-    matrices = part.value_heads * part.key_size * part.value_size if isinstance(part, DeltaNet) else 0
+    matrices = part.value_heads * part.key_size * part.value_size if isinstance(part, WithMatrix) else 0
     return matrices + prod(part.convolution.shape)

@@ -12,7 +12,7 @@ from specdec_export.checkpoint.configuration import switch_in_context
 from specdec_export.checkpoint.head import HeadCheckpoint
 from specdec_export.estimate import estimate
 from specdec_export.job import Job
-from specdec_export.plan.extras import INSTALL_OPTIMUM, OPTIMUM_DECODERS, has_transformers_5
+from specdec_export.plan.extras import INSTALL_OPTIMUM, OPTIMUM_DECODERS, UNFIT_DECODERS, has_transformers_5
 from specdec_export.trace.head import why_head_not_fused
 from specdec_export.trace.modules import why_not_fused
 
@@ -81,11 +81,11 @@ def _check_stock(job: Job) -> None:
     """Refuse a model that cannot have an Optimum graph either; else tell the user what that graph costs."""
     checkpoint, reason = job.checkpoint, job.why_not_fused
     name = checkpoint.source.name
-    if checkpoint.config.model_type not in OPTIMUM_DECODERS:
+    if checkpoint.config.model_type not in OPTIMUM_DECODERS - UNFIT_DECODERS:
         cure = "Export it to ONNX by other means, and use `specdec pack`."
         able = "cpu" if why_not_fused(checkpoint, ["cuda"]) else "cpu or cuda"
         raise BundleError(
-            f"{name!r} cannot be exported: {reason}, and Optimum has no decoder for it. "
+            f"{name!r} cannot be exported: {reason}, and Optimum has no usable decoder for it. "
             + (cure if why_not_fused(checkpoint) else f"Take --provider {able}.")
         )
     if any(build.provider == "tensorrt" for build in job.builds):

@@ -9,6 +9,7 @@ import pytest
 
 import exported
 import hybrids
+import tiny
 from backend import host_cuda
 from backend.support import all_logits, needs_gpu_wheel
 from backend.test_gpu_wheel import on_null_driver
@@ -17,6 +18,7 @@ from specdec.backend.padding import Padding
 from specdec.bundle import Bundle
 from specdec.errors import BundleError
 from specdec.kv_cache import ModelCache, Scorer, SequenceInput
+from specdec_export import export_bundle
 
 SETTINGS = LoadSettings(threads=1, reproducible=False, slots=3, snapshots=2)
 
@@ -101,6 +103,20 @@ def test_the_cuda_graph_with_captured_shapes_over_a_stream_in_host_memory(
     monkeypatch.setattr(load, "open_session", host_cuda.on_the_cpu)
     with opened(folder, "cuda", paged_cache=False) as model:
         assert model.layout.captured_widths and worst_error(model, family) < 0.3
+
+
+@pytest.mark.slow
+def test_padding_changes_no_state_though_mambas_time_step_has_a_lower_limit(tmp_path, monkeypatch):
+    from transformers.models.bamba.modeling_bamba import BambaMixer
+
+    source = tiny.save(tmp_path / "model", hybrids.model("bamba"))  # the cached model is built unpatched
+    # transformers 4 does not read the limits from a configuration.
+    monkeypatch.setattr(BambaMixer, "time_step_limit", property(lambda _: (0.4, 1.5), lambda *_: None), False)
+    export_bundle(source, tmp_path / "bundle", providers="cpu", precision="fp32")
+    monkeypatch.setenv("SPECDEC_KERNEL", "off")
+    with opened(tmp_path / "bundle") as model:
+        model.set_padding(Padding(multiple=4))
+        assert worst_error(model, "bamba") < 1e-3
 
 
 def test_a_state_that_does_not_fit_the_graph_is_refused(tmp_path_factory):

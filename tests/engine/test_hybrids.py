@@ -50,7 +50,7 @@ def test_greedy_tokens_after_rejections(family, load):
     prompt = text(30, 0)
     tokens = expected(family, prompt, 40)
     with load() as engine:
-        assert engine.reproducible and engine.manifest.format == 2
+        assert engine.reproducible and engine.manifest.format == (3 if family == "bamba" else 2)
         for length in (0, None, 3, 15):
             result = engine.generate(prompt, max_tokens=40, temperature=0, draft_tokens=length)
             assert result.token_ids == tokens
@@ -86,6 +86,15 @@ def test_prefixes_are_reused_where_a_state_was_kept(family, load):
         assert cached(prompt + expected(family, prompt, 20) + text(9, 3)) == 89  # the next turn
         assert cached(prompt[:-4] + text(50, 4)) == 66  # and one whose template rewrites the answer
         assert [cached(system + text(60, seed)) for seed in (5, 6)] == [0, 40]
+
+
+def test_a_state_comes_back_from_the_disk(family, load, tmp_path):
+    prompt, results = text(70, 7), []
+    for _ in range(2):
+        with load(prefix_cache_dir=tmp_path, prefix_cache_size=1 << 24) as engine:
+            results.append(engine.generate(prompt, max_tokens=4, temperature=0))
+    assert results[0].token_ids == results[1].token_ids == expected(family, prompt, 4)
+    assert results[0].stats.cached_tokens == 0 and results[1].stats.cached_tokens >= 64
 
 
 def test_too_little_memory_for_a_state_is_named(folder):

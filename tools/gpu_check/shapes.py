@@ -110,5 +110,6 @@ LIKE = {
     "qwen3_5_moe_text": "qwen3_next",
 }
 """The families that have no blueprint, and the one whose graph has their operators."""
-LEFT_OUT = {"gemma4_text", "gemma4_unified_text"}
-"""Their traces hold values from a checkpoint. `specdec doctor` checks their bundles."""
+LEFT_OUT = {"gemma4_text", "gemma4_unified_text", "deepseek_v3"}
+"""Gemma 4's traces hold values from a checkpoint, so `specdec doctor` checks its bundles. Latent attention
+has no graph for a GPU."""

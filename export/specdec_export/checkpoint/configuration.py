@@ -10,7 +10,7 @@ from specdec.bundle.hf_config import read_config
 from specdec.errors import BundleError
 from specdec_export.checkpoint.source import Source
 from specdec_export.plan.extras import INSTALL_LATEST, has_transformers_5
-from specdec_export.plan.families import TEXT_MODELS, WITHOUT_IMAGES
+from specdec_export.plan.families import SAME_AS, TEXT_MODELS, WITHOUT_IMAGES
 
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -41,6 +41,8 @@ def with_floats(value: Any) -> Any:
 
 def make_config(name: str, fields: dict[str, Any]) -> Any:
     """transformers' configuration, from the fields of the config.json of the model `name`."""
+    if alike := SAME_AS.get(str(fields.get("model_type"))):
+        fields = {key: value for key, value in fields.items() if key != "auto_map"} | {"model_type": alike}
     _refuse_unknown(name, fields)
     fields.pop("quantization_config", None)  # `Tensors` gives transformers floats
     fields = with_floats(fields)
@@ -53,6 +55,7 @@ def make_config(name: str, fields: dict[str, Any]) -> Any:
         raise
     except Exception as error:  # each configuration class has its own ways to fail
         raise BundleError(f"config.json of {name!r} is not valid: {str(error)[:200]!r}. Mend it.") from error
+    _check_mscale(name, config)
     if config.is_encoder_decoder:
         raise BundleError(f"{name!r} is an encoder-decoder model. Give a decoder-only language model.")
     for field in ("num_hidden_layers", "vocab_size", "max_position_embeddings"):
@@ -149,6 +152,18 @@ def _refuse_unknown(name: str, fields: dict[str, Any]) -> None:
     if has_transformers_5() or not isinstance(kind, str):
         raise BundleError(f"{reason}. Export it to ONNX by other means, and use `specdec pack`.")
     raise BundleError(f"{reason}. If it is newer, install the exporter with transformers 5: {INSTALL_LATEST}")
+
+
+def _check_mscale(name: str, config: Any) -> None:
+    """DeepSeek V2 scales its attention's scores for YaRN. transformers 4 has that only in V3."""
+    if has_transformers_5() or config.model_type != "deepseek_v2":
+        return
+    scaling = config.rope_scaling or {}
+    if scaling.get("mscale_all_dim") and scaling.get("factor", 1) > 1:
+        raise BundleError(
+            f"In config.json of {name!r}, rope_scaling has 'mscale_all_dim', which transformers "
+            f"{__version__} leaves out of its attention. Install the exporter that has it: {INSTALL_LATEST}"
+        )
 
 
 def _from_transformers_5(name: str, fields: dict[str, Any]) -> Any:

@@ -30,7 +30,7 @@ _STORED_AS: dict[Wiring, tuple[tuple[str, str], ...]] = {
         (r"^hidden_norm", "mtp.pre_fc_norm_hidden"),  # Qwen
         (r"^embedding_norm", "mtp.pre_fc_norm_embedding"),
         (r"^", "mtp."),
-        (r"^hidden_norm", "{last}.hnorm"),  # GLM
+        (r"^hidden_norm", "{last}.hnorm"),  # GLM and DeepSeek
         (r"^embedding_norm", "{last}.enorm"),
         (r"^fc", "{last}.eh_proj"),
         (r"^norm", "{last}.shared_head.norm"),

@@ -113,6 +113,8 @@ def mtp_config(target: Checkpoint) -> HeadConfig:
     layers = target.config.to_dict() | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
     if "layer_types" in layers:
         layers["layer_types"] = ["full_attention"]
+    if layers.get("mlp_layer_types"):
+        layers["mlp_layer_types"] = layers["mlp_layer_types"][-1:]
     return HeadConfig(
         "mtp",
         layers,

@@ -22,6 +22,7 @@ _STORED_AS = (
 
 _EXPERT_BY_EXPERT = {
     "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
+    "up_proj": (("up_proj",),),
     "down_proj": (("down_proj",), ("w2",)),
 }
 """A parameter that stacks all experts, and the modules that a checkpoint may have for each one instead."""

@@ -305,6 +305,8 @@ class Checkpoint:
     def _expert_keys(self, name: str, expert: int) -> list[str]:
         if keys := find_expert_keys(name, expert, self._tensors.files, self.base_model_prefix):
             return keys
+        if keys := find_expert_keys(name, expert, self._renamed, self.base_model_prefix):
+            return [self._renamed[key] for key in keys]
         raise self._missing(name)
 
     def _missing(self, name: str) -> BundleError:

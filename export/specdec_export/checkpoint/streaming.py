@@ -9,6 +9,9 @@ import torch
 from specdec.backend.machine import return_freed_memory
 from specdec_export.checkpoint.model import Checkpoint
 
+MAMBA_CHUNK = 64
+"""transformers scans in chunks, and its memory grows with their size. Any size computes the same."""
+
 
 def streamed_model(checkpoint: Checkpoint, on_progress: Callable[[], object] = lambda: None) -> Any:
     """Each module reads its weights when it is called, and drops them after. `on_progress` counts those.
@@ -27,6 +30,8 @@ def streamed_model(checkpoint: Checkpoint, on_progress: Callable[[], object] = l
 
     paths = {module: path for path, module in model.named_modules()}
     for module in paths:
+        if hasattr(module, "ssm_state_size") and hasattr(module, "chunk_size"):
+            module.chunk_size = min(module.chunk_size, MAMBA_CHUNK)
         _drop(module, _read_by(module))
     placeholders = set(model.parameters())
     starts = checkpoint.attach_adapter(model)

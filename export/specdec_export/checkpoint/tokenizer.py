@@ -56,6 +56,11 @@ def _write_tokenizer(checkpoint: Checkpoint, destination: Path, scratch: Path) -
     """An adapter's own tokenizer is preferred to its base model's, and so is any part of one."""
     name, own, base = checkpoint.source.name, checkpoint.source.folder, checkpoint.base.folder
     folder = next((f for f in (own, base) if any((f / file).is_file() for file in _VOCABULARIES)), None)
+    if folder is None and "auto_map" in read_config(base / _SETTINGS):
+        raise BundleError(
+            f"The tokenizer of {name!r} is code of its own, which is never run. "
+            "Convert it to a tokenizer.json, and put that into a copy of its folder."
+        )
     if folder is None:
         raise BundleError(f"{name!r} has no tokenizer. Save one into its folder with save_pretrained.")
     is_whole = own == base or (folder == own and (own / _SETTINGS).is_file())

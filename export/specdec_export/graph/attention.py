@@ -21,6 +21,24 @@ MASKED = -60000.0
 """The score of a hidden key. Finite in fp16, so that a padding cell which sees no key gives no NaN."""
 
 
+def rotate_pairs(graph: Graph, a: str, b: str, cos: str, sin: str) -> tuple[str, str]:
+    """RoPE, where each channel of `a` makes a pair with the same channel of `b`."""
+    first = graph.op("Sub", graph.op("Mul", a, cos), graph.op("Mul", b, sin))
+    second = graph.op("Add", graph.op("Mul", b, cos), graph.op("Mul", a, sin))
+    return first, second
+
+
+def normalize_heads(graph: Graph, normalize: Normalize, norm: Norm, x: str) -> str:
+    """Over each head or group of channels, or over all of them together."""
+    x = graph.reshape(x, -1, norm.size)
+    if norm.heads == 1:
+        return normalize(norm, x)
+    # The operators have one weight for all rows, so each head's own is a step of its own.
+    unweighted = dataclasses.replace(norm, weight=lambda: np.ones(norm.size, np.float32), heads=1)
+    x = graph.reshape(normalize(unweighted, x), -1, norm.heads * norm.size)
+    return graph.op("Mul", x, graph.weight(f"{norm.name}.by_head", norm.weight().astype(graph.dtype)))
+
+
 class AttentionBase:
     """What all forms share: the cache's inputs and outputs, and the norms and RoPE on queries and keys."""
 
@@ -38,13 +56,13 @@ class AttentionBase:
         self._query_scales = ""
 
     def _past(self, part: Attention, side: str) -> str:
-        return self.graph.input(f"past_key_values.{part.layer}.{side}", self.dtype, self._shape(part))
+        return self.graph.input(f"past_key_values.{part.layer}.{side}", self.dtype, self._shape(part, side))
 
     def _present(self, part: Attention, side: str, value: str) -> str:
-        return self.graph.output(f"present.{part.layer}.{side}", value, self.dtype, self._shape(part))
+        return self.graph.output(f"present.{part.layer}.{side}", value, self.dtype, self._shape(part, side))
 
-    def _shape(self, part: Attention) -> list[int | str]:
-        return [self._slots, part.kv_heads, "capacity", part.head_size]
+    def _shape(self, part: Attention, side: str) -> list[int | str]:
+        return [self._slots, part.kv_heads, "capacity", part.head_size if side == "key" else part.value_size]
 
     @staticmethod
     def _split_rotary(part: Attention) -> tuple[Rotary | None, Rotary | None]:
@@ -101,23 +119,12 @@ class AttentionBase:
     def _prepare(self, part: Attention, x: str, heads: int, norm: Norm | None, rotary: Rotary | None) -> str:
         graph, size = self.graph, part.head_size
         if norm and not part.norms_after_rotary:
-            x = self._normalize_heads(norm, x)
+            x = normalize_heads(graph, self._normalize, norm, x)
         if rotary:
             x = self._rotate(graph.reshape(x, -1, heads, size), size, rotary)
         if norm and part.norms_after_rotary:
-            x = self._normalize_heads(norm, x)
+            x = normalize_heads(graph, self._normalize, norm, x)
         return graph.reshape(x, -1, heads * size) if norm or rotary else x
-
-    def _normalize_heads(self, norm: Norm, x: str) -> str:
-        """Over each head, or over all of them together."""
-        graph = self.graph
-        x = graph.reshape(x, -1, norm.size)
-        if norm.heads == 1:
-            return self._normalize(norm, x)
-        # The operators have one weight for all rows, so each head's own is a step of its own.
-        unweighted = dataclasses.replace(norm, weight=lambda: np.ones(norm.size, np.float32), heads=1)
-        x = graph.reshape(self._normalize(unweighted, x), -1, norm.heads * norm.size)
-        return graph.op("Mul", x, graph.weight(f"{norm.name}.by_head", norm.weight().astype(graph.dtype)))
 
     def _rotate(self, x: str, head_size: int, rotary: Rotary) -> str:
         """Apply RoPE to [T, heads, head size]."""
@@ -126,9 +133,7 @@ class AttentionBase:
             self._angles[rotary.name] = self._look_up_angles(rotary)
         cos, sin = self._angles[rotary.name]  # [T, 1, half]
         a, b, *unrotated = graph.split(x, *filter(None, (half, half, head_size - rotary.size)))
-        first = graph.op("Sub", graph.op("Mul", a, cos), graph.op("Mul", b, sin))
-        second = graph.op("Add", graph.op("Mul", b, cos), graph.op("Mul", a, sin))
-        return graph.op("Concat", first, second, *unrotated, axis=-1)
+        return graph.op("Concat", *rotate_pairs(graph, a, b, cos, sin), *unrotated, axis=-1)
 
     def _look_up_angles(self, rotary: Rotary) -> list[str]:
         graph, half = self.graph, rotary.size // 2
@@ -259,6 +264,11 @@ class FusedAttention(AttentionBase):
         graph, (fused_rotary, separate_rotary) = self.graph, self._split_rotary(part)
         if part.query_norm or part.key_norm or separate_rotary or self._must_unpack(part):
             qkv = graph.op("Concat", *self._unpack(part, qkv, separate_rotary), axis=-1)
+        return self.attend_prepared(part, qkv, fused_rotary)
+
+    def attend_prepared(self, part: Attention, qkv: str, fused_rotary: Rotary | None) -> str:
+        """For a projection that needs nothing more than the operator's own RoPE."""
+        graph = self.graph
         inputs = AttentionInputs(
             qkv,
             self._past(part, "key"),

@@ -118,9 +118,9 @@ def head_cache(head: AnyHead, build: Build) -> CacheShape:
 
 def _cache_shape(layers: Sequence[Attention], dtype: FloatName, state: StateShape | None) -> CacheShape:
     each = tuple(CacheLayer(layer.kv_heads, layer.head_size, layer.shares) for layer in layers)
-    return CacheShape(
-        len(each), each[0].heads, each[0].head_size, dtype, each if len(set(each)) > 1 else (), state
-    )
+    uneven = each if len(set(each)) > 1 else ()
+    latent_size = layers[0].latent.size if layers[0].latent else None
+    return CacheShape(len(each), each[0].heads, each[0].head_size, dtype, uneven, state, latent_size)
 
 
 def _choose_operators(

@@ -11,6 +11,7 @@ from specdec_export.trace.parts import (
     Experts,
     FeedForward,
     Linear,
+    Mamba,
     Norm,
     Part,
     ShortConvolution,
@@ -45,7 +46,7 @@ def lower_part(graph: Graph, operators: Operators, part: Part, x: str, router_in
             if part.shared_gate:
                 shared = _gate(graph, shared, linear(part.shared_gate, x))
             return graph.op("Add", routed, shared)
-        case ShortConvolution() | DeltaNet():
+        case ShortConvolution() | DeltaNet() | Mamba():
             return linear(part.out, operators.recur(part, linear(part.projection, x)))
         case Linear(role="head"):
             return operators.logits(part, x, graph.input("logit_index", np.int32, ["wanted"]))

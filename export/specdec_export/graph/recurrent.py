@@ -4,7 +4,7 @@ A layer keeps a history of its last inputs. The runtime's indices, which docs/bu
 slot's history and new tokens end to end as one run, and say which of its positions the state takes in.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,21 +12,21 @@ import numpy as np
 from specdec.backend.kernels import DOMAIN
 from specdec.bundle import StateShape
 from specdec.errors import BundleError
-from specdec_export.graph.attention import Normalize
+from specdec_export.graph.attention import Normalize, normalize_heads
 from specdec_export.graph.builder import CONTRIB, Graph
 from specdec_export.plan.builds import FloatName
-from specdec_export.trace.parts import DeltaNet, Part, Recurrent, ShortConvolution
+from specdec_export.trace.parts import DeltaNet, Mamba, Part, Recurrent, ShortConvolution, WithMatrix
 
 WINDOW = 15
 """How many positions can be taken back. With one more, a captured pass of 16 tokens would have room for 32
 positions, and from there on CUDA's GatedDeltaNet works in chunks, which round differently."""
 
-_NEUTRAL = -30000.0  # as a and as b: no decay and no update, exactly
+_NEUTRAL = -30000.0  # as a, b and dt: no decay and no update, exactly
 _L2_EPSILON = 1e-6  # transformers'. GatedDeltaNet's own normalisation has 1e-12.
 
 
 class Run(NamedTuple):
-    """The inputs that both kinds of layer start with, in the order of kernels/cpu/operators/recurrent.c."""
+    """The inputs that every kind of layer starts with, in the order of kernels/cpu/operators/recurrent.c."""
 
     x: str
     history: str
@@ -39,7 +39,7 @@ class Run(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """The inputs that a `DeltaNet` goes on with."""
+    """The inputs that a `DeltaNet` or a `Mamba` goes on with."""
 
     matrix: str
     a_log: str
@@ -54,7 +54,10 @@ class Rule(NamedTuple):
 def state_shape(parts: Iterable[Part], dtype: FloatName) -> StateShape | None:
     """For the manifest. None for a model that is no hybrid."""
     layers = [part for part in parts if isinstance(part, Recurrent)]
-    shapes = {StateShape(len(layers), *_sizes(part), WINDOW, dtype, _matrix(part)) for part in layers}
+    shapes = {
+        StateShape(len(layers), *_sizes(part), WINDOW, dtype, _matrix(part), isinstance(part, Mamba))
+        for part in layers
+    }
     if len(shapes) > 1:
         raise BundleError("The model's recurrent layers differ in shape, which a bundle cannot describe.")
     return shapes.pop() if shapes else None
@@ -69,6 +72,8 @@ class RecurrentLayers:
     def __call__(self, part: Recurrent, projected: str) -> str:
         if isinstance(part, ShortConvolution):
             return self._short_convolution(part, projected)
+        if isinstance(part, Mamba):
+            return self._mamba(part, projected)
         return self._delta_net(part, projected)
 
     def _short_convolution(self, part: ShortConvolution, projected: str) -> str:
@@ -83,10 +88,42 @@ class RecurrentLayers:
         return graph.op("Mul", c, y)
 
     def _delta_net(self, part: DeltaNet, projected: str) -> str:
-        graph, run = self._graph, self._run(part, projected)
-        sizes = (part.value_heads, part.value_size, part.key_size)
-        rule = Rule(
-            graph.input(f"past_state.{part.layer}.matrix", np.float32, ["slots", *sizes]),
+        graph, run, rule = self._graph, self._run(part, projected), self._rule(part)
+        if self._kernel:
+            y, gate, *state = graph.ops("DeltaNet", *run, *rule, outputs=[True] * 4, domain=DOMAIN)
+        else:
+            y, gate, *state = delta_net(graph, run, rule, *part.convolution.shape, _matrix_shape(part))
+        self._present(part, *state)
+        gated = graph.op("Mul", self._normalize(part.norm, y), gate)
+        return graph.reshape(gated, -1, part.value_heads * part.value_size)
+
+    def _mamba(self, part: Mamba, projected: str) -> str:
+        graph, run, rule = self._graph, self._run(part, projected), self._rule(part)
+        skip = graph.weight(f"{part.convolution.name}.skip", part.skip().astype(np.float32))
+        own = (skip, graph.constant(part.step_limits, np.float32))
+        if self._kernel:
+            y, gate, *state = graph.ops("Mamba", *run, *rule, *own, outputs=[True] * 4, domain=DOMAIN)
+        else:
+            y, gate, *state = mamba(graph, run, rule, *own, *part.convolution.shape, _matrix_shape(part))
+        self._present(part, *state)
+        if part.norm and part.norm_before_gate:
+            y = graph.reshape(normalize_heads(graph, self._normalize, part.norm, y), -1, part.value_size)
+        y = graph.op("Mul", y, gate)
+        if part.norm and not part.norm_before_gate:
+            y = normalize_heads(graph, self._normalize, part.norm, y)
+        return graph.reshape(y, -1, part.value_heads * part.value_size)
+
+    def _present(self, part: WithMatrix, history: str, matrix: str) -> None:
+        graph = self._graph
+        graph.output(f"present_state.{part.layer}.history", history, graph.dtype, _history_shape(part))
+        graph.output(
+            f"present_state.{part.layer}.matrix", matrix, np.float32, ["slots", *_matrix_shape(part)]
+        )
+
+    def _rule(self, part: WithMatrix) -> Rule:
+        graph = self._graph
+        return Rule(
+            graph.input(f"past_state.{part.layer}.matrix", np.float32, ["slots", *_matrix_shape(part)]),
             graph.weight(f"{part.convolution.name}.a_log", part.a_log().astype(np.float32)),
             graph.weight(f"{part.convolution.name}.dt_bias", part.dt_bias().astype(np.float32)),
             self._index("settled_index", "settled"),
@@ -95,14 +132,6 @@ class RecurrentLayers:
             self._index("open_offsets", "slots + 1"),
             self._index("result_index", "tokens"),
         )
-        if self._kernel:
-            y, gate, history, matrix = graph.ops("DeltaNet", *run, *rule, outputs=[True] * 4, domain=DOMAIN)
-        else:
-            y, gate, history, matrix = delta_net(graph, run, rule, *part.convolution.shape, sizes)
-        graph.output(f"present_state.{part.layer}.history", history, graph.dtype, _history_shape(part))
-        graph.output(f"present_state.{part.layer}.matrix", matrix, np.float32, ["slots", *sizes])
-        gated = graph.op("Mul", self._normalize(part.norm, y), gate)
-        return graph.reshape(gated, -1, part.value_heads * part.value_size)
 
     def _run(self, part: Recurrent, x: str) -> Run:
         graph, convolution, shape = self._graph, part.convolution, _history_shape(part)
@@ -159,11 +188,76 @@ def delta_net(
             beta_activation="sigmoid",
         )
 
-    settled, state = advance(rule.settled_index, rule.settled_offsets, rule.matrix, outputs=2)
-    (still_open,) = advance(rule.open_index, rule.open_offsets, state, outputs=1)
-    y = graph.op("Gather", graph.op("Concat", settled, still_open, axis=0), rule.result_index)
+    y, state = _settled_and_open(graph, rule, advance)
     gate = graph.op("QuickGelu", graph.split(run.x, *sizes)[1], domain=CONTRIB, alpha=1.0)  # SiLU
     return [graph.reshape(y, -1, value_size), graph.reshape(gate, -1, value_size), history, state]
+
+
+def mamba(
+    graph: Graph,
+    run: Run,
+    rule: Rule,
+    skip: str,
+    step_limits: str,
+    channels: int,
+    taps: int,
+    matrix: Sequence[int],
+) -> list[str]:
+    """The same four for Mamba-2. Its keys have any length, so the products are taken in float32."""
+    heads, value_size, _ = matrix
+    values = heads * value_size
+    sizes = (channels, values, heads)
+    rows, history = _lay_out(graph, run, np.repeat([0, 0, _NEUTRAL], sizes))
+    qkv, _, dt = graph.split(rows, *sizes)
+    qkv = graph.cast(_convolution(graph, run, qkv, channels, taps, "silu"), graph.dtype, np.float32)
+    qk, value = graph.split(qkv, channels - values, values)
+    value = graph.reshape(value, -1, heads, value_size)
+    steps = _time_steps(graph, graph.cast(dt, graph.dtype, np.float32), rule.dt_bias, step_limits)
+    added = graph.reshape(graph.op("Mul", value, graph.reshape(steps, -1, heads, 1)), -1, values)
+    packed = graph.op("Concat", qk, added, axis=-1)
+    decays = graph.op("Mul", steps, graph.op("Neg", graph.op("Exp", rule.a_log)))  # as logarithms
+    skipped = graph.op("Mul", value, graph.reshape(skip, heads, 1))
+
+    def advance(index: str, offsets: str, state: str, outputs: int) -> list[str]:
+        attended, *after = graph.ops(
+            "GatedDeltaNet",
+            *(
+                graph.op("Gather", packed, index),
+                "",
+                "",
+                offsets,
+                graph.op("Gather", decays, index),
+                "",
+                state,
+            ),
+            outputs=[True] * outputs,
+            domain=CONTRIB,
+            update_rule="gated",
+            scale=1.0,
+        )
+        return [graph.op("Add", attended, graph.op("Gather", skipped, index)), *after]
+
+    y, state = _settled_and_open(graph, rule, advance)
+    y = graph.cast(y, np.float32, graph.dtype)
+    gate = graph.op("QuickGelu", graph.split(run.x, *sizes)[1], domain=CONTRIB, alpha=1.0)  # SiLU
+    return [graph.reshape(y, -1, value_size), graph.reshape(gate, -1, value_size), history, state]
+
+
+def _time_steps(graph: Graph, dt: str, bias: str, limits: str) -> str:
+    """Padding must leave the state as it is, so its step is 0 even where that is below the lower limit."""
+    low, high = graph.split(limits, 1, 1)
+    steps = graph.op("Min", graph.op("Max", graph.op("Softplus", graph.op("Add", dt, bias)), low), high)
+    is_padding = graph.op("Less", dt, graph.constant(_NEUTRAL / 2, np.float32))
+    return graph.op("Where", is_padding, graph.constant(0, np.float32), steps)
+
+
+def _settled_and_open(
+    graph: Graph, rule: Rule, advance: Callable[[str, str, str, int], list[str]]
+) -> tuple[str, str]:
+    """Each token's result, and the matrix after the settled positions alone."""
+    settled, state = advance(rule.settled_index, rule.settled_offsets, rule.matrix, 2)
+    (still_open,) = advance(rule.open_index, rule.open_offsets, state, 1)
+    return graph.op("Gather", graph.op("Concat", settled, still_open, axis=0), rule.result_index), state
 
 
 def _lay_out(graph: Graph, run: Run, neutral: np.ndarray) -> tuple[str, str]:
@@ -186,7 +280,7 @@ def _convolution(graph: Graph, run: Run, rows: str, channels: int, taps: int, ac
 def _sizes(part: Recurrent) -> tuple[int, int]:
     """The channels of its history, and its taps."""
     channels, taps = part.convolution.shape
-    return part.projection.shape[0] if isinstance(part, DeltaNet) else channels, taps
+    return part.projection.shape[0] if isinstance(part, WithMatrix) else channels, taps
 
 
 def _history_shape(part: Recurrent) -> list[int | str]:
@@ -195,4 +289,8 @@ def _history_shape(part: Recurrent) -> list[int | str]:
 
 
 def _matrix(part: Recurrent) -> tuple[int, int, int] | None:
-    return (part.value_heads, part.value_size, part.key_size) if isinstance(part, DeltaNet) else None
+    return _matrix_shape(part) if isinstance(part, WithMatrix) else None
+
+
+def _matrix_shape(part: WithMatrix) -> tuple[int, int, int]:
+    return part.value_heads, part.value_size, part.key_size

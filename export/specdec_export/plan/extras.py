@@ -16,6 +16,9 @@ OPTIMUM_DECODERS = frozenset(
 )
 """The architectures that Optimum exports with a KV cache. Listed, since only one extra can ask it."""
 
+UNFIT_DECODERS = frozenset({"deepseek_v3"})
+"""Those among them whose keys and values differ in size, so that the runtime cannot take their graph."""
+
 
 @cache
 def has_transformers_5() -> bool:

@@ -19,3 +19,6 @@ TEXT_MODELS = {
 
 WITHOUT_IMAGES = {"qwen3_vl_text": "qwen3"}
 """Text models that transformers runs only inside a multimodal one, and what each equals on text alone."""
+
+SAME_AS = {"kimi_k2": "deepseek_v3"}
+"""Types whose checkpoints bring a copy of another's code. transformers' own for that other runs them."""

@@ -24,7 +24,7 @@ def fit_experts(part: Experts, inputs: Array, router_inputs: Array) -> dict[str,
         count = max(_FEWEST_TOKENS, np.count_nonzero(margin >= 0))
         tokens = np.sort(np.argsort(-margin, kind="stable")[:count])
         x = inputs[tokens] * weights[tokens, index, None] if part.weighs_input else inputs[tokens]
-        down[expert.down.name] = _fit(expert.down.weight(), _gate(part, _apply(expert.up, up, x)))
+        down[expert.down.name] = _fit(expert.down.weight(), _activate(part, _apply(expert.up, up, x)))
         squares += np.einsum("nk,nk->k", up, up) / len(up)
     # A conditioner sees only the size of each column, so one row can stand for all experts' rows.
     shared = _fit(np.sqrt(squares / len(down))[None], inputs)
@@ -53,9 +53,11 @@ def _route(part: Experts, logits: Array) -> tuple[NDArray[np.floating], NDArray[
     return weights * part.factors() if part.factors else weights, margins
 
 
-def _gate(part: Experts, gate_and_up: Array) -> Array:
+def _activate(part: Experts, projected: Array) -> Array:
     """The down projection's input. Only its statistics count, so a sigmoid stands in for either GELU."""
-    gate, up = np.split(gate_and_up, 2, axis=1)
+    gate, up = (
+        np.split(projected, 2, axis=1) if part.experts[0].gated else (projected, np.ones(1, np.float32))
+    )
     activation = part.experts[0].activation
     if part.clamp:
         alpha, limit = part.clamp

@@ -23,5 +23,6 @@ def cache_type(build: Build, layers: Sequence[Attention], largest: float) -> Flo
     if build.provider != "cpu" or not build.quantized:
         return build.float_type
     norms = [norm for layer in layers for norm in (layer.query_norm, layer.key_norm) if norm]
+    norms += [layer.latent.norm for layer in layers if layer.latent]
     largest = max([largest, *(_NORMALISED_PEAK * float(np.abs(norm.weight()).max()) for norm in norms)])
     return "float16" if largest < SAFE_PEAK else build.float_type

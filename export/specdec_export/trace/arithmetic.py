@@ -17,7 +17,9 @@ from specdec_export.trace.parts import (
     DeltaNet,
     Experts,
     FeedForward,
+    Latent,
     Linear,
+    Mamba,
     Norm,
     Reader,
     Recurrent,
@@ -115,6 +117,8 @@ def visible(queries: Any, keys: Any, window: int | None, chunk: int | None) -> A
 
 def attention(part: Attention, x: Any, text: Text, angles: tuple[Any, Any] | None) -> Any:
     """`angles` are the rows of the rotary tables for the text's positions."""
+    if part.latent:
+        return _latent_attention(part, part.latent, x, text, angles)
     projected, width = linear(part.qkv, x), part.sizes[0]
 
     def prepare(values: Any, own_norm: Norm | None, rotates: bool) -> Any:
@@ -146,10 +150,36 @@ def attention(part: Attention, x: Any, text: Text, angles: tuple[Any, Any] | Non
     return linear(part.out, attended * projected[:, -width:].sigmoid() if part.gated else attended)
 
 
+def _latent_attention(
+    part: Attention, latent: Latent, x: Any, text: Text, angles: tuple[Any, Any] | None
+) -> Any:
+    sizes = [part.qkv.shape[0] - latent.size - part.head_size, latent.size, part.head_size]
+    query, vectors, rotary_key = linear(part.qkv, x).split(sizes, -1)
+    if latent.query_up and latent.query_norm:
+        query = linear(latent.query_up, norm(latent.query_norm, query))
+    if part.query_scales:
+        query = query * _read(part.query_scales)[text.positions]
+    pieces = query.tensor_split([part.heads * part.head_size], -1)
+    rotary_query, plain_query = (piece.reshape(len(x), part.heads, -1) for piece in pieces)
+    if part.rotary and angles:
+        rotary_query = _rotate(rotary_query, *angles)
+        rotary_key = _rotate(rotary_key[:, None], *angles)[:, 0]
+    vectors = norm(latent.norm, vectors)
+    expansions = _read(latent.expansion.weight).reshape(part.heads, -1, latent.size)
+    to_keys, to_values = expansions.tensor_split([latent.key_size], 1)
+    scores = torch.einsum("qhl,kl->hqk", torch.einsum("qhc,hcl->qhl", plain_query, to_keys), vectors)
+    scores = (scores + torch.einsum("qhc,kc->hqk", rotary_query, rotary_key)) * part.scale
+    scores = scores.masked_fill(~visible(text.positions, text.positions, None, None), -torch.inf)
+    attended = torch.einsum("hql,hcl->qhc", scores.softmax(-1) @ vectors, to_values)
+    return linear(part.out, attended.flatten(1))
+
+
 def recurrent(part: Recurrent, x: Any) -> Any:
     projected = linear(part.projection, x)
     if isinstance(part, DeltaNet):
         return linear(part.out, _delta_rule(part, projected))
+    if isinstance(part, Mamba):
+        return linear(part.out, _mamba(part, projected))
     b, c, values = projected.chunk(3, -1)
     return linear(part.out, c * _convolve(part.convolution, b * values))
 
@@ -173,6 +203,29 @@ def _delta_rule(part: DeltaNet, projected: Any) -> Any:
         state = state + torch.einsum("hk,hv->hkv", key[token], error * b[token, :, None].sigmoid())
         attended.append(torch.einsum("hk,hkv->hv", query[token], state))
     return norm(part.norm, torch.stack(attended)).flatten(1) * functional.silu(z)
+
+
+def _mamba(part: Mamba, projected: Any) -> Any:
+    count, heads = len(projected), part.value_heads
+    keys, values = part.key_heads * part.key_size, heads * part.value_size
+    mixed, z, dt = projected.split([2 * keys + values, values, heads], -1)
+    query, key, value = functional.silu(_convolve(part.convolution, mixed)).split([keys, keys, values], -1)
+    query, key = (
+        vectors.reshape(count, part.key_heads, -1).repeat_interleave(heads // part.key_heads, 1)
+        for vectors in (query, key)
+    )
+    value = value.reshape(count, heads, -1)
+    steps = functional.softplus(dt + _read(part.dt_bias)).clamp(*part.step_limits)
+    decays = torch.exp(-_read(part.a_log).exp() * steps)
+    state, attended = torch.zeros(heads, part.key_size, part.value_size), []
+    for token in range(count):
+        added = torch.einsum("hk,hv->hkv", key[token], value[token] * steps[token, :, None])
+        state = state * decays[token, :, None, None] + added
+        attended.append(torch.einsum("hk,hkv->hv", query[token], state))
+    y, gate = (torch.stack(attended) + value * _read(part.skip)[:, None]).flatten(1), functional.silu(z)
+    if part.norm is None:
+        return y * gate
+    return norm(part.norm, y) * gate if part.norm_before_gate else norm(part.norm, y * gate)
 
 
 def _convolve(part: Convolution, x: Any) -> Any:

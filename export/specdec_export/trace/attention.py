@@ -48,7 +48,7 @@ def is_attention(modules: ModuleReader, path: str) -> bool:
 
 
 def check_projections(modules: ModuleReader, path: str) -> None:
-    """Refuse attention that has further linear layers, as latent attention does."""
+    """Refuse attention that has further linear layers."""
     if others := set(modules.linears(path)) - set(_projections(modules, path).values()):
         names = some([other.rpartition(".")[2] for other in others])
         raise refusal(modules, path, f"has linear layers that have no place in fused attention: {names}")
@@ -66,20 +66,27 @@ def find_attention(
 
     def probe(tree: ModuleReader) -> Probe[ModuleReader, Attention]:
         small = tree.narrowed(path, _projections(tree, path)["out"])
-        trials = []
-        for call, last in ((calls[0], _LOUD), *((call, 2) for call in calls)):
-            x = random_rows([*np.linspace(0.5, 2, len(call.text.positions) - 1), last], NARROW)
-            trials.append((call, x, angles(call) if rotary else None))
-        return Probe(
-            small,
-            lambda: [call.repeat(small[path], x) for call, x, _ in trials],
-            lambda part: [arithmetic.attention(part, x[0], call.text, rows) for call, x, rows in trials],
-        )
+        return attention_probe(small, path, calls, rotary)
 
     def candidates(tree: ModuleReader) -> Iterator[Attention]:
         return _candidates(tree, path, layer, earlier, limits, rotary)
 
     return fit(modules, path, "fused attention", candidates, probe, path)
+
+
+def attention_probe(
+    small: ModuleReader, path: str, calls: Sequence[Call], rotary: Rotary | None
+) -> Probe[ModuleReader, Attention]:
+    """`small` is a miniature that reads and gives NARROW channels."""
+    trials = []
+    for call, last in ((calls[0], _LOUD), *((call, 2) for call in calls)):
+        x = random_rows([*np.linspace(0.5, 2, len(call.text.positions) - 1), last], NARROW)
+        trials.append((call, x, angles(call) if rotary else None))
+    return Probe(
+        small,
+        lambda: [call.repeat(small[path], x) for call, x, _ in trials],
+        lambda part: [arithmetic.attention(part, x[0], call.text, rows) for call, x, rows in trials],
+    )
 
 
 def _candidates(
@@ -108,7 +115,7 @@ def _candidates(
         list(_layouts(modules, path, heads, size, earlier)),
         rotations,
     ):
-        channels = _pairs_in_halves(size, own_rotary.size) if own_rotary and interleaved else None
+        channels = pairs_in_halves(size, own_rotary.size) if own_rotary and interleaved else None
         yield Attention(
             layer=len(earlier),
             qkv=modules.linear(layout.paths, "qkv", layer, _row_order(modules, layout, heads, channels)),
@@ -181,7 +188,7 @@ def _layouts(
         yield _Layout(paths, kv_heads, order.ravel(), gated=True)
 
 
-def _pairs_in_halves(size: int, rotated: int) -> Order:
+def pairs_in_halves(size: int, rotated: int) -> Order:
     """Some models rotate each even channel with the next. A score is the same in any order of channels."""
     return np.concatenate([np.arange(0, rotated, 2), np.arange(1, rotated, 2), np.arange(rotated, size)])
 
@@ -217,5 +224,7 @@ def _reordered(norm: Norm | None, channels: Order | None) -> Norm | None:
 def _possible_scales(module: Any, size: int, layer: int) -> list[float]:
     """GPT-2 may leave the usual one out, and may divide by the number of the layer."""
     own = getattr(module, "scaling", None)
+    if isinstance(own, int | float):
+        own *= getattr(module, "key_multiplier", 1)  # Falcon-H1's
     usual = [size**-0.5, 1.0, size**-0.5 / (layer + 1), 1 / (layer + 1)]
     return list(dict.fromkeys([float(own), usual[0]] if isinstance(own, int | float) else usual))

@@ -15,7 +15,7 @@ from specdec_export.trace.probe import Probe, fit, refusal
 from specdec_export.trace.reader import ModuleReader
 from specdec_export.trace.tree import Shape, common_divisor, random_rows
 
-_KIND = "a fused mixture of gated experts"
+_KIND = "a fused mixture of experts"
 _MOST_EXPERTS = 1024  # MAX_EXPERTS of the CPU kernel
 _SCORINGS: tuple[Literal["softmax", "sigmoid"], ...] = ("softmax", "sigmoid")
 
@@ -88,7 +88,7 @@ def _candidates(modules: ModuleReader, paths: Sequence[str], layer: int) -> Iter
             scoring="softmax",
             normalized=False,
             choice_bias=choice_bias,
-            clamp=(alpha, limit) if alpha and limit else None,
+            clamp=(alpha, limit) if alpha and limit and experts[0].gated else None,
             shared=find_mlp(modules, shared, layer) if shared else None,
             shared_gate=modules.linear([gate], "router", layer) if gate else None,
         )
@@ -118,7 +118,7 @@ def _possible_experts(modules: ModuleReader, block: str, layer: int) -> Iterator
     if listed := _listed_experts(modules, block):
         experts = tuple(find_mlp(modules, path, layer) for path in listed)
         forms = {(expert.up.shape, expert.activation, expert.gated) for expert in experts}
-        if len(forms) == 1 and experts[0].gated and not experts[0].coefficients:
+        if len(forms) == 1 and not experts[0].coefficients:
             yield experts
         return
     stacks = _stacks(modules, block)
@@ -126,7 +126,8 @@ def _possible_experts(modules: ModuleReader, block: str, layer: int) -> Iterator
         arithmetic.ACTIVATIONS, itertools.permutations(stacks, 2), (False, True), (False, True)
     ):
         size, inner = stacks[down][1:][:: -1 if transposed else 1]
-        if size != modules.hidden_size or stacks[up][1:][:: -1 if transposed else 1] != (2 * inner, size):
+        fitting = [(2 * inner, size)] if interleaved else [(2 * inner, size), (inner, size)]
+        if size != modules.hidden_size or stacks[up][1:][:: -1 if transposed else 1] not in fitting:
             continue
         order = np.arange(2 * inner).reshape(-1, 2).T.ravel() if interleaved else None
         yield tuple(

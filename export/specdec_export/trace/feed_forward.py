@@ -8,7 +8,7 @@ import numpy as np
 from specdec_export.trace import arithmetic
 from specdec_export.trace.parts import Array, FeedForward, Reader
 from specdec_export.trace.probe import Probe, fit
-from specdec_export.trace.reader import ModuleReader
+from specdec_export.trace.reader import ModuleReader, scaled
 from specdec_export.trace.tree import common_divisor, random_rows
 
 _KIND = "an MLP with SiLU, GELU, ReLU, squared ReLU or xIELU"
@@ -42,6 +42,10 @@ def _candidates(modules: ModuleReader, path: str, layer: int) -> Iterator[FeedFo
         if size != modules.hidden_size or shapes not in fitting:
             continue
         up = modules.linear(ups, "gate_up", layer)
+        if len(ups) == 2:  # Falcon-H1 multiplies the gate, and the result
+            gate, result = (getattr(modules[path], f"{name}_multiplier", 1.0) for name in ("gate", "down"))
+            up = scaled(up, np.repeat(np.array([gate, 1], np.float32), inner))
+            down = scaled(down, result)
         if coefficients:
             yield FeedForward(up, down, "xielu", coefficients)
         else:

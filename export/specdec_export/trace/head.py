@@ -11,6 +11,7 @@ from specdec_export.checkpoint.streaming import streamed_model
 from specdec_export.trace.arithmetic import visible
 from specdec_export.trace.assistant import find_assistant
 from specdec_export.trace.attention import find_attention
+from specdec_export.trace.latent import find_latent_attention, is_latent_attention
 from specdec_export.trace.modules import find_feed_forward
 from specdec_export.trace.parts import (
     AnyHead,
@@ -109,7 +110,10 @@ def _sublayers(modules: ModuleReader) -> list[tuple[Attention, Part]]:
     mlps: list[Part] = []
     for index, layer in enumerate(modules.children("head.layers")):
         path = f"{layer}.self_attn"
-        attention.append(find_attention(modules, path, index, attention, _calls(modules, path)))
+        if is_latent_attention(modules, path):
+            attention.append(find_latent_attention(modules, path, index, index, _calls(modules, path)))
+        else:
+            attention.append(find_attention(modules, path, index, attention, _calls(modules, path)))
         mlps += find_feed_forward(modules, f"{layer}.mlp", index).values()
     return list(zip(attention, mlps, strict=True))
 

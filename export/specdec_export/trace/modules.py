@@ -14,6 +14,7 @@ from specdec_export.checkpoint.model import Checkpoint
 from specdec_export.trace.attention import check_projections, find_attention, is_attention
 from specdec_export.trace.experts import find_experts, is_mixture
 from specdec_export.trace.feed_forward import find_mlp, is_mlp
+from specdec_export.trace.latent import check_latent_layout, find_latent_attention, is_latent_attention
 from specdec_export.trace.lone import find_embedding, find_linear, find_norm, is_norm
 from specdec_export.trace.parts import Attention, Embedding, Experts, Linear, Part, Recurrent
 from specdec_export.trace.probe import Unrecognised, refusal
@@ -100,7 +101,9 @@ class _Walk:
             if path not in parts and path not in self._attention and path not in self._recurrent:
                 self._sort(path, layer)
         if not self._attention:
-            raise Unrecognised("it has no attention layer")
+            raise Unrecognised(
+                "it has no attention layer, and the runtime keeps track of a text by its KV cache"
+            )
         calls = rehearse(modules, self._stand_ins())
         self._find_the_rest(calls)
         head = modules.checkpoint._head
@@ -127,6 +130,9 @@ class _Walk:
         if any(isinstance(inner, torch.nn.Conv1d) for inner in modules[path].modules()):
             check_layout(modules, path)
             self._recurrent[path] = layer
+        elif is_latent_attention(modules, path):
+            check_latent_layout(modules, path)
+            self._attention[path] = layer
         elif is_attention(modules, path):
             check_projections(modules, path)
             self._attention[path] = layer
@@ -166,7 +172,7 @@ class _Walk:
         recurrent: list[Recurrent] = []
         for path, own in calls.items():
             if path in self._attention:
-                attention.append(find_attention(modules, path, self._attention[path], attention, own))
+                attention.append(self._find_attention(path, attention, own))
                 parts[path] = attention[-1]
             elif path in self._recurrent:
                 recurrent.append(find_recurrent(modules, path, self._recurrent[path], len(recurrent), own[0]))
@@ -176,6 +182,16 @@ class _Walk:
                     parts[path] = find_norm(modules, path, own[0])
                 self._check_arguments(path, own[0])
 
+    def _find_attention(self, path: str, earlier: list[Attention], calls: list[Call]) -> Attention:
+        modules, layer = self._modules, self._attention[path]
+        if is_latent_attention(modules, path):
+            part = find_latent_attention(modules, path, layer, len(earlier), calls)
+        else:
+            part = find_attention(modules, path, layer, earlier, calls)
+        if earlier and _latent_cache(part) != _latent_cache(earlier[0]):
+            raise refusal(modules, path, "differs from the first layer in its cache, as a latent one may not")
+        return part
+
     def _check_arguments(self, path: str, call: Call) -> None:
         """These parts were probed on hidden states alone, or on the choice of a router beside them."""
         part = self._parts[path]
@@ -183,6 +199,10 @@ class _Walk:
         others = [name for name, value in call.arguments.items() if value is not None]
         if others != (call.other_states if has_router_beside else []):
             raise refusal(self._modules, path, f"reads more than the hidden states: {others[0]!r}")
+
+
+def _latent_cache(part: Attention) -> tuple[int, int] | None:
+    return (part.head_size, part.latent.size) if part.latent else None
 
 
 def _outermost_lists(modules: ModuleReader, path: str) -> Iterator[str]:

@@ -11,7 +11,7 @@ from specdec_export.checkpoint.integers import Integers
 
 Array = NDArray[np.float32]
 Reader = Callable[[], Array]
-Role = Literal["qkv", "o", "gate_up", "down", "head", "router", "other"]
+Role = Literal["qkv", "o", "gate_up", "down", "head", "router", "expansion", "other"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "xielu"]
 
 PLACEHOLDER = "Part"
@@ -26,7 +26,8 @@ class Linear:
     """Unique in a model: the path of the first module that it merges."""
     role: Role
     """`gate_up` is the up projection alone where the feed-forward has no gate. A `router` is never
-    quantised: it is small, and an error in it picks another expert, or in a head another token."""
+    quantised: it is small, and an error in it picks another expert, or in a head another token. Nor is latent
+    attention's `expansion`, which is multiplied head by head."""
     layer: int | None
     shape: tuple[int, int]
     """(N, K): outputs, inputs."""
@@ -68,7 +69,7 @@ class Norm:
     groups: int = 1
     """A token has so many vectors side by side, each normalised by itself."""
     heads: int = 1
-    """Of queries or keys: so many heads have a weight each, and `weight` gives them one after another."""
+    """So many heads, or groups of Mamba's, have a weight each, and `weight` gives them one after another."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,25 @@ class Rotary:
     """Cosines and sines, each [positions, size / 2]."""
     axes: tuple[int, ...] = ()
     """For M-RoPE, where a token has three positions: the one that turns each pair of channels."""
+
+
+@dataclass(frozen=True)
+class Latent:
+    """What multi-head latent attention adds to an `Attention`, whose one key head is the key's rotary part.
+
+    Its `qkv` gives the query, the latent vector and that part. A query is the rotary parts of all heads, and
+    then their other parts.
+    """
+
+    size: int
+    norm: Norm
+    expansion: Linear
+    """From the latent vector, head after head: the rest of the key, and the value."""
+    key_size: int
+    """Of that rest."""
+    query_norm: Norm | None = None
+    query_up: Linear | None = None
+    """If set, `qkv` gives the query in a low rank, and it goes through the norm above and this."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +138,12 @@ class Attention:
     whole_images: bool = False
     """An image's tokens also attend to its later ones."""
     norms_after_rotary: bool = False
+    latent: Latent | None = None
+
+    @property
+    def value_size(self) -> int:
+        """Of one head in the cache."""
+        return self.latent.size if self.latent else self.head_size
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -158,7 +184,7 @@ class Experts:
     name: str
     router: Linear
     experts: tuple[FeedForward, ...]
-    """All are gated, and have one shape."""
+    """All have one shape."""
     top_k: int
     scoring: Literal["softmax", "sigmoid"]
     """What turns the router's logits into weights. The softmax is over all experts."""
@@ -230,7 +256,41 @@ class DeltaNet:
     dt_bias: Reader
 
 
-Recurrent = ShortConvolution | DeltaNet
+@dataclass(frozen=True)
+class Mamba:
+    """Mamba-2 (Dao and Gu, 2024), as linear attention: C is the query, B the key and x the value.
+
+    All three go through the convolution and a SiLU. With step = softplus(dt + dt_bias), the state decays by
+    exp(-exp(a_log) * step), and gains step * key * value. The result is out(norm(y * silu(z))), where y is
+    attended + skip * value.
+    """
+
+    layer: int
+    """Counts the recurrent layers alone."""
+    projection: Linear
+    """Gives query, key, value and z, and then dt, which has one channel for each value head."""
+    convolution: Convolution
+    norm: Norm | None
+    """Its `heads` are the groups of channels that are normalised together."""
+    out: Linear
+    key_heads: int
+    """Mamba's groups."""
+    value_heads: int
+    key_size: int
+    """Mamba's state size."""
+    value_size: int
+    a_log: Reader
+    dt_bias: Reader
+    skip: Reader
+    """Mamba's D."""
+    step_limits: tuple[float, float]
+    norm_before_gate: bool
+
+
+WithMatrix = DeltaNet | Mamba
+"""The recurrent layers whose state has a matrix for each head."""
+
+Recurrent = ShortConvolution | WithMatrix
 """The layers that keep a state of fixed size in place of keys and values."""
 
 Part = Embedding | Norm | Attention | FeedForward | Experts | Recurrent | Linear
@@ -374,13 +434,15 @@ AnyHead = Head | Assistant
 def linears_of(part: Part) -> tuple[Linear, ...]:
     """The linear layers of a part that every token goes through, in the order in which they run."""
     match part:
+        case Attention(latent=Latent(query_up=Linear() as query_up)):
+            return part.qkv, query_up, part.out
         case Attention():
             return part.qkv, part.out
         case FeedForward():
             return part.up, part.down
         case Experts():
             return linears_of(part.shared) if part.shared else ()
-        case ShortConvolution() | DeltaNet():
+        case ShortConvolution() | DeltaNet() | Mamba():
             return part.projection, part.out
         case Linear():
             return (part,)

@@ -11,12 +11,19 @@ _OF_CUDAS_EXPERTS = ("silu", "gelu_tanh")
 def why_not_on(provider: str, parts: Collection[Part]) -> str | None:
     """Why these parts have no fused graph for the provider, or None if they have one."""
     mixtures = [part for part in parts if isinstance(part, Experts)]
+    layers = [part for part in parts if isinstance(part, Attention)]
+    if provider != "cpu" and any(layer.latent for layer in layers):
+        return (
+            f"its latent attention has a fused form for cpu, not {provider}, "
+            "whose cache has keys and values of one size"
+        )
     for part in mixtures if provider == "cuda" else ():
+        if not part.experts[0].gated:
+            return "experts without a gate have a fused form for cpu, not cuda"
         if not part.clamp and (activation := part.experts[0].activation) not in _OF_CUDAS_EXPERTS:
             return f"experts with {activation} have a fused form for cpu, not cuda"
     if provider in _WITH_EVERY_PART:
         return None
-    layers = [part for part in parts if isinstance(part, Attention)]
     needs = {
         "experts": bool(mixtures),
         "recurrent layers": any(isinstance(part, Recurrent) for part in parts),

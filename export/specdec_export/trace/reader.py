@@ -1,5 +1,6 @@
 """Describes single modules of a model that has no weights loaded."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -28,6 +29,14 @@ class ModuleReader(ModuleTree):
 
     def bias(self, path: str) -> Reader | None:
         return self.tensor(f"{path}.bias") if self.held(f"{path}.bias") is not None else None
+
+    def computed(self, name: str) -> Array | None:
+        """A buffer that the model computes from its configuration, if it has one of this name."""
+        buffer = self.held(name)
+        if buffer is None or name in self.checkpoint.shapes:
+            return None
+        self.used.add(name)
+        return np.asarray(buffer.numpy(), np.float32)
 
     def norm(self, path: str, *, size: int = 0) -> Norm:
         """`size` is needed only for a norm without a weight."""
@@ -105,6 +114,20 @@ class ModuleReader(ModuleTree):
 
         bias = partial(read, f"{name}_bias") if f"{name}_bias" in checkpoint.shapes else None
         return Linear(f"{name}.{expert}", role, layer, (rows, columns), partial(read, name), bias, integers)
+
+
+def scaled(linear: Linear, factors: Array | float, *, before: float = 1.0) -> Linear:
+    """The layer that gives linear(before * x) * factors. It no longer has the checkpoint's own weights."""
+    if before == 1 and np.all(factors == 1):
+        return linear
+    by_row, bias = np.broadcast_to(np.float32(factors), linear.shape[:1]), linear.bias
+    return dataclasses.replace(
+        linear,
+        weight=lambda: linear.weight() * (by_row * np.float32(before))[:, None],
+        bias=(lambda: bias() * by_row) if bias else None,
+        integers=None,
+        modules=(),
+    )
 
 
 def _arrange(stored: Array, transposed: bool, order: Order | None) -> Array:

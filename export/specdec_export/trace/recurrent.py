@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from specdec_export.trace import arithmetic
+from specdec_export.trace.mamba import find_mamba, is_mamba
 from specdec_export.trace.parts import Convolution, DeltaNet, Recurrent, ShortConvolution
 from specdec_export.trace.probe import Probe, fit, refusal
 from specdec_export.trace.reader import ModuleReader, Order
@@ -21,13 +22,14 @@ _LAYOUTS = (
 
 def check_layout(modules: ModuleReader, path: str) -> None:
     """Refuse a module with a convolution over positions, unless it is built as one of ours is."""
-    names = {child.rpartition(".")[2] for child in modules.children(path) if modules.tensors(child)}
-    if names not in _LAYOUTS:
+    if modules.weighted_children(path) not in _LAYOUTS and not is_mamba(modules, path):
         raise refusal(modules, path, "keeps a recurrent state of a kind that has no fused form")
 
 
 def find_recurrent(modules: ModuleReader, path: str, layer: int, index: int, call: Call) -> Recurrent:
     """`layer` is its layer of the model, and `index` counts the recurrent layers before it."""
+    if is_mamba(modules, path):
+        return find_mamba(modules, path, layer, index, call)
 
     def candidates(tree: ModuleReader) -> Iterator[Recurrent]:
         yield _describe(tree, path, layer, index)

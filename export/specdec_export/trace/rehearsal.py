@@ -124,8 +124,11 @@ class _Run:
         model, positions = self._modules.model, self._text.positions
         forwards = {path: partial(self._stand_in, path) for path in self._stand_ins}
         forwards |= {path: partial(self._rotary, path) for path, m in model.named_modules() if is_rotary(m)}
-        cache = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        parameters = inspect.signature(model.forward).parameters
+        cache = "cache" if "cache" in parameters else "past_key_values"
         options = {"position_ids": positions[None], "use_cache": True, cache: _Past(int(positions[0]))}
+        if "cache_position" in parameters:  # transformers 4's hybrids do not ask the cache for its length
+            options["cache_position"] = positions
         for path, forward in forwards.items():
             self._modules[path].forward = forward
         # A model may move its inputs to the device of this weight, and one without values would lose theirs.

@@ -56,6 +56,10 @@ class ModuleTree:
         names = (name for name, module in self[path]._modules.items() if module is not None)
         return [f"{path}.{name}" if path else name for name in names]
 
+    def weighted_children(self, path: str) -> set[str]:
+        """The names, without the path, of the module's own submodules that have weights."""
+        return {child.rpartition(".")[2] for child in self.children(path) if self.tensors(child)}
+
     def linears(self, path: str) -> list[str]:
         """The paths of the module's own linear layers."""
         return [child for child in self.children(path) if isinstance(self[child], torch.nn.Linear | Conv1D)]

@@ -64,7 +64,7 @@ class DraftLearner:
             self._model.set_attn_implementation("sdpa")
         linears = [linear for part in parts for linear in linears_of(part)]
         self._layers = torch.nn.ModuleList(
-            RoundedLinear(linear) for linear in linears if len(set(linear.modules)) == len(linear.modules)
+            RoundedLinear(linear) for linear in linears if 0 < len(set(linear.modules)) == len(linear.modules)
         ).to(device)
         self._optimizer = torch.optim.Adam(self._layers.parameters(), betas=(0.9, 0.98), eps=1e-12)
         self._publish = partial(write_draft, output, checkpoint, target_name, self._model, self._layers)

@@ -32,11 +32,15 @@ def test_a_stock_graph_names_export(tmp_path: Path) -> None:
     assert refusal(tmp_path, model_type="gptj", n_layer=1).endswith("pip install 'specdec-onnx[export]'")
 
 
-@pytest.mark.parametrize("model_type", ["mamba2", "falcon_mamba", "granitemoehybrid", "jamba"])
-def test_mamba_layers_are_refused_under_either_extra(model_type: str, tmp_path: Path) -> None:
-    kinds = {"layer_types": ["mamba", "attention"]} if model_type == "granitemoehybrid" else {}
-    message = refusal(tmp_path, model_type=model_type, num_hidden_layers=2, **kinds)
-    assert "keeps a recurrent state" in message and "pip install" not in message
+@pytest.mark.parametrize(
+    ("model_type", "reason"),
+    [("mamba2", "no attention layer"), ("falcon_mamba", "a recurrent state"), ("jamba", "a recurrent state")],
+)
+def test_other_mamba_models_are_refused_under_either_extra(
+    model_type: str, reason: str, tmp_path: Path
+) -> None:
+    message = refusal(tmp_path, model_type=model_type, num_hidden_layers=2)
+    assert reason in message and "pip install" not in message
 
 
 def test_the_commands_name_this_projects_extras() -> None:

@@ -32,6 +32,11 @@ _ONLY_CPU_AND_CUDA = (
     "qwen3_next",
     "qwen3_5",
     "lfm2",
+    "mamba",
+    "falcon_h1",
+    "nemotron_h",
+    "deepseek",
+    "minicpm3",
 )
 
 

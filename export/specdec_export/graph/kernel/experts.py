@@ -26,9 +26,18 @@ def kernel_experts(
     graph: Graph, build: Build, quantizer: Quantizer, part: Experts, x: str, router_logits: str
 ) -> str:
     inputs = {"x": x, "logits": router_logits}
+    gated = part.experts[0].gated
     for side in ("up", "down"):
         linears = [getattr(expert, side) for expert in part.experts]
-        stored = _store(graph, build, quantizer, f"{part.name}.{side}", linears, gated=side == "up")
+        stored = _store(
+            graph,
+            build,
+            quantizer,
+            f"{part.name}.{side}",
+            linears,
+            is_up=side == "up",
+            gated=side == "up" and gated,
+        )
         inputs |= {f"{side}_{kind}": name for kind, name in stored.items()}
     for kind, read in (("choice_bias", part.choice_bias), ("factors", part.factors)):
         inputs[kind] = graph.weight(f"{part.name}.{kind}", read()) if read else ""
@@ -43,6 +52,7 @@ def kernel_experts(
         sigmoid=int(part.scoring == "sigmoid"),
         normalized=int(part.normalized),
         weighs_input=int(part.weighs_input),
+        ungated=None if gated else 1,
         activation=part.experts[0].activation,
         alpha=alpha and float(alpha),
         limit=limit and float(limit),
@@ -55,11 +65,18 @@ def kernel_experts(
 
 
 def _store(
-    graph: Graph, build: Build, quantizer: Quantizer, name: str, linears: Sequence[Linear], *, gated: bool
+    graph: Graph,
+    build: Build,
+    quantizer: Quantizer,
+    name: str,
+    linears: Sequence[Linear],
+    *,
+    is_up: bool,
+    gated: bool,
 ) -> dict[str, str]:
-    """One projection of every expert. The gated ones make one matrix; the others keep an axis of experts."""
+    """One projection of every expert. The up ones make one matrix; the down ones keep an axis of experts."""
     small: list[dict[str, Any]] = []
-    join = np.concatenate if gated else np.stack
+    join = np.concatenate if is_up else np.stack
     grid = common_grid(linears, build)
 
     def panels(linear: Linear) -> Panels:
@@ -75,12 +92,12 @@ def _store(
     def values() -> Iterator[NDArray[Any]]:
         for linear in linears:
             small.append(panels(linear)._asdict())
-            yield small[-1].pop("values") if gated else small[-1].pop("values")[None]
+            yield small[-1].pop("values") if is_up else small[-1].pop("values")[None]
 
     stored = {"values": graph.weight_in_pieces(f"{name}.values", values())}
     for kind, first in small[0].items():
         if first is not None:
-            shared = gated and kind in ("factors", "outliers")
+            shared = is_up and kind in ("factors", "outliers")
             stored[kind] = graph.weight(f"{name}.{kind}", first if shared else join([s[kind] for s in small]))
     if biases := [in_panel_order(linear.bias(), gated=gated) for linear in linears if linear.bias]:
         stored["bias"] = graph.weight(f"{name}.bias", np.stack(biases))

@@ -11,8 +11,9 @@ from specdec_export.graph.builder import CONTRIB, Graph
 from specdec_export.graph.experts import Router, route
 from specdec_export.graph.functions import FunctionBody, add_functions
 from specdec_export.graph.kernel.inputs import XIELU_ATTRIBUTES, ExpertsInputs, LinearInputs
+from specdec_export.graph.latent import standard_latent_attention
 from specdec_export.graph.operators import activate, reduce_logits
-from specdec_export.graph.recurrent import Rule, Run, convolve, delta_net
+from specdec_export.graph.recurrent import Rule, Run, convolve, delta_net, mamba
 from specdec_export.quantize.conditioning import GROUP, rotation
 from specdec_export.trace.parts import ExpertGroups
 
@@ -99,7 +100,8 @@ def _experts(body: _FunctionBody) -> Sequence[str]:
     inputs, attributes = ExpertsInputs(*body.inputs), body.attributes
     size, inner = attributes["input_size"], attributes["inner_size"]
     count, down_panels = body.shapes[inputs.down_values][:2]
-    width, depth = body.shapes[inputs.up_values][0] // count * PANEL // 2, inner + -inner % GROUP
+    halves = 1 if attributes.get("ungated") else 2
+    width, depth = body.shapes[inputs.up_values][0] // count * PANEL // halves, inner + -inner % GROUP
 
     groups = [attributes[name] for name in ("groups", "chosen_groups", "scored_by") if name in attributes]
     router = Router(
@@ -117,14 +119,15 @@ def _experts(body: _FunctionBody) -> Sequence[str]:
     shares = weights = body.op("ScatterElements", zeros, chosen, weights, axis=1)
 
     up = LinearInputs(inputs.x, *inputs[2:7], inputs.norm_weight, inputs.norm_bias, zeros=inputs.up_zeros)
-    y = body.reshape(_product(body, up, size), -1, count, 2 * width)
+    y = body.reshape(_product(body, up, size), -1, count, halves * width)
     if attributes["weighs_input"]:
         y = body.op("Mul", y, body.reshape(weights, -1, count, 1))
         ones = body.cast(body.op("GreaterOrEqual", chosen, body.constant(0)), bool, np.float32)
         shares = body.op("ScatterElements", zeros, chosen, ones, axis=1)
     if inputs.up_bias:
         y = body.op("Add", y, inputs.up_bias)
-    y = body.op("Mul", _gate(body, y, width), body.reshape(shares, -1, 1))
+    y = _gate(body, y, width) if halves == 2 else body.activate(body.reshape(y, -1, width))
+    y = body.op("Mul", y, body.reshape(shares, -1, 1))
     y = body.op("Pad", y, body.constant([0, 0, 0, depth - width])) if depth > width else y
 
     down = _side_by_side(body, inputs, body.reshape(y, -1, count * depth), depth)
@@ -236,6 +239,9 @@ def _embedding(body: _FunctionBody) -> Sequence[str]:
 def _attention(body: _FunctionBody) -> Sequence[str]:
     inputs, attributes = AttentionInputs(*body.inputs), body.attributes
     cache, (_, kv_heads, _, head_size) = body.types[inputs.past_key], body.shapes[inputs.past_key]
+    if attributes.get("latent"):
+        sizes = (head_size, body.shapes[inputs.past_value][3])
+        return standard_latent_attention(body, inputs, cache, attributes["heads"], sizes, attributes["scale"])
     if inputs.cos:
         cos, sin = (body.cast(table, np.float32, cache) for table in (inputs.cos, inputs.sin))
         inputs = inputs._replace(cos=cos, sin=sin)
@@ -256,6 +262,14 @@ def _attention(body: _FunctionBody) -> Sequence[str]:
     )
 
 
+def _head_linear(body: _FunctionBody) -> Sequence[str]:
+    x, weights = body.inputs
+    heads, inputs, outputs = body.shapes[weights]
+    by_head = body.op("Transpose", body.reshape(x, -1, heads, inputs), perm=[1, 0, 2])
+    y = body.op("Transpose", body.op("MatMul", by_head, body.widen(weights)), perm=[1, 0, 2])
+    return [body.reshape(y, -1, heads * outputs)]
+
+
 def _reduce_logits(body: _FunctionBody) -> Sequence[str]:
     logits, inverse_temperature = body.inputs
     return reduce_logits(body, logits, inverse_temperature, body.shapes[logits][1])
@@ -273,6 +287,13 @@ def _delta_net(body: _FunctionBody) -> Sequence[str]:
     return delta_net(body, run, rule, channels, taps, body.shapes[rule.matrix][1:])
 
 
+def _mamba(body: _FunctionBody) -> Sequence[str]:
+    *inputs, skip, step_limits = body.inputs
+    run, rule = Run(*inputs[: len(Run._fields)]), Rule(*inputs[len(Run._fields) :])
+    taps, channels = body.shapes[run.weight]
+    return mamba(body, run, rule, skip, step_limits, channels, taps, body.shapes[rule.matrix][1:])
+
+
 _BODIES: dict[str, Callable[[_FunctionBody], Sequence[str]]] = {
     "Linear": _linear,
     "Experts": _experts,
@@ -283,4 +304,6 @@ _BODIES: dict[str, Callable[[_FunctionBody], Sequence[str]]] = {
     "Sigmoid": lambda body: [body.op("Sigmoid", *body.inputs)],
     "Convolve": _convolve,
     "DeltaNet": _delta_net,
+    "Mamba": _mamba,
+    "HeadLinear": _head_linear,
 }

@@ -1,6 +1,7 @@
 """Each part of a decoder as a node of specdec's own domain."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -20,12 +21,22 @@ from specdec_export.graph.kernel.panels import (
     kept_panels,
     quantized_panels,
 )
+from specdec_export.graph.latent import latent_attention
 from specdec_export.graph.operators import norm_weights
 from specdec_export.graph.recurrent import RecurrentLayers
 from specdec_export.plan.builds import Build, FloatName
 from specdec_export.quantize.kept import kernel_integers
 from specdec_export.quantize.quantizer import Quantizer
-from specdec_export.trace.parts import Attention, Embedding, Experts, FeedForward, Linear, Norm, Recurrent
+from specdec_export.trace.parts import (
+    Array,
+    Attention,
+    Embedding,
+    Experts,
+    FeedForward,
+    Linear,
+    Norm,
+    Recurrent,
+)
 
 
 class KernelOperators:
@@ -34,7 +45,8 @@ class KernelOperators:
     def __init__(self, graph: Graph, build: Build, quantizer: Quantizer, cache: FloatName) -> None:
         self._graph, self._build, self._quantizer = graph, build, quantizer
         self._stored: dict[str, dict[str, str]] = {}
-        self.attend: Callable[[Attention, str], str] = _KernelAttention(graph, cache, self.normalize)
+        self._attention = _KernelAttention(graph, cache, self.normalize)
+        self.attend: Callable[[Attention, str], str] = self._attend
 
     def embedding(self, embedding: Embedding, ids: str) -> str:
         graph, build = self._graph, self._build
@@ -84,6 +96,18 @@ class KernelOperators:
                 node.domain = DOMAIN
         fold(self._graph.proto)
         add_fallbacks(self._graph)
+
+    def _attend(self, part: Attention, projected: str) -> str:
+        if part.latent is None:
+            return self._attention(part, projected)
+        steps = (self.linear, self.normalize, self._multiply_heads)
+        attend = partial(self._attention.attend_prepared, fused_rotary=part.rotary)
+        return latent_attention(self._graph, part, projected, *steps, attend)
+
+    def _multiply_heads(self, name: str, weights: Array, x: str) -> str:
+        dtype = np.float32 if self._build.bits == 32 else np.float16
+        stored = self._graph.weight(name, weights.astype(dtype, order="C"))
+        return self._graph.op("HeadLinear", x, stored, domain=DOMAIN)
 
     def _linear(self, linear: Linear, x: str, *, gated: bool, **attributes: Any) -> str:
         graph, (rows, columns) = self._graph, linear.shape
@@ -138,4 +162,5 @@ class _KernelAttention(FusedAttention):
             bidirectional=None if part.causal else 1,
             whole_images=1 if part.whole_images else None,
             softcap=float(part.softcap) if part.softcap else None,
+            latent=1 if part.latent else None,
         )
