@@ -31,7 +31,12 @@ _VALUES: tuple[tuple[Any, str], ...] = (
     ),
     (2, "num_key_value_heads linear_num_key_heads num_experts_per_tok moe_k moe_topk top_k_experts n_group"),
     (16, "head_dim linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input"),
-    (32, "global_head_dim"),
+    (32, "global_head_dim kv_lora_rank q_lora_rank"),
+    (16, "qk_rope_head_dim qk_nope_head_dim v_head_dim"),
+    (128, "mamba_d_ssm"),
+    (16, "mamba_d_head mamba_head_dim mamba_d_state ssm_state_size mamba_chunk_size chunk_size"),
+    (8, "mamba_n_heads mamba_num_heads"),
+    (2, "mamba_n_groups n_groups"),
     (8, "num_experts num_local_experts n_routed_experts moe_num_experts rotary_dim"),
     (12, "sliding_window attention_chunk_size window_size"),
     (1, "first_k_dense_replace num_dense_layers topk_group bos_token_id"),
@@ -43,15 +48,16 @@ _SMALL = {name: value for value, names in _VALUES for name in names.split()}
 """Each is set where the configuration has such a field."""
 
 _OWN: dict[str, dict[str, Any]] = {
+    "bamba": {"attn_layer_indices": [1, 3]},
     "cohere": {"use_qk_norm": True},
     "cohere_compass_text": {
         "rope_parameters": {kind: _ROPE for kind in ("full_attention", "sliding_attention")}
     },
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 2}},
-    "deepseek_v3": {"head_dim": 64, "num_key_value_heads": 4},
+    "falcon_h1": {"mamba_rms_norm": True},
     "dots1": {"n_shared_experts": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
-    "granitemoehybrid": {"layer_types": ["attention"] * _LAYERS, "position_embedding_type": "rope"},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2, "position_embedding_type": "rope"},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "reformer": {"is_decoder": True},
@@ -78,6 +84,8 @@ def _small_fields(default: Any) -> dict[str, Any]:
             fields[name] = _SMALL[name]
         elif isinstance(value, list) and len(value) == layers and not name.startswith("_"):
             fields[name] = _each_kind(value)
+    if "kv_lora_rank" in fields:  # latent attention expands to a key and a value for every head
+        fields["num_key_value_heads"] = _SMALL["num_attention_heads"]
     if "decoder_layers" in fields:  # the decoder alone, as BartForCausalLM saves itself
         fields |= {"is_decoder": True, "is_encoder_decoder": False}
     return fields

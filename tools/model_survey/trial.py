@@ -21,9 +21,15 @@ from specdec.errors import SpecdecError
 from specdec.kv_cache import Scorer, SequenceInput
 from specdec_export.api import plan_jobs, run_jobs
 from specdec_export.job import Job
+from specdec_export.plan.extras import has_transformers_5
 from specdec_export.preflight import check_job
 
 from . import models
+
+if has_transformers_5():
+    from transformers.initialization import no_init_weights
+else:
+    from transformers.modeling_utils import no_init_weights
 
 _TOLERANCE = 2e-4
 """Of the largest logit."""
@@ -89,7 +95,7 @@ def _try(model_type: str, folder: Path) -> Outcome:
 
 def _check_buildable(config: Any) -> None:
     """Raises what transformers does. Such a configuration would be refused, whatever its architecture."""
-    with init_empty_weights(), contextlib.suppress(ImportError):
+    with init_empty_weights(), no_init_weights(), contextlib.suppress(ImportError):
         if not config.is_encoder_decoder:
             AutoModelForCausalLM.from_config(copy.deepcopy(config))
 
