@@ -83,9 +83,10 @@ def _check_stock(job: Job) -> None:
     name = checkpoint.source.name
     if checkpoint.config.model_type not in OPTIMUM_DECODERS - UNFIT_DECODERS:
         cure = "Export it to ONNX by other means, and use `specdec pack`."
+        lacking = "usable decoder" if checkpoint.config.model_type in UNFIT_DECODERS else "decoder"
         able = "cpu" if why_not_fused(checkpoint, ["cuda"]) else "cpu or cuda"
         raise BundleError(
-            f"{name!r} cannot be exported: {reason}, and Optimum has no usable decoder for it. "
+            f"{name!r} cannot be exported: {reason}, and Optimum has no {lacking} for it. "
             + (cure if why_not_fused(checkpoint) else f"Take --provider {able}.")
         )
     if any(build.provider == "tensorrt" for build in job.builds):

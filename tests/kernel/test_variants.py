@@ -180,13 +180,18 @@ def test_arm_under_the_sanitisers(native, tmp_path):
     assert digests(*qemu, tmp_path / "compare", *expected, **NO_LEAK_CHECK) == expected
 
 
-def test_the_operators_under_the_sanitisers(objects, tmp_path):
+@pytest.mark.parametrize(
+    "names",
+    [["operators"], pytest.param(["latent_nodes", "recurrent_nodes"], marks=pytest.mark.slow)],
+    ids="+".join,
+)
+def test_the_operators_under_the_sanitisers(names, objects, tmp_path):
     library, operators = tmp_path / "kernel.so", (KERNELS / "operators").glob("*.c")
     run("gcc", *FLAGS, *SANITISERS, "-shared", *operators, *objects.values(), "-lm", "-o", library)
     # The C++ library too, or the sanitiser cannot follow ONNX Runtime's exceptions.
     preload = " ".join(
         run("gcc", f"-print-file-name={name}").strip() for name in ("libasan.so", "libstdc++.so.6")
     )
-    files = (HERE / f"test_{name}.py" for name in ("operators", "latent_nodes", "recurrent_nodes"))
+    files = (HERE / f"test_{name}.py" for name in names)
     command = [sys.executable, "-m", "pytest", "-qs", "-p", "no:cacheprovider", *files]
     assert " passed" in run(*command, LD_PRELOAD=preload, SPECDEC_TEST_KERNEL=str(library), **NO_LEAK_CHECK)
