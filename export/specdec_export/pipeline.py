@@ -168,9 +168,17 @@ def _write_graphs(
             decoder = images.decoder(build, traced, parts) if images else (traced, parts)
             cache = write_graph(folder / home, *decoder, build, quantizer, bar.update, own_head)
         graph, kind = f"{home}/{GRAPH_FILE}", graph_kind(build, parts)
-        variant = Variant(build.provider, build.precision, kind, graph, cache, Check("not run"))
-        variants.append(dataclasses.replace(variant, kept_integers=build.keeps_integers_on_cpu))
+        newer = build.keeps_integers_on_cpu or (
+            build.abilities.kernel and any(map(_is_newer_mixture, parts.values()))
+        )
+        variants.append(Variant(build.provider, build.precision, kind, graph, cache, Check("not run"), newer))
     return variants
+
+
+def _is_newer_mixture(part: Part) -> bool:
+    return isinstance(part, Experts) and bool(
+        part.groups or part.margin is not None or not part.experts[0].gated
+    )
 
 
 def _write_stock_graphs(

@@ -138,13 +138,14 @@ class Variant:
     """The .onnx file. It has a folder to itself and its weights."""
     cache: CacheShape
     check: Check
-    kept_integers: bool = False
-    """The CPU kernel's nodes hold a checkpoint's own integers, through inputs that older releases lack."""
+    newer_nodes: bool = False
+    """The CPU kernel's nodes have inputs or attributes that a release of format 2 would pass over: for a
+    checkpoint's own integers, or for experts in groups, under sparsemixer or without a gate."""
 
     @property
     def format(self) -> int:
         """The oldest that can describe it."""
-        if self.kept_integers or self.cache.latent_size or (self.cache.state and self.cache.state.mamba):
+        if self.newer_nodes or self.cache.latent_size or (self.cache.state and self.cache.state.mamba):
             return 3
         return 2 if self.kind == "in-place" or self.cache.uneven or self.cache.state else 1
 
@@ -233,7 +234,7 @@ class Manifest:
         """An older release passes over the fields that it does not know, so the number must keep it away.
 
         Format 2 adds in-place graphs, uneven caches, states and heads. Format 3 adds generation settings,
-        further kinds of head, images, kept integers on the CPU, Mamba-2 and latent attention.
+        further kinds of head, images, newer nodes on the CPU, Mamba-2 and latent attention.
         """
         if any(model.vision for model in self.models):
             return 3
