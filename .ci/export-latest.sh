@@ -17,7 +17,7 @@ PYTHON
 
 # Every family's logits, since transformers 5 has other modules and another tracing call. What comes after
 # the trace is shared, and so runs here only for the families that transformers 4 lacks.
-newer="newer or assistants or gemma4 or ministral3 or qwen3_5"
+newer="newer or assistants or gemma4 or ministral3 or qwen3_5 or nemotron_h"
 OMP_NUM_THREADS=1 "$latest" -m pytest \
     -k "$newer or logits or stored_tensor or extras or multimodal or by_transformers or (wrong_merge and llama)" \
     tests/export/trace/test_families.py \
@@ -26,4 +26,6 @@ OMP_NUM_THREADS=1 "$latest" -m pytest \
     tests/export/checkpoint/test_quantized_formats.py \
     tests/export/plan/test_extras.py \
     tests/backend/test_assistants.py \
-    tests/backend/test_gpu_families.py
+    tests/backend/test_gpu_families.py \
+    tests/backend/test_latent.py \
+    tests/vision/test_families.py

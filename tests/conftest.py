@@ -9,11 +9,13 @@ import pytest
 from filelock import FileLock
 
 import skips
+import tiers
 import tiny
 
 
 def pytest_configure(config: pytest.Config) -> None:
     skips.pytest_configure(config)
+    config.pluginmanager.register(tiers)
 
 
 @pytest.fixture(scope="session", autouse=True)

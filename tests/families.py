@@ -273,7 +273,7 @@ MORE_CASES: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "minicpm3": ("minicpm3", LATENT),
 }
-"""These differ from those above only before the cache, so their greedy tokens are left to the slow tier."""
+"""These differ from those above only before the cache, so their greedy tokens are left to the long tier."""
 CASES |= MORE_CASES
 
 

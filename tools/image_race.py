@@ -86,7 +86,8 @@ def _message(picture: Image.Image, question: str) -> dict[str, Any]:
 def _stream(server: LiveServer, path: str, body: dict[str, Any]) -> tuple[float, float, str, dict[str, int]]:
     """The seconds to the first token and from there to the last, the text, and the usage."""
     body = body | {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
-    began, first, text, usage = time.perf_counter(), 0.0, "", {}
+    usage: dict[str, int] = {}
+    began, first, text = time.perf_counter(), 0.0, ""
     with server.send(path, body) as connection:
         for event in events(connection.getresponse()):
             usage = event.get("usage") or usage

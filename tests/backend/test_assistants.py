@@ -115,7 +115,7 @@ def test_cuda_has_paged_twins(tmp_path):
         )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_quantised_graphs_pass_their_check(tmp_path):
     pair(tmp_path, **CLUSTERS)
     options = {"draft": tmp_path / "head", "providers": ["cpu", "cuda"], "precision": "int8"}
@@ -123,7 +123,7 @@ def test_quantised_graphs_pass_their_check(tmp_path):
     assert all(variant.check.top_agreement > 0.5 for variant in manifest.head.model.variants)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @needs_gpu_wheel
 def test_the_emulated_cuda_kernel_scores_as_the_cpu_does(tmp_path, null_driver):
     pair(tmp_path, **CLUSTERS)
@@ -148,7 +148,7 @@ def test_the_emulated_cuda_kernel_scores_as_the_cpu_does(tmp_path, null_driver):
     assert_same_text(report, has_chains=False)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @needs_gpu_wheel
 def test_it_runs_whole_on_the_gpu(tmp_path, null_driver):
     pair(tmp_path, **CLUSTERS)

@@ -45,7 +45,7 @@ def pretend_the_kernel(monkeypatch):
     monkeypatch.setattr(support, "Launcher", lambda *_: None)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["eagle3", "dflash"])
 def test_a_head_drafts_what_it_drafts_on_the_cpu_in_a_batch(tmp_path, monkeypatch, kind):
     bundle = for_cuda(heads.target(tmp_path / "target"), tmp_path, getattr(heads, kind)(tmp_path / "head"))
@@ -85,7 +85,7 @@ def test_after_a_branch_is_accepted_a_head_reads_its_hidden_state(tmp_path, monk
         np.testing.assert_allclose(logits["cuda"][text], logits["cpu"][text], atol=1e-3)
 
 
-@pytest.mark.parametrize("family", [pytest.param("qwen3_next", marks=pytest.mark.slow), "lfm2"])
+@pytest.mark.parametrize("family", [pytest.param("qwen3_next", marks=pytest.mark.long), "lfm2"])
 def test_a_hybrid_batches_and_takes_draft_tokens_back(tmp_path, monkeypatch, family):
     bundle = for_cuda(tiny.save(tmp_path / "target", hybrids.model(family)), tmp_path)
     pretend_the_kernel(monkeypatch)

@@ -18,7 +18,7 @@ from specdec_export import export_bundle
 from vision import models
 
 pytestmark = needs_gpu_wheel
-slow = pytest.mark.slow
+long = pytest.mark.long
 
 TEXT = random.Random(1).choices(range(3, tiny.VOCAB_SIZE), k=270)
 PROMPTS = [TEXT[:250], TEXT[100:101], TEXT[30:50]]  # the first answer runs into a second block
@@ -115,10 +115,8 @@ def test_neither_a_cached_prefix_nor_a_replay_changes_a_text(llama):
     assert fresh["tokens"] == first["tokens"] == again["tokens"]
 
 
-@pytest.mark.parametrize(
-    "kind",
-    ["eagle3", *(pytest.param(kind, marks=slow) for kind in ("dflash", "dspark", "dflash2", "peagle"))],
-)
+@long
+@pytest.mark.parametrize("kind", ["eagle3", "dflash", "dspark", "dflash2", "peagle"])
 def test_a_head_scores_as_on_the_cpu_and_keeps_the_text(tmp_path, null_driver, kind):
     target, head = heads.target(tmp_path / "target"), getattr(heads, kind)(tmp_path / "head")
     bundle = exported(tmp_path, target, ["cpu", "cuda"], draft=head, precision=["fp32", "cuda=fp16"])
@@ -134,7 +132,7 @@ def test_a_head_scores_as_on_the_cpu_and_keeps_the_text(tmp_path, null_driver, k
     assert_same_text(report, has_chains=kind == "eagle3")
 
 
-@slow
+@long
 @pytest.mark.parametrize("case", ["idefics3", "qwen3_vl"])
 def test_an_image_scores_as_on_the_cpu(tmp_path, null_driver, case):
     source = models.save(tmp_path / "source", case, models.model(case))
@@ -150,7 +148,7 @@ _QUIRKS = {"head_dim": 32, "sliding_window": 12, "query_pre_attn_scalar": 20}
 _PLAIN_FAMILIES = ("mistral", "qwen2", "smollm3", "olmo2", "gpt2", "gpt_neox")
 
 
-@slow
+@long
 @pytest.mark.parametrize(
     ("family", "precision", "fields"),
     [
@@ -169,7 +167,7 @@ def test_each_dense_family_has_the_logits_of_transformers(tmp_path, null_driver,
     assert report["alone"] == report["together"]
 
 
-@slow
+@long
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 def test_quantised_weights_at_every_width(tmp_path, null_driver, precision, tied):
@@ -184,7 +182,7 @@ def test_quantised_weights_at_every_width(tmp_path, null_driver, precision, tied
     assert report["alone"] == report["together"]
 
 
-@slow
+@long
 @pytest.mark.hub
 def test_smollm2_gives_the_greedy_tokens_of_transformers(tmp_path, null_driver):
     import torch

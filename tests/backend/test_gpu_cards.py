@@ -65,7 +65,7 @@ def kernels(counts):
 
 
 @needs_gpu_wheel
-@pytest.mark.parametrize("sm", [75, 80, 90])
+@pytest.mark.parametrize("sm", [*(pytest.param(sm, marks=pytest.mark.long) for sm in (75, 80)), 90])
 def test_every_kind_of_graph_is_placed_and_captured(null_driver, bundle, sm):
     graphs = [("dense", "model.onnx"), ("lfm2", "model.onnx"), ("eagle3", "head.onnx")]
     if sm >= 80:

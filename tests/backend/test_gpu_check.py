@@ -74,7 +74,7 @@ def test_with_no_gpu_it_says_so_in_a_line(tmp_path):
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1) and "No GPU" in done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_on_the_cpu_every_kind_of_check_passes_without_the_export_extra(half_bundle, tmp_path):
     for name in WITHOUT_EXPORT_EXTRA:
         (tmp_path / f"{name}.py").write_text("raise ImportError")
@@ -96,6 +96,7 @@ def test_on_the_cpu_every_kind_of_check_passes_without_the_export_extra(half_bun
     assert checks["same text"]["figures"]["greedy"]["accepted draft tokens"] > 5
 
 
+@pytest.mark.long
 @needs_gpu_wheel
 def test_on_the_null_driver_all_runs_and_the_logits_are_found_wrong(null_driver, half_bundle, tmp_path):
     statuses = {
@@ -243,7 +244,7 @@ def test_tensorrt_rtx_builds_our_graph(tmp_path):
     assert row["status"] == "missing" and row["figures"]["engine for SM89"].endswith("bytes"), row
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_transformers_races_compiled_and_at_the_scripted_acceptance(bench):
     race = check_called(bench, "race")
     figures = race.run(bench, race.models)

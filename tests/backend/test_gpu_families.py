@@ -88,7 +88,7 @@ def test_rounded_graphs_stay_near_transformers(case, exported):
         assert np.mean(found > 5 * limits[variant.precision]) < 0.15
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "case", ["apertus", "nemotron", "cohere with norms by head", "hunyuan", "phimoe", "glm4_moe with groups"]
 )

@@ -81,7 +81,7 @@ def test_by_default_every_pass_is_paged_batched_and_replayed(reports, kind, mode
         assert min(report["accepted"]) > 20
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "precision"), [("dspark", "int4"), ("dflash2", "fp16"), ("dflash2", "bf16"), ("peagle", "int8")]
 )

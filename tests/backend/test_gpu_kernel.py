@@ -78,7 +78,7 @@ def test_a_card_without_built_in_kernels_is_refused_only_without_ours(reports):
     assert findings["target kernel"] == ["ok", "runs on specdec's kernel (cuda)"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_heads_and_hybrids_load_and_capture(null_driver, tmp_path, tmp_path_factory):
     """Their graphs also have built-in operators, for which the null driver computes nothing."""
     bundles = [hybrids.bundle(tmp_path_factory, "lfm2", "cuda", "fp16")]

@@ -161,7 +161,7 @@ def test_a_bundle_travels_with_its_cuda_graphs_and_the_cpus_answers(full_bundle,
         items.add_bundle(in_place_bundle, tmp_path / "refused")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.install
 @needs_gpu_wheel
 def test_a_whole_kit_runs_on_the_null_driver(full_bundle, null_driver, tmp_path):

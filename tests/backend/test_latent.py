@@ -79,7 +79,7 @@ def test_any_passes_give_transformers_logits(model, bundles, monkeypatch, kernel
             np.testing.assert_allclose(logits, exported.expected(model, text)[-len(logits) :], atol=1e-3)
 
 
-@pytest.mark.parametrize("precision", ["int8", pytest.param("int4", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("precision", ["int8", pytest.param("int4", marks=pytest.mark.long)])
 def test_quantised_logits_are_near_and_have_the_same_bits_in_any_pass(model, bundles, monkeypatch, precision):
     decoder = load(bundles(precision), slots=3, reproducible=True, threads=2)
     assert decoder.width_invariant and decoder.padding == Padding()

@@ -118,7 +118,7 @@ def test_scores_hold_the_top_candidates_the_denominator_and_any_nan():
     assert np.isnan(scores.denominator[1:]).all()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.hub
 @pytest.mark.parametrize("precision", ["fp32", "int4"])
 def test_the_real_builder(tmp_path, precision):

@@ -134,7 +134,7 @@ def test_the_rule_holds_far_beyond_what_the_probe_tried(request, name, monkeypat
 
 
 @pytest.mark.hub
-@pytest.mark.slow
+@pytest.mark.long
 def test_it_holds_on_a_real_model_at_a_long_context(smollm2_bundle):
     assert_cuts_agree(load(smollm2_bundle, slots=3, reproducible=True, threads=2), 1280)
 

@@ -105,7 +105,7 @@ def test_the_cuda_graph_with_captured_shapes_over_a_stream_in_host_memory(
         assert model.layout.captured_widths and worst_error(model, family) < 0.3
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_padding_changes_no_state_though_mambas_time_step_has_a_lower_limit(tmp_path, monkeypatch):
     from transformers.models.bamba.modeling_bamba import BambaMixer
 

@@ -183,7 +183,7 @@ class Traffic(RuleBasedStateMachine):
     ("target", "draft", "examples"),
     [
         (ScriptedModel, ScriptedModel, 80),
-        (StatefulModel, StatefulModel, 80),
+        pytest.param(StatefulModel, StatefulModel, 80, marks=pytest.mark.long),
         (ScriptedModel, ScriptedHead, 50),
     ],
 )

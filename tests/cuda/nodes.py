@@ -116,6 +116,6 @@ def covering(*axes):
     turns = range(max(map(len, axes)))
     quick = [tuple(axis[turn % len(axis)] for axis in axes) for turn in turns]
     return [
-        pytest.param(*values, marks=() if values in quick else pytest.mark.slow)
+        pytest.param(*values, marks=() if values in quick else pytest.mark.long)
         for values in itertools.product(*axes)
     ]

@@ -133,7 +133,7 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.long)])
 @pytest.mark.parametrize("options", OPTIONS)
 def test_each_option_split_and_whole(machine, dtype, options):
     """The texts begin, cross into another block, and lie in a third segment."""
@@ -146,7 +146,7 @@ def test_each_option_split_and_whole(machine, dtype, options):
 def each_head():
     quick = {("float16", 16), ("bfloat16", 80), ("float16", 128), ("bfloat16", 256)}
     for case in covering(FLOAT_TYPES, (16, 48, 64, 80, 96, 128, 192, 256)):
-        yield pytest.param(*case.values, marks=() if case.values in quick else pytest.mark.slow)
+        yield pytest.param(*case.values, marks=() if case.values in quick else pytest.mark.long)
 
 
 @pytest.mark.parametrize(("dtype", "size"), list(each_head()))
@@ -198,7 +198,7 @@ def test_a_branch_may_replace_the_first_token_of_a_pass(machine):
 
 
 @pytest.mark.parametrize(
-    ("length", "window"), [(4093, 0), (4606, 700), (8190, 0), pytest.param(33_000, 0, marks=pytest.mark.slow)]
+    ("length", "window"), [(4093, 0), (4606, 700), (8190, 0), pytest.param(33_000, 0, marks=pytest.mark.long)]
 )
 def test_long_contexts(machine, length, window):
     layer = Layer((length,), kv_heads=1, window=window)

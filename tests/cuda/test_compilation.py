@@ -112,7 +112,7 @@ def test_a_spill_and_a_warning_are_noticed():
     assert "warning" not in spill and "never referenced" in warning
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("capability", CARDS, ids=lambda capability: "{}.{}".format(*capability))
 def test_every_kernel_compiles_cleanly(capability, kind):

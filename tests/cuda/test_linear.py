@@ -119,7 +119,7 @@ def each_kernel():
             cases.setdefault(name, []).extend((dtype, bits, schedule) for dtype in FLOAT_TYPES)
     for turn, (name, kinds) in enumerate(cases.items()):
         for index, (dtype, bits, schedule) in enumerate(kinds):
-            marks = () if index == turn % len(kinds) else pytest.mark.slow
+            marks = () if index == turn % len(kinds) else pytest.mark.long
             yield pytest.param(dtype, bits, schedule, id=f"{name}-{dtype}-{bits}", marks=marks)
 
 
@@ -143,7 +143,7 @@ def test_every_tile_gives_the_same_bits(machine, dtype, bits, schedule):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "bits"), [("float16", 16), pytest.param("bfloat16", 4, marks=pytest.mark.slow)]
+    ("dtype", "bits"), [("float16", 16), pytest.param("bfloat16", 4, marks=pytest.mark.long)]
 )
 def test_a_token_has_the_same_bits_at_every_width_and_in_either_order(machine, dtype, bits):
     node = linear(dtype, bits, tokens=256, outputs=20, has="float32 norm residual")

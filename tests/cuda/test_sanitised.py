@@ -15,7 +15,7 @@ OPERATORS = [HERE / f"test_{name}.py" for name in ("attention", "linear", "reduc
 SOME = "(wild and runs-0) or (test_each_option and head-float16-4) or (hard_rows and ties) or (is_no_row)"
 
 
-@pytest.mark.parametrize("chosen", [SOME, pytest.param("", marks=pytest.mark.slow)], ids=["some", "all"])
+@pytest.mark.parametrize("chosen", [SOME, pytest.param("", marks=pytest.mark.long)], ids=["some", "all"])
 def test_the_sanitisers_find_nothing(emulated, chosen):
     library = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
     # With capture on, a sanitiser's report would be lost with the process that it ends.

@@ -17,7 +17,7 @@ from specdec.kv_cache import SequenceInput
 from specdec.speculation.drafters.head import HeadDrafter
 from specdec_export import export_bundle
 
-DEARER = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("dspark", "dflash2", "peagle")]
+DEARER = [pytest.param(kind, marks=pytest.mark.long) for kind in ("dspark", "dflash2", "peagle")]
 
 
 @pytest.fixture(scope="module", params=["eagle3", "dflash", *DEARER])

@@ -46,7 +46,7 @@ def test_smollm2_equals_transformers(smollm2_bundle):
 
 
 @pytest.mark.hub
-@pytest.mark.slow
+@pytest.mark.long
 def test_gpt2_with_distilgpt2_equals_transformers(tmp_path):
     source = "openai-community/gpt2"
     export_bundle(source, tmp_path / "b", draft="distilbert/distilgpt2", providers="cpu", precision="fp32")

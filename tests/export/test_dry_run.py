@@ -26,7 +26,7 @@ def target(tiny_bundle: Path, tmp_path: Path) -> Path:
     return shutil.copytree(tiny_bundle.parent / "target", tmp_path / "target")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_estimate_is_near_the_real_graphs(tmp_path: Path) -> None:
     model = tiny.checkpoint(tmp_path / "model", hidden_size=256, intermediate_size=1024)
     jobs = plan_jobs(model, providers=["cpu", "webgpu"], precision=["cpu=int4", "webgpu=fp16"])

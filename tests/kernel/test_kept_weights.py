@@ -43,7 +43,7 @@ def errors(bundle, model, monkeypatch):
     ("save", "precision"),
     [
         (partial(q.save_gptq, group_size=32, desc_act=True), "int4"),
-        pytest.param(partial(q.save_awq, group_size=128), "int4", marks=pytest.mark.slow),
+        pytest.param(partial(q.save_awq, group_size=128), "int4", marks=pytest.mark.long),
         (partial(q.save_gptq, bits=8, group_size=-1), "int8"),
     ],
 )
@@ -74,7 +74,7 @@ def test_bf16_scales_far_below_the_range_of_fp16_are_kept_exactly():
 
 
 @pytest.mark.skipif(has_transformers_5(), reason="the writer needs a module for each expert")
-@pytest.mark.parametrize("act_order", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("act_order", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_experts_are_kept_unless_they_have_an_order_of_their_own(act_order, tmp_path, monkeypatch):
     model = families.model("mixtral", num_local_experts=2, intermediate_size=96)
     source = q.save_gptq(tmp_path / "model", model, group_size=32, desc_act=act_order)

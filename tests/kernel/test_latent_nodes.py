@@ -43,7 +43,7 @@ def test_each_head_meets_its_own_matrix(dtype):
 
 @pytest.mark.parametrize(
     ("heads", "rotary", "latent"),
-    [(3, 8, 72), pytest.param(128, 64, 512, marks=pytest.mark.slow)],
+    [(3, 8, 72), pytest.param(128, 64, 512, marks=pytest.mark.long)],
     ids=["odd", "DeepSeek V3"],
 )
 def test_the_latent_vector_is_both_key_and_value(heads, rotary, latent):

@@ -107,7 +107,7 @@ def test_this_processors_variants(native):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.slow) if name == "avx512" else name for name in X86[:-1]]
+    "name", [pytest.param(name, marks=() if name == "avx512_vnni" else pytest.mark.long) for name in X86[:-1]]
 )
 def test_newer_x86_variants_under_simde(name, native, objects, tmp_path):
     if name.replace("_", "-") in native and not os.environ.get("SPECDEC_TEST_EMULATE_ALL"):
@@ -168,7 +168,7 @@ def test_arm_gives_the_same_bits_as_x86_when_built_as_it_ships(native, tmp_path)
     assert i8mm == {"i8mm": native["reference"]}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_arm_under_the_sanitisers(native, tmp_path):
     need("qemu-aarch64", "aarch64-linux-gnu-gcc")
     i8mm = tmp_path / "i8mm.o"
@@ -182,7 +182,7 @@ def test_arm_under_the_sanitisers(native, tmp_path):
 
 @pytest.mark.parametrize(
     "names",
-    [["operators"], pytest.param(["latent_nodes", "recurrent_nodes"], marks=pytest.mark.slow)],
+    [["operators"], pytest.param(["latent_nodes", "recurrent_nodes"], marks=pytest.mark.long)],
     ids="+".join,
 )
 def test_the_operators_under_the_sanitisers(names, objects, tmp_path):

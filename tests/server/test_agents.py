@@ -114,7 +114,8 @@ def test_claude_code(http, says):
     says(call("find"))
     chat = [*ASK, {"role": "system", "content": [{"type": "text", "text": "You are at sea."}]}]
     first = ask(1, chat)
-    found = [{"type": "tool_reference", "tool_name": "tide"}, {"type": "image", "source": {}}]
+    picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+    found = [{"type": "tool_reference", "tool_name": "tide"}, picture]
     result = {"type": "tool_result", "tool_use_id": first["content"][-1]["id"], "content": found}
     chat += [{"role": "assistant", "content": first["content"]}, {"role": "user", "content": [result]}]
     prompts = says(call("tide", port="Cork"))

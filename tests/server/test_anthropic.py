@@ -210,9 +210,9 @@ def test_models(claude):
             "tool_choice",
         ),
         (
-            {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
+            {"messages": [{"role": "user", "content": [{"type": "image", "source": {"type": "base64"}}]}]},
             "invalid_request_error",
-            "messages[0].content[0] has the type 'image'",
+            "messages[0].content[0] is an image. This bundle takes no images",
         ),
         (
             {"messages": [{"role": "user", "content": [{"type": "text", "text": 1}]}]},

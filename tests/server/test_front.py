@@ -75,7 +75,7 @@ def test_a_stored_response_is_found_where_a_second_try_made_it(cluster):
 
 
 def test_refusals_have_the_servers_shape(cluster):
-    large = {"messages": [{"role": "user", "content": "a" * 10_000}]}
+    large = {"messages": [{"role": "user", "content": "a " * 10_000}]}  # no image's base64
     assert cluster.ask(CHAT, large, key="wrong").json()["error"]["code"] == "invalid_api_key"
     too_large = cluster.ask(CHAT, large)
     assert (too_large.json()["error"]["code"], len(cluster.asked)) == ("request_too_large", 1)

@@ -31,7 +31,7 @@ OPTIONS = {"max_tokens": 40, "temperature": 1, "seed": 3}
 
 
 @pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs the extra `ray`")
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_replica_dies_under_load_and_no_request_is_lost(tiny_bundle, library, tmp_path):
     if not can_isolate():
         pytest.skip("needs unshare, ip and the right to make namespaces")

@@ -159,9 +159,9 @@ def test_fields_that_change_no_answer(tide_client):
         ),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice", "cannot run"),
         (
-            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
             "input[0].content[0]",
-            "input_image",
+            "input_file",
         ),
         ({"input": [{"role": "user", "content": "a", "contents": 1}]}, "input[0].contents", "mean 'content'"),
     ],

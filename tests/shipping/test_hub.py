@@ -77,6 +77,7 @@ def commands(markdown):
     ]
 
 
+@pytest.mark.long
 def test_the_round_trip_of_the_manual(hub, run, tiny_bundle, tmp_path):
     terms = {"README.md": b"---\nlicense: mit\n---\n", "LICENSE": b"Terms.", "NOTICE.txt": b"By Maker."}
     source = hub.repositories["maker/tiny"] = Repository(contents(tiny_bundle.parent / "target") | terms)

@@ -24,6 +24,7 @@ MESSAGES = [{"role": "user", "content": "Hello"}]
 
 pytestmark = [
     pytest.mark.install,
+    pytest.mark.long,
     pytest.mark.skipif(not BASE, reason="needs SPECDEC_TEST_IMAGE_BASE, which .ci/image.sh makes"),
 ]
 

@@ -110,7 +110,7 @@ def test_the_wheel_has_every_file_of_both_packages(built):
 
 
 @pytest.mark.parametrize(
-    "form", ["wheel", *(pytest.param(form, marks=pytest.mark.slow) for form in ("sdist", "git"))]
+    "form", ["wheel", *(pytest.param(form, marks=pytest.mark.long) for form in ("sdist", "git"))]
 )
 def test_each_form_installs_lean_and_generates(form, built, tiny_bundle, expected, tmp_path):
     if form == "git" and not (ROOT / ".git").exists():

@@ -155,7 +155,7 @@ def test_a_draft_that_overflows_is_named_and_fails_no_request(caplog):
     assert "NaN" in caplog.text
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.hub
 def test_distilgpt2_drafts_for_smollm2(tmp_path):
     from specdec_export import export_bundle

@@ -15,10 +15,11 @@ from exported import decoder, expected, text_ids
 from specdec.backend import PROVIDERS
 from specdec.errors import BundleError
 from specdec.model import ForwardBatch, Model, PendingScores
-from specdec_export import export_bundle
+from specdec_export import export_bundle, pipeline
 from specdec_export.check import compare
 from specdec_export.check.reference import Reference
-from specdec_export.trace import attention
+from specdec_export.trace.modules import find_parts
+from specdec_export.trace.parts import Attention
 
 without_gpu = pytest.mark.skipif(
     not PROVIDERS["cuda"].why_unavailable(), reason="about a machine with no GPU"
@@ -58,7 +59,15 @@ def test_a_broken_graph_fails_the_export(
     precision: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     source = tiny.checkpoint(tmp_path / "model", "gpt2", scale_attn_by_inverse_layer_idx=True)
-    monkeypatch.setattr(attention, "_scale", lambda *_: 0.25 if precision == "fp32" else 2.0)
+    scale = 0.25 if precision == "fp32" else 2.0
+
+    def with_a_wrong_scale(checkpoint):
+        return {
+            name: dataclasses.replace(part, scale=scale) if isinstance(part, Attention) else part
+            for name, part in find_parts(checkpoint).items()
+        }
+
+    monkeypatch.setattr(pipeline, "find_parts", with_a_wrong_scale)
     with pytest.raises(BundleError, match="fails its self-check: in prefill"):
         export_bundle(source, tmp_path / "bundle", providers="cpu", precision=precision)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]

@@ -223,7 +223,7 @@ def as_linear(grid: q.Grid) -> Any:
     return linear
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_files_by_autoawq(tmp_path: Path, monkeypatch: Any) -> None:
     layer, model = library("awq.modules.linear.gemm", monkeypatch).WQLinear_GEMM, tiny.model()
 
@@ -235,7 +235,7 @@ def test_files_by_autoawq(tmp_path: Path, monkeypatch: Any) -> None:
     assert_reads_as(model, q.save_awq(tmp_path, model, pack))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("desc_act", [False, True])
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 def test_files_by_autogptq(bits: int, desc_act: bool, tmp_path: Path, monkeypatch: Any) -> None:

@@ -25,7 +25,7 @@ def export(source, folder, draft=None):
         "mtp",
         "dflash",
         "dflash2",
-        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("dspark", "peagle")),
+        *(pytest.param(kind, marks=pytest.mark.long) for kind in ("dspark", "peagle")),
     ],
 )
 def test_a_head_and_its_target_have_paged_twins(tmp_path, kind):

@@ -86,6 +86,11 @@ def check_logits(exported: Exported, monkeypatch: pytest.MonkeyPatch) -> None:
             np.testing.assert_allclose(drive(ours, ids), wanted, atol=5e-4)
 
 
+@pytest.mark.parametrize(("case", "format"), [("glm4_moe", 1), ("glm4_moe with groups", 3), ("phimoe", 3)])
+def test_a_router_that_an_older_kernel_would_misread_raises_the_format(case, format, tmp_path) -> None:
+    assert Bundle.open(export(case, tmp_path).bundle).manifest.format == format
+
+
 def test_every_stored_tensor_is_used(exported: Exported, caplog: pytest.LogCaptureFixture) -> None:
     caplog.set_level(logging.INFO, "specdec.export")
     Checkpoint(Source.find(exported.source)).check_weights()
@@ -115,7 +120,7 @@ def test_further_families_logits(further: Exported, monkeypatch: pytest.MonkeyPa
     check_logits(further, monkeypatch)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_further_families_greedy_tokens(further: Exported, monkeypatch: pytest.MonkeyPatch) -> None:
     check_greedy_tokens(further, monkeypatch)
 

@@ -107,7 +107,7 @@ def test_a_draft_learns_the_answers_that_it_is_shown(pair, records, tmp_path):
 
 @pytest.mark.parametrize(
     "case",
-    ["gpt2", "gpt_neox parallel", "glm", "gemma2", "lfm2", pytest.param("mixtral", marks=pytest.mark.slow)],
+    ["gpt2", "gpt_neox parallel", "glm", "gemma2", "lfm2", pytest.param("mixtral", marks=pytest.mark.long)],
 )
 def test_the_checkpoint_is_the_model_that_was_trained(records, tmp_path, case):
     """Their projections are transposed, reordered, merged, or not a multiple of 64 wide."""

@@ -81,7 +81,7 @@ def test_muon_evens_out_singular_values_and_keeps_their_directions(shape):
     assert 0.6 < values.diag().min() < values.diag().max() < 1.3
 
 
-@pytest.mark.parametrize("name", ["eagle3", pytest.param("dspark", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["eagle3", pytest.param("dspark", marks=pytest.mark.long)])
 def test_a_head_learns_the_answers_that_it_is_shown(target, records, name):
     torch.manual_seed(0)
     kind = find_kind(name)
