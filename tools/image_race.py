@@ -103,8 +103,9 @@ def ask(server: LiveServer, message: dict[str, Any], options: dict[str, Any], se
     waiting, decoding, answer, usage = _stream(server, route, {"messages": [message], **options})
     chat = [message, {"role": "assistant", "content": answer}, {"role": "user", "content": "What else?"}]
     follow_up = _stream(server, route, {"messages": chat, **options, "max_tokens": 1})[0]
-    ids = random.Random(seed).choices(range(100, 500), k=usage["prompt_tokens"])
-    prefill = _stream(server, "/v1/completions", {"prompt": ids, **options, "max_tokens": 1})[0]
+    # With an encoder, llama-server takes no token ids. SmolVLM makes one token of each digit.
+    digits = "".join(random.Random(seed).choices("0123456789", k=usage["prompt_tokens"]))
+    prefill = _stream(server, "/v1/completions", {"prompt": digits, **options, "max_tokens": 1})[0]
     counts = usage["prompt_tokens"], usage["completion_tokens"]
     return Timing(waiting - prefill, prefill, decoding, follow_up, *counts)
 
