@@ -12,6 +12,7 @@ from specdec.errors import (
     ProviderError,
     SpecdecError,
 )
+from specdec.grammar.launch import freeze_support
 from specdec.results import (
     CacheMemory,
     Chunk,
@@ -48,6 +49,7 @@ __all__ = [
     "TokenLogprobs",
     "ToolCall",
     "ToolCallDelta",
+    "freeze_support",
 ]
 
 # These bring in NumPy and ONNX Runtime, which `specdec --help` should not wait for.

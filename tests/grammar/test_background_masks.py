@@ -25,13 +25,13 @@ def compiler():
 @pytest.fixture
 def gate(monkeypatch):
     """No worker gives a mask while this is closed."""
-    gate, call = threading.Event(), process._Process.call
+    gate, call = threading.Event(), process.Process.call
 
     def held(self, method, *arguments, seconds):
         assert method != "mask" or gate.wait(60)
         return call(self, method, *arguments, seconds=seconds)
 
-    monkeypatch.setattr(process._Process, "call", held)
+    monkeypatch.setattr(process.Process, "call", held)
     return gate
 
 

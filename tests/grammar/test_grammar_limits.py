@@ -41,13 +41,13 @@ def compiler():
 @pytest.fixture
 def calls(monkeypatch):
     """The method and the arguments of each call to a worker."""
-    seen, call = [], grammar_process._Process.call
+    seen, call = [], grammar_process.Process.call
 
     def record(self, method, *arguments, seconds):
         seen.append((method, *arguments))
         return call(self, method, *arguments, seconds=seconds)
 
-    monkeypatch.setattr(grammar_process._Process, "call", record)
+    monkeypatch.setattr(grammar_process.Process, "call", record)
     return seen
 
 
@@ -190,7 +190,7 @@ def test_a_failed_worker_is_replaced_from_its_checkpoint(compiler, calls, monkey
 def take_90_ms(monkeypatch):
     """Makes each call report that time. Returns a list of the times allowed."""
     allowed = []
-    real = grammar_process._Process.call
+    real = grammar_process.Process.call
 
     def slow(self, method, *arguments, seconds):
         allowed.append(seconds)
@@ -198,7 +198,7 @@ def take_90_ms(monkeypatch):
             raise grammar_process.WorkerLost
         return real(self, method, *arguments, seconds=seconds)[0], 0.09
 
-    monkeypatch.setattr(grammar_process._Process, "call", slow)
+    monkeypatch.setattr(grammar_process.Process, "call", slow)
     return allowed
 
 

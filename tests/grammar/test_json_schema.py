@@ -1,6 +1,7 @@
 """What a schema's grammar allows. The judges are the jsonschema library and pydantic."""
 
 import contextlib
+import copy
 import datetime
 import decimal
 import ipaddress
@@ -21,7 +22,6 @@ import vocabularies
 from schema_suite import END, allows, byte_tokenizer
 from specdec.errors import InvalidRequest
 from specdec.grammar import compiler as compiler_module
-from specdec.grammar import process as grammar_process
 from specdec.grammar import worker as grammar_worker
 from specdec.grammar.compiler import Grammars
 from specdec.grammar.json_schema import prepare_schema
@@ -32,13 +32,31 @@ from specdec.grammar.json_schema.scan import Scan
 TOKENIZER = byte_tokenizer()
 
 
+class InProcess:
+    """A worker with no process, and so with no limits."""
+
+    def __init__(self, matcher):
+        self.matcher = matcher
+
+    def call(self, method, *arguments, seconds):
+        return getattr(self.matcher, method)(*arguments), 0.0
+
+    def fork(self):
+        other = copy.copy(self.matcher)
+        other._filter = copy.copy(other._filter)
+        if hasattr(other, "_start"):
+            other.restart(list(other._tokens))
+        return InProcess(other)
+
+    def alive(self):
+        return True
+
+
 @pytest.fixture(scope="module")
 def compiler():
     """In this process, which is many times quicker for thousands of masks."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            compiler_module, "start_worker", lambda: grammar_process._InProcess(grammar_worker.Matcher())
-        )
+        patch.setattr(compiler_module, "start_worker", lambda: InProcess(grammar_worker.Matcher()))
         yield Grammars(TOKENIZER, END + 1, [END])
 
 

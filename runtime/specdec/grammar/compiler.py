@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -15,7 +16,8 @@ from specdec.grammar import limits
 from specdec.grammar.grammar import Compiled, Grammar, refusal
 from specdec.grammar.json_schema import name_keyword, prepare_schema, standard_schema
 from specdec.grammar.limits import TimeLimits
-from specdec.grammar.process import Worker, WorkerLost, start_worker
+from specdec.grammar.pool import PooledWorker
+from specdec.grammar.process import ForkingProcess, Worker, WorkerLost
 from specdec.grammar.validator import Validator
 from specdec.grammar.worker import MEMORY
 from specdec.tokenizer.tokenizer import Tokenizer
@@ -183,6 +185,14 @@ class Grammars:
                     ) from None
                 self._vocabulary = worker
             return self._vocabulary
+
+
+def start_worker() -> Worker:
+    if sys.platform == "win32":
+        from specdec.grammar.windows import WatchedProcess
+
+        return PooledWorker(WatchedProcess)
+    return ForkingProcess.start()
 
 
 def _check_installed() -> None:

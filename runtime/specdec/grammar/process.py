@@ -1,18 +1,17 @@
 """Starts the processes of worker.py, and calls the matcher in them."""
 
-import os
+import contextlib
 import socket
 import subprocess
-import sys
 import threading
 import weakref
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Protocol
 
 from specdec.errors import InvalidRequest, Overloaded
-from specdec.grammar import worker as worker_program
+from specdec.grammar.launch import command_and_environment
 
-_PATIENCE = 10.0
+PATIENCE = 10.0
 """Seconds on the clock that a call may take beyond its processor time, on a busy machine."""
 
 
@@ -32,38 +31,16 @@ class Worker(Protocol):
     def alive(self) -> bool: ...
 
 
-def start_worker() -> Worker:
-    return _Process.start() if hasattr(os, "fork") else _InProcess(worker_program.Matcher())
+class Process:
+    """The connection to one process of worker.py."""
 
-
-class _Process:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Any) -> None:
         self._connection = connection
-        self._lock = threading.Lock()
-
-    @classmethod
-    def start(cls) -> "_Process":
-        try:
-            ours, theirs = Pipe()
-            with theirs:
-                process = subprocess.Popen(
-                    [sys.executable, "-P", worker_program.__file__],
-                    stdin=theirs.fileno(),
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,
-                    env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                    start_new_session=True,  # out of the reach of Ctrl-C
-                )
-        except OSError as error:
-            raise _no_room() from error
-        worker = cls(ours)
-        weakref.finalize(worker, _end, process)
-        return worker
 
     def call(self, method: str, *arguments: Any, seconds: float) -> tuple[Any, float]:
         try:
             self._connection.send((method, arguments, seconds))
-            if not self._connection.poll(seconds + _PATIENCE):
+            if not self._wait(seconds):
                 raise TimeoutError
             result, used = self._connection.recv()
         except (EOFError, OSError) as error:
@@ -74,7 +51,46 @@ class _Process:
             raise result
         return result, used
 
-    def fork(self) -> "_Process":
+    def alive(self) -> bool:
+        # Between calls, only the end of the stream can arrive.
+        with contextlib.suppress(OSError):  # the connection is closed, or Windows says so of a pipe
+            return not self._connection.poll()
+        return False
+
+    def _wait(self, seconds: float) -> bool:
+        """Whether the call ends within its limits."""
+        return bool(self._connection.poll(seconds + PATIENCE))
+
+
+class ForkingProcess(Process):
+    """On Linux and macOS, where the process keeps its own limits."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._lock = threading.Lock()
+
+    @classmethod
+    def start(cls) -> "ForkingProcess":
+        try:
+            ours, theirs = Pipe()
+            with theirs:
+                command, environment = command_and_environment(theirs.fileno())
+                process = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    env=environment,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # out of the reach of Ctrl-C
+                )
+        except OSError as error:
+            raise no_room() from error
+        worker = cls(ours)
+        weakref.finalize(worker, _end, process)
+        return worker
+
+    def fork(self) -> "ForkingProcess":
         try:
             ours, theirs = Pipe()
             number = self._connection.fileno()
@@ -82,33 +98,14 @@ class _Process:
                 channel.setblocking(True)  # socket.setdefaulttimeout would change the connection too
                 self._connection.send(("fork", (), 0))
                 socket.send_fds(channel, [b"\0"], [theirs.fileno()])
-            if not ours.poll(_PATIENCE):
+            if not ours.poll(PATIENCE):
                 raise WorkerLost
             ours.recv()
         except ConnectionError as error:
             raise WorkerLost from error
         except (EOFError, OSError) as error:
-            raise _no_room() from error
-        return _Process(ours)
-
-    def alive(self) -> bool:
-        return not self._connection.poll()  # between calls, only the end of the stream can arrive
-
-
-class _InProcess:
-    """For Windows, which cannot fork. Only llguidance's own limits hold."""
-
-    def __init__(self, matcher: worker_program.Matcher) -> None:
-        self._matcher = matcher
-
-    def call(self, method: str, *arguments: Any, seconds: float) -> tuple[Any, float]:
-        return getattr(self._matcher, method)(*arguments), 0.0
-
-    def fork(self) -> "_InProcess":
-        return _InProcess(self._matcher.copy())
-
-    def alive(self) -> bool:
-        return True
+            raise no_room() from error
+        return ForkingProcess(ours)
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
@@ -116,7 +113,7 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
     process.wait()
 
 
-def _no_room() -> Overloaded:
+def no_room() -> Overloaded:
     return Overloaded(
         "Structured output cannot start a process. Try again, or raise the limit on files or processes."
     )

@@ -6,18 +6,18 @@ a process can: here the kernel ends one that passes its processor time, its memo
 make a validator work for ever too, so that runs here as well.
 
 The first process reads the vocabulary. All others are forks, which share it, and each ends when its
-connection closes. This file runs as a script, and imports only the pure Python of json_schema/ from specdec,
-so that they stay small.
+connection closes. Windows has neither forks nor such timers: see pool.py and windows.py. This file runs as a
+script, and imports only the pure Python of json_schema/ from specdec, so that the processes stay small.
 """
 
 import contextlib
-import copy
 import json
 import math
 import os
 import signal
 import socket
 import sys
+import threading
 import time
 from decimal import Decimal
 from multiprocessing.connection import Connection
@@ -28,9 +28,10 @@ from specdec.errors import InvalidRequest
 from specdec.grammar.json_schema.mask_filter import MaskFilter, TokenSets
 
 MEMORY = 512 << 20
-"""Bytes that a process may take on top of the vocabulary. Enforced on Linux."""
+"""Bytes that a process may take on top of the vocabulary. macOS does not enforce it."""
 
 _PR_SET_CHILD_SUBREAPER = 36
+_STACK_BYTES = 8 << 20  # as on Linux, so that the same chains of rules fit
 
 
 class Matcher:
@@ -54,6 +55,7 @@ class Matcher:
         """Returns the first mask, so that a grammar that matches nothing fails here."""
         import llguidance
 
+        self._filter = None
         if notation == "json_schema":
             source = llguidance.LLMatcher.grammar_from_json_schema(text)
             self._filter = MaskFilter(text, self._token_sets)
@@ -62,12 +64,17 @@ class Matcher:
         # Only a mask refills the lexer's fuel, so a long `move` would run dry. Time is the limit instead.
         limits = llguidance.LLParserLimits(verbose_errors=False, step_lexer_fuel=1 << 60)
         self._start = llguidance.LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
+        self.restart([])
+        return self.mask(0, [])
+
+    def restart(self, tokens: list[int]) -> None:
+        """Forget all that has been read, and read `tokens`."""
         # A matcher caches its last mask, and can return it for other text after a rollback. So the one
         # that computes masks only goes forward, and a shadow that computes none is rolled back and copied.
         self._matcher, self._shadow = self._start.deep_copy(), self._start.deep_copy()
         self._tokens: list[int] = []
         self._snapshot = self._start, 0  # a matcher that computed no mask, and how many tokens it read
-        return self.mask(0, [])
+        self.move(0, tokens)
 
     def move(self, keep: int, tokens: list[int]) -> None:
         """Go back to the first `keep` tokens, and on through `tokens`."""
@@ -103,15 +110,6 @@ class Matcher:
     def validate(self, name: str, text: str) -> str | None:
         """What is wrong with `text` under the schema of that name, if anything is."""
         return _fault(self._validators[name], text)
-
-    def copy(self) -> "Matcher":
-        """What a fork gives, for a system that has none."""
-        other = copy.copy(self)
-        other._filter = copy.copy(self._filter)
-        if hasattr(self, "_start"):
-            other._tokens = list(self._tokens)
-            other._matcher, other._shadow = self._matcher.deep_copy(), self._shadow.deep_copy()
-        return other
 
     def _replay(self, length: int) -> Any:
         """A matcher after `length` tokens. Starts from the last one made, if that is not further on."""
@@ -185,7 +183,7 @@ def _shortened(text: str) -> str:
     return text if len(text) <= 200 else f"{text[:80]} ... {text[-115:]}"
 
 
-def _serve(connection: Connection) -> None:
+def _serve(connection: Any) -> None:
     """Answer each (method, arguments, seconds allowed) with (result or error, seconds used)."""
     matcher = Matcher()
     while True:
@@ -194,17 +192,23 @@ def _serve(connection: Connection) -> None:
             connection = _fork(connection)
             continue
         start = time.thread_time()  # process_time moves in whole ticks while a timer runs
-        signal.setitimer(signal.ITIMER_PROF, seconds)
+        _end_after(seconds)
         try:
             result = getattr(matcher, method)(*arguments)
         except InvalidRequest as error:
             result = error
         except ValueError as error:
             result = ValueError(str(error))
-        signal.setitimer(signal.ITIMER_PROF, 0)
+        _end_after(0)
         if method == "load" and sys.platform == "linux":
             _limit_memory()
         connection.send((result, time.thread_time() - start))
+
+
+def _end_after(seconds: float) -> None:
+    """Of processor time. 0 stops the timer."""
+    if sys.platform != "win32":
+        signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
 def _fork(connection: Connection) -> Connection:
@@ -228,7 +232,7 @@ def _limit_memory() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (limit, hard))
 
 
-def _main() -> None:
+def _serve_on_posix(descriptor: int) -> None:
     import ctypes
     import resource
 
@@ -239,11 +243,36 @@ def _main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # children leave no zombies
     if sys.platform == "linux":  # nor do orphans, in a container with no init
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    _serve(Connection(descriptor))
+
+
+def _serve_on_windows(handle: int) -> None:
+    assert sys.platform == "win32"
+    import msvcrt
+    from multiprocessing.connection import PipeConnection
+
+    def serve() -> None:
+        connection = PipeConnection(handle)
+        connection.send((os.getpid(), threading.get_native_id()))
+        _serve(connection)
+
+    msvcrt.SetErrorMode(
+        msvcrt.SEM_FAILCRITICALERRORS | msvcrt.SEM_NOGPFAULTERRORBOX
+    )  # a crash opens no dialog
+    threading.stack_size(_STACK_BYTES)
+    thread = threading.Thread(target=serve)
+    thread.start()
+    thread.join()
+
+
+def main(handle: int) -> None:
+    """Serve the connection with this handle or descriptor, and then end the process."""
+    serve = _serve_on_windows if sys.platform == "win32" else _serve_on_posix
     try:
-        _serve(Connection(sys.stdin.fileno()))
+        serve(handle)
     finally:
         os._exit(0)  # freeing the vocabulary would copy every page that the forks share
 
 
 if __name__ == "__main__":
-    _main()
+    main(int(sys.argv[1]))

@@ -1,0 +1,15 @@
+"""What PyInstaller cannot find by reading specdec's imports."""
+
+from pathlib import Path
+
+from PyInstaller.utils.hooks import collect_data_files, copy_metadata
+
+from specdec.backend import kernels
+from specdec.backend.library import WHEELS, installed
+
+binaries = [(str(kernels.library_path()), "specdec/backend/kernels")]
+datas = collect_data_files("specdec", includes=["**/*.cuh", "**/*.html", "**/*.toml"])
+# The key of the cache of compiled CUDA kernels is a hash of these sources.
+datas += [(str(Path(kernels.__file__).parent / "cuda" / "*.py"), "specdec/backend/kernels/cuda")]
+for wheel in installed(*WHEELS):
+    datas += copy_metadata(wheel)
