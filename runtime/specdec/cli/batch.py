@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from specdec import waiting
 from specdec.chat import exact_json
 from specdec.cli.answers_file import AnswersFile
 from specdec.cli.common import Wrap
@@ -91,10 +92,10 @@ def _map_lazily(
             pending.put(error)
 
     threading.Thread(target=read, name="specdec-input", daemon=True).start()
-    while (item := pending.get()) is not None:
+    while (item := waiting.take(pending)) is not None:
         if isinstance(item, Exception):
             raise item
-        yield item.result()
+        yield waiting.result(item)
 
 
 def _request(entry: dict[str, Any], wrap: Wrap) -> tuple[Prompt, dict[str, Any]]:

@@ -79,7 +79,7 @@ def chat(
 def _turns() -> Iterator[str]:
     interactive = sys.stdin.isatty() and sys.stdout.isatty()
     if interactive:
-        note("/image FILE adds an image. /reset starts a new conversation. /exit or Ctrl-D leaves.")
+        note("/image FILE adds an image. /reset starts a new conversation. /exit leaves.")
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives `input` line editing, where the platform has it)
     while True:

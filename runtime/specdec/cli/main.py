@@ -1,9 +1,7 @@
 """The `specdec` group: it imports a command only when that is called."""
 
 import importlib
-import io
 import logging
-import sys
 
 import click
 
@@ -56,6 +54,3 @@ def main(ctx: click.Context, log_level: str) -> None:
     logger.setLevel(log_level.upper())
     logger.addHandler(handler)
     ctx.call_on_close(lambda: logger.removeHandler(handler))
-    # A model writes any character, and a redirected stdout on Windows would be a code page.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from specdec.cli.terminal import note
+from specdec.cli.terminal import note, use_utf8_in_pipes
 from specdec.errors import SpecdecError
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
@@ -43,6 +43,11 @@ def short_errors() -> Iterator[None]:
 
 class ShortErrors(click.Command):
     """A command, or a group, that parses and runs under `short_errors`."""
+
+    def main(self, *args: Any, **settings: Any) -> Any:
+        use_utf8_in_pipes()
+        # On Windows, click would expand ~, %NAME%, * and ? in every argument, and so in a prompt.
+        return super().main(*args, **settings | {"windows_expand_args": False})
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with short_errors():

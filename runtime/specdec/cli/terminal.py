@@ -1,5 +1,6 @@
 """Writing other people's text to a terminal, which would obey the control characters in it."""
 
+import io
 import re
 import sys
 from typing import TextIO
@@ -11,6 +12,17 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 def inert(text: str) -> str:
     """Spell out control characters, as in `\\x1b`. One character at a time, so chunks need no care."""
     return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def use_utf8_in_pipes() -> None:
+    """On Windows a pipe or a file would have a code page, and gain a carriage return in each line."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a model writes any character
+            if not stream.isatty():
+                stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
+    if isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8", errors=sys.stdin.errors)
 
 
 def write(text: str, file: TextIO | None = None) -> None:

@@ -38,6 +38,7 @@ from specdec.speculation.drafters import Resources
 from specdec.speculation.planner import Planner
 from specdec.speculation.proposer import PlannedProposer
 from specdec.tokenizer import Tokenizer
+from specdec.waiting import take
 
 
 class Engine:
@@ -162,7 +163,7 @@ class Engine:
                         running[index] = self._validator.sequence(todo[index], resolved, listener, now)
                 if fresh:  # together, or the first would start alone
                     self._scheduler.submit(*(running[index] for index in fresh), bounded=False)
-                index, event = events.get()
+                index, event = take(events)
                 if not isinstance(event, Chunk):
                     results[index] = event
                     running.pop(index).cancelled = True  # a call that fails its check does not end its text

@@ -15,6 +15,7 @@ from typing import Self
 from specdec.core.sequence import Event, Sequence
 from specdec.errors import InvalidRequest, SpecdecError
 from specdec.results import Chunk, Result, Stats
+from specdec.waiting import take
 
 Listener = Callable[[Event], None]
 
@@ -54,7 +55,7 @@ class _Inbox:
         signals: queue.SimpleQueue[None] = queue.SimpleQueue()
         with self._waking(lambda: signals.put(None)):
             while not condition():
-                signals.get()
+                take(signals)
 
     async def async_wait(self, condition: Callable[[], bool]) -> None:
         loop, changed = asyncio.get_running_loop(), asyncio.Event()

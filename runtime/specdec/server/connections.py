@@ -14,6 +14,8 @@ from specdec.server.settings import HEADER_SECONDS, MAX_CONNECTIONS, READ_SECOND
 
 SPARE_FILES = 256
 """File descriptors kept for the models, and for connections that are accepted but not yet counted."""
+_WINDOWS_CONNECTIONS = 400
+"""`select` takes 512 sockets there. The rest are for connections that are not yet counted, or closing."""
 
 
 class Wait(enum.Enum):
@@ -133,8 +135,8 @@ class Connection(H11Protocol):
 
 
 def _connection_limit() -> int:
-    if sys.platform == "win32":  # sockets do not count as open files there
-        return MAX_CONNECTIONS
+    if sys.platform == "win32":
+        return min(MAX_CONNECTIONS, _WINDOWS_CONNECTIONS)
     import resource
 
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -64,10 +64,13 @@ def serve(
     on_ready: Callable[[], None],
     tls: ssl.SSLContext | None = None,
 ) -> None:
-    """Answer requests until SIGTERM or Ctrl-C, then finish those under way."""
+    """Answer requests until SIGTERM, Ctrl-C or Ctrl-Break, then finish those under way."""
     connections = Connections()
     config = limited_config(app, connections, tls)
-    _DrainingServer(config, app.state.service, connections, drain_seconds, on_ready).run([listener])
+    server = _DrainingServer(config, app.state.service, connections, drain_seconds, on_ready)
+    # Windows' default event loop closes the listening socket when one `accept` fails.
+    with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+        runner.run(server.serve([listener]))
 
 
 def limited_config(app: ASGIApp, connections: Connections, tls: ssl.SSLContext | None) -> uvicorn.Config:
