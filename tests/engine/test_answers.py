@@ -264,8 +264,8 @@ def ask():
     print(engine.generate({saying("3")}, json_schema={ODD}).content)
 threading.Thread(target=ask).start()
 """
-    tests = Path(hostile_model.__file__).parent
-    run = subprocess.run([sys.executable, "-c", program], cwd=tests, capture_output=True, timeout=100)
+    helpers = Path(hostile_model.__file__).parent
+    run = subprocess.run([sys.executable, "-c", program], cwd=helpers, capture_output=True, timeout=100)
     assert (run.stdout.strip(), run.returncode) == (b"3", 0), run.stderr
 
 
