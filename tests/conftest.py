@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -38,12 +39,12 @@ def own_log_level() -> Iterator[None]:
 @pytest.fixture(scope="session")
 def tiny_bundle(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """A random Llama and a draft that often agrees with it, in fp32. Their checkpoints lie beside it."""
-    return tiny.bundle(tmp_path_factory.mktemp("tiny"))
+    return _tiny(tmp_path_factory, "fp32")
 
 
 @pytest.fixture(scope="session")
 def tiny_int8_bundle(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    return tiny.bundle(tmp_path_factory.mktemp("tiny-int8"), precision="int8")
+    return _tiny(tmp_path_factory, "int8")
 
 
 @pytest.fixture(scope="session")
@@ -51,10 +52,27 @@ def smollm2_bundle(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """SmolLM2-135M-Instruct in fp32, with no draft. Mark its tests `hub`."""
     from specdec_export import export_bundle
 
-    # The workers of pytest-xdist share one export, in the folder that holds their own.
+    def export(folder: Path) -> None:
+        export_bundle("HuggingFaceTB/SmolLM2-135M-Instruct", folder, providers="cpu", precision="fp32")
+
+    return _made_once(tmp_path_factory, "smollm2", export)
+
+
+def _tiny(tmp_path_factory: pytest.TempPathFactory, precision: str) -> Path:
+    """A system with no PyTorch takes what tools.checks.portable has exported."""
+    if prepared := os.environ.get("SPECDEC_TEST_PORTABLE"):
+        return Path(prepared, precision, "bundle")
+    return (
+        _made_once(tmp_path_factory, f"tiny-{precision}", partial(tiny.bundle, precision=precision))
+        / "bundle"
+    )
+
+
+def _made_once(tmp_path_factory: pytest.TempPathFactory, name: str, make: Callable[[Path], object]) -> Path:
+    """The workers of pytest-xdist share one export, in the folder that holds their own."""
     base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "smollm2"
-    with FileLock(folder.with_name("smollm2-fixture.lock")):
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / name
+    with FileLock(folder.with_name(f"{name}-fixture.lock")):
         if not folder.exists():
-            export_bundle("HuggingFaceTB/SmolLM2-135M-Instruct", folder, providers="cpu", precision="fp32")
+            make(folder)
     return folder

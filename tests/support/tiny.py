@@ -2,6 +2,7 @@
 
 from functools import cache
 from importlib import resources
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,9 @@ import pytest
 
 from specdec_export.plan.extras import has_transformers_5
 
-needs_optimum = pytest.mark.skipif(has_transformers_5(), reason="needs the export extra")
+needs_optimum = pytest.mark.skipif(
+    not find_spec("transformers") or has_transformers_5(), reason="needs the export extra"
+)
 
 VOCAB_SIZE = 512
 CONTEXT = 512

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Installs the Arm Linux wheel in FOLDER, and writes FOLDER/python, which runs an Arm Python under QEMU.
+# Usage: .ci/arm.sh WHEEL FOLDER, with the `dev` extra installed, after .ci/kernel.sh. It needs micromamba.
+set -euo pipefail
+wheel=$(realpath "$1")
+mkdir -p "$2"
+home=$(realpath "$2")
+prefix="$home/arm"
+
+if [ ! -f "$prefix/bin/python3.12" ]; then
+    micromamba create --yes --quiet --platform linux-aarch64 --prefix "$prefix" --channel conda-forge \
+        python=3.12 libstdcxx
+fi
+uv pip install --quiet --target "$prefix/lib/python3.12/site-packages" --python-version 3.12 \
+    --python-platform aarch64-manylinux_2_28 --only-binary :all: --reinstall-package specdec-onnx \
+    "${wheel}[cpu,serve,json,images]" anthropic httpx hypothesis jsonschema openai psutil pytest
+
+# Python takes this script for sys.executable, so its child processes are emulated too.
+cat >"$prefix/bin/emulated" <<SH
+#!/bin/sh
+exec qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu -E LD_LIBRARY_PATH="$prefix/lib" \\
+    -0 "$prefix/bin/emulated" "$prefix/bin/python3.12" "\$@"
+SH
+chmod +x "$prefix/bin/emulated"
+ln -sf "$prefix/bin/emulated" "$home/python"
