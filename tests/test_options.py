@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-import keywords
 from specdec import InvalidRequest
 from specdec.cli.common import engine_options
 from specdec.declaration import declared_options
 from specdec.options import Options
 from specdec.server.protocols.fields import Body
 from specdec.settings import EngineSettings
+from tools import keywords
 
 DECLARED = [
     pytest.param(owner, option, id=name)
@@ -36,7 +36,7 @@ def load_arguments(*flags, **environment):
 @pytest.mark.parametrize("keyword_list", keywords.KEYWORD_LISTS, ids=lambda each: each.typed_dict)
 def test_the_keyword_lists_are_up_to_date(keyword_list):
     source = keyword_list.path.read_text(encoding="utf-8")
-    assert source == keywords.updated_source(keyword_list), "Run python tools/keywords.py."
+    assert source == keywords.updated_source(keyword_list), "Run python -m tools.keywords."
 
 
 @pytest.mark.parametrize(("owner", "option"), DECLARED)

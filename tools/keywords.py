@@ -1,6 +1,6 @@
 """Writes the keyword lists of `Engine.load` and `Engine.generate` from the declared options.
 
-    python tools/keywords.py
+    python -m tools.keywords
 
 Type checkers and editors read keywords only from a TypedDict in the source, and cannot derive one from a
 dataclass. Run this after changing an option. tests/test_options.py fails while a list is out of date.
@@ -9,6 +9,8 @@ dataclass. Run this after changing an option. tests/test_options.py fails while 
 import ast
 from pathlib import Path
 from typing import NamedTuple
+
+import click
 
 PACKAGE = Path(__file__).parents[1] / "runtime" / "specdec"
 
@@ -51,6 +53,11 @@ def updated_source(keywords: KeywordList) -> str:
     return "".join(lines)
 
 
-if __name__ == "__main__":
+@click.command(help=__doc__)
+def main() -> None:
     for keywords in KEYWORD_LISTS:
         keywords.path.write_text(updated_source(keywords), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,6 @@
 """Retake docs/playground.png: run the page of `specdec serve` in headless Chromium.
 
-python tools/screenshot.py models/smollm2
+python -m tools.screenshot models/smollm2
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
-from live_server import PATIENCE, specdec_server
+from tools.live_server import PATIENCE, specdec_server
 
 PROMPT = """Add type hints and a docstring to this function, then say in a sentence what it does.
 def count_words(lines):

@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 from null_jobs import counted, counter
 
-from gpu_check.internals import ScriptedEngine
-from gpu_check.script import random_text
 from specdec import Engine
 from specdec.bundle import Bundle
 from specdec.kv_cache import ModelCache
+from tools.gpu_check.internals import ScriptedEngine
+from tools.gpu_check.script import random_text
 
 PROMPT = 300
 

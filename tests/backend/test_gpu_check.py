@@ -13,11 +13,23 @@ import pytest
 
 from backend.support import needs_gpu_wheel, python_with_gpu_wheel
 from families import CASES, MORE_CASES
-from gpu_check import blueprints, bundles, logits, plan, real, record, repeats, rounds, runner, script, shapes
-from gpu_check.bench import Bench, Failure
-from gpu_check.internals import BareModel
 from specdec.backend import PROVIDERS
 from specdec_export.plan.builds import Build
+from tools.gpu_check import (
+    blueprints,
+    bundles,
+    logits,
+    plan,
+    real,
+    record,
+    repeats,
+    rounds,
+    runner,
+    script,
+    shapes,
+)
+from tools.gpu_check.bench import Bench, Failure
+from tools.gpu_check.internals import BareModel
 
 ROOT = Path(__file__).parents[2]
 WITHOUT_EXPORT_EXTRA = ("torch", "transformers", "optimum", "accelerate", "safetensors")

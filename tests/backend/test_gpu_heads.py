@@ -19,8 +19,8 @@ STEPS = 5
 
 
 def null_engines(null_driver, *jobs, sm=90):
-    tools = Path(__file__).parents[2] / "tools"
-    return null_jobs(null_driver, *jobs, sm=sm, script="null_engines.py", PYTHONPATH=tools)
+    root = Path(__file__).parents[2]
+    return null_jobs(null_driver, *jobs, sm=sm, script="null_engines.py", PYTHONPATH=root)
 
 
 @pytest.fixture(scope="module")

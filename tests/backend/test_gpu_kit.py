@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from backend.support import needs_gpu_wheel
-from gpu_kit import fatbin, items, packages, parts, unpack
 from specdec.bundle import Bundle
+from tools.gpu_kit import fatbin, items, packages, parts, unpack
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 SITE = f"lib/python{PYTHON}/site-packages"

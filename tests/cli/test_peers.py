@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from peers.quality import divergence
+from tools.peers.quality import divergence
 
 ROOT = Path(__file__).parents[2]
 

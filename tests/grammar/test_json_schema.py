@@ -18,7 +18,6 @@ import pydantic
 import pytest
 
 import vocabularies
-from schema_suite import END, allows, byte_tokenizer
 from specdec.errors import InvalidRequest
 from specdec.grammar import compiler as compiler_module
 from specdec.grammar import process as grammar_process
@@ -28,6 +27,7 @@ from specdec.grammar.json_schema import prepare_schema
 from specdec.grammar.json_schema.guidance import MAX_INDENT
 from specdec.grammar.json_schema.mask_filter import MaskFilter, TokenSets
 from specdec.grammar.json_schema.scan import Scan
+from tools.checks.schema_suite import END, allows, byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
 

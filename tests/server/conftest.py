@@ -6,10 +6,10 @@ import openai
 import pytest
 
 import tide_model
-from live_server import LiveServer, specdec_server
 from server.support import in_a_thread
 from specdec.engine import Engine
 from specdec.server import ServerSettings, create_app
+from tools.live_server import LiveServer, specdec_server
 
 
 @pytest.fixture(autouse=True)

@@ -14,11 +14,11 @@ import pytest
 from click.testing import CliRunner
 from starlette.testclient import TestClient
 
-from live_server import JSON_HEADERS, events, specdec_server
 from specdec.cli.main import main
 from specdec.errors import InvalidRequest, ProviderError
 from specdec.results import Chunk, Stats
 from specdec.server import ServerSettings, create_app
+from tools.live_server import JSON_HEADERS, events, specdec_server
 
 FINISHED = "specdec_sequences_finished_total"
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch")

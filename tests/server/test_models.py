@@ -9,11 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from live_server import specdec_server
 from specdec import BundleError, Engine, InvalidRequest
 from specdec.server.catalog import Catalog, Listing, Source, read_catalog
 from specdec.server.errors import ApiError
 from specdec.server.models import Models
+from tools.live_server import specdec_server
 
 ASK = {"prompt": "The river", "max_tokens": 24, "ignore_eos": True, "logprobs": 0}
 

@@ -14,11 +14,11 @@ import pytest
 from click.testing import CliRunner
 from starlette.testclient import TestClient
 
-from live_server import started
 from specdec.cli.main import main
 from specdec.cli.serve import serve
 from specdec.server import ServerSettings, create_app
 from tide_model import GUESS
+from tools.live_server import started
 
 CHAT = "/v1/chat/completions"
 ASK = {"messages": [{"role": "user", "content": "My secret question."}], "user": "secret name"}

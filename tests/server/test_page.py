@@ -6,8 +6,8 @@ import pytest
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
-from live_server import specdec_server
-from screenshot import chromium, run_page
+from tools.live_server import specdec_server
+from tools.screenshot import chromium, run_page
 
 pytestmark = pytest.mark.skipif(
     not (shutil.which("chromium") and shutil.which("chromedriver")),

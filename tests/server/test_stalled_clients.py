@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from live_server import events, started
+from tools.live_server import events, started
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGTERM and a limit on open files")
 

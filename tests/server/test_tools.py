@@ -5,12 +5,9 @@ import json
 import pytest
 from click.testing import CliRunner
 
-import agent_race
-import load
-import replay
-import soak
-import typing_race
-from live_server import specdec_server
+from tools.benchmarks import agent_race, load, replay, typing_race
+from tools.checks import soak
+from tools.live_server import specdec_server
 
 
 def test_a_short_soak_loses_and_crosses_nothing(tiny_bundle):

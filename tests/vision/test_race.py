@@ -1,8 +1,8 @@
-"""tools/image_race.py, at a small size."""
+"""tools/benchmarks/image_race.py, at a small size."""
 
 from click.testing import CliRunner
 
-import image_race
+from tools.benchmarks import image_race
 
 
 def test_speculation_on_and_off_get_the_same_work(smolvlm):

@@ -3,9 +3,9 @@
 python -m tools.gpu_check.real BUNDLE FILE        records the CPU's answers, as tools.gpu_kit does
 """
 
+import argparse
 import json
 import math
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -111,4 +111,8 @@ def _differences(engine: Engine, expected: list[Recorded]) -> list[float]:
 
 
 if __name__ == "__main__":
-    Path(sys.argv[2]).write_text(json.dumps(record(Path(sys.argv[1]))), encoding="utf-8")
+    parser = argparse.ArgumentParser(prog="python -m tools.gpu_check.real", description=__doc__)
+    parser.add_argument("bundle", type=Path)
+    parser.add_argument("file", type=Path)
+    arguments = parser.parse_args()
+    arguments.file.write_text(json.dumps(record(arguments.bundle)), encoding="utf-8")

@@ -3,6 +3,7 @@
 python -m tools.gpu_check.record        after a change to the exporter's tracing or to its parts
 """
 
+import argparse
 import dataclasses
 import json
 import tempfile
@@ -84,6 +85,7 @@ def _plain(value: Any) -> Any:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(prog="python -m tools.gpu_check.record", description=__doc__).parse_args()
     compact = {name: json.dumps(each, separators=(",", ":")) for name, each in record_all().items()}
     lines = (f"{json.dumps(name)}:{text}" for name, text in compact.items())
     FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")

@@ -8,7 +8,6 @@ import onnx
 import pytest
 
 from backend.support import exporting
-from gpu_check.blueprints import blueprint, families
 from specdec.backend.kernels import DOMAIN
 from specdec.backend.kernels.cuda.operators import OPERATORS
 from specdec.bundle import KERNEL_GRAPH, KERNEL_HEAD_GRAPH, PAGED_GRAPH
@@ -20,6 +19,7 @@ from specdec_export.graph.weights import blocks, calibrated
 from specdec_export.plan.builds import Build
 from specdec_export.quantize.quantizer import Quantizer
 from specdec_export.trace.parts import Attention, FeedForward, linears_of
+from tools.gpu_check.blueprints import blueprint, families
 from twins import assert_twins
 
 FP16 = Build("cuda", "fp16")

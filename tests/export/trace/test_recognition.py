@@ -5,11 +5,11 @@ import torch
 from transformers import AutoConfig
 from transformers.models.llama import modeling_llama as llama
 
-from model_survey import table
 from specdec_export.checkpoint.model import Checkpoint
 from specdec_export.checkpoint.source import Source
 from specdec_export.trace.modules import find_parts, why_not_fused
 from specdec_export.trace.parts import Attention
+from tools.checks.model_survey import table
 
 SIZES = {
     "hidden_size": 64,

@@ -1,6 +1,6 @@
 """Check that speculation changes no token of a real bundle's answers, greedy or seeded.
 
-python tools/same_tokens.py BUNDLE... --prompts FILE.jsonl
+python -m tools.checks.same_tokens BUNDLE... --prompts FILE.jsonl
 
 It is quicker than `specdec bench`, which reports the same: nothing is timed, so each prompt is read once.
 """

@@ -1,4 +1,4 @@
-"""PYTHONPATH=tools python -m model_survey [PATTERN ...], once under each export extra."""
+"""python -m tools.checks.model_survey [PATTERN ...], once under each export extra."""
 
 import argparse
 import fnmatch
@@ -11,7 +11,7 @@ from . import table, trial
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="model_survey", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools.checks.model_survey", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="model types, such as 'olmo*'")
     parser.add_argument("--seconds", type=int, default=60, help="of processor time, for each model")
     parser.add_argument("--gigabytes", type=int, default=4, help="of memory, for each model")

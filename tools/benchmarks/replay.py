@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import click
 
-from live_server import LiveServer, llama_server, specdec_server
-from load import AUTO, COUNT, FILE
-from peers.llama import SETTINGS
-from peers.race import precision_of
-from peers.workshop import VISION_TYPES, Workshop
+from tools.benchmarks.load import AUTO, COUNT, FILE
+from tools.live_server import LiveServer, llama_server, specdec_server
+from tools.peers.llama import SETTINGS
+from tools.peers.race import precision_of
+from tools.peers.workshop import VISION_TYPES, Workshop
 
 _LOOKUP = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m"
 LLAMA_SETTINGS = SETTINGS | {

@@ -1,25 +1,32 @@
 """Finds tests that cannot fail: changes the core one operator at a time, and names each change that survives.
 
-python tools/mutate.py [MODULE ...]      for example core.commit; by default, all of MODULES
+python -m tools.checks.mutate [MODULE ...] [--limit COUNT] [--seconds SECONDS]
+
+By default it tries every change in every module. A change that survives may be harmless, so the exit
+status is 0 unless the tests fail with no change at all.
 """
 
 import ast
 import copy
 import importlib.abc
 import importlib.util
+import math
 import multiprocessing
 import os
+import random
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import click
 import hypothesis  # noqa: F401 (loaded once here, and not in every child)
 import numpy  # noqa: F401
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 _LOOP = [
     f"tests/core/test_{name}.py" for name in ("memory", "prefixes", "round", "scheduler", "stateful", "trees")
 ]
@@ -92,16 +99,35 @@ def survives(name: str, tree: ast.Module) -> bool:
     return process.exitcode == 0
 
 
-def main() -> None:
-    for index, name in enumerate(sys.argv[1:] or MODULES):
-        source = (ROOT / "runtime/specdec" / f"{name.replace('.', '/')}.py").read_text(encoding="utf-8")
-        if not index and not survives(name, ast.parse(source)):
-            sys.exit("The tests fail without any change. Mend that first.")
+def source_of(name: str) -> str:
+    return (ROOT / "runtime/specdec" / f"{name.replace('.', '/')}.py").read_text(encoding="utf-8")
+
+
+@click.command(help=__doc__)
+@click.argument("names", nargs=-1, type=click.Choice(list(MODULES)))
+@click.option("--limit", type=click.IntRange(1), help="Try only so many changes in each module.")
+@click.option("--seconds", type=click.FloatRange(0), default=math.inf, help="Start no run after this time.")
+@click.option("--seed", default=0, help="Of the order of the changes, which decides those that are tried.")
+def main(names: tuple[str, ...], limit: int | None, seconds: float, seed: int) -> None:
+    deadline = time.monotonic() + seconds
+    passing: list[list[str]] = []
+    for name in names or MODULES:
+        source = source_of(name)
+        # Tests that fail anyway would seem to catch every change.
+        if MODULES[name] not in passing and time.monotonic() < deadline:
+            if not survives(name, ast.parse(source)):
+                raise click.ClickException(f"The tests of {name} fail without any change. Mend that first.")
+            passing.append(MODULES[name])
         changes = list(mutants(source))
-        for change, tree in changes:
+        random.Random(seed).shuffle(changes)
+        num_tried = 0
+        for change, tree in changes[:limit]:
+            if time.monotonic() >= deadline:
+                break
+            num_tried += 1
             if survives(name, tree):
                 print(f"{name}, {change}", flush=True)
-        print(f"{name}: {len(changes)} changes tried", flush=True)
+        print(f"{name}: {num_tried} of {len(changes)} changes tried", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Replay a coding agent's whole task through `specdec serve`, beside llama-server.
 
-python tools/agent_race.py BUNDLE [--peers WORK]
+python -m tools.benchmarks.agent_race BUNDLE [--peers WORK]
 
 The system prompt holds the agent's rules and a map of the repository. In turn, the model calls a tool that
 reads a function, and writes that function again with one change. Its own answers make up its history.
@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 
 import click
 
-from live_server import LiveServer, events
-from load import AUTO, COUNT, OFF
-from replay import Function, functions, in_turns, server_options, servers
 from specdec.bench.summary import table
+from tools.benchmarks.load import AUTO, COUNT, OFF
+from tools.benchmarks.replay import Function, functions, in_turns, server_options, servers
+from tools.live_server import LiveServer, events
 
 RULES = """You are a coding agent in a Python repository. Read a function before you change it.
 To read one, reply with {"name": "read_function", "arguments": {"path": ..., "function": ...}}.

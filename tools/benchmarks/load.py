@@ -1,6 +1,6 @@
 """Measure `specdec serve` under load, beside llama-server with the same number of slots.
 
-python tools/load.py BUNDLE --prompts FILE.jsonl [--llama-server PATH --gguf TARGET --draft-gguf DRAFT]
+python -m tools.benchmarks.load BUNDLE --prompts FILE.jsonl [--llama-server PATH --gguf TARGET]
 
 Every contender gets the same token ids, decodes greedily, streams, and reuses no prefix. A speed is the
 tokens of all clients over the time on the clock, prefill included. Contenders take turns.
@@ -21,11 +21,11 @@ from typing import Any
 import click
 from tqdm import tqdm
 
-from live_server import LiveServer, events, llama_server, specdec_server
-from peers.llama import SETTINGS as LLAMA_SETTINGS
 from specdec.bundle import Bundle
 from specdec.engine import Engine
 from specdec.tokenizer import Tokenizer
+from tools.live_server import LiveServer, events, llama_server, specdec_server
+from tools.peers.llama import SETTINGS as LLAMA_SETTINGS
 
 Ask = Callable[[list[int], int], int]
 """Runs one request (prompt ids, most new tokens) and says how many tokens came."""

@@ -1,6 +1,6 @@
 """Runs a short tool loop on a real model, and prints what the model did at each turn.
 
-    python tools/tool_loop.py BUNDLE [--strict] [--choice required] [--effort low] [--budget 64]
+    python -m tools.checks.tool_loop BUNDLE [--strict] [--choice required] [--effort low] [--budget 64]
 
 Two questions follow each other in one chat. The tools look values up in the tables below, so a right answer
 can only come from a call. Exits 1 if an answer lacks its value.
@@ -38,7 +38,11 @@ def run(call: ToolCall) -> dict[str, str]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        prog="python -m tools.checks.tool_loop",
+        description=__doc__,
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
     parser.add_argument("bundle")
     parser.add_argument("--strict", action="store_true")
     parser.add_argument("--choice", default="auto", help="tool_choice for the first step after a question")

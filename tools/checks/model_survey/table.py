@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 RESULTS = Path(__file__).with_name("results.json")
-MANUAL = Path(__file__).parents[2] / "docs" / "models.md"
+MANUAL = Path(__file__).parents[3] / "docs" / "models.md"
 START, END = "<!-- model_survey: start -->", "<!-- model_survey: end -->"
 
 Outcomes = Mapping[str, tuple[str, str]]

@@ -1,6 +1,6 @@
 """What a pass costs at each width, against the time that it takes to read the model's weights.
 
-python tools/profile_pass.py BUNDLE [--draft] [--int8-cache]
+python -m tools.benchmarks.profile_pass BUNDLE [--draft] [--int8-cache]
 
 Passes and reads take turns, with as many threads. A small model's weights may fit the processor's cache, so
 each of a draft's turns follows one of its own kind, as its steps do in a round.
@@ -20,7 +20,6 @@ from pathlib import Path
 import click
 import numpy as np
 
-from peers.quality import divergence
 from specdec import backend
 from specdec.bench.prompts import load_questions
 from specdec.bench.summary import table
@@ -29,6 +28,7 @@ from specdec.bundle import Bundle
 from specdec.kv_cache import Scorer, SequenceInput
 from specdec.model import Floats
 from specdec.tokenizer import Tokenizer
+from tools.peers.quality import divergence
 
 WIDTHS = (1, 2, 4, 6, 8, 12, 16, 24)
 CONTEXTS = (200, 4000)
@@ -72,7 +72,7 @@ def read_on(scorer: Scorer[backend.ModelRunner], text: list[int], start: int, en
     return np.stack(logits)
 
 
-@click.command()
+@click.command(help=__doc__)
 @click.argument("path", metavar="BUNDLE", type=Path)
 @click.option("--draft", is_flag=True, help="Profile the draft model, not the target.")
 @click.option("--int8-cache", is_flag=True, help="Also time the cache in 8 bits, and give its KL.")

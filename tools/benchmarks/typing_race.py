@@ -1,6 +1,6 @@
 """Replay someone's typing through /infill of `specdec serve`, beside llama-server.
 
-python tools/typing_race.py BUNDLE [--peers WORK]
+python -m tools.benchmarks.typing_race BUNDLE [--peers WORK]
 
 The last lines of a function are missing, and are typed. Every few keys, each server in turn gets the request
 that llama.vim would send: the lines above, the start of the cursor's line, and the lines below.
@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 
 import click
 
-from live_server import LiveServer
-from load import AUTO, COUNT
-from replay import Function, functions, in_turns, server_options, servers
 from specdec.bench.summary import table
+from tools.benchmarks.load import AUTO, COUNT
+from tools.benchmarks.replay import Function, functions, in_turns, server_options, servers
+from tools.live_server import LiveServer
 
 LINES_ABOVE, LINES_BELOW = 60, 20
 

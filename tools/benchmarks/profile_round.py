@@ -1,17 +1,19 @@
 """Where a round's time goes: the target, the draft, and the Python around them.
 
-python tools/profile_round.py BUNDLE      a real bundle
-python tools/profile_round.py             host time alone, on small random models with 150,000 tokens
+python -m tools.benchmarks.profile_round [BUNDLE]
+
+With no bundle it measures host time alone, on small random models with 150,000 tokens.
 """
 
 import statistics
-import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import click
 
 from specdec import Engine
 from specdec.backend.library import ort
@@ -83,8 +85,10 @@ def random_bundle(folder: Path) -> Path:
     return folder / "bundle"
 
 
-def main() -> None:
-    stopwatch, path = Stopwatch(), sys.argv[1] if len(sys.argv) > 1 else None
+@click.command(help=__doc__)
+@click.argument("path", metavar="[BUNDLE]", required=False)
+def main(path: str | None) -> None:
+    stopwatch = Stopwatch()
     with tempfile.TemporaryDirectory() as folder, Engine.load(path or random_bundle(Path(folder))) as engine:
         four: RequestOptions = {"max_tokens": 96 if path else 1000, "draft_tokens": 4}
         for name, sampling in SAMPLING.items():

@@ -1,6 +1,6 @@
 """Throw mixed requests at `specdec serve`: a fifth are cancelled, and a tenth are malformed.
 
-python tools/soak.py BUNDLE [--requests 2000]
+python -m tools.checks.soak BUNDLE [--requests 2000]
 
 Each case is first answered alone and without speculation. Under load it must give that very text again, or
 a beginning of it if cancelled. Exits with 1 if a request is lost or crossed, or if memory leaks:
@@ -25,7 +25,7 @@ import click
 import psutil
 from tqdm import tqdm
 
-from live_server import LiveServer, events, specdec_server
+from tools.live_server import LiveServer, events, specdec_server
 
 Json = dict[str, Any]
 BODY_LIMIT = 50_000

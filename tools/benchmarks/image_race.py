@@ -1,6 +1,6 @@
 """Ask a multimodal model about pictures through `specdec serve`, beside llama-server.
 
-python tools/image_race.py BUNDLE [--peers WORK] [--llama-setting images-q8_0 ...]
+python -m tools.benchmarks.image_race BUNDLE [--peers WORK] [--llama-setting images-q8_0 ...]
 
 Each picture is drawn here, and each server in turn gets the same chat request for it. llama-server does not
 tell its encoder's time, so for all that is found alike: the time to the first token, less that of a prompt
@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 import click
 from PIL import Image, ImageDraw, ImageFont
 
-from live_server import LiveServer, events
-from load import AUTO, COUNT
-from replay import in_turns, server_options, servers
 from specdec.bench.summary import table
+from tools.benchmarks.load import AUTO, COUNT
+from tools.benchmarks.replay import in_turns, server_options, servers
+from tools.live_server import LiveServer, events
 
 _GOODS = ("Apples", "Bread", "Coffee", "Butter", "Rice", "Lemons", "Honey", "Pasta", "Olives", "Cheese")
 _COLOURS = ("red", "green", "blue", "orange", "purple")

@@ -1,6 +1,6 @@
 """For each chat template in a folder: the form of its calls, and whether an agent's chats reach its model.
 
-python tools/chat_templates.py FOLDER
+python -m tools.checks.chat_templates FOLDER
 
 llama.cpp has such a folder, models/templates. It exits with 1 if a template that takes tools refuses a chat.
 """

@@ -1,7 +1,7 @@
 """What the prefix cache gains: after a restart, and for many chats that take turns.
 
-python tools/prefix_reuse.py restart BUNDLE
-python tools/prefix_reuse.py chats BUNDLE
+python -m tools.benchmarks.prefix_reuse restart BUNDLE
+python -m tools.benchmarks.prefix_reuse chats BUNDLE
 
 The texts are made of the prompts of `specdec bench`.
 """

@@ -1,28 +1,15 @@
-"""Coverage-guided fuzzing of what specdec parses itself. Needs `pip install atheris`.
-
-    python tools/fuzz.py manifest -max_total_time=60
-
-The first argument names a target below; the rest go to libFuzzer. A target may refuse its input with the
-error that it documents. Any other exception, a hang or a gigabyte of memory is a finding.
-"""
+"""What tools.checks.fuzz feeds with bytes."""
 
 import contextlib
 import dataclasses
 import json
-import sys
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
-import atheris
-
-with atheris.instrument_imports(include=["specdec", "jinja2"]):
-    from specdec import bundle, files
-    from specdec.bundle import outline
-    from specdec.chat import sandbox
-    from specdec.chat.parsers.stops import StopFilter
-    from specdec.chat.templates import ChatTemplates
-    from specdec.errors import SpecdecError
+from specdec import bundle, files
+from specdec.bundle import outline
+from specdec.chat.parsers.stops import StopFilter
+from specdec.chat.templates import ChatTemplates
+from specdec.errors import SpecdecError
 
 
 def manifest(data: bytes) -> None:
@@ -95,18 +82,3 @@ TARGETS: dict[str, tuple[Callable[[bytes], None], Callable[[], bytes]]] = {
     "stop": (stop, lambda: b"END aab\naE\nNaa\nb"),
 }
 """Each with a maker of one sound input, from which the fuzzer starts."""
-
-
-def main() -> None:
-    if len(sys.argv) < 2 or sys.argv[1] not in TARGETS:
-        sys.exit(f"usage: fuzz.py {'|'.join(TARGETS)} [libFuzzer options]")
-    target, sample = TARGETS[sys.argv[1]]
-    sandbox.SECONDS = 0.2
-    with tempfile.TemporaryDirectory() as corpus:
-        Path(corpus, "sample").write_bytes(sample())
-        atheris.Setup([sys.argv[0], corpus, "-timeout=10", "-rss_limit_mb=1024", *sys.argv[2:]], target)
-        atheris.Fuzz()
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,1 @@
+"""Programs that measure speed or quality, and pass no verdict."""
