@@ -10,7 +10,10 @@ import pytest
 
 import vocabularies
 from specdec.errors import InvalidRequest
+from specdec.grammar import compiler as compiler_module
 from specdec.grammar.compiler import Grammars
+from specdec.grammar.pool import PooledWorker
+from specdec.grammar.process import ForkingProcess
 
 PADDED = 450
 ENDS = [vocabularies.EOS, 0]
@@ -117,12 +120,13 @@ def test_rewinds_to_any_length_match_a_fresh_grammar(attribute):
         grammar.rewind(len(tokens))
 
 
-def test_a_system_that_cannot_fork_matches_in_process(monkeypatch):
-    monkeypatch.delattr("os.fork", raising=False)
-    monkeypatch.delattr("subprocess.Popen")
+@pytest.mark.skipif(sys.platform == "win32", reason="it compares with forks")
+def test_a_pool_of_processes_gives_what_forks_give(monkeypatch):
+    expected = walk(grammars().compile(json_schema=SCHEMA), random.Random(0))
+    monkeypatch.setattr(compiler_module, "start_worker", lambda: PooledWorker(ForkingProcess.start))
     compiler = Grammars(vocabularies.tokenizer(), PADDED, ENDS)
-    one, other = (compiler.compile(json_schema=SCHEMA) for _ in range(2))
-    assert walk(one, random.Random(0)) == walk(other, random.Random(0))
+    for grammar in [compiler.compile(json_schema=SCHEMA) for _ in range(2)]:
+        assert walk(grammar, random.Random(0)) == expected
 
 
 def test_forced_tokens_and_allows_agree_with_the_mask():
