@@ -21,7 +21,7 @@ class EngineSettings:
         None, "Where the draft model runs. Default: with the target.", flag_choices=PROVIDER_NAMES
     )
     threads: int | None = option(
-        None, "CPU threads. Default: the cores that this process may use.", low=1, high=1024
+        None, "The most CPU threads. Default: the fast cores that this process may use.", low=1, high=1024
     )
     draft_threads: int | None = option(None, "CPU threads of the draft model.", low=1, high=1024)
     device_id: int = option(0, "Which GPU.")

@@ -41,7 +41,9 @@ def load(folder: Path, on: str = "cpu", graph: str = "cpu", **settings):
     target = bundle.manifest.target
     entry = dataclasses.replace(target, variants=tuple(v for v in target.variants if v.provider == graph))
     chosen = LoadSettings(**{"threads": 1, "reproducible": False} | settings)
-    return load_decoder(bundle, entry, provider(on), chosen, "target")
+    # Tests that compare thread counts must get those counts, however few processors there are.
+    with mock.patch("specdec.backend.machine.max_threads", return_value=chosen.threads):
+        return load_decoder(bundle, entry, provider(on), chosen, "target")
 
 
 def exporting(name: str, **abilities):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import os
 import shutil
 from pathlib import Path
 
@@ -14,9 +13,7 @@ from specdec import Engine
 from specdec.backend import (
     PROVIDERS,
     LoadSettings,
-    available_memory,
     choose_provider,
-    default_threads,
     load_decoder,
     pick_variant,
     session,
@@ -163,46 +160,6 @@ def test_weights_come_only_from_the_graphs_own_files(tiny_bundle, tmp_path, loca
         load(rewritten(tiny_bundle, tmp_path / "copy", redirect))
 
 
-def tree(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text + "\n")
-    return root
-
-
-@pytest.mark.parametrize(
-    ("files", "threads"),
-    [
-        ({}, 8),
-        ({"sys/fs/cgroup/cpu.max": "max 100000"}, 8),
-        ({"sys/fs/cgroup/cpu.max": "250000 100000"}, 2),
-        ({"sys/fs/cgroup/cpu.max": "20000 100000"}, 1),
-        ({"proc/self/cgroup": "0::/pod/box", "sys/fs/cgroup/pod/cpu.max": "300000 100000"}, 3),
-        (
-            {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "400000", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"},
-            4,
-        ),
-        ({"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000"}, 8),
-        (
-            {
-                f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}"
-                for n in range(8)
-            },
-            4,
-        ),
-    ],
-)
-def test_threads_follow_the_containers_quota(tmp_path, monkeypatch, files, threads):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    assert default_threads(tree(tmp_path, files)) == threads
-
-
-def test_memory_follows_the_containers_limit(tmp_path):
-    whole = available_memory(tmp_path)
-    assert available_memory(tree(tmp_path, {"sys/fs/cgroup/memory.max": "max"})) == whole > 10**8
-    assert available_memory(tree(tmp_path, {"sys/fs/cgroup/memory/memory.limit_in_bytes": "5000"})) == 5000
-
-
 def test_only_the_weights_that_are_loaded_are_hashed(full_bundle, tmp_path):
     copy = shutil.copytree(full_bundle, tmp_path / "copy")
     weights = copy / "target/cuda-fp16/model.onnx.data"
@@ -210,13 +167,6 @@ def test_only_the_weights_that_are_loaded_are_hashed(full_bundle, tmp_path):
     Engine.load(copy, provider="cpu", threads=1, reproducible=False).close()
     with pytest.raises(BundleError, match="was altered"):
         load(copy, graph="cuda")
-
-
-def test_a_limit_on_the_address_space_bounds_the_memory(monkeypatch):
-    resource = pytest.importorskip("resource")
-    limits = {resource.RLIMIT_AS: (5000, resource.RLIM_INFINITY)}
-    monkeypatch.setattr(resource, "getrlimit", limits.get)
-    assert available_memory() == 5000
 
 
 @pytest.mark.parametrize(

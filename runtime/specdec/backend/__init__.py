@@ -10,6 +10,7 @@ load, session     from a bundle's entry to a runner; a graph opened on a provide
 graph_choice      which of a variant's graphs is run
 graph             the names and shapes of a graph's inputs and outputs
 kernels           our own operators for the CPU, and for CUDA
+machine/          the processors and memory that this process may use, on each operating system
 padding, probe    the sizes of pass that round alike on this machine
 """
 

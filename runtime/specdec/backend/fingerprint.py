@@ -38,7 +38,7 @@ def fingerprint(model: ModelRunner, files: dict[str, File], settings: LoadSettin
             "forced": settings.forces_same_text(provider.on_host),
             "processor": machine.processor(),
             "gpu": [settings.device_id, repr(nvidia.driver())] if provider.device == "cuda" else None,
-            "threads": settings.threads or machine.default_threads(),
+            "threads": machine.thread_count(settings.threads),
             "shape": [model.slots, settings.context_length],
         }
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]

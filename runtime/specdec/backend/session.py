@@ -15,7 +15,7 @@ from specdec.backend.devices.tensorrt import EngineSession, build_engine
 from specdec.backend.kernels import Kernel
 from specdec.backend.kernels.cuda.custom_ops import FAILURE, CustomOps
 from specdec.backend.library import ort
-from specdec.backend.machine import default_threads, return_freed_memory
+from specdec.backend.machine import return_freed_memory, thread_count
 from specdec.backend.providers import CPU, PROVIDERS, TENSORRT, Provider, cuda_operators, nvidia, webgpu
 from specdec.backend.providers.engine_cache import built_once, engine_cache, engine_folder
 from specdec.backend.providers.tensorrt import in_place_profile
@@ -214,7 +214,7 @@ def _open_engine(
 def _session_options(provider: Provider, settings: LoadSettings, kernel: Kernel | None, role: Role) -> Any:
     config = ort().SessionOptions()
     config.log_severity_level = FATAL_ONLY
-    config.intra_op_num_threads = (settings.threads or default_threads()) if provider.on_host else 1
+    config.intra_op_num_threads = thread_count(settings.threads) if provider.on_host else 1
     # A pattern is kept for every set of input shapes ever seen, and batches have thousands.
     config.enable_mem_pattern = False
     entries = {**SESSION_CONFIG, **provider.session_config}

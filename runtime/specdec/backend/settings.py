@@ -18,7 +18,7 @@ MAX_LOGITS = 64
 @dataclass(frozen=True)
 class LoadSettings:
     threads: int | None = None
-    """None: as many as this process may use."""
+    """None: one for each fast core. No more start than this process can run at once."""
     device_id: int = 0
     memory_limit: int | None = None
     """Bytes that one model's weights and scratch may take on a GPU. Its cache is counted apart."""

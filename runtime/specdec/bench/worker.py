@@ -2,13 +2,10 @@
 
 import contextlib
 import multiprocessing
-import re
 import signal
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from specdec.bundle import Manifest
@@ -114,17 +111,6 @@ def _tokenize(engine: "Engine", text: str, room: int) -> list[int] | None:
 
 
 def _generate(engine: "Engine", prompt: list[int], options: dict[str, Any]) -> tuple[Result, int | None]:
+    from specdec.backend.machine import peak_memory
+
     return engine.generate(prompt, **options), peak_memory()
-
-
-def peak_memory() -> int | None:
-    """This process's largest resident size in bytes, on the platforms that tell."""
-    if sys.platform == "darwin":
-        import resource
-
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    try:  # on Linux, ru_maxrss starts from the parent's
-        match = re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes())
-    except OSError:
-        return None
-    return int(match[1]) * 1024 if match else None
