@@ -1,4 +1,4 @@
-"""Checks and measures specdec on a GPU with no network. docs/gpu.md is the manual.
+"""Checks and measures specdec on a GPU with no network. docs/gpu-check.md is the manual.
 
 shapes, record, blueprints, bundles    models with random weights, made by the exporter's own lowering
 plan, runner                           the checks in order, each in a process of its own

@@ -15,7 +15,7 @@ from .runner import Report, run
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m tools.gpu_check", description="See docs/gpu.md.")
+    parser = argparse.ArgumentParser(prog="python -m tools.gpu_check", description="See docs/gpu-check.md.")
     parser.add_argument("-o", "--output", type=Path, required=True, help="the report, as JSON")
     parser.add_argument("--provider", choices=["cuda", "cpu"], default="cuda", help="cpu implies --small")
     parser.add_argument("--small", action="store_true", help="tiny models in place of the 8B and the 1B")

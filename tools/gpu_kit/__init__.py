@@ -1,4 +1,4 @@
-"""Packs tools.gpu_check and all that it needs for a GPU machine with no network. docs/gpu.md is the manual.
+"""Packs tools.gpu_check and all that it needs for a GPU machine with no network. docs/gpu-check.md says how.
 
 items                what goes into a kit, in order of importance
 packages, fatbin     the Python packages, and ONNX Runtime's CUDA code cut down to one card

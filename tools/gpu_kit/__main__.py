@@ -18,7 +18,7 @@ _MIB = 1 << 20
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m tools.gpu_kit", description="See docs/gpu.md.")
+    parser = argparse.ArgumentParser(prog="python -m tools.gpu_kit", description="See docs/gpu-check.md.")
     parser.add_argument("-o", "--output", type=Path, required=True, help="a new folder for the parts")
     parser.add_argument("--part-size", type=int, default=56, metavar="MIB")
     parser.add_argument("--bundle", type=Path, help="a real checkpoint's bundle, for the CPU and for CUDA")
