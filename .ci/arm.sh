@@ -12,7 +12,7 @@ if [ ! -f "$prefix/bin/python3.12" ]; then
         python=3.12 libstdcxx
 fi
 uv pip install --quiet --target "$prefix/lib/python3.12/site-packages" --python-version 3.12 \
-    --python-platform aarch64-manylinux_2_28 --only-binary :all: --reinstall-package specdec-onnx \
+    --python-platform aarch64-manylinux_2_36 --only-binary :all: --reinstall-package specdec-onnx \
     "${wheel}[cpu,serve,json,images]" anthropic httpx hypothesis jsonschema openai psutil pytest
 
 # Python takes this script for sys.executable, so its child processes are emulated too.

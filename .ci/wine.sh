@@ -16,8 +16,9 @@ uv pip install --quiet --target "$prefix/Lib/site-packages" --python-platform wi
     --only-binary :all: --reinstall-package specdec-onnx "${wheel}[cpu,serve,json,images]" \
     anthropic httpx hypothesis jsonschema openai psutil pyinstaller pytest
 
-# Two things that Wine 8 lacks: WMI, which `platform` does without, and the random bytes that Rust asks for.
+# Wine 8 lacks WMI and CopyFile2, which Python does without, and the random bytes that Rust asks for.
 rm -f "$prefix/DLLs/_wmi.pyd"
+echo 'import _winapi; del _winapi.CopyFile2' >"$prefix/Lib/site-packages/sitecustomize.py"
 cat >"$home/prng.c" <<'C'
 unsigned char SystemFunction036(void *buffer, unsigned long size);
 __declspec(dllexport) int ProcessPrng(void *buffer, unsigned long long size) {
@@ -26,13 +27,15 @@ __declspec(dllexport) int ProcessPrng(void *buffer, unsigned long long size) {
 C
 python -m ziglang cc -target x86_64-windows-gnu -shared "$home/prng.c" -ladvapi32 -o "$prefix/bcryptprimitives.dll"
 
-# It runs with a clean environment, in a network that has only the loopback.
+# It runs with a clean environment, in a network that has only the loopback. Its output must be a pipe.
 cat >"$home/wine" <<SH
-#!/bin/sh
-exec env -i PATH=/usr/sbin:/usr/bin:/bin HOME="$home" LANG=C.UTF-8 WINEPREFIX="$home/wine-prefix" WINEDEBUG=-all \\
+#!/usr/bin/env bash
+set -o pipefail
+env -i PATH=/usr/sbin:/usr/bin:/bin HOME="$home" LANG=C.UTF-8 WINEPREFIX="$home/wine-prefix" WINEDEBUG=-all \\
     WINEPATH="$prefix;$prefix/Library/bin" SPECDEC_TEST_PORTABLE="\${SPECDEC_TEST_PORTABLE:-}" \\
     WINEDLLOVERRIDES="mscoree,mshtml,winedbg.exe=;ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b" \\
-    unshare --net sh -c 'ip link set lo up; wine "\$@"; code=\$?; wineserver -k; exit \$code' sh "\$@"
+    unshare --net sh -c 'ip link set lo up; wine "\$@"; code=\$?; wineserver -k; exit \$code' sh "\$@" \\
+    </dev/null 2>&1 | cat
 SH
 printf '#!/bin/sh\nexec "%s/wine" "%s/python.exe" "$@"\n' "$home" "$prefix" >"$home/python"
 chmod +x "$home/wine" "$home/python"

@@ -22,13 +22,9 @@ def engine(bundle):
 
 
 @pytest.fixture(scope="session")
-def command():
-    """The start of a command line that runs `specdec`."""
-    return [sys.executable, "-c", "from specdec.cli.main import main; main()"]
+def specdec():
+    command = [sys.executable, "-c", "from specdec.cli.main import main; main()"]
 
-
-@pytest.fixture(scope="session")
-def specdec(command):
     def run(*arguments, stdin=b""):
         done = subprocess.run([*command, *map(str, arguments)], input=stdin, capture_output=True)
         assert done.returncode == 0, done.stderr.decode()

@@ -1,14 +1,20 @@
 """The commands and the server, as real processes."""
 
-import http.client
 import json
-import re
-import signal
-import subprocess
-import sys
+
+from tools.live_server import events, specdec_server
 
 PROMPT = "~ %PATH% $PATH * café 模型"
 FLAGS = ("--temperature", 0, "--max-tokens", 12, "--threads", 1)
+# On Windows only a process with the same console could send it Ctrl-Break, and a test may have none.
+SIGNAL_ITSELF = """
+import os, signal, threading, time
+def watch():
+    while not os.path.exists({file!a}):
+        time.sleep(0.05)
+    signal.raise_signal(getattr(signal, "SIGBREAK", signal.SIGTERM))
+threading.Thread(target=watch, daemon=True).start()
+"""
 
 
 def answer(engine, **options):
@@ -42,23 +48,12 @@ def test_doctor_and_bench_run(specdec, bundle, engine):
     assert len(json.loads(specdec("bench", bundle, *flags, "--json"))["runs"]) == 2
 
 
-def test_the_server_streams_and_stops_when_asked(command, bundle, engine):
-    on_windows = sys.platform == "win32"
-    own_group = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP} if on_windows else {}
-    serve = [*command, "serve", bundle, "--port", "0", "--threads", "1"]
-    with subprocess.Popen(serve, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **own_group) as server:
-        try:
-            port = next(found[1] for line in server.stdout if (found := re.search(rb"0\.1:(\d+)\n", line)))
-            body = {"messages": [{"role": "user", "content": PROMPT}], "temperature": 0, "max_tokens": 12}
-            connection = http.client.HTTPConnection("127.0.0.1", int(port), timeout=300)
-            headers = {"Content-Type": "application/json"}
-            connection.request("POST", "/v1/chat/completions", json.dumps(body | {"stream": True}), headers)
-            events = [
-                json.loads(line[6:]) for line in connection.getresponse() if line.startswith(b"data: {")
-            ]
-            assert "".join(e["choices"][0]["delta"].get("content") or "" for e in events) == answer(engine)
-
-            server.send_signal(signal.CTRL_BREAK_EVENT if on_windows else signal.SIGTERM)
-            assert b"Traceback" not in server.communicate(timeout=60)[0] and server.returncode == 0
-        finally:
-            server.kill()
+def test_the_server_streams_and_stops_when_asked(bundle, engine, tmp_path):
+    stop = tmp_path / "stop"
+    with specdec_server(bundle, "--threads", 1, prelude=SIGNAL_ITSELF.format(file=str(stop))) as server:
+        body = {"messages": [{"role": "user", "content": PROMPT}], "temperature": 0, "max_tokens": 12}
+        with server.send("/v1/chat/completions", body | {"stream": True}) as connection:
+            deltas = [event["choices"][0]["delta"] for event in events(connection.getresponse())]
+        assert "".join(delta.get("content") or "" for delta in deltas) == answer(engine)
+        stop.touch()
+        assert server.process.wait(120) == 0 and "Traceback" not in server.log
