@@ -41,8 +41,8 @@ MODULES = {
     "kv_cache.prefix_cache": [*_LOOP, "tests/core/test_disk.py", "tests/core/test_recurrent.py"],
 }
 """Each with the tests that should notice a change in it."""
-SECONDS = 60
-"""After this a mutant counts as caught, since it hangs."""
+PATIENCE = 3
+"""A mutant counts as caught, since it hangs, if its tests take so many times as long as with no change."""
 
 _SWAPS: dict[type, Any] = {
     ast.Add: ast.Sub,
@@ -84,19 +84,27 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         exec(compile(self._tree, self._name, "exec"), vars(module))
 
 
-def _run_tests(name: str, tree: ast.Module) -> None:
+def _run_tests(name: str, tree: ast.Module, tests: tuple[str, ...]) -> None:
     sys.meta_path.insert(0, _Importer(f"specdec.{name}", tree))
     os.chdir(ROOT)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    sys.exit(pytest.main(["-x", "--tb=no", "-p", "no:cacheprovider", "-k", "not manuals", *MODULES[name]]))
+    sys.exit(pytest.main(["-x", "--tb=no", "-p", "no:cacheprovider", "-k", "not manuals", *tests]))
 
 
-def survives(name: str, tree: ast.Module) -> bool:
-    process = multiprocessing.get_context("fork").Process(target=_run_tests, args=(name, tree))
+def survives(name: str, tree: ast.Module, tests: tuple[str, ...], timeout: float | None) -> bool:
+    process = multiprocessing.get_context("fork").Process(target=_run_tests, args=(name, tree, tests))
     process.start()
-    process.join(SECONDS)
+    process.join(timeout)
     process.kill()
     return process.exitcode == 0
+
+
+def time_unchanged(name: str, tests: tuple[str, ...]) -> float:
+    """The seconds that the tests take. They must pass, or they would seem to catch every change."""
+    start = time.monotonic()
+    if not survives(name, ast.parse(source_of(name)), tests, timeout=None):
+        raise click.ClickException(f"The tests of {name} fail without any change. Mend that first.")
+    return time.monotonic() - start
 
 
 def source_of(name: str) -> str:
@@ -108,24 +116,26 @@ def source_of(name: str) -> str:
 @click.option("--limit", type=click.IntRange(1), help="Try only so many changes in each module.")
 @click.option("--seconds", type=click.FloatRange(0), default=math.inf, help="Start no run after this time.")
 @click.option("--seed", default=0, help="Of the order of the changes, which decides those that are tried.")
-def main(names: tuple[str, ...], limit: int | None, seconds: float, seed: int) -> None:
+@click.option(
+    "--test", "chosen", multiple=True, help="A file of tests, in place of the module's. Repeatable."
+)
+def main(
+    names: tuple[str, ...], limit: int | None, seconds: float, seed: int, chosen: tuple[str, ...]
+) -> None:
     deadline = time.monotonic() + seconds
-    passing: list[list[str]] = []
+    usual_seconds: dict[tuple[str, ...], float] = {}
     for name in names or MODULES:
-        source = source_of(name)
-        # Tests that fail anyway would seem to catch every change.
-        if MODULES[name] not in passing and time.monotonic() < deadline:
-            if not survives(name, ast.parse(source)):
-                raise click.ClickException(f"The tests of {name} fail without any change. Mend that first.")
-            passing.append(MODULES[name])
-        changes = list(mutants(source))
+        tests = chosen or tuple(MODULES[name])
+        if tests not in usual_seconds and time.monotonic() < deadline:
+            usual_seconds[tests] = time_unchanged(name, tests)
+        changes = list(mutants(source_of(name)))
         random.Random(seed).shuffle(changes)
         num_tried = 0
         for change, tree in changes[:limit]:
             if time.monotonic() >= deadline:
                 break
             num_tried += 1
-            if survives(name, tree):
+            if survives(name, tree, tests, PATIENCE * usual_seconds[tests]):
                 print(f"{name}, {change}", flush=True)
         print(f"{name}: {num_tried} of {len(changes)} changes tried", flush=True)
 
