@@ -22,6 +22,7 @@ from specdec.cli.export_record import (
 from specdec.cli.log import Notes
 from specdec.cli.reporting import ShortErrors
 from specdec.cli.terminal import inert, note, write
+from specdec.version import __version__
 from specdec_export.train.cli import COMMANDS
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ class _Export(ShortErrors):
 )
 @click.option("--list-recipes", is_flag=True, help="List the recipes that --recipe can name.")
 @click.option("--record", type=Path, hidden=True, help="For a first run: note the sources in this file.")
-@click.version_option(package_name="specdec-onnx")
+@click.version_option(__version__)
 @click.pass_context
 def main(
     ctx: click.Context,

@@ -16,6 +16,7 @@ from specdec.bundle.hf_config import sampling_defaults
 from specdec.bundle.licenses import Credit, carry_license
 from specdec.bundle.staging import staged
 from specdec.tokenizer import Tokenizer
+from specdec.version import __version__
 from specdec_export.check.compare import check_build
 from specdec_export.check.head import HeadReference
 from specdec_export.check.reference import (
@@ -77,9 +78,9 @@ def write_bundle(jobs: Sequence[Job], output: str | os.PathLike[str], *, force: 
             for job, tokenizer in zip(jobs, tokenizers, strict=True)
         )
         shutil.rmtree(scratch)
-        return write_manifest(
-            folder, Manifest(target, draft[0][0] if draft else None, ends, sampling, head=head)
-        )
+        draft_entry = draft[0][0] if draft else None
+        manifest = Manifest(target, draft_entry, ends, sampling, head=head, exporter_version=__version__)
+        return write_manifest(folder, manifest)
 
 
 def _export_model(job: Job, folder: Path, scratch: Path, tokenizer_name: str) -> _Exported:

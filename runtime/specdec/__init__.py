@@ -23,6 +23,7 @@ from specdec.results import (
     ToolCall,
     ToolCallDelta,
 )
+from specdec.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from specdec.engine import Engine

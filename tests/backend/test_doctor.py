@@ -9,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from backend.support import altered, provider
+from specdec import __version__
 from specdec.backend import ModelRunner, probe
 from specdec.backend.providers import nvidia
 from specdec.cli.main import main
@@ -37,6 +38,7 @@ def test_a_healthy_bundle(request, name):
     for check in ["files", "same tokens", *(f"{role} {c}" for role in ("target", "draft") for c in checks)]:
         assert findings[check]["status"] == "ok", findings[check]
     assert list(findings["target cost"]["data"]["milliseconds"]) == ["1", "2", "3", "5", "8", "16"]
+    assert findings["manifest"]["summary"] == f"format 1, made by specdec {__version__}"
     assert findings["speed-up"]["data"]["speed_up"] > 0
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-from tools.checks import portable
 
 from specdec import Engine, waiting
 from specdec.backend import available_memory
 from specdec.backend.machine import default_threads
 from specdec.bundle.staging import staged
+from tools.checks import portable
 
 GREEDY = {"temperature": 0, "max_tokens": 8}
 

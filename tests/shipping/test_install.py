@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from specdec import Engine
+from specdec import Engine, __version__
 from specdec.backend.kernels import find_kernel, library_path
 
 pytestmark = pytest.mark.install
@@ -105,7 +105,7 @@ def test_the_wheel_has_every_file_of_both_packages(built):
         f"specdec/backend/kernels/cuda/source/{path.name}" for path in ROOT.glob("kernels/cuda/*.cuh")
     }
     assert names == sources | {f"specdec/backend/kernels/{library_path().name}"}
-    assert "-py3-none-" in built["wheel"].name
+    assert f"-{__version__}-py3-none-" in built["wheel"].name
     assert {"specdec/py.typed", "specdec_export/py.typed"} <= sources
 
 

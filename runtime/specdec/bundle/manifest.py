@@ -42,6 +42,7 @@ GraphKind = Literal["fused", "in-place", "standard", "stock"]
 HeadKind = Literal["eagle3", "dflash", "mtp", "dspark", "dflash2", "peagle", "gemma4_assistant"]
 TransitionsKind = Literal["vanilla", "gated", "rnn", "selector"]
 Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
+Version = Annotated[str, msgspec.Meta(pattern=r"\A[0-9A-Za-z.+!-]{1,64}\Z")]
 _FORMAT_1_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _FORMAT_2_HEADS = ("eagle3", "dflash", "mtp")
 _WIDEST_IMAGE = 4096  # tokens
@@ -228,6 +229,8 @@ class Manifest:
     format: int = 1
     head: HeadEntry | None = None
     """A bundle has a draft model or a head, or neither."""
+    exporter_version: Version | None = None
+    """The release that exported or packed it. None in a bundle from before 0.2.0."""
 
     @property
     def oldest_format(self) -> int:

@@ -7,6 +7,7 @@ import click
 
 from specdec.cli.log import Notes
 from specdec.cli.reporting import ShortErrors
+from specdec.version import __version__
 
 # Command NAME is the function NAME in cli/NAME.py. The summaries live here so that `--help` imports none.
 COMMANDS = {
@@ -37,7 +38,7 @@ class Commands(ShortErrors, click.Group):
 
 
 @click.group("specdec", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="specdec-onnx")
+@click.version_option(__version__)
 @click.option(
     "--log-level",
     type=click.Choice(["debug", "info", "warning", "error"]),

@@ -39,6 +39,9 @@ def examine(bundle: str | os.PathLike[str] | None = None, **load: Any) -> Iterat
 
 def _check_bundle(bundle: Bundle, settings: EngineSettings) -> Iterator[Finding]:
     manifest = bundle.manifest
+    summary = f"format {manifest.format}, made by specdec {manifest.exporter_version or 'before 0.2.0'}"
+    data = {"format": manifest.format, "exporter_version": manifest.exporter_version}
+    yield Finding("manifest", "ok", summary, data)
     if altered := bundle.altered_files():
         summary = f"altered since the export: {', '.join(altered)}. Copy or export the bundle again."
         yield Finding("files", "failure", summary, {"altered": altered})

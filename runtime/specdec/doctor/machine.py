@@ -9,13 +9,14 @@ from specdec.backend.kernels.cuda import support
 from specdec.backend.library import WHEELS, installed, ort
 from specdec.backend.providers import nvidia
 from specdec.doctor.finding import Finding, Status
+from specdec.version import __version__
 
-_PACKAGES = ("specdec-onnx", *WHEELS, "onnxruntime-ep-webgpu", "tensorrt-cu13", "numpy", "tokenizers")
+_PACKAGES = (*WHEELS, "onnxruntime-ep-webgpu", "tensorrt-cu13", "numpy", "tokenizers")
 
 
 def check_machine(asked: set[str]) -> Iterator[Finding]:
     """`asked` are the providers that the user named: it is a failure if one of those cannot load."""
-    versions = {"python": platform.python_version(), **installed(*_PACKAGES)}
+    versions = {"python": platform.python_version(), "specdec-onnx": __version__, **installed(*_PACKAGES)}
     yield Finding("versions", "ok", ", ".join(f"{name} {v}" for name, v in versions.items()), versions)
     if set(WHEELS) <= versions.keys():
         advice = "onnxruntime and onnxruntime-gpu overwrite each other. Uninstall both, and install one."

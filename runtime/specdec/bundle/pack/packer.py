@@ -14,6 +14,7 @@ from specdec.bundle.pack.source import Source, read_source
 from specdec.bundle.staging import staged
 from specdec.errors import BundleError
 from specdec.tokenizer import Tokenizer
+from specdec.version import __version__
 
 logger = logging.getLogger("specdec.bundle.pack")
 
@@ -53,7 +54,8 @@ def pack(
             draft_entry = _place(sources[1], folder, "draft", tokenizer, providers, move=False)
         for role, source in zip(("target", "draft"), sources, strict=False):
             carry_license(source.folder, folder, Credit(role, source.folder.resolve().name, None))
-        return write_manifest(folder, Manifest(target_entry, draft_entry, end_tokens, sampling))
+        manifest = Manifest(target_entry, draft_entry, end_tokens, sampling, exporter_version=__version__)
+        return write_manifest(folder, manifest)
 
 
 def pack_model(
