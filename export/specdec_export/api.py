@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from specdec.backend import PROVIDERS
 from specdec.bundle import Manifest
 from specdec.errors import BundleError, ProviderError, SpecdecError
+from specdec.installing import export_extra, extra_hint
 from specdec_export.checkpoint.source import Source
 from specdec_export.plan.builds import Build
 from specdec_export.plan.precisions import plan_builds, suit_checkpoint
@@ -147,7 +148,7 @@ def _needing_the_extra() -> Iterator[None]:
         yield
     except ImportError as error:
         raise BundleError(
-            f"Export cannot import what it needs ({error}). Install it: pip install 'specdec-onnx[export]'."
+            f"Export cannot import what it needs ({error}). {extra_hint(export_extra())}"
         ) from error
 
 

@@ -35,7 +35,8 @@ def with_images(job: Job) -> Job:
         if not any(map(seeing.takes_images, job.builds)):
             raise NoImages(f"it takes none on {blind}. To take images, add --provider cpu")
     except NoImages as cause:
-        log.warning("%r is multimodal. Its text model is exported, and images are left out: %s.", name, cause)
+        why = f"{cause}. {cause.cure}".rstrip()
+        log.warning("%r is multimodal. Its text model is exported, and images are left out: %s", name, why)
         return job
     if blind:
         log.warning("%r takes no images on %s, so its graph there is for text alone.", name, blind)

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from specdec.errors import BundleError
+from specdec.installing import extra_hint
 from specdec_export.check.compare import unchecked_default, why_not_runnable
 from specdec_export.checkpoint.configuration import switch_in_context
 from specdec_export.checkpoint.head import HeadCheckpoint
 from specdec_export.estimate import estimate
 from specdec_export.job import Job
-from specdec_export.plan.extras import INSTALL_OPTIMUM, OPTIMUM_DECODERS, UNFIT_DECODERS, has_transformers_5
+from specdec_export.plan.extras import OPTIMUM_DECODERS, UNFIT_DECODERS, has_transformers_5
 from specdec_export.trace.head import why_head_not_fused
 from specdec_export.trace.modules import why_not_fused
 
@@ -97,10 +98,7 @@ def _check_stock(job: Job) -> None:
             f"up to {switch} tokens, and no others. Lower --max-context to {switch}."
         )
     if has_transformers_5():
-        raise BundleError(
-            f"{name!r} needs an Optimum graph, since {reason}. "
-            f"Install the exporter that has Optimum: {INSTALL_OPTIMUM}"
-        )
+        raise BundleError(f"{name!r} needs an Optimum graph, since {reason}. {extra_hint('export')}")
     log.warning(
         "%r takes an Optimum graph, since %s. That graph copies its cache on every step, has fp32 in "
         "place of fp16 and bf16, and takes about %.1f GB of memory to export.",

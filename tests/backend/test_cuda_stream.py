@@ -47,5 +47,5 @@ def test_a_capture_fails_on_what_a_pass_must_not_do_and_the_stream_lives_on(repo
 
 def test_a_missing_cuda_bindings_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    with pytest.raises(ProviderError, match=r"cuda-bindings cannot be imported.*\n.*`gpu` extra"):
+    with pytest.raises(ProviderError, match=r"cuda-bindings cannot be imported.*\n.*extra `gpu`"):
         cuda_stream.driver_api.__wrapped__()

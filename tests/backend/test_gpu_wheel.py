@@ -43,8 +43,8 @@ def on_null_driver(folder, *jobs, **environment):
     [
         ("cuda", (), ["no NVIDIA driver", "driver 580"]),
         ("tensorrt", (), ["no NVIDIA driver", "TensorRT 10 is missing"]),
-        ("cuda", LIBRARIES[:2], ["libcublasLt.so.13 is missing", "`gpu` extra"]),
-        ("tensorrt", LIBRARIES, ["load: TensorRT 10 is missing", "`tensorrt` extra"]),
+        ("cuda", LIBRARIES[:2], ["libcublasLt.so.13 is missing", "extra `gpu`"]),
+        ("tensorrt", LIBRARIES, ["load: TensorRT 10 is missing", "extra `tensorrt`"]),
     ],
 )
 def test_what_is_missing_is_named_in_two_lines(full_bundle, null_driver, tmp_path, provider, present, named):

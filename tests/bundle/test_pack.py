@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from onnx import TensorProto, helper
 
 import stock_models
-from specdec import BundleError, Engine, SpecdecError
+from specdec import BundleError, Engine, SpecdecError, __version__
 from specdec.bundle import Bundle, CacheShape, SamplingDefaults
 from specdec.bundle.pack import pack
 from specdec.cli.main import main
@@ -37,6 +37,7 @@ def test_the_manifest_describes_the_graph(source, tmp_path):
     assert (variant.provider, variant.precision, variant.kind) == ("cpu", "fp32", "stock")
     assert (variant.cache, variant.check.status) == (CacheShape(1, 2, 16, "float32"), "not run")
     assert (manifest.target.vocab_size, manifest.target.context_length) == (400, 96)
+    assert manifest.exporter_version == __version__
     assert (manifest.end_tokens, manifest.sampling) == ((2, 0), SamplingDefaults())
     assert {name.rpartition("/")[2] for name in manifest.files} == {
         "model.onnx",

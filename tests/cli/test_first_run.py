@@ -18,6 +18,7 @@ from specdec.bundle.hub.download import HubId
 from specdec.cli import first_run
 from specdec.cli.export_record import ExportRecord, FolderSource, HubSource, exporter_lock, shipped_recipe
 from specdec.errors import BundleError
+from specdec.installing import extra_hint
 from stand_in_hub import Repository
 
 TARGET, DRAFT = "Qwen/Qwen3-8B", "Qwen/Qwen3-0.6B"  # a recipe's pair, whose names the tiny models take
@@ -148,7 +149,7 @@ def test_a_new_commit_is_exported_again_if_it_can_be(cli, exports, monkeypatch):
     monkeypatch.setattr(first_run, "can_export", lambda: False)
     error = cli("generate", "acme/model", *ASK, code=1).stderr
     assert "acme/model on the hub has changed" in error and "name its folder" in error
-    assert "specdec-onnx[export]" in cli("generate", "acme/other", *ASK, code=1).stderr
+    assert extra_hint("export") in cli("generate", "acme/other", *ASK, code=1).stderr
     assert len(exports) == 2
 
 
@@ -176,9 +177,9 @@ def test_a_folder_is_exported_offline_and_again_when_it_changes(cli, exports, fo
     monkeypatch.setattr(first_run, "can_export", lambda: False)
     cli("generate", folder, *ASK)
     os.utime(folder / "config.json", (1, 1))
-    assert "specdec-onnx[export]" in cli("generate", folder, *ASK, code=1).stderr
+    assert extra_hint("export") in cli("generate", folder, *ASK, code=1).stderr
     findings = json.loads(cli("doctor", folder, "--json", "--provider=cpu", code=1).stdout)["findings"]
-    assert len(findings) > 1 and "specdec-onnx[export]" in findings[-1]["summary"]
+    assert len(findings) > 1 and extra_hint("export") in findings[-1]["summary"]
 
 
 def test_a_record_follows_a_draft_and_a_recipe(exports, monkeypatch):

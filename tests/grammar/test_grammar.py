@@ -180,7 +180,7 @@ def test_a_schema_at_the_nesting_limit_compiles():
 
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
-    with pytest.raises(InvalidRequest, match=r"specdec-onnx\[json\]"):
+    with pytest.raises(InvalidRequest, match=r"extra `json` with: .* install .*llguidance"):
         grammars().compile(regex="a")
 
 

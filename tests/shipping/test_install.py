@@ -12,6 +12,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from uv import find_uv_bin
 
 from specdec import Engine, __version__
 from specdec.backend.kernels import find_kernel, library_path
@@ -42,6 +43,22 @@ def path_without_compilers(folder):
     for program in ("git", "git-upload-pack", "sh", "uname", "sed", "basename"):
         (folder / program).symlink_to(shutil.which(program))
     return str(folder)
+
+
+def uv_alone(folder):
+    """A PATH with no other program."""
+    folder.mkdir()
+    shutil.copy(find_uv_bin(), folder)
+    return str(folder)
+
+
+def follow(message, path):
+    """Give the shell the command that ends a message, as it was printed."""
+    command = message.rpartition(" with: ")[2].strip()
+    done = subprocess.run(
+        command, shell=True, env=ENVIRONMENT | {"PATH": path}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, (message, done.stderr)
 
 
 def find_python(version):
@@ -141,22 +158,38 @@ def test_a_failed_build_installs_without_the_kernel_and_says_so(built, tiny_bund
     assert site.generate(tiny_bundle)["token_ids"] == expected
 
 
-def test_a_missing_extra_is_named(built, tiny_bundle, tmp_path):
-    site = Site(tmp_path / "site")
+@pytest.mark.parametrize("installer", ["uv", pytest.param("pip", marks=pytest.mark.long)])
+def test_the_hint_for_a_missing_extra_cures_its_error(installer, built, tiny_bundle, expected, tmp_path):
+    site = Site(tmp_path / "a site")
+    site.install(built["wheel"])
+    # The environment has no pip. With no uv on the PATH either, the first hint must fetch pip from Python.
+    path = uv_alone(tmp_path / "bin") if installer == "uv" else ""
 
     def complaint(program, *arguments):
         command = [site.folder / SCRIPTS / program, *arguments]
-        done = subprocess.run(command, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True)
+        variables = ENVIRONMENT | {"PATH": path}
+        done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
         assert done.returncode == 1
-        assert "Traceback" not in done.stderr
+        assert "Traceback" not in done.stderr and "specdec-onnx" not in done.stderr
         return done.stderr
 
-    site.install(built["wheel"])
-    assert "`cpu`" in complaint("specdec", "generate", tiny_bundle, "Hello")
+    follow(complaint("specdec", "generate", tiny_bundle, "Hello"), path)
+    assert site.generate(tiny_bundle)["token_ids"] == expected
+    follow(complaint("specdec", "generate", tiny_bundle, "Hello", "--regex=a"), path)
+    assert site.generate(tiny_bundle, "--regex=a")["text"] == "a"
+    follow(complaint("specdec", "serve", tiny_bundle), path)
+    assert served_answer(site, tiny_bundle)["usage"]["completion_tokens"] == len(expected)
+    assert "torch" in complaint("specdec-export", tiny_bundle.parent / "target", "-o", "bundle")
+
+
+def test_the_hint_for_a_lost_kernel_brings_it_back(built, tiny_bundle, tmp_path):
+    site = Site(tmp_path / "site")
     site.install(f"{built['wheel']}[cpu]")
-    assert "[json]" in complaint("specdec", "generate", tiny_bundle, "Hello", "--regex=a")
-    assert "`serve`" in complaint("specdec", "serve", tiny_bundle)
-    assert "export" in complaint("specdec-export", tiny_bundle.parent / "target", "-o", "bundle")
+    next(site.folder.rglob(library_path().name)).unlink()
+    path = uv_alone(tmp_path / "bin")
+    report = json.loads(run(site.folder / SCRIPTS / "specdec", "doctor", "--json", PATH=path))
+    follow(next(finding["summary"] for finding in report["findings"] if finding["check"] == "kernel"), path)
+    assert site.kernel(tiny_bundle) == find_kernel().variant
 
 
 @pytest.mark.parametrize(("python", "resolution"), [("3.11", "lowest-direct"), ("3.13", "highest")])

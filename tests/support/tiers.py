@@ -34,6 +34,7 @@ QUICK = (
     "tests/shipping/test_interface.py",
     "tests/speculation/test_drafters.py",
     "tests/speculation/test_planner.py",
+    "tests/test_installing.py",
     "tests/test_options.py",
     "tests/tokenizer/*",
     "tests/vision/test_decoding.py",

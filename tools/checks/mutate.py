@@ -116,9 +116,7 @@ def source_of(name: str) -> str:
 @click.option("--limit", type=click.IntRange(1), help="Try only so many changes in each module.")
 @click.option("--seconds", type=click.FloatRange(0), default=math.inf, help="Start no run after this time.")
 @click.option("--seed", default=0, help="Of the order of the changes, which decides those that are tried.")
-@click.option(
-    "--test", "chosen", multiple=True, help="A file of tests, in place of the module's. Repeatable."
-)
+@click.option("--test", "chosen", multiple=True, help="A file of tests to run instead. Repeatable.")
 def main(
     names: tuple[str, ...], limit: int | None, seconds: float, seed: int, chosen: tuple[str, ...]
 ) -> None:

@@ -8,8 +8,9 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, __version_
 from specdec.bundle.context import UNSTATED_CONTEXT, rope_type, rotary_switch, stated_context
 from specdec.bundle.hf_config import read_config
 from specdec.errors import BundleError
+from specdec.installing import extra_hint
 from specdec_export.checkpoint.source import Source
-from specdec_export.plan.extras import INSTALL_LATEST, has_transformers_5
+from specdec_export.plan.extras import has_transformers_5
 from specdec_export.plan.families import SAME_AS, TEXT_MODELS, WITHOUT_IMAGES
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -151,7 +152,7 @@ def _refuse_unknown(name: str, fields: dict[str, Any]) -> None:
         reason += ", and a checkpoint's code of its own is never run"
     if has_transformers_5() or not isinstance(kind, str):
         raise BundleError(f"{reason}. Export it to ONNX by other means, and use `specdec pack`.")
-    raise BundleError(f"{reason}. If it is newer, install the exporter with transformers 5: {INSTALL_LATEST}")
+    raise BundleError(f"{reason}. A newer model needs transformers 5. {extra_hint('export-latest')}")
 
 
 def _check_mscale(name: str, config: Any) -> None:
@@ -162,7 +163,7 @@ def _check_mscale(name: str, config: Any) -> None:
     if scaling.get("mscale_all_dim") and scaling.get("factor", 1) > 1:
         raise BundleError(
             f"In config.json of {name!r}, rope_scaling has 'mscale_all_dim', which transformers "
-            f"{__version__} leaves out of its attention. Install the exporter that has it: {INSTALL_LATEST}"
+            f"{__version__} leaves out of its attention. {extra_hint('export-latest')}"
         )
 
 
@@ -214,5 +215,5 @@ def _check_layer_types(name: str, model_type: str, rope: dict[str, Any]) -> None
     if lost:
         raise BundleError(
             f"In config.json of {name!r}, rope_parameters has {lost[0]!r:.60}, which transformers "
-            f"{__version__} cannot honour. Install the exporter that can: {INSTALL_LATEST}"
+            f"{__version__} cannot honour. {extra_hint('export-latest')}"
         )

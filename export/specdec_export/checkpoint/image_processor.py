@@ -18,6 +18,10 @@ from specdec_export.plan.vision import VisionFamily
 class NoImages(BundleError):
     """Why a checkpoint's images are left out. Its text model can be exported all the same."""
 
+    def __init__(self, reason: str, cure: str = "") -> None:
+        super().__init__(reason)
+        self.cure = cure
+
 
 class ProcessorSettings:
     def __init__(self, family: VisionFamily, config: Any, folders: Sequence[Path]) -> None:

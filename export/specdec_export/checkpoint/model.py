@@ -16,6 +16,7 @@ from accelerate import init_empty_weights
 from transformers import AutoModelForCausalLM
 
 from specdec.errors import BundleError
+from specdec.installing import export_extra, extra_hint
 from specdec_export.checkpoint.adapter import Adapter
 from specdec_export.checkpoint.adapter_config import ADAPTER_CONFIG
 from specdec_export.checkpoint.configuration import context_length, load_config
@@ -154,7 +155,7 @@ class Checkpoint:
         except ImportError as error:
             raise BundleError(
                 f"An adapter is checked against PEFT, which does not import ({error}). "
-                "Install the export extra again."
+                + extra_hint(export_extra(), broken=["peft"])
             ) from error
         return PeftMerge(self._adapter)
 

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from specdec.bundle.hf_config import copy_tokenizer, end_tokens, read_config
 from specdec.chat.sources import find_templates
 from specdec.errors import BundleError, InvalidRequest
+from specdec.installing import package_hint
 from specdec.tokenizer import Tokenizer
 from specdec.tokenizer.tokenizer import read_settings
 from specdec_export.checkpoint.model import Checkpoint
@@ -84,7 +85,8 @@ def _with_tokenizer_json(name: str, folder: Path, converted: Path) -> Path:
     except Exception as error:  # a missing package, a damaged vocabulary, code of its own
         raise BundleError(
             f"The tokenizer of {name!r} cannot be turned into a tokenizer.json: "
-            f"{str(error).strip()[:160]!r}. For tokenizer.model, pip install sentencepiece."
+            f"{str(error).strip()[:160]!r}. A tokenizer.model needs one more package. "
+            + package_hint("sentencepiece")
         ) from error
     return converted
 

@@ -10,11 +10,12 @@ from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
 
 from specdec.bundle.hf_config import read_config
 from specdec.errors import BundleError
+from specdec.installing import extra_hint
 from specdec_export.checkpoint.configuration import with_floats
 from specdec_export.checkpoint.image_processor import NoImages, ProcessorSettings
 from specdec_export.checkpoint.model import Checkpoint, without_weights
 from specdec_export.checkpoint.streaming import streamed_model
-from specdec_export.plan.extras import INSTALL_LATEST, has_transformers_5
+from specdec_export.plan.extras import has_transformers_5
 from specdec_export.plan.vision import VISION_FAMILIES
 
 _SPELLINGS = (
@@ -38,7 +39,7 @@ class VisionCheckpoint:
         if not fields.get("vision_config"):
             raise NoImages("its config.json has no vision_config")
         if not has_transformers_5() and "rope_parameters" in fields["vision_config"]:
-            raise NoImages(f"transformers 5 has saved its encoder. To take images, {INSTALL_LATEST}")
+            raise NoImages("transformers 5 has saved its encoder", extra_hint("export-latest"))
         self.family = VISION_FAMILIES[kind]
         self.config = self._config(fields)
         self.processor = ProcessorSettings(self.family, self.config, (text.source.folder, text.base.folder))

@@ -7,6 +7,7 @@ import onnx
 from onnx import numpy_helper
 
 from specdec.errors import BundleError
+from specdec.installing import export_extra, extra_hint
 from specdec_export.graph.builder import Graph
 from specdec_export.graph.operators import Operators, activate
 from specdec_export.graph.parts import lower_part
@@ -78,7 +79,7 @@ class Lowering:
             elif node.op_type != "Constant":
                 raise BundleError(
                     f"The model's trace has a {node.op_type} node, which has no fused form. "
-                    "Install the transformers release that the exporter's extra names."
+                    f"The exporter needs its own release of transformers. {extra_hint(export_extra())}"
                 )
         return values[traced.output[0].name]
 

@@ -3,9 +3,6 @@
 from functools import cache
 from importlib import metadata
 
-INSTALL_OPTIMUM = "pip install 'specdec-onnx[export]'"
-INSTALL_LATEST = "pip uninstall -y optimum optimum-onnx && pip install 'specdec-onnx[export-latest]'"
-
 OPTIMUM_DECODERS = frozenset(
     """
     arcee bart bigbird_pegasus blenderbot blenderbot-small bloom codegen cohere deepseek_v3 falcon gemma

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from specdec.bundle import MANIFEST, Bundle
 from specdec.bundle.hf_config import end_tokens
 from specdec.errors import BundleError
+from specdec.installing import export_extra, extra_hint
 from specdec.settings import FilePath
 from specdec.tokenizer import Tokenizer
 from specdec_export.checkpoint.source import Source
@@ -190,7 +191,7 @@ def _needing_the_extra() -> Iterator[None]:
         yield
     except ImportError as error:
         raise BundleError(
-            f"Training cannot import what it needs ({error}). Install it: pip install 'specdec-onnx[export]'."
+            f"Training cannot import what it needs ({error}). {extra_hint(export_extra())}"
         ) from error
 
 

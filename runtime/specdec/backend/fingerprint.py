@@ -8,11 +8,12 @@ from typing import Any
 from specdec.backend import machine
 from specdec.backend.kernels import library_path
 from specdec.backend.kernels.cuda import support
-from specdec.backend.library import installed, ort
+from specdec.backend.library import ort
 from specdec.backend.providers import nvidia
 from specdec.backend.runner import ModelRunner
 from specdec.backend.settings import LoadSettings
 from specdec.bundle import File
+from specdec.installing import installed
 
 
 def fingerprint(model: ModelRunner, files: dict[str, File], settings: LoadSettings) -> str:

@@ -2,12 +2,10 @@
 
 import functools
 import os
-from importlib import metadata
 from typing import Any
 
 from specdec.errors import ProviderError
-
-WHEELS = ("onnxruntime", "onnxruntime-gpu")
+from specdec.installing import WHEELS, extra_hint, installed
 
 
 @functools.cache
@@ -17,19 +15,10 @@ def ort() -> Any:
     try:
         import onnxruntime
     except ImportError as error:
-        raise ProviderError(
-            f"ONNX Runtime cannot be imported ({error}).\n"
-            "Install specdec with one of its extras: `cpu`, `gpu` or `tensorrt`."
-        ) from error
+        raise ProviderError(f"ONNX Runtime cannot be imported ({error}).\n{repair_hint()}") from error
     return onnxruntime
 
 
-def installed(*packages: str) -> dict[str, str]:
-    """The versions of those among `packages` that are installed."""
-    versions = {}
-    for package in packages:
-        try:
-            versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
-    return versions
+def repair_hint() -> str:
+    """How to get one sound build of ONNX Runtime: that for GPUs if it is here already."""
+    return extra_hint("gpu" if installed("onnxruntime-gpu") else "cpu", broken=WHEELS)

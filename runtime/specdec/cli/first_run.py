@@ -16,12 +16,12 @@ from specdec.bundle.strays import listed_files
 from specdec.cli.export_process import can_export, run_export
 from specdec.cli.export_record import ExportRecord, exporter_lock, waiting_for
 from specdec.errors import BundleError
+from specdec.installing import export_extra, extra_hint
 from specdec.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
 _CONFIGS = ("config.json", "adapter_config.json")
-_INSTALL = "pip install 'specdec-onnx[export]' (or [export-latest], for the newest architectures)"
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,12 @@ class CachedExport:
         for provider in self.providers:
             choose_provider(provider)
         if not can_export():
+            cure = extra_hint(export_extra())
             if self.open() is None:
-                raise BundleError(
-                    f"{name!r} is a checkpoint, which must be exported first. For that: {_INSTALL}."
-                )
+                raise BundleError(f"{name!r} is a checkpoint, which must be exported first. {cure}")
             raise BundleError(
-                f"The export of {name!r} must be made again, since {reason}. For that: {_INSTALL}. "
-                f"To run the old one as it is, name its folder, {str(self.folder)!r}."
+                f"The export of {name!r} must be made again, since {reason}. "
+                f"To run the old one as it is, name its folder, {str(self.folder)!r}. {cure}"
             )
         with waiting_for(self.folder.with_suffix(".lock")):
             with waiting_for(exporter_lock(self.record_file)):  # for the exporter of a run that was killed

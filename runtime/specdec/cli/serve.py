@@ -16,6 +16,7 @@ from specdec.cli.log import servers_log
 from specdec.cli.terminal import note
 from specdec.declaration import check_number
 from specdec.errors import SpecdecError
+from specdec.installing import extra_hint
 
 if TYPE_CHECKING:
     from specdec.server.catalog import Listing
@@ -97,9 +98,7 @@ def serve(bundles: tuple[str, ...], load: dict[str, Any], **flags: Any) -> None:
         from specdec.server.catalog import read_catalog
         from specdec.server.models import Models
     except ModuleNotFoundError as error:
-        raise SpecdecError(
-            f"The server needs {error.name}. Install specdec with the extra `serve`."
-        ) from error
+        raise SpecdecError(f"The server needs {error.name}. {extra_hint('serve')}") from error
 
     context, (host, port) = click.get_current_context(), (flags["host"], flags["port"])
     if (

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from specdec.backend import PROVIDERS, available_memory, default_threads, machine
 from specdec.backend.kernels import SWITCH, KernelUnavailable, find_kernel, is_switched_off
 from specdec.backend.kernels.cuda import support
-from specdec.backend.library import WHEELS, installed, ort
+from specdec.backend.library import ort, repair_hint
 from specdec.backend.providers import nvidia
 from specdec.doctor.finding import Finding, Status
+from specdec.installing import DISTRIBUTION, WHEELS, installed
 from specdec.version import __version__
 
 _PACKAGES = (*WHEELS, "onnxruntime-ep-webgpu", "tensorrt-cu13", "numpy", "tokenizers")
@@ -16,10 +17,10 @@ _PACKAGES = (*WHEELS, "onnxruntime-ep-webgpu", "tensorrt-cu13", "numpy", "tokeni
 
 def check_machine(asked: set[str]) -> Iterator[Finding]:
     """`asked` are the providers that the user named: it is a failure if one of those cannot load."""
-    versions = {"python": platform.python_version(), "specdec-onnx": __version__, **installed(*_PACKAGES)}
+    versions = {"python": platform.python_version(), DISTRIBUTION: __version__, **installed(*_PACKAGES)}
     yield Finding("versions", "ok", ", ".join(f"{name} {v}" for name, v in versions.items()), versions)
     if set(WHEELS) <= versions.keys():
-        advice = "onnxruntime and onnxruntime-gpu overwrite each other. Uninstall both, and install one."
+        advice = f"onnxruntime and onnxruntime-gpu overwrite each other. {repair_hint()}"
         yield Finding("wheels", "failure", advice)
     ort()  # raises if there is none
 

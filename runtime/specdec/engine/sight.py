@@ -11,6 +11,7 @@ from specdec.backend.encoder import VisionEncoder
 from specdec.backend.states.images import ImageInputs
 from specdec.bundle import Bundle, ModelEntry
 from specdec.bundle.vision import VisionEntry
+from specdec.installing import extra_hint
 from specdec.vision.prompt import PromptImages
 from specdec.vision.reader import ImageReader, PlacedTile
 
@@ -76,5 +77,5 @@ def _why_blind(entry: ModelEntry, runner: backend.ModelRunner) -> str | None:
             "SPECDEC_KERNEL unset, and see what `specdec doctor` says of the kernel."
         )
     if importlib.util.find_spec("PIL") is None:
-        return "Images need Pillow, which the extra `images` has: pip install pillow"
+        return f"Images need Pillow. {extra_hint('images')}"
     return None

@@ -5,7 +5,7 @@ from pathlib import Path
 from PyInstaller.utils.hooks import collect_data_files, copy_metadata
 
 from specdec.backend import kernels
-from specdec.backend.library import WHEELS, installed
+from specdec.installing import WHEELS, installed
 
 binaries = [(str(kernels.library_path()), "specdec/backend/kernels")]
 datas = collect_data_files("specdec", includes=["**/*.cuh", "**/*.html", "**/*.toml"])

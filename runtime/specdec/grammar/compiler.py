@@ -20,6 +20,7 @@ from specdec.grammar.pool import PooledWorker
 from specdec.grammar.process import ForkingProcess, Worker, WorkerLost
 from specdec.grammar.validator import Validator
 from specdec.grammar.worker import MEMORY
+from specdec.installing import extra_hint
 from specdec.tokenizer.tokenizer import Tokenizer
 
 MAX_GRAMMAR_LENGTH = 100_000
@@ -197,10 +198,7 @@ def start_worker() -> Worker:
 
 def _check_installed() -> None:
     if not all(map(importlib.util.find_spec, ("llguidance", "jsonschema_rs"))):
-        raise InvalidRequest(
-            "Structured output needs the json extra (llguidance and jsonschema-rs): "
-            "pip install 'specdec-onnx[json]'."
-        )
+        raise InvalidRequest(f"Structured output needs llguidance and jsonschema-rs. {extra_hint('json')}")
 
 
 def _bounded(name: str, text: str, limit: int = MAX_GRAMMAR_LENGTH) -> str:

@@ -9,6 +9,7 @@ from starlette.types import Scope
 
 from specdec.chat.messages import InvalidMessage, UnsupportedContent
 from specdec.errors import ContextOverflow, InvalidAnswer, InvalidRequest, Overloaded, SpecdecError
+from specdec.installing import without_command
 from specdec.server.request_log import RECORD, record_of
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ class ApiError(SpecdecError):
     """An error with its HTTP status, and the `param` and `code` of OpenAI's error object."""
 
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None):
-        super().__init__(message)
+        super().__init__(without_command(message))
         self.status, self.param, self.code = status, param, code
 
     @classmethod

@@ -12,18 +12,24 @@ from typing import Annotated, Any
 import uvicorn
 from fastapi import FastAPI
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
-from ray import serve
-from ray.serve.config import RequestRouterConfig
 from starlette.types import Message, Scope
 
 from specdec.engine import Engine
 from specdec.errors import InvalidRequest
+from specdec.installing import extra_hint
 from specdec.server import front, run, tls
 from specdec.server.app import create_app
 from specdec.server.connections import Connections
 from specdec.server.request import AFFINITY
 from specdec.server.settings import MAX_CONNECTIONS, ServerSettings, keys_from_environment
 from specdec.settings import EngineSettings
+
+try:
+    from ray import serve
+    from ray.serve.config import RequestRouterConfig
+except ModuleNotFoundError as error:
+    error.add_note(extra_hint("ray"))
+    raise
 
 _BY_TAG = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _ON_THE_HEAD = {"node:__internal_head__": 0.001}

@@ -1,16 +1,15 @@
 """A model that needs the other extra gets the command that installs it, from its configuration alone."""
 
 import json
-import re
-import tomllib
 from pathlib import Path
 
 import pytest
 
 import tiny
 from specdec.errors import BundleError
+from specdec.installing import extra_hint
 from specdec_export import export_bundle
-from specdec_export.plan.extras import INSTALL_LATEST, INSTALL_OPTIMUM, OPTIMUM_DECODERS, has_transformers_5
+from specdec_export.plan.extras import OPTIMUM_DECODERS, has_transformers_5
 
 
 def refusal(folder: Path, **config: object) -> str:
@@ -23,13 +22,13 @@ def refusal(folder: Path, **config: object) -> str:
 @tiny.needs_optimum
 @pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe_text", "gemma4", "ministral3"])
 def test_a_newer_family_names_export_latest(model_type: str, tmp_path: Path) -> None:
-    command = "pip uninstall -y optimum optimum-onnx && pip install 'specdec-onnx[export-latest]'"
-    assert refusal(tmp_path, model_type=model_type).endswith(command)
+    message = refusal(tmp_path, model_type=model_type)
+    assert message.endswith(extra_hint("export-latest")) and " optimum optimum-onnx && " in message
 
 
 @pytest.mark.skipif(not has_transformers_5(), reason="needs the export-latest extra")
 def test_a_stock_graph_names_export(tmp_path: Path) -> None:
-    assert refusal(tmp_path, model_type="gptj", n_layer=1).endswith("pip install 'specdec-onnx[export]'")
+    assert refusal(tmp_path, model_type="gptj", n_layer=1).endswith(extra_hint("export"))
 
 
 @pytest.mark.parametrize(
@@ -41,13 +40,6 @@ def test_other_mamba_models_are_refused_under_either_extra(
 ) -> None:
     message = refusal(tmp_path, model_type=model_type, num_hidden_layers=2)
     assert reason in message and "pip install" not in message
-
-
-def test_the_commands_name_this_projects_extras() -> None:
-    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
-    for command in (INSTALL_OPTIMUM, INSTALL_LATEST):
-        ((name, extra),) = re.findall(r"'(.+)\[(.+)\]'", command)
-        assert name == project["name"] and extra in project["optional-dependencies"]
 
 
 @tiny.needs_optimum

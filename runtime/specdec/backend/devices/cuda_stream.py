@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specdec.errors import ProviderError
+from specdec.installing import extra_hint
 
 TO_DEVICE, TO_HOST, ON_DEVICE = 1, 2, 3
 """The directions of a copy."""
@@ -38,9 +39,7 @@ def driver_api() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        raise ProviderError(
-            f"cuda-bindings cannot be imported ({error}).\nInstall specdec with the `gpu` extra."
-        ) from error
+        raise ProviderError(f"cuda-bindings cannot be imported ({error}).\n{extra_hint('gpu')}") from error
     return driver
 
 

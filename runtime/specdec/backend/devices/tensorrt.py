@@ -16,6 +16,7 @@ from specdec.backend.devices.cuda_stream import Stream
 from specdec.backend.graph import TYPE_NAMES
 from specdec.bundle.outline import Outline, Port
 from specdec.errors import ProviderError
+from specdec.installing import extra_hint
 
 OLDEST = (10, 15)
 """The first release that updates a cache in place."""
@@ -25,12 +26,13 @@ Profile = Mapping[str, tuple[tuple[int, ...], ...]]
 
 
 def library() -> Any:
-    cure = "Install specdec again with the `tensorrt` extra."
     try:
         import tensorrt
     except ImportError as error:
+        cure = extra_hint("tensorrt")
         raise ProviderError(f"TensorRT's Python package cannot be imported ({error}).\n{cure}") from error
     if tuple(map(int, tensorrt.__version__.split(".")[:2])) < OLDEST:
+        cure = extra_hint("tensorrt")
         raise ProviderError(f"TensorRT is {tensorrt.__version__}, and this graph needs 10.15.\n{cure}")
     return tensorrt
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from specdec.bundle.outline import Outline
 from specdec.errors import ProviderError
+from specdec.installing import reinstall_hint
 
 DOMAIN = "specdec"
 PANEL = 32
@@ -23,7 +24,6 @@ SWITCH = "SPECDEC_KERNEL"
 
 _FILE = "libspecdec_kernel.dll" if sys.platform == "win32" else "libspecdec_kernel.so"
 _REFERENCE = "reference"
-_REINSTALL = "Install specdec again with `pip install -v`, which shows why a build fails."
 EXACT_OPERATORS = frozenset({"Add", "Sub", "Mul", "Div", "Cast", "Concat", "Gather", "Reshape", "Split"})
 """Stock operators that only move numbers, or round each one on its own as IEEE 754 prescribes."""
 
@@ -79,7 +79,7 @@ def library_path() -> Path:
     for folder in __path__:  # an editable installation has two: the source, and what was built
         if (path := Path(folder, _FILE)).is_file():
             return path
-    raise KernelUnavailable(f"its library was not built. {_REINSTALL}")
+    raise KernelUnavailable(f"its library was not built. {reinstall_hint()}")
 
 
 def variants(path: Path) -> list[str]:
@@ -93,7 +93,7 @@ def open_library(path: Path) -> ctypes.CDLL:
         library = ctypes.CDLL(str(path))
         library.specdec_variant_name.restype = ctypes.c_char_p
     except (OSError, AttributeError) as error:
-        raise KernelUnavailable(f"its library does not load ({error}). {_REINSTALL}") from error
+        raise KernelUnavailable(f"its library does not load ({error}). {reinstall_hint()}") from error
     return library
 
 

@@ -13,7 +13,8 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-from specdec.backend.library import WHEELS, installed, ort
+from specdec.backend.library import ort
+from specdec.installing import WHEELS, extra_hint, installed
 
 CUDA_MAJOR = 13
 MINIMUM_DRIVER = 580
@@ -131,34 +132,35 @@ def _no_card_fits(*, ort_kernels: bool) -> str | None:
     return faults[0] if faults and all(faults) else None
 
 
-_Faults = list[tuple[str, str]]  # (cause, cure)
+_Faults = list[tuple[str, str]]  # (cause, cure). A cure that ends in a command must come last.
 
 
 def _explain(faults: _Faults) -> str | None:
     """All the causes on one line and all the cures on the next, so that one attempt can mend them all."""
     if not faults:
         return None
-    cures = "; ".join(dict.fromkeys(cure for _, cure in faults))
-    return f"{'; '.join(cause for cause, _ in faults)}.\n{cures[0].upper()}{cures[1:]}."
+    cures = " ".join(dict.fromkeys(cure for _, cure in faults))
+    return f"{'; '.join(cause for cause, _ in faults)}.\n{cures}"
 
 
 def _wheel_faults(extra: str) -> _Faults:
-    cure = f"run `pip uninstall {' '.join(WHEELS)}`, then install specdec with the `{extra}` extra alone"
     if len(installed(*WHEELS)) > 1:
-        return [("onnxruntime and onnxruntime-gpu are both installed, and overwrite each other", cure)]
+        cause = "onnxruntime and onnxruntime-gpu are both installed, and overwrite each other"
+        return [(cause, extra_hint(extra))]
     if "CUDAExecutionProvider" not in ort().get_available_providers():
-        return [("this is ONNX Runtime's CPU build, and onnxruntime-gpu is needed", cure)]
+        return [("this is ONNX Runtime's CPU build, and onnxruntime-gpu is needed", extra_hint(extra))]
     return []
 
 
 def _driver_faults() -> _Faults:
-    found, cure = driver(), f"install NVIDIA driver {MINIMUM_DRIVER} or newer"
+    found = driver()
+    cure = f"Install NVIDIA driver {MINIMUM_DRIVER} or newer."
     if found is None:
-        return [(f"there is no NVIDIA driver ({DRIVER})", f"{cure} (start a container with --gpus all)")]
+        return [(f"there is no NVIDIA driver ({DRIVER})", f"{cure} Start a container with --gpus all.")]
     if found.cuda[0] < CUDA_MAJOR:
         return [(f"the NVIDIA driver runs CUDA {found.cuda[0]}.{found.cuda[1]}, not {CUDA_MAJOR}", cure)]
     if not found.gpus:
-        return [("the NVIDIA driver sees no GPU", "check nvidia-smi and CUDA_VISIBLE_DEVICES")]
+        return [("the NVIDIA driver sees no GPU", "Check nvidia-smi and CUDA_VISIBLE_DEVICES.")]
     return []
 
 
@@ -169,18 +171,16 @@ def _cuda_faults(libraries: tuple[str, ...], extra: str) -> _Faults:
         with contextlib.redirect_stdout(io.StringIO()):  # it prints what it cannot find
             ort().preload_dlls(cuda=any(name != CUDNN for name in missing))
         missing = [name for name in missing if not _load(name)]
-    cure = f"install specdec with the `{extra}` extra"
-    faults = [(f"the CUDA library {missing[0]} is missing", cure)] if missing else []
+    faults = [(f"the CUDA library {missing[0]} is missing", extra_hint(extra))] if missing else []
     if not installed("cuda-bindings"):
-        faults.append(("the package cuda-bindings is missing", cure))
+        faults.append(("the package cuda-bindings is missing", extra_hint(extra)))
     return faults
 
 
 def _tensorrt_faults() -> _Faults:
     # `preload_dlls` leaves TensorRT out. Once loaded here, the provider finds the libraries by name.
     missing = [name for name in TENSORRT_LIBRARIES if not _load(name, _tensorrt_folder())]
-    cure = "install specdec with the `tensorrt` extra"
-    return [(f"TensorRT 10 is missing ({missing[0]})", cure)] if missing else []
+    return [(f"TensorRT 10 is missing ({missing[0]})", extra_hint("tensorrt"))] if missing else []
 
 
 def _tensorrt_folder() -> Path | None:

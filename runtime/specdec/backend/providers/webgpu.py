@@ -5,6 +5,7 @@ from typing import Any
 
 from specdec.backend.library import ort
 from specdec.backend.providers.base import CAPTURED_WIDTHS, Provider
+from specdec.installing import extra_hint
 
 RUNTIME_NAME = "WebGpuExecutionProvider"
 
@@ -18,14 +19,13 @@ def why_webgpu_is_unavailable() -> str | None:
     try:
         import onnxruntime_ep_webgpu
     except ImportError:
-        return "onnxruntime-ep-webgpu is not installed.\nInstall specdec with the `webgpu` extra."
+        return f"onnxruntime-ep-webgpu is not installed.\n{extra_hint('webgpu')}"
     if not adapters():  # else the application has registered it already
         try:
             ort().register_execution_provider_library("webgpu", onnxruntime_ep_webgpu.get_library_path())
         except Exception as error:  # ONNX Runtime's errors share no narrower base
-            return (
-                f"its plugin does not load ({' '.join(str(error).split())}).\nReinstall the `webgpu` extra."
-            )
+            cure = extra_hint("webgpu", broken=["onnxruntime-ep-webgpu"])
+            return f"its plugin does not load ({' '.join(str(error).split())}).\n{cure}"
     if not adapters():
         return (
             "it finds no graphics adapter.\n"

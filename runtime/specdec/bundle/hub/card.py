@@ -30,7 +30,8 @@ The context is {context:,} tokens.
 
 ## How to run it
 
-Install specdec with the extra {extras}. The first use downloads {megabytes:,.0f} MB.
+Install specdec with the extra {extras}, as its README says. The package `specdec` on PyPI is another project.
+The first use downloads {megabytes:,.0f} MB.
 
 ```sh
 specdec generate {repository} "Why is the sky blue?" --max-tokens 64

@@ -11,6 +11,7 @@ from typing import Any
 from specdec.backend.kernels import cuda
 from specdec.backend.kernels.cuda.call import Kernel
 from specdec.errors import ProviderError
+from specdec.installing import extra_hint, reinstall_hint
 
 OPTIONS = (
     "--std=c++17",
@@ -29,7 +30,7 @@ def source_folder() -> Path:
     for folder in (checkout,) if is_in_checkout else installed:
         if any(folder.glob(_HEADERS)):
             return folder
-    raise ProviderError("its source was not installed. Install specdec again with `pip install -v`.")
+    raise ProviderError(f"its source was not installed. {reinstall_hint()}")
 
 
 def why_unavailable() -> str | None:
@@ -41,7 +42,7 @@ def why_unavailable() -> str | None:
         return str(error)
     except Exception as error:  # cuda-bindings reports a missing library in several ways
         cause = str(error).strip().partition("\n")[0]
-        return f"NVRTC does not load ({cause}). Install specdec with the `gpu` extra."
+        return f"NVRTC does not load ({cause}). {extra_hint('gpu')}"
     return None
 
 
