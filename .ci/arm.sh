@@ -15,10 +15,19 @@ uv pip install --quiet --target "$prefix/lib/python3.12/site-packages" --python-
     --python-platform aarch64-manylinux_2_36 --only-binary :all: --reinstall-package specdec-onnx \
     "${wheel}[cpu,serve,json,images]" anthropic httpx hypothesis jsonschema openai psutil pytest
 
+# QEMU looks here first for each file. ONNX Runtime crashes on the host's description of its processors.
+mkdir -p "$home/root/proc"
+ln -sfn /usr/aarch64-linux-gnu/lib "$home/root/lib"
+for number in $(seq 0 $(($(nproc --all) - 1))); do
+    printf 'processor\t: %s\nFeatures\t: fp asimd atomics fphp asimdhp asimdrdm asimddp\n' "$number"
+    printf 'CPU %s\n' 'implementer : 0x41' 'architecture: 8' 'variant : 0x3' 'part : 0xd0c' 'revision : 1'
+    echo
+done >"$home/root/proc/cpuinfo"
+
 # Python takes this script for sys.executable, so its child processes are emulated too.
 cat >"$prefix/bin/emulated" <<SH
 #!/bin/sh
-exec qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu -E LD_LIBRARY_PATH="$prefix/lib" \\
+exec qemu-aarch64 -cpu neoverse-n1 -L "$home/root" -E LD_LIBRARY_PATH="$prefix/lib" \\
     -0 "$prefix/bin/emulated" "$prefix/bin/python3.12" "\$@"
 SH
 chmod +x "$prefix/bin/emulated"

@@ -182,7 +182,7 @@ def test_a_file_that_cannot_be_deleted_still_counts_towards_the_size(tmp_path):
         for number in range(6):
             failure = mock.patch("pathlib.Path.unlink", side_effect=PermissionError("it is open"))
             with failure if number == 3 else contextlib.nullcontext():
-                disk.write(f"{number:064}.block", memoryview(bytes(196)), used=number)
+                disk.write(f"{number:064}.block", memoryview(bytes(196)), used=1000 * number)
                 disk.flush()
     assert [int(file.stem) for file in files(tmp_path)] == [5, 4]
 

@@ -157,7 +157,7 @@ def test_bad_arguments_to_load(tiny_bundle, arguments, error, cause):
 def test_a_wrong_path_is_named_without_asking_the_hub(path, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("specdec.engine.loading.download", lambda *_: pytest.fail("it asked the hub"))
-    with pytest.raises(BundleError, match=path or "NoneType"):
+    with pytest.raises(BundleError, match=".+".join((path or "NoneType").split("/"))):
         Engine.load(path)
 
 

@@ -14,7 +14,7 @@ def scripted_engine(folder, tokenizer, template, logits, vocab_size, **limits):
         model = ScriptedModel(logits, vocab_size, reproducible=True, kernel=None, **limits)
         return Models(bundle, "cpu", model, None, None, CachePolicy(), side_by_side=False, close=lambda: None)
 
-    (folder / "template.jinja").write_text(template)
+    (folder / "template.jinja").write_text(template, encoding="utf-8")
     with mock.patch("specdec.engine.engine.load_models", load_models):
         return Engine.load(
             bundles.write(folder / "bundle", tokenizer.to_str()), chat_template=folder / "template.jinja"

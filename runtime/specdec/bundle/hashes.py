@@ -4,8 +4,11 @@ That a copy has a hash is recorded as an empty file in the cache folder, named a
 """
 
 import contextlib
+import ctypes
 import hashlib
 import logging
+import os
+import sys
 from pathlib import Path
 
 logger = logging.getLogger(__name__)
@@ -43,7 +46,21 @@ def identity(path: Path) -> tuple[int, ...]:
     The device is left out, because its number can differ from one mount to the next.
     """
     status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return status.st_ino, status.st_size, status.st_mtime_ns, _change_time(path, status)
+
+
+def _change_time(path: Path, status: os.stat_result) -> int:
+    if sys.platform == "win32":  # where Python's st_ctime is the time of creation
+        import msvcrt
+
+        basic_info = (ctypes.c_int64 * 5)()  # FILE_BASIC_INFO: creation, access, write, change, attributes
+        with path.open("rb") as file:
+            handle = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno()))
+            ctypes.windll.kernel32.GetFileInformationByHandleEx(
+                handle, 0, basic_info, ctypes.sizeof(basic_info)
+            )
+        return int(basic_info[3])
+    return status.st_ctime_ns
 
 
 def _record(cache_folder: Path, copy: tuple[int, ...], sha256: str) -> Path:

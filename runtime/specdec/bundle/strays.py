@@ -78,4 +78,5 @@ def refuse_stray_tokenizer_files(bundle: Bundle) -> None:
 
 
 def _is_real_folder(path: Path) -> bool:
-    return path.is_dir() and not path.is_symlink()
+    # `is_symlink` would miss a junction on Windows.
+    return path.is_dir() and path.resolve() == path.parent.resolve() / path.name

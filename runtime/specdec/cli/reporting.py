@@ -47,7 +47,8 @@ class ShortErrors(click.Command):
     def main(self, *args: Any, **settings: Any) -> Any:
         use_utf8_in_pipes()
         # On Windows, click would expand ~, %NAME%, * and ? in every argument, and so in a prompt.
-        return super().main(*args, **settings | {"windows_expand_args": False})
+        settings["windows_expand_args"] = False
+        return super().main(*args, **settings)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with short_errors():

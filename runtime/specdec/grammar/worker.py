@@ -247,22 +247,19 @@ def _serve_on_posix(descriptor: int) -> None:
 
 
 def _serve_on_windows(handle: int) -> None:
-    assert sys.platform == "win32"
-    import msvcrt
-    from multiprocessing.connection import PipeConnection
-
-    def serve() -> None:
-        connection = PipeConnection(handle)
+    def serve(connection: Any) -> None:
         connection.send((os.getpid(), threading.get_native_id()))
         _serve(connection)
 
-    msvcrt.SetErrorMode(
-        msvcrt.SEM_FAILCRITICALERRORS | msvcrt.SEM_NOGPFAULTERRORBOX
-    )  # a crash opens no dialog
-    threading.stack_size(_STACK_BYTES)
-    thread = threading.Thread(target=serve)
-    thread.start()
-    thread.join()
+    if sys.platform == "win32":
+        import msvcrt
+        from multiprocessing.connection import PipeConnection
+
+        msvcrt.SetErrorMode(msvcrt.SEM_FAILCRITICALERRORS | msvcrt.SEM_NOGPFAULTERRORBOX)  # no crash dialog
+        threading.stack_size(_STACK_BYTES)
+        thread = threading.Thread(target=serve, args=[PipeConnection(handle)])
+        thread.start()
+        thread.join()
 
 
 def main(handle: int) -> None:
