@@ -1,21 +1,11 @@
 cmake_minimum_required(VERSION 3.20)
 
-# Zig's Clang, a build requirement in pyproject.toml, serves on machines with no compiler and with an old one.
-# It is told the oldest processor and C library to build for, or it would take this machine's.
 if(NOT CMAKE_C_COMPILER AND Python_EXECUTABLE)
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c "import ziglang; print(ziglang.__path__[0], end='')"
-    OUTPUT_VARIABLE zig_folder ERROR_QUIET)
-  find_program(zig zig PATHS "${zig_folder}" NO_DEFAULT_PATH)
-  if(zig)
-    set(CMAKE_C_COMPILER "${zig}" cc -mcpu=baseline)
-    if(CMAKE_HOST_SYSTEM_NAME STREQUAL Linux)
-      list(APPEND CMAKE_C_COMPILER -target native-linux-gnu.2.28)
-    endif()
-    set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)
-  endif()
+  include(zig.cmake)
 endif()
 project(specdec_kernel C)
+# CMake doubts this of the generic system that zig.cmake names.
+set_property(GLOBAL PROPERTY TARGET_SUPPORTS_SHARED_LIBS TRUE)
 
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
@@ -23,6 +13,8 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 add_compile_options(-O3 -ffp-contract=off -fno-math-errno -fno-builtin-memset -Wall -Wextra -Wno-unused-parameter -Werror)
 # A token's pass spends its time in one short loop, whose speed varies by 3% with its alignment.
 add_compile_options(-falign-loops=32)
+# A thread on macOS has a stack of 512 KB.
+add_compile_options(-Wframe-larger-than=262144)
 
 set(variants reference)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -34,10 +26,15 @@ list(TRANSFORM variants REPLACE ".+" "cpu/arch/\\0.c")
 file(GLOB operators cpu/operators/*.c)
 
 add_library(specdec_kernel MODULE cpu/dispatch.c ${variants} ${operators})
-if(NOT WIN32)
+# The runtime looks for one of these two names, on macOS too.
+if(WIN32 OR zig_system MATCHES windows)
+  set_target_properties(specdec_kernel PROPERTIES PREFIX lib SUFFIX .dll)
+else()
+  set_target_properties(specdec_kernel PROPERTIES PREFIX lib SUFFIX .so)
   target_link_libraries(specdec_kernel m)
 endif()
-set_target_properties(specdec_kernel PROPERTIES PREFIX lib)
+# The linker strips, since this machine's `strip` cannot read another's library, or would void its signature.
+target_link_options(specdec_kernel PRIVATE $<$<CONFIG:Release>:-s>)
 install(TARGETS specdec_kernel LIBRARY DESTINATION specdec/backend/kernels)
 # The CUDA kernels ship as source, which NVRTC compiles at load for the card at hand.
 install(DIRECTORY cuda/ DESTINATION specdec/backend/kernels/cuda/source FILES_MATCHING PATTERN "*.cuh")

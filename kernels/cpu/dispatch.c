@@ -84,10 +84,23 @@ static unsigned features(void) {
     return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? DOTPROD : 0) | (getauxval(AT_HWCAP2) & i8mm ? I8MM : 0);
 }
 #elif defined(_WIN32)
-#include <windows.h>
-static unsigned features(void) { return IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE); }
+// Declared here, since windows.h has an INT8 of its own.
+__declspec(dllimport) int IsProcessorFeaturePresent(unsigned long feature);
+// Windows denies a feature whose number it does not know, and only its newer versions know the second.
+enum { PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE = 43, PF_ARM_V82_I8MM_INSTRUCTIONS_AVAILABLE = 66 };
+
+static unsigned features(void) {
+    return (IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE) ? DOTPROD : 0) |
+           (IsProcessorFeaturePresent(PF_ARM_V82_I8MM_INSTRUCTIONS_AVAILABLE) ? I8MM : 0);
+}
 #elif defined(__APPLE__)
-static unsigned features(void) { return DOTPROD; }
+#include <sys/sysctl.h>
+static unsigned features(void) {
+    int has_i8mm = 0;
+    size_t size = sizeof has_i8mm;
+    if (sysctlbyname("hw.optional.arm.FEAT_I8MM", &has_i8mm, &size, NULL, 0) != 0) has_i8mm = 0;
+    return DOTPROD | (has_i8mm ? I8MM : 0);  // every Arm Mac has the dot product
+}
 #else
 static unsigned features(void) { return 0; }
 #endif
