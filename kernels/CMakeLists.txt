@@ -12,7 +12,10 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 # A multiplication and an addition that the compiler fused on its own would round differently in each variant.
 add_compile_options(-O3 -ffp-contract=off -fno-math-errno -fno-builtin-memset -Wall -Wextra -Wno-unused-parameter -Werror)
 # A token's pass spends its time in one short loop, whose speed varies by 3% with its alignment.
-add_compile_options(-falign-loops=32)
+# For Windows on Arm, Clang 21 crashes on an aligned loop: it cannot then measure the function for unwinding.
+if(NOT CMAKE_C_COMPILER_TARGET MATCHES "aarch64-windows")
+  add_compile_options(-falign-loops=32)
+endif()
 # A thread on macOS has a stack of 512 KB.
 add_compile_options(-Wframe-larger-than=262144)
 

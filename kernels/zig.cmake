@@ -39,7 +39,10 @@ endif()
 
 if(zig AND zig_processor AND zig_system)
   # The oldest processor is named, or Zig would build for this machine's.
-  set(CMAKE_C_COMPILER "${zig}" cc -target ${zig_processor}-${zig_system} -mcpu=baseline)
+  set(CMAKE_C_COMPILER "${zig}" cc -mcpu=baseline)
+  set(CMAKE_C_COMPILER_TARGET ${zig_processor}-${zig_system})
+  # Skip CMake's trial programs. To link them Zig would compile a second C runtime, which for Windows takes minutes.
+  set(CMAKE_C_COMPILER_FORCED TRUE)
   # Zig takes the same options for every system. If CMake knew the system, it would look for that system's own
   # tools, such as windres and install_name_tool, and pass options that only that system's linker has.
   set(CMAKE_SYSTEM_NAME Generic)
