@@ -25,7 +25,9 @@ def check_wheel(wheel: Path, tag: str) -> None:
     if faults:
         raise ReleaseError(f"{wheel.name}: {' '.join(faults)}")
     check_metadata(wheel)
-    run_module("check_wheel_contents", "--no-config", "--toplevel=specdec,specdec_export", wheel)
+    # W004 is a module that cannot be imported, and PyInstaller requires the name hook-specdec.py.
+    options = ["--no-config", "--ignore=W004", "--toplevel=specdec,specdec_export"]
+    run_module("check_wheel_contents", *options, wheel)
 
 
 def kernel_faults(wheel: Path, tag: str) -> Iterator[str]:
