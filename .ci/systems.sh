@@ -24,7 +24,8 @@ more=(
     tests/backend/test_machine.py tests/bundle/test_hashes.py tests/cli/test_generate.py tests/core/test_round.py
     tests/engine/test_concurrency.py tests/grammar/test_grammar.py tests/server/test_{anthropic,openai}.py
 )
-"$home/arm/python" "${pytest[@]}" "${engine[@]}" &
+# QEMU passes over a process's limit on its memory.
+"$home/arm/python" "${pytest[@]}" "${engine[@]}" -k 'not too_much_memory' &
 arm=$!
 failed=0
 "$home/linux/bin/python" "${pytest[@]}" || failed=1

@@ -32,7 +32,7 @@ cat >"$home/wine" <<SH
 #!/usr/bin/env bash
 set -o pipefail
 env -i PATH=/usr/sbin:/usr/bin:/bin HOME="$home" LANG=C.UTF-8 WINEPREFIX="$home/wine-prefix" WINEDEBUG=-all \\
-    WINEPATH="$prefix;$prefix/Library/bin" SPECDEC_TEST_PORTABLE="\${SPECDEC_TEST_PORTABLE:-}" \\
+    WINEPATH="Z:$prefix;Z:$prefix/Library/bin" SPECDEC_TEST_PORTABLE="\${SPECDEC_TEST_PORTABLE:-}" \\
     WINEDLLOVERRIDES="mscoree,mshtml,winedbg.exe=;ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b" \\
     unshare --net sh -c 'ip link set lo up; wine "\$@"; code=\$?; wineserver -k; exit \$code' sh "\$@" \\
     </dev/null 2>&1 | cat

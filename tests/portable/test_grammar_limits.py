@@ -76,6 +76,7 @@ def test_callers_share_no_compile(compiler, monkeypatch):
         return call(self, method, *arguments, seconds=seconds)
 
     monkeypatch.setattr(Process, "call", record)
+    monkeypatch.setattr(limits, "QUICK_SECONDS", 2)  # or an emulator would need the second try
     for caller in ("one", "other", "one"):
         follow(compiler.compile(regex="3xy", caller=caller), "3x").close()
     assert methods.count("compile") == 2
