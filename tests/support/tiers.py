@@ -19,7 +19,7 @@ QUICK = (
     "tests/core/test_scheduler.py",
     "tests/core/test_trees.py",
     "tests/engine/test_concurrency.py",
-    "tests/engine/test_prefix_cache.py",
+    "tests/engine/test_pins.py",
     "tests/engine/test_requests.py",
     "tests/export/plan/*",
     "tests/export/quantize/*",
