@@ -25,9 +25,10 @@ for number in $(seq 0 $(($(nproc --all) - 1))); do
 done >"$home/root/proc/cpuinfo"
 
 # Python takes this script for sys.executable, so its child processes are emulated too.
+# With its default allocator, QEMU can hang in the child of a fork.
 cat >"$prefix/bin/emulated" <<SH
 #!/bin/sh
-exec qemu-aarch64 -cpu neoverse-n1 -L "$home/root" -E LD_LIBRARY_PATH="$prefix/lib" \\
+G_SLICE=always-malloc exec qemu-aarch64 -cpu neoverse-n1 -L "$home/root" -E LD_LIBRARY_PATH="$prefix/lib" \\
     -0 "$prefix/bin/emulated" "$prefix/bin/python3.12" "\$@"
 SH
 chmod +x "$prefix/bin/emulated"

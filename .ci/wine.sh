@@ -40,3 +40,5 @@ SH
 printf '#!/bin/sh\nexec "%s/wine" "%s/python.exe" "$@"\n' "$home" "$prefix" >"$home/python"
 chmod +x "$home/wine" "$home/python"
 "$home/wine" winecfg -v win10
+# A frozen program takes the system's C runtime, and Wine's lacks a function that NumPy calls.
+cp "$prefix/ucrtbase.dll" "$home/wine-prefix/drive_c/windows/system32/"

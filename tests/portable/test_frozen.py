@@ -35,5 +35,5 @@ def test_pyinstaller_freezes_the_example_with_its_kernel_and_grammars(bundle, tm
     done = subprocess.run(
         [folder / "main", "Is ice cold?", "--regex", "yes|no"], capture_output=True, timeout=300
     )
-    assert done.stdout.strip() in (b"yes", b"no"), done.stderr
-    assert (done.returncode, done.stderr) == (0, b"")  # with no kernel, the engine would warn
+    assert done.returncode == 0 and done.stdout.strip() in (b"yes", b"no"), done.stderr
+    assert b"without specdec's CPU kernel" not in done.stderr
