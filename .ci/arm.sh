@@ -13,7 +13,7 @@ if [ ! -f "$prefix/bin/python3.12" ]; then
 fi
 uv pip install --quiet --target "$prefix/lib/python3.12/site-packages" --python-version 3.12 \
     --python-platform aarch64-manylinux_2_36 --only-binary :all: --reinstall-package specdec-onnx \
-    "${wheel}[cpu,serve,json,images]" anthropic httpx hypothesis jsonschema openai psutil pytest
+    "${wheel}[cpu,serve,json,images]" httpx hypothesis jsonschema openai psutil pytest
 
 # QEMU looks here first for each file. ONNX Runtime crashes on the host's description of its processors.
 mkdir -p "$home/root/proc"

@@ -20,9 +20,10 @@ bash .ci/arm.sh "$home"/dist/*_aarch64.whl "$home/arm"
 export SPECDEC_TEST_PORTABLE="$home/bundles"
 pytest=(-m pytest -p no:cacheprovider -m '' tests/portable)
 engine=(tests/engine/test_{pins,requests,streams}.py tests/core/test_{disk,scheduler}.py)
+# Anthropic's client is left out, since it sets an option of sockets that Wine 8 lacks.
 more=(
     tests/backend/test_machine.py tests/bundle/test_hashes.py tests/cli/test_generate.py tests/core/test_round.py
-    tests/engine/test_concurrency.py tests/grammar/test_grammar.py tests/server/test_{anthropic,openai}.py
+    tests/engine/test_concurrency.py tests/grammar/test_grammar.py tests/server/test_openai.py
 )
 # QEMU passes over a process's limit on its memory.
 "$home/arm/python" "${pytest[@]}" "${engine[@]}" -k 'not too_much_memory' &

@@ -14,7 +14,7 @@ fi
 rm -rf "${prefix:?}/lib"  # it was laid out for Linux, and Wine would take it for Lib
 uv pip install --quiet --target "$prefix/Lib/site-packages" --python-platform windows --python-version 3.12 \
     --only-binary :all: --reinstall-package specdec-onnx "${wheel}[cpu,serve,json,images]" \
-    anthropic httpx hypothesis jsonschema openai psutil pyinstaller pytest
+    httpx hypothesis jsonschema openai psutil pyinstaller pytest
 
 # Wine 8 lacks WMI and CopyFile2, which Python does without, and the random bytes that Rust asks for.
 rm -f "$prefix/DLLs/_wmi.pyd"
