@@ -46,10 +46,10 @@ def identity(path: Path) -> tuple[int, ...]:
     The device is left out, because its number can differ from one mount to the next.
     """
     status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, _change_time(path, status)
+    return status.st_ino, status.st_size, status.st_mtime_ns, change_time(path, status)
 
 
-def _change_time(path: Path, status: os.stat_result) -> int:
+def change_time(path: Path, status: os.stat_result) -> int:
     if sys.platform == "win32":  # where Python's st_ctime is the time of creation
         import msvcrt
 

@@ -18,7 +18,7 @@ from pathlib import Path, PurePosixPath
 import filelock
 
 from specdec.bundle.manifest import MANIFEST, Bundle
-from specdec.bundle.strays import edited_texts, is_taken, listed_files, strays_to_move
+from specdec.bundle.strays import edited_texts, is_real_folder, is_taken, listed_files, strays_to_move
 from specdec.errors import BundleError
 
 logger = logging.getLogger(__name__)
@@ -100,7 +100,7 @@ def _check_rights(place: Path, partial: Path) -> None:
     listed = listed_files(place / MANIFEST) or set()
     ours = {parent for name in listed for parent in PurePosixPath(name).parents}
     for folder in (place / name for name in sorted({*ours, *_strays(place, partial)})):
-        if folder.is_dir() and not folder.is_symlink() and not os.access(folder, os.W_OK):
+        if is_real_folder(folder) and not os.access(folder, os.W_OK):
             raise BundleError(
                 f"{str(folder)!r} is read-only, so the bundle cannot be replaced. "
                 "Make it writable, or name another folder."

@@ -47,10 +47,10 @@ def strays_to_move(folder: Path, listed: set[str], destination: Path) -> list[Pu
     def below(parent: PurePosixPath) -> Iterator[PurePosixPath]:
         for entry in sorted(os.listdir(folder / parent)):
             name = parent / entry
-            if not _is_real_folder(folder / name):
+            if not is_real_folder(folder / name):
                 if name.as_posix() not in listed:
                     yield name
-            elif name in our_folders or _is_real_folder(destination / name):
+            elif name in our_folders or is_real_folder(destination / name):
                 yield from below(name)
             else:
                 yield name
@@ -77,6 +77,6 @@ def refuse_stray_tokenizer_files(bundle: Bundle) -> None:
                     )
 
 
-def _is_real_folder(path: Path) -> bool:
+def is_real_folder(path: Path) -> bool:
     # `is_symlink` would miss a junction on Windows.
     return path.is_dir() and path.resolve() == path.parent.resolve() / path.name

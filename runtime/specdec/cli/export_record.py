@@ -14,6 +14,7 @@ import filelock
 import msgspec
 
 from specdec.bundle import MANIFEST
+from specdec.bundle.hashes import change_time
 from specdec.bundle.hub.download import HubId
 from specdec.errors import BundleError
 
@@ -45,7 +46,7 @@ class FolderSource:
         folder = folder or Path(os.path.realpath(name))
         paths = sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()})
         # Two fine-tunes have the same sizes, and a copy can keep its date. No program can set the ctime.
-        state = [(p.name, (stat := p.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for p in paths]
+        state = [(p.name, (stat := p.stat()).st_size, stat.st_mtime_ns, change_time(p, stat)) for p in paths]
         return cls(bytes(name), _digest(ascii((bytes(folder), state)).encode()))
 
     @property
