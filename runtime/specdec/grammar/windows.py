@@ -13,6 +13,7 @@ from typing import Any
 from specdec.grammar.launch import command_and_environment
 from specdec.grammar.process import PATIENCE, Process, WorkerLost, no_room
 from specdec.grammar.worker import MEMORY
+from specdec.win32 import JOB_EXTENDED_LIMITS, JobLimits, MemoryCounters
 
 assert sys.platform == "win32"
 
@@ -23,30 +24,11 @@ _START_SECONDS = 60.0
 
 _PROCESS_RIGHTS = 0x1 | 0x10 | 0x100 | 0x400  # terminate, read its memory's counters, join a job, query
 _THREAD_QUERY_INFORMATION = 0x40
-_EXTENDED_LIMIT_INFORMATION = 9
 _KILL_ON_JOB_CLOSE = 0x2000
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 for _function in (_kernel32.OpenProcess, _kernel32.OpenThread, _kernel32.CreateJobObjectW):
     _function.restype = wintypes.HANDLE
-
-
-class _JobLimits(ctypes.Structure):
-    """JOBOBJECT_EXTENDED_LIMIT_INFORMATION, of a 64-bit process."""
-
-    _fields_ = (("times", ctypes.c_int64 * 2), ("flags", wintypes.DWORD), ("rest", ctypes.c_uint64 * 15))
-
-
-class _MemoryCounters(ctypes.Structure):
-    """PROCESS_MEMORY_COUNTERS."""
-
-    _fields_ = (
-        ("size", wintypes.DWORD),
-        ("page_faults", wintypes.DWORD),
-        ("working_set_and_pools", ctypes.c_size_t * 6),
-        ("committed", ctypes.c_size_t),
-        ("peak_committed", ctypes.c_size_t),
-    )
 
 
 class WatchedProcess(Process):
@@ -101,9 +83,9 @@ class WatchedProcess(Process):
         return (times[2].value + times[3].value) / 1e7
 
     def _memory(self) -> int:
-        counters = _MemoryCounters(ctypes.sizeof(_MemoryCounters))
-        _kernel32.K32GetProcessMemoryInfo(self._process, ctypes.byref(counters), counters.size)
-        return int(counters.committed)
+        counters = MemoryCounters(ctypes.sizeof(MemoryCounters))
+        _kernel32.K32GetProcessMemoryInfo(self._process, ctypes.byref(counters), counters.cb)
+        return int(counters.PagefileUsage)
 
 
 def _start(handle: int) -> "subprocess.Popen[bytes]":
@@ -123,9 +105,9 @@ def _start(handle: int) -> "subprocess.Popen[bytes]":
 def _job_that_ends_with_us(process: wintypes.HANDLE) -> wintypes.HANDLE:
     """Otherwise a worker in an endless call would outlive a parent that is killed."""
     job = _checked(_kernel32.CreateJobObjectW(None, None))
-    limits = _JobLimits(flags=_KILL_ON_JOB_CLOSE)
+    limits = JobLimits(LimitFlags=_KILL_ON_JOB_CLOSE)
     size = ctypes.sizeof(limits)
-    _checked(_kernel32.SetInformationJobObject(job, _EXTENDED_LIMIT_INFORMATION, ctypes.byref(limits), size))
+    _checked(_kernel32.SetInformationJobObject(job, JOB_EXTENDED_LIMITS, ctypes.byref(limits), size))
     _checked(_kernel32.AssignProcessToJobObject(job, process))
     return job
 

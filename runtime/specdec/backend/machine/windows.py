@@ -15,6 +15,7 @@ from ctypes import c_size_t, c_uint16, c_uint32, c_uint64, pointer
 from typing import Any, NamedTuple
 
 from specdec.backend.machine.cpus import Cpus
+from specdec.win32 import JOB_EXTENDED_LIMITS, JobLimits, MemoryCounters
 
 _THIS_PROCESS = ctypes.c_void_p(-1)
 _THIS_JOB = None
@@ -26,7 +27,6 @@ _CORE_RECORD = struct.Struct("<4xI xB20x2x QH6x")
 _MAX_GROUPS = 64
 _WHOLE_GROUP = 2**64 - 1
 
-_JOB_EXTENDED_LIMITS = 9
 _LIMIT_PROCESS_MEMORY = 0x100
 _LIMIT_JOB_MEMORY = 0x200
 
@@ -46,23 +46,6 @@ class _CpuRate(ctypes.Structure):
     _fields_ = (("ControlFlags", c_uint32), ("CpuRate", c_uint32))
 
 
-class _JobLimits(ctypes.Structure):
-    """JOBOBJECT_EXTENDED_LIMIT_INFORMATION"""
-
-    _fields_ = (
-        ("time_limits", c_uint64 * 2),
-        ("LimitFlags", c_uint32),
-        ("working_set_limits", c_size_t * 2),
-        ("ActiveProcessLimit", c_uint32),
-        ("Affinity", c_size_t),
-        ("scheduling_classes", c_uint32 * 2),
-        ("IoInfo", c_uint64 * 6),
-        ("ProcessMemoryLimit", c_size_t),
-        ("JobMemoryLimit", c_size_t),
-        ("peaks", c_size_t * 2),
-    )
-
-
 class _MemoryStatus(ctypes.Structure):
     """MEMORYSTATUSEX"""
 
@@ -71,17 +54,6 @@ class _MemoryStatus(ctypes.Structure):
         ("dwMemoryLoad", c_uint32),
         ("ullTotalPhys", c_uint64),
         ("other_sizes", c_uint64 * 6),
-    )
-
-
-class _MemoryCounters(ctypes.Structure):
-    """PROCESS_MEMORY_COUNTERS"""
-
-    _fields_ = (
-        ("cb", c_uint32),
-        ("PageFaultCount", c_uint32),
-        ("PeakWorkingSetSize", c_size_t),
-        ("other_sizes", c_size_t * 7),
     )
 
 
@@ -111,8 +83,8 @@ def available_memory() -> int:
     status = _MemoryStatus(dwLength=ctypes.sizeof(_MemoryStatus))
     if _call("GlobalMemoryStatusEx", pointer(status)):
         limits.append(status.ullTotalPhys)
-    job = _JobLimits()
-    if _query_job(_JOB_EXTENDED_LIMITS, job):
+    job = JobLimits()
+    if _query_job(JOB_EXTENDED_LIMITS, job):
         if job.LimitFlags & _LIMIT_PROCESS_MEMORY:
             limits.append(job.ProcessMemoryLimit)
         if job.LimitFlags & _LIMIT_JOB_MEMORY:
@@ -121,8 +93,8 @@ def available_memory() -> int:
 
 
 def peak_memory() -> int | None:
-    size = ctypes.sizeof(_MemoryCounters)
-    counters = _MemoryCounters(cb=size)
+    size = ctypes.sizeof(MemoryCounters)
+    counters = MemoryCounters(cb=size)
     known = _call("K32GetProcessMemoryInfo", _THIS_PROCESS, pointer(counters), size)
     return int(counters.PeakWorkingSetSize) if known else None
 
