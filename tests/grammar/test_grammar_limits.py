@@ -1,5 +1,6 @@
 """A costly grammar fails its own request, and a wrong draft token fails none."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -7,15 +8,17 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 
 import vocabularies
 from specdec.errors import InvalidRequest, Overloaded
 from specdec.grammar import compiler as compiler_module
 from specdec.grammar import cursor as cursor_module
-from specdec.grammar import limits
+from specdec.grammar import limits, macos
 from specdec.grammar import process as grammar_process
 from specdec.grammar.compiler import Grammars
 
@@ -109,6 +112,27 @@ def test_a_workers_memory_is_limited():
     limit = int(table.split("Max address space")[1].split()[0])
     size = int(Path(f"/proc/{pid}/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
     assert limit - size == pytest.approx(512 << 20, rel=0.05)
+
+
+def test_under_macos_the_parent_ends_a_worker_that_swells(monkeypatch):
+    """Its limit is set below Linux's own, which would otherwise come first."""
+
+    def proc_pid_rusage(pid, flavor, usage):
+        with contextlib.suppress(psutil.Error):
+            usage.contents.ri_phys_footprint = psutil.Process(pid).memory_info().rss
+
+    monkeypatch.setattr(macos, "_libc", lambda: SimpleNamespace(proc_pid_rusage=proc_pid_rusage))
+    monkeypatch.setattr(macos, "MEMORY", 32 << 20)
+    monkeypatch.setattr(compiler_module, "start_worker", macos.WatchedFork.start)
+    compiler = new_compiler()
+    neighbour = follow(compiler.compile(regex="[0-9]{2}x"), "1")
+    validator = compiler.validator({"any": {}})
+    worker = validator.worker.fork()
+    assert worker.call("validate", "any", "[]", seconds=60)[0] is None
+    with pytest.raises(grammar_process.WorkerLost):
+        worker.call("validate", "any", f"[{'[],' * (200 << 14)}0]", seconds=60)  # 200 MB, at 64 bytes each
+    wait_until(lambda: not psutil.pid_exists(worker._id))
+    assert not validator.fault("any", "[]") and follow(neighbour, "2").forced() == token("x")
 
 
 def test_equal_requests_share_a_compile_and_nothing_else(compiler, calls):

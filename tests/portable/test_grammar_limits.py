@@ -11,7 +11,7 @@ from specdec.grammar import compiler as compiler_module
 from specdec.grammar import cursor, limits
 from specdec.grammar.compiler import Grammars
 from specdec.grammar.pool import PooledWorker
-from specdec.grammar.process import ForkingProcess, Process, WorkerLost
+from specdec.grammar.process import Process, WorkerLost
 
 RULES = "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(5000)) + 'r5000: "a"\n'
 ENDLESS = 'start: /[0-9]/* ("aaaa" | "b" X Y)\nX: /b+/\nY: /b/'
@@ -21,7 +21,8 @@ ENDLESS = 'start: /[0-9]/* ("aaaa" | "b" X Y)\nX: /b+/\nY: /b/'
 def compiler(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "pool":
-            patch.setattr(compiler_module, "start_worker", lambda: PooledWorker(ForkingProcess.start))
+            start = compiler_module.start_worker
+            patch.setattr(compiler_module, "start_worker", lambda: PooledWorker(start))
         yield Grammars(vocabularies.tokenizer(), 380, [vocabularies.EOS])
 
 
@@ -82,7 +83,6 @@ def test_callers_share_no_compile(compiler, monkeypatch):
     assert methods.count("compile") == 2
 
 
-@pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not enforce it")
 def test_a_worker_that_takes_too_much_memory_is_lost(compiler):
     worker = compiler.validator({"any": {}}).worker
     assert worker.fork().call("validate", "any", "[]", seconds=60)[0] is None

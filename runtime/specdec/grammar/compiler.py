@@ -16,6 +16,7 @@ from specdec.grammar import limits
 from specdec.grammar.grammar import Compiled, Grammar, refusal
 from specdec.grammar.json_schema import name_keyword, prepare_schema, standard_schema
 from specdec.grammar.limits import TimeLimits
+from specdec.grammar.macos import WatchedFork
 from specdec.grammar.pool import PooledWorker
 from specdec.grammar.process import ForkingProcess, Worker, WorkerLost
 from specdec.grammar.validator import Validator
@@ -193,7 +194,7 @@ def start_worker() -> Worker:
         from specdec.grammar.windows import WatchedProcess
 
         return PooledWorker(WatchedProcess)
-    return ForkingProcess.start()
+    return WatchedFork.start() if sys.platform == "darwin" else ForkingProcess.start()
 
 
 def _check_installed() -> None:

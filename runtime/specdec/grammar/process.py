@@ -6,13 +6,15 @@ import subprocess
 import threading
 import weakref
 from multiprocessing.connection import Connection, Pipe
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from specdec.errors import InvalidRequest, Overloaded
 from specdec.grammar.launch import command_and_environment
 
 PATIENCE = 10.0
 """Seconds on the clock that a call may take beyond its processor time, on a busy machine."""
+WATCH_SECONDS = 0.01
+"""How often a parent looks at a process whose limits it keeps."""
 
 
 class WorkerLost(Exception):
@@ -63,14 +65,15 @@ class Process:
 
 
 class ForkingProcess(Process):
-    """On Linux and macOS, where the process keeps its own limits."""
+    """On Linux, where the process keeps its own limits. macos.py adds to it."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, process_id: int) -> None:
         super().__init__(connection)
+        self._id = process_id
         self._lock = threading.Lock()
 
     @classmethod
-    def start(cls) -> "ForkingProcess":
+    def start(cls) -> Self:
         try:
             ours, theirs = Pipe()
             with theirs:
@@ -86,11 +89,11 @@ class ForkingProcess(Process):
                 )
         except OSError as error:
             raise no_room() from error
-        worker = cls(ours)
+        worker = cls(ours, process.pid)
         weakref.finalize(worker, _end, process)
         return worker
 
-    def fork(self) -> "ForkingProcess":
+    def fork(self) -> Self:
         try:
             ours, theirs = Pipe()
             number = self._connection.fileno()
@@ -100,12 +103,12 @@ class ForkingProcess(Process):
                 socket.send_fds(channel, [b"\0"], [theirs.fileno()])
             if not ours.poll(PATIENCE):
                 raise WorkerLost
-            ours.recv()
+            process_id = ours.recv()
         except ConnectionError as error:
             raise WorkerLost from error
         except (EOFError, OSError) as error:
             raise no_room() from error
-        return ForkingProcess(ours)
+        return type(self)(ours, process_id)
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:

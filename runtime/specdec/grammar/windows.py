@@ -11,13 +11,12 @@ from multiprocessing import Pipe
 from typing import Any
 
 from specdec.grammar.launch import command_and_environment
-from specdec.grammar.process import PATIENCE, Process, WorkerLost, no_room
+from specdec.grammar.process import PATIENCE, WATCH_SECONDS, Process, WorkerLost, no_room
 from specdec.grammar.worker import MEMORY
 from specdec.win32 import JOB_EXTENDED_LIMITS, JobLimits, MemoryCounters
 
 assert sys.platform == "win32"
 
-_WATCH_SECONDS = 0.01
 _TICK_SECONDS = 1 / 64
 """Windows charges processor time in ticks of this length."""
 _START_SECONDS = 60.0
@@ -71,7 +70,7 @@ class WatchedProcess(Process):
         most_time = self._processor_time() + seconds + _TICK_SECONDS
         deadline = time.monotonic() + seconds + PATIENCE
         while True:
-            has_answered = self._connection.poll(_WATCH_SECONDS)
+            has_answered = self._connection.poll(WATCH_SECONDS)
             if self._memory() > self._most_memory:
                 return False
             if has_answered or self._processor_time() > most_time or time.monotonic() > deadline:

@@ -28,7 +28,7 @@ from specdec.errors import InvalidRequest
 from specdec.grammar.json_schema.mask_filter import MaskFilter, TokenSets
 
 MEMORY = 512 << 20
-"""Bytes that a process may take on top of the vocabulary. macOS does not enforce it."""
+"""Bytes that a process may take on top of the vocabulary."""
 
 _PR_SET_CHILD_SUBREAPER = 36
 _STACK_BYTES = 8 << 20  # as on Linux, so that the same chains of rules fit
@@ -218,7 +218,7 @@ def _fork(connection: Connection) -> Connection:
     with contextlib.suppress(OSError):  # with no room for a process, the caller finds its connection closed
         if os.fork() == 0:
             connection, received = received, connection
-            connection.send("ready")
+            connection.send(os.getpid())
     received.close()
     return connection
 
