@@ -7,7 +7,6 @@ status is 0 unless the tests fail with no change at all.
 """
 
 import ast
-import copy
 import importlib.abc
 import importlib.util
 import math
@@ -16,10 +15,11 @@ import os
 import random
 import sys
 import time
-from collections.abc import Iterator
+from collections import Counter
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import hypothesis  # noqa: F401 (loaded once here, and not in every child)
@@ -30,15 +30,17 @@ ROOT = Path(__file__).parents[2]
 _LOOP = [
     f"tests/core/test_{name}.py" for name in ("memory", "prefixes", "round", "scheduler", "stateful", "trees")
 ]
+_ROUND = [*_LOOP, "tests/core/test_evaluation.py", "tests/speculation/test_drafters.py"]
+_CACHE = [*_LOOP, *(f"tests/core/test_{name}.py" for name in ("anonymous", "disk", "recurrent"))]
 MODULES = {
     "sampling.acceptance": ["tests/sampling", "tests/core/test_exactness.py"],
-    "core.accept": [*_LOOP, "tests/speculation/test_drafters.py"],
-    "core.commit": _LOOP,
+    "core.accept": _ROUND,
+    "core.commit": _ROUND,
     "core.kv_cache_manager": _LOOP,
     "core.scheduler": _LOOP,
     "kv_cache.block_pool": _LOOP,
-    "kv_cache.matching": [*_LOOP, "tests/core/test_anonymous.py", "tests/core/test_disk.py"],
-    "kv_cache.prefix_cache": [*_LOOP, "tests/core/test_disk.py", "tests/core/test_recurrent.py"],
+    "kv_cache.matching": _CACHE,
+    "kv_cache.prefix_cache": _CACHE,
 }
 """Each with the tests that should notice a change in it."""
 PATIENCE = 3
@@ -55,20 +57,38 @@ _SWAPS |= {ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt, a
 _OTHER_NAME = {"min": "max", "max": "min"}
 
 
-def mutants(source: str) -> Iterator[tuple[str, ast.Module]]:
-    original = ast.parse(source)
-    for index, before in enumerate(ast.walk(original)):
-        tree = copy.deepcopy(original)
-        match node := list(ast.walk(tree))[index]:
-            case ast.BinOp() | ast.BoolOp() | ast.AugAssign() if type(node.op) in _SWAPS:
-                node.op = _SWAPS[type(node.op)]()
-            case ast.Compare(ops=[operator, *_]) if type(operator) in _SWAPS:
-                node.ops[0] = _SWAPS[type(operator)]()
-            case ast.Call(func=ast.Name(id="min" | "max") as function):
-                function.id = _OTHER_NAME[function.id]
-            case _:
-                continue
-        yield f"line {node.lineno}: {ast.unparse(before)}  ->  {ast.unparse(node)}", tree
+class Mutant(NamedTuple):
+    module: str
+    node_index: int
+    """Of the node to change, in the order of `ast.walk`."""
+
+    def build(self) -> tuple[str, ast.Module]:
+        """The change in words, and the changed module."""
+        tree = parse(self.module)
+        node: Any = list(ast.walk(tree))[self.node_index]
+        before = ast.unparse(node)
+        _change(node)
+        return f"{self.module}, line {node.lineno}: {before}  ->  {ast.unparse(node)}", tree
+
+
+def _change(node: ast.AST) -> bool:
+    """Swaps the node's operator, if it has one that can be swapped."""
+    match node:
+        case ast.BinOp() | ast.BoolOp() | ast.AugAssign() if type(node.op) in _SWAPS:
+            node.op = _SWAPS[type(node.op)]()
+        case ast.Compare(ops=[operator, *_]) if type(operator) in _SWAPS:
+            node.ops[0] = _SWAPS[type(operator)]()
+        case ast.Call(func=ast.Name(id="min" | "max") as function):
+            function.id = _OTHER_NAME[function.id]
+        case _:
+            return False
+    return True
+
+
+def shuffled_mutants(module: str, seed: int) -> list[Mutant]:
+    found = [Mutant(module, index) for index, node in enumerate(ast.walk(parse(module))) if _change(node)]
+    random.Random(seed).shuffle(found)
+    return found
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -102,13 +122,13 @@ def survives(name: str, tree: ast.Module, tests: tuple[str, ...], timeout: float
 def time_unchanged(name: str, tests: tuple[str, ...]) -> float:
     """The seconds that the tests take. They must pass, or they would seem to catch every change."""
     start = time.monotonic()
-    if not survives(name, ast.parse(source_of(name)), tests, timeout=None):
+    if not survives(name, parse(name), tests, timeout=None):
         raise click.ClickException(f"The tests of {name} fail without any change. Mend that first.")
     return time.monotonic() - start
 
 
-def source_of(name: str) -> str:
-    return (ROOT / "runtime/specdec" / f"{name.replace('.', '/')}.py").read_text(encoding="utf-8")
+def parse(name: str) -> ast.Module:
+    return ast.parse((ROOT / "runtime/specdec" / f"{name.replace('.', '/')}.py").read_bytes())
 
 
 @click.command(help=__doc__)
@@ -122,20 +142,21 @@ def main(
 ) -> None:
     deadline = time.monotonic() + seconds
     usual_seconds: dict[tuple[str, ...], float] = {}
-    for name in names or MODULES:
-        tests = chosen or tuple(MODULES[name])
-        if tests not in usual_seconds and time.monotonic() < deadline:
-            usual_seconds[tests] = time_unchanged(name, tests)
-        changes = list(mutants(source_of(name)))
-        random.Random(seed).shuffle(changes)
-        num_tried = 0
-        for change, tree in changes[:limit]:
-            if time.monotonic() >= deadline:
-                break
-            num_tried += 1
-            if survives(name, tree, tests, PATIENCE * usual_seconds[tests]):
-                print(f"{name}, {change}", flush=True)
-        print(f"{name}: {num_tried} of {len(changes)} changes tried", flush=True)
+    mutants = {name: shuffled_mutants(name, seed) for name in names or MODULES}
+    num_tried = Counter[str]()
+    # The modules take turns, so that a short run samples them all.
+    for mutant in filter(None, chain.from_iterable(islice(zip_longest(*mutants.values()), limit))):
+        if time.monotonic() >= deadline:
+            break
+        tests = chosen or tuple(MODULES[mutant.module])
+        if tests not in usual_seconds:
+            usual_seconds[tests] = time_unchanged(mutant.module, tests)
+        num_tried[mutant.module] += 1
+        change, tree = mutant.build()
+        if survives(mutant.module, tree, tests, PATIENCE * usual_seconds[tests]):
+            print(change, flush=True)
+    for name, found in mutants.items():
+        print(f"{name}: {num_tried[name]} of {len(found)} changes tried")
 
 
 if __name__ == "__main__":
