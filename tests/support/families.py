@@ -10,6 +10,7 @@ from specdec_export.plan.extras import has_transformers_5
 
 WINDOW = {"sliding_window": 12}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], **WINDOW}
+SWIGLU_LIMIT = {"swiglu_limit": 1.5 if has_transformers_5() else 7.0}
 LONGROPE = {
     "original_max_position_embeddings": 32,
     "rope_scaling": {
@@ -204,7 +205,7 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "gpt_oss": (
         "gpt_oss",
-        {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, "swiglu_limit": 1.5, **MIXED},
+        {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16, **SWIGLU_LIMIT, **MIXED},
     ),
     "llama4": (
         "llama4_text",

@@ -47,6 +47,8 @@ def make_config(name: str, fields: dict[str, Any]) -> Any:
     _refuse_unknown(name, fields)
     fields.pop("quantization_config", None)  # `Tensors` gives transformers floats
     fields = with_floats(fields)
+    if fields["model_type"] == "qwen3_moe" and "num_local_experts" in fields:  # as transformers 5 saves it
+        fields.setdefault("num_experts", fields.pop("num_local_experts"))
     try:
         if has_transformers_5() or not fields.get("rope_parameters"):
             config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
@@ -56,7 +58,11 @@ def make_config(name: str, fields: dict[str, Any]) -> Any:
         raise
     except Exception as error:  # each configuration class has its own ways to fail
         raise BundleError(f"config.json of {name!r} is not valid: {str(error)[:200]!r}. Mend it.") from error
-    _check_mscale(name, config)
+    if not has_transformers_5() and (setting := _lost_in_transformers_4(config)):
+        raise BundleError(
+            f"In config.json of {name!r}, {setting}, which transformers {__version__} would leave out. "
+            + extra_hint("export-latest")
+        )
     if config.is_encoder_decoder:
         raise BundleError(f"{name!r} is an encoder-decoder model. Give a decoder-only language model.")
     for field in ("num_hidden_layers", "vocab_size", "max_position_embeddings"):
@@ -155,16 +161,15 @@ def _refuse_unknown(name: str, fields: dict[str, Any]) -> None:
     raise BundleError(f"{reason}. A newer model needs transformers 5. {extra_hint('export-latest')}")
 
 
-def _check_mscale(name: str, config: Any) -> None:
-    """DeepSeek V2 scales its attention's scores for YaRN. transformers 4 has that only in V3."""
-    if has_transformers_5() or config.model_type != "deepseek_v2":
-        return
-    scaling = config.rope_scaling or {}
-    if scaling.get("mscale_all_dim") and scaling.get("factor", 1) > 1:
-        raise BundleError(
-            f"In config.json of {name!r}, rope_scaling has 'mscale_all_dim', which transformers "
-            f"{__version__} leaves out of its attention. {extra_hint('export-latest')}"
-        )
+def _lost_in_transformers_4(config: Any) -> str | None:
+    """A setting that changes the model's output, and that only transformers 5 reads."""
+    if config.model_type == "deepseek_v2":  # it scales its attention's scores for YaRN, as V3 does
+        scaling = config.rope_scaling or {}
+        if scaling.get("mscale_all_dim") and scaling.get("factor", 1) > 1:
+            return "rope_scaling has 'mscale_all_dim'"
+    if config.model_type == "gpt_oss" and getattr(config, "swiglu_limit", 7) != 7:
+        return "swiglu_limit has another value than 7"
+    return None
 
 
 def _from_transformers_5(name: str, fields: dict[str, Any]) -> Any:

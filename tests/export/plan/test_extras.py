@@ -9,6 +9,7 @@ import tiny
 from specdec.errors import BundleError
 from specdec.installing import extra_hint
 from specdec_export import export_bundle
+from specdec_export.checkpoint.configuration import make_config
 from specdec_export.plan.extras import OPTIMUM_DECODERS, has_transformers_5
 
 
@@ -24,6 +25,17 @@ def refusal(folder: Path, **config: object) -> str:
 def test_a_newer_family_names_export_latest(model_type: str, tmp_path: Path) -> None:
     message = refusal(tmp_path, model_type=model_type)
     assert message.endswith(extra_hint("export-latest")) and " optimum optimum-onnx && " in message
+
+
+@tiny.needs_optimum
+def test_a_clamp_that_transformers_4_ignores_names_export_latest(tmp_path: Path) -> None:
+    message = refusal(tmp_path, model_type="gpt_oss", swiglu_limit=1.5)
+    assert "swiglu_limit" in message and message.endswith(extra_hint("export-latest"))
+
+
+@pytest.mark.parametrize("name", ["num_experts", "num_local_experts"])
+def test_qwen3_moe_has_its_experts_under_either_releases_name(name: str) -> None:
+    assert make_config("model", {"model_type": "qwen3_moe", name: 6}).num_experts == 6
 
 
 @pytest.mark.skipif(not has_transformers_5(), reason="needs the export-latest extra")
