@@ -14,7 +14,7 @@ python -m tools.checks.portable prepare "$home/bundles"
 uv venv --quiet --allow-existing "$home/linux"
 uv pip install --quiet --python "$home/linux" --reinstall-package specdec-onnx \
     "$(echo "$home"/dist/*_x86_64.whl)[cpu,serve,json,images]" psutil pyinstaller pytest
-bash .ci/wine.sh "$home"/dist/*-win_amd64.whl "$home/windows"
+bash .ci/wine.sh "$home"/dist/*-win_amd64.whl "$home/windows" cpu,serve,json,images
 bash .ci/arm.sh "$home"/dist/*_aarch64.whl "$home/arm"
 
 export SPECDEC_TEST_PORTABLE="$home/bundles"

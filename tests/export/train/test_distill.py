@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 from click.testing import CliRunner
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import families
@@ -142,7 +142,7 @@ def test_the_export_keeps_the_trained_rounding_and_the_licence(pair, distilled, 
 
 def test_a_weight_that_was_changed_since_is_rounded_anew(pair, distilled, tmp_path, caplog):
     changed = shutil.copytree(distilled, tmp_path / "changed")
-    weights = load_file(changed / "model.safetensors")
+    weights = load((changed / "model.safetensors").read_bytes())  # Windows cannot replace a mapped file
     weights["model.layers.1.self_attn.o_proj.weight"] *= -1
     save_file(weights, changed / "model.safetensors", {"format": "pt"})
     with caplog.at_level(logging.WARNING, "specdec"):

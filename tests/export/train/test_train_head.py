@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 from click.testing import CliRunner
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 
 import tiny
 from specdec import Engine
@@ -209,7 +209,7 @@ def test_a_run_writes_a_head_and_resumes(checkpoint, tmp_path):
     command = ["train-head", str(checkpoint), "-o", str(head), "--data", str(data), "--minutes", "1e-6"]
     result = CliRunner().invoke(main, [*command, "--draft-vocab", "128", "--keep-state"])
     assert result.exit_code == 0, result.output
-    weights = load_file(head / "model.safetensors")
+    weights = load((head / "model.safetensors").read_bytes())  # Windows cannot replace a mapped file
     embedding = load_file(checkpoint / "model.safetensors")["model.embed_tokens.weight"]
     assert torch.equal(weights["embed_tokens.weight"], embedding.bfloat16())
     assert torch.equal(weights["d2t"] + torch.arange(128), weights["t2d"].nonzero()[:, 0])
