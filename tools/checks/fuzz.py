@@ -7,11 +7,18 @@ TARGET is manifest, graph, text, template or stop. The other arguments go to lib
 Any other exception, a hang or a gigabyte of memory is a finding, and the exit status is then not 0.
 """
 
+import gc
+import inspect
 import sys
 import tempfile
 from pathlib import Path
 
 import click
+
+from specdec.chat import sandbox
+from tools.checks.fuzz_targets import TARGETS
+
+_INSTRUMENTED = ("specdec", "jinja2")
 
 
 @click.command(help=__doc__, context_settings={"ignore_unknown_options": True})
@@ -23,14 +30,13 @@ def main(name: str, flags: tuple[str, ...]) -> None:
     except ImportError as error:
         raise click.ClickException("Fuzzing needs the package atheris. Install it.") from error
 
-    # atheris sees the branches only of modules that are first imported here.
-    with atheris.instrument_imports(include=["specdec", "jinja2"]):
-        from specdec.chat import sandbox
-        from tools.checks.fuzz_targets import TARGETS
-
     if name not in TARGETS:
         raise click.BadParameter(f"choose one of {', '.join(TARGETS)}.", param_hint="TARGET")
     target, sample = TARGETS[name]
+    # Function by function, since atheris's import hook misses the modules of an editable install.
+    for function in filter(inspect.isfunction, gc.get_objects()):
+        if str(function.__module__).partition(".")[0] in _INSTRUMENTED:
+            atheris.instrument_func(function)
     sandbox.SECONDS = 0.2
     with tempfile.TemporaryDirectory() as corpus:
         Path(corpus, "sample").write_bytes(sample())
