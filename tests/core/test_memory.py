@@ -58,6 +58,17 @@ def test_a_preempted_request_goes_before_those_that_never_ran_and_takes_no_place
     assert loop.scheduler.running == [second.sequence] and not third.chunks
 
 
+@pytest.mark.parametrize(("entries", "num_running"), [(7, 1), (8, 2)])
+def test_a_request_waits_until_the_block_tables_have_room(entries, num_running):
+    loop = Loop(ScriptedModel(LOGITS, 6))
+    loop.target.storage.max_table_blocks = entries
+    requests = [loop.submit([first] * 50, max_tokens=10) for first in (1, 2)]  # four blocks each
+    loop.step()
+    assert len(loop.scheduler.running) == num_running
+    loop.drain()
+    assert [request.outcome.stats.preemptions for request in requests] == [0, 0]
+
+
 def test_a_lone_request_can_fill_the_whole_cache():
     loop = pair({"budget": 80})
     loop.generate([2] * 30, max_tokens=5)

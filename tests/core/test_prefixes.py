@@ -67,6 +67,15 @@ def test_a_request_goes_on_when_the_one_that_it_waited_for_is_cancelled():
     assert follower.outcome.token_ids == pair().generate(text(400, 0), max_tokens=3).token_ids
 
 
+@pytest.mark.parametrize("other", [0, 5])
+def test_of_two_texts_that_part_inside_a_block_the_nearer_one_is_reused(other):
+    loop, common = Loop(ScriptedModel(LOGITS, 6)), text(34, 0)
+    for rest in ([other] * 20, [3] * 20):
+        loop.generate(common + rest, max_tokens=1)
+    # It sorts between the two, so that both are its neighbours.
+    assert cached(loop, common + [3] * 9 + [other] * 9) == 34 + 9
+
+
 def test_a_prompt_that_comes_again_and_again_takes_no_more_memory():
     loop = pair()
     for _ in range(20):

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scripted import Loop, NoRepeats, ScriptedModel, near, random_logits, reciting
+from scripted import Letters, Loop, NoRepeats, ScriptedModel, near, random_logits, reciting
 from specdec import InvalidRequest, ProviderError
 
 TEXT = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
@@ -28,6 +28,20 @@ def test_an_end_token_inside_a_block_ends_everything(end_tokens):
     result = reciters(end_tokens=end_tokens).generate([0], **FIXED)
     assert (result.token_ids, result.text, result.finish_reason) == ([1, 2, 3, 4], "bcd", "stop")
     assert (result.stats.drafted, result.stats.accepted) == (3, 3)
+
+
+def test_draft_tokens_after_a_stop_string_are_neither_counted_nor_shown_as_rejected(monkeypatch):
+    def push_until_d(self, token):
+        self.stopped = token == 3
+        return "" if self.stopped else chr(ord("a") + token)
+
+    monkeypatch.setattr(Letters, "push", push_until_d)
+    loop = reciters()
+    request = loop.submit([0], **FIXED)
+    loop.drain()
+    stats = request.outcome.stats
+    assert (request.outcome.text, stats.drafted, stats.accepted) == ("bc", 2, 2)
+    assert not any(chunk.rejected for chunk in request.chunks)
 
 
 @pytest.mark.parametrize("max_tokens", range(1, 9))
