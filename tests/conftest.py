@@ -2,16 +2,15 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from filelock import FileLock
 
 import skips
 import tiers
 import tiny
+from once import made_once
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -55,24 +54,11 @@ def smollm2_bundle(tmp_path_factory: pytest.TempPathFactory) -> Path:
     def export(folder: Path) -> None:
         export_bundle("HuggingFaceTB/SmolLM2-135M-Instruct", folder, providers="cpu", precision="fp32")
 
-    return _made_once(tmp_path_factory, "smollm2", export)
+    return made_once(tmp_path_factory, "smollm2", export)
 
 
 def _tiny(tmp_path_factory: pytest.TempPathFactory, precision: str) -> Path:
     """A system with no PyTorch takes what tools.checks.portable has exported."""
     if prepared := os.environ.get("SPECDEC_TEST_PORTABLE"):
         return Path(prepared, precision, "bundle")
-    return (
-        _made_once(tmp_path_factory, f"tiny-{precision}", partial(tiny.bundle, precision=precision))
-        / "bundle"
-    )
-
-
-def _made_once(tmp_path_factory: pytest.TempPathFactory, name: str, make: Callable[[Path], object]) -> Path:
-    """The workers of pytest-xdist share one export, in the folder that holds their own."""
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / name
-    with FileLock(folder.with_name(f"{name}-fixture.lock")):
-        if not folder.exists():
-            make(folder)
-    return folder
+    return tiny.shared_bundle(tmp_path_factory, precision=precision)

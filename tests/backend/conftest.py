@@ -1,9 +1,11 @@
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import tiny
 from backend.support import build_null_driver, exporting
+from once import made_once
 
 EVERYWHERE = ["cpu", "cuda", "tensorrt", "webgpu"]
 
@@ -11,23 +13,26 @@ EVERYWHERE = ["cpu", "cuda", "tensorrt", "webgpu"]
 @pytest.fixture(scope="session")
 def full_bundle(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """The tiny pair for every provider: fp32, but fp16 for CUDA. TensorRT has format 1's standard graph."""
-    with exporting("tensorrt", kind="standard", ragged=False):
-        return tiny.bundle(
-            tmp_path_factory.mktemp("full"), providers=EVERYWHERE, precision=["fp32", "cuda=fp16"]
-        )
+    return _with_standard_graph(
+        tmp_path_factory, "full", providers=EVERYWHERE, precision=["fp32", "cuda=fp16"]
+    )
 
 
 @pytest.fixture(scope="session")
 def half_bundle(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return _with_standard_graph(
+        tmp_path_factory, "half", providers=EVERYWHERE[1:], precision="fp16", draft=False
+    )
+
+
+def _with_standard_graph(tmp_path_factory: pytest.TempPathFactory, name: str, **options: object) -> Path:
     with exporting("tensorrt", kind="standard", ragged=False):
-        return tiny.bundle(
-            tmp_path_factory.mktemp("half"), providers=EVERYWHERE[1:], precision="fp16", draft=False
-        )
+        return made_once(tmp_path_factory, name, partial(tiny.bundle, **options)) / "bundle"
 
 
 @pytest.fixture(scope="session")
 def in_place_bundle(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    return tiny.bundle(tmp_path_factory.mktemp("in-place"), providers="tensorrt")
+    return tiny.shared_bundle(tmp_path_factory, providers="tensorrt")
 
 
 @pytest.fixture(scope="session")
@@ -59,10 +64,14 @@ def gpu_bundles(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Path]:
     """CUDA graphs of every family, and of every precision."""
     from specdec_export import export_bundle
 
-    bundles = {}
-    for family, precision, fields in _GPU_CASES:
-        folder = tmp_path_factory.mktemp(f"{family}-{precision}-")
+    def export(family: str, precision: str, fields: dict[str, object], folder: Path) -> None:
         source = tiny.checkpoint(folder / "source", family, **fields)
         export_bundle(source, folder / "bundle", providers="cuda", precision=precision)
+
+    bundles = {}
+    for family, precision, fields in _GPU_CASES:
+        folder = made_once(
+            tmp_path_factory, f"gpu-{family}-{precision}", partial(export, family, precision, fields)
+        )
         bundles[f"{family} {precision}"] = folder / "bundle"
     return bundles

@@ -22,12 +22,7 @@ DEARER = [pytest.param(kind, marks=pytest.mark.long) for kind in ("dspark", "dfl
 
 @pytest.fixture(scope="module", params=["eagle3", "dflash", *DEARER])
 def bundle(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    head = getattr(heads, request.param)(folder / "head")
-    export_bundle(
-        heads.target(folder / "target"), folder / "bundle", draft=head, providers="cpu", precision="fp32"
-    )
-    return folder / "bundle"
+    return heads.bundle(tmp_path_factory, request.param)
 
 
 def tokens(stream):

@@ -50,12 +50,7 @@ def drafting_bundle(request, tmp_path_factory, tiny_int8_bundle):
         return tiny_int8_bundle, "draft"
     if request.param == "hybrid":
         return hybrids.bundle(tmp_path_factory, "qwen3_next", draft=True), "draft"
-    folder = tmp_path_factory.mktemp(request.param)
-    head = getattr(heads, request.param)(folder / "head")
-    export_bundle(
-        heads.target(folder / "target"), folder / "bundle", draft=head, providers="cpu", precision="fp32"
-    )
-    return folder / "bundle", "head"
+    return heads.bundle(tmp_path_factory, request.param), "head"
 
 
 @pytest.mark.parametrize("paged", [True, False])

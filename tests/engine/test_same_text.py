@@ -59,9 +59,10 @@ def test_gpt2_with_distilgpt2_equals_transformers(tmp_path):
 
 @pytest.mark.parametrize("kernel", ["", "off"], ids=["kernel", "stock operators"])
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8", "int4"])
-def test_speculation_never_changes_greedy_or_seeded_tokens(tmp_path, monkeypatch, precision, kernel):
+def test_speculation_never_changes_greedy_or_seeded_tokens(tmp_path_factory, monkeypatch, precision, kernel):
+    bundle = tiny.shared_bundle(tmp_path_factory, precision=precision)
     monkeypatch.setenv("SPECDEC_KERNEL", kernel)
-    with Engine.load(tiny.bundle(tmp_path, precision=precision), prefix_cache=False) as engine:
+    with Engine.load(bundle, prefix_cache=False) as engine:
         assert engine.reproducible
         for sampling in ({}, {"temperature": 0.8, "top_p": 0.9, "seed": 11}):
             options = {"max_tokens": 64, **sampling}

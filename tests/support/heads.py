@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import tiny
+from once import made_once
 from scripted import generous_methods
 from specdec.speculation.drafters import head as head_drafters
 from specdec.speculation.drafters.head import HeadDrafter
@@ -242,3 +243,16 @@ def listen_to_transitions(monkeypatch):
 
     monkeypatch.setattr(head_drafters, "_conditioned", recording)
     return heard
+
+
+def bundle(tmp_path_factory, kind):
+    """`target` with the head that the function `kind` of this module saves, exported once in a test run."""
+    from specdec_export import export_bundle
+
+    def export(folder):
+        head = globals()[kind](folder / "head")
+        export_bundle(
+            target(folder / "target"), folder / "bundle", draft=head, providers="cpu", precision="fp32"
+        )
+
+    return made_once(tmp_path_factory, f"head-{kind}", export) / "bundle"

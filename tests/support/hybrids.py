@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 
 import tiny
+from once import made_once
 from specdec_export.plan.extras import has_transformers_5
 
 _QWEN = {
@@ -47,8 +48,7 @@ def bundle(tmp_path_factory, family, provider="cpu", precision="fp32", draft=Fal
     """Exported once in a test run. The draft is a hybrid too."""
     from specdec_export import export_bundle
 
-    folder = tmp_path_factory.getbasetemp() / f"hybrid-{family}-{provider}-{precision}-{draft}"
-    if not (folder / "bundle").exists():
+    def export(folder):
         options = {"providers": provider, "precision": precision}
         if draft:
             options |= {
@@ -56,4 +56,5 @@ def bundle(tmp_path_factory, family, provider="cpu", precision="fp32", draft=Fal
                 "draft_precision": precision,
             }
         export_bundle(tiny.save(folder / "target", model(family)), folder / "bundle", **options)
-    return folder / "bundle"
+
+    return made_once(tmp_path_factory, f"hybrid-{family}-{provider}-{precision}-{draft}", export) / "bundle"

@@ -1,6 +1,6 @@
 """Small random checkpoints and their bundles, made on the spot. torch is imported only when one is built."""
 
-from functools import cache
+from functools import cache, partial
 from importlib import resources
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 
+from once import made_once
 from specdec_export.plan.extras import has_transformers_5
 
 needs_optimum = pytest.mark.skipif(
@@ -133,3 +134,9 @@ def bundle(folder: Path, *, draft: bool | dict[str, Any] = True, **options: Any)
         } | options
     export_bundle(checkpoint(folder / "target"), folder / "bundle", **options)
     return folder / "bundle"
+
+
+def shared_bundle(tmp_path_factory: pytest.TempPathFactory, **options: str) -> Path:
+    """`bundle` with these options, exported once in a test run."""
+    name = "-".join(["tiny", *options.values()])
+    return made_once(tmp_path_factory, name, partial(bundle, **options)) / "bundle"
