@@ -7,7 +7,7 @@ from core.test_scheduler import LOGITS, pair, tokens_read
 from scripted import Loop, ScriptedModel, StatefulModel
 from specdec import ProviderError
 from specdec.core.sequence import State
-from specdec.kv_cache.block_pool import BlockPool
+from specdec.kv_cache.block_pool import BlockPool, common_prefix
 
 
 def text(length, seed):
@@ -74,6 +74,20 @@ def test_of_two_texts_that_part_inside_a_block_the_nearer_one_is_reused(other):
         loop.generate(common + rest, max_tokens=1)
     # It sorts between the two, so that both are its neighbours.
     assert cached(loop, common + [3] * 9 + [other] * 9) == 34 + 9
+
+
+def test_a_text_that_sorts_before_all_cached_ones_still_finds_its_nearest():
+    loop, common = Loop(ScriptedModel(LOGITS, 6)), text(34, 0)
+    for token in range(1, 6):
+        loop.generate(common + [token] * 20, max_tokens=1)
+    assert cached(loop, common + [1] * 9 + [0] * 9) == 34 + 9
+
+
+@pytest.mark.parametrize("length", [0, 1, 63, 64, 65, 128, 199])
+def test_the_common_prefix_of_long_texts(length):
+    whole = text(200, 0)
+    parted = [*whole[:length], 6, *whole[length + 1 :]]
+    assert common_prefix(whole, parted) == common_prefix(whole[:length], whole[:length]) == length
 
 
 def test_a_prompt_that_comes_again_and_again_takes_no_more_memory():
