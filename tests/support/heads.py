@@ -250,7 +250,6 @@ def bundle(tmp_path_factory, kind):
     from specdec_export import export_bundle
 
     def export(folder):
-        folder.mkdir(exist_ok=True)
         head = globals()[kind](folder / "head")
         export_bundle(
             target(folder / "target"), folder / "bundle", draft=head, providers="cpu", precision="fp32"

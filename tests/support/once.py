@@ -15,6 +15,7 @@ def made_once(tmp_path_factory: pytest.TempPathFactory, name: str, make: Callabl
     done = folder.with_name(f"{name}.done")
     with FileLock(folder.with_name(f"{name}-fixture.lock")):
         if not done.exists():
+            folder.mkdir(exist_ok=True)
             make(folder)
             done.touch()
     return folder
