@@ -35,7 +35,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m tools.wheels",
         description="Build and check the sdist and the wheels. Nothing is written unless all of them pass. "
-        "The first build for a Windows platform takes minutes, while Zig compiles its C runtime.",
+        "Each build for a Windows platform takes minutes, while Zig compiles its C runtime.",
     )
     known = ", ".join(PLATFORMS)
     parser.add_argument("platforms", nargs="*", metavar="PLATFORM", help=f"of {known}. Default: all")
